@@ -1,0 +1,5 @@
+"""The base of every failure that is not a wrong argument."""
+
+
+class Error(Exception):
+    """A failure of potluck's. Its message names the cause and the remedy."""

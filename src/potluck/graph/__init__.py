@@ -1,0 +1,1 @@
+"""Capture a model, plan it over devices, and run the plan."""

@@ -1,0 +1,1 @@
+"""List, choose and measure devices, and divide a count by shares."""

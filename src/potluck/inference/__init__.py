@@ -1,0 +1,1 @@
+"""Programs: shapes, replicas and generation."""

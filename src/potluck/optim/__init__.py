@@ -1,0 +1,1 @@
+"""The 4-bit AdamW: its state format, reference and kernels."""

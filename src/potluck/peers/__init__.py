@@ -1,0 +1,1 @@
+"""Training between sites, without a server."""

@@ -1,0 +1,1 @@
+"""Whole jobs, such as fine-tuning on a corpus."""

@@ -1,0 +1,1 @@
+"""Corpora, tokenizers and language models. The only importer of transformers."""

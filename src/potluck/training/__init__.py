@@ -1,0 +1,1 @@
+"""The training step, sample order, worker processes and checkpoints."""
