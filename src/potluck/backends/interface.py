@@ -1,0 +1,212 @@
+"""What the scheduler asks of a device, and the form of graph that it hands over.
+
+A graph is a list of ATen operations, in program order, over values of static shape and dtype. A
+value has no strides: `view` means "reshape", and a backend lays out its own temporaries as it likes.
+Only what enters or leaves a split is laid out for it: contiguous and row-major, in a `Region`.
+
+The life of a split is `supports` (each operation), `lower` (pure), `bind` (once), then replays.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+
+aten = torch.ops.aten
+
+# The only operations that write. The first argument is a persistent tensor, such as a key-value
+# cache; the output is the same memory, and no later operation reads the first argument itself.
+IN_PLACE = frozenset({aten.index_copy_.default, aten.copy_.default})
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor in a graph. Values compare by identity."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """`outputs = target(*args, **kwargs)`, where a tensor argument is a `Value`, alone or in a list.
+
+    Arguments left at their defaults may be missing; `arguments` fills them in. A `device` argument
+    means nothing. An output that nothing reads (a norm's mean, a pool's indices) need not be computed.
+    """
+
+    target: Any  # An ATen overload, such as aten.add.Tensor. Refuse whatever you do not know.
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    outputs: tuple[Value, ...]
+    module: str = ""  # The submodule that it came from, such as "transformer.h.0.attn".
+
+    @property
+    def name(self) -> str:
+        return str(self.target)
+
+    @cached_property
+    def inputs(self) -> tuple[Value, ...]:
+        return tuple(values_in([*self.args, *self.kwargs.values()]))
+
+    @cached_property
+    def arguments(self) -> dict[str, Any]:
+        """Every argument by its name in the schema, in the schema's order."""
+        return {
+            argument.name: self.args[i]
+            if i < len(self.args)
+            else self.kwargs.get(argument.name, argument.default_value)
+            for i, argument in enumerate(self.target._schema.arguments)
+        }
+
+
+def values_in(nested: Any) -> Iterator[Value]:
+    if isinstance(nested, Value):
+        yield nested
+    elif isinstance(nested, list | tuple):
+        for item in nested:
+            yield from values_in(item)
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """A run of operations on one device.
+
+    `inputs` is all that the operations read and do not make: activations, weights and persistent
+    tensors alike. Only an `IN_PLACE` operation may change one. Each of `outputs` is made here, and
+    must be written to its own region even if it is a view. An `IN_PLACE` result is never among them.
+    """
+
+    ops: tuple[Op, ...]
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class Temporary:
+    """Scratch memory that a lowering needs from step `first` to step `last`, both included."""
+
+    nbytes: int
+    first: int
+    last: int
+
+
+@dataclass(frozen=True, eq=False)
+class Lowering:
+    """How a backend will run a split, once it has fused operations and turned views into strides."""
+
+    split: Split
+    steps: int  # Dispatches or kernel launches.
+    temporaries: tuple[Temporary, ...]  # The scheduler finds each a region, reusing memory by liveness.
+    private_bytes: int = 0  # The peak of what a replay takes from elsewhere, such as torch's allocator.
+    code: Any = field(default=None, repr=False)  # The backend's own, for `bind`.
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """`nbytes` of a block, from an aligned `offset`. It may be empty."""
+
+    block: Any  # What `Backend.allocate` returned.
+    offset: int
+    nbytes: int
+
+
+class Replay(ABC):
+    """A lowering bound to memory."""
+
+    @abstractmethod
+    def __call__(self) -> None:
+        """Queue one run. Allocates nothing on a Vulkan device."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release what `bind` made, once queued runs have finished."""
+
+
+class Backend(ABC):
+    """One mention of a device: a worker with its own memory and its own queue.
+
+    Uploads, replays and downloads take effect in the order of the calls, but should return before
+    the device has done them: that is how copies and other devices overlap compute. The scheduler
+    calls a backend from one thread at a time, though not always the same one. Only the function
+    that `download` returns is called from other threads, while the backend is in use.
+
+    A lost device or exhausted memory raises `potluck.Error`.
+    """
+
+    id: str  # Such as "vulkan:0".
+    name: str  # The hardware and its driver: the key under which measured rates are cached.
+    torch_device = torch.device("cpu")  # Where `upload` wants its tensors, and `download` puts them.
+    alignment = 256  # Of every region's offset.
+    largest_block = 1 << 62  # The most that one `allocate` can give. No region spans two blocks.
+    blocking = False  # Whether a replay computes in the calling thread.
+
+    @abstractmethod
+    def supports(self, op: Op) -> bool:
+        """Whether `lower` takes this operation, with these arguments, shapes and dtypes. Pure and quick.
+
+        A refused operation is decomposed if its parts are supported, and otherwise runs elsewhere.
+        """
+
+    @abstractmethod
+    def lower(self, split: Split) -> Lowering:
+        """Decide how to run a split. Pure: it touches no device memory, and takes linear time."""
+
+    def size_of(self, value: Value) -> int:
+        """The bytes of the region that holds a split's input or output."""
+        return value.nbytes
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Any:
+        """A block of device memory, of one byte or more, with any contents. Blocks are few and large."""
+
+    @abstractmethod
+    def free(self, block: Any) -> None:
+        """Release a block, once queued work has finished. Replays bound to it are closed first."""
+
+    @abstractmethod
+    def bind(self, lowering: Lowering, regions: Mapping[Value, Region], scratch: Sequence[Region]) -> Replay:
+        """Record a lowering, without running it.
+
+        `regions` holds the split's inputs and outputs, which overlap nothing else in the split.
+        `scratch` matches `lowering.temporaries`; those whose steps do not meet may share memory.
+        """
+
+    @abstractmethod
+    def upload(self, region: Region, tensor: torch.Tensor) -> None:
+        """Queue a copy of a tensor on `torch_device`, of any strides, into a region.
+
+        The tensor stays unchanged until the next `synchronize`, or until a later download arrives.
+        """
+
+    @abstractmethod
+    def download(self, region: Region, value: Value) -> Callable[[], torch.Tensor]:
+        """Queue a copy of a region. The function returned waits for it, and gives a new tensor.
+
+        That function is called at most once, from any thread, possibly after many later calls, and
+        not at all if the call fails elsewhere. No other call may wait for it to be called.
+        """
+
+    def discard(self, region: Region) -> None:  # noqa: B027
+        """A hint that nothing will read what the region now holds."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for everything queued."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Wait, then release every block and replay, and the device. Closing twice is harmless."""
