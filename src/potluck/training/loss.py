@@ -1,0 +1,78 @@
+"""The loss convention: every loss is a total and a count, and a step minimises their ratio."""
+
+import math
+from collections.abc import Callable
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from potluck.training.labels import LabelLoss, is_transformers_model
+
+LossFn = Callable[[Any, Any], Any]
+
+
+class Loss(NamedTuple):
+    """One micro-batch's loss."""
+
+    value: torch.Tensor  # as loss_fn gave it: a mean over the samples if `plain`, else a total
+    total: float
+    count: float
+    plain: bool
+
+    def backward(self, divisor: float) -> None:
+        """Add the gradient of `total / divisor`."""
+        # A mean over nothing, multiplied by its count of 0, is NaN, and so might its gradient be.
+        if self.value.requires_grad and (self.count or self.value.isfinite()):
+            scale = (self.count if self.plain else 1) / divisor
+            (self.value if scale == 1 else self.value * scale).backward()
+
+
+def resolve_loss_fn(model: nn.Module, loss_fn: LossFn | None) -> LossFn:
+    if loss_fn is None:
+        if not is_transformers_model(model):
+            raise TypeError(
+                f"loss_fn may be left out only for a transformers model, and {type(model).__name__} is none. "
+                "Give a function such as lambda model, batch: F.mse_loss(model(batch[0]), batch[1])."
+            )
+        return LabelLoss()
+    if not callable(loss_fn):
+        raise TypeError(f"loss_fn must be a function of (model, batch), not {loss_fn!r}.")
+    if isinstance(loss_fn, nn.modules.loss._Loss) and type(loss_fn).__module__.startswith("torch."):
+        raise TypeError(
+            f"loss_fn is called with (model, batch), but {type(loss_fn).__name__} takes (output, target). "
+            "Give lambda model, batch: criterion(model(batch[0]), batch[1])."
+        )
+    return loss_fn
+
+
+def compute_loss(
+    loss_fn: LossFn, model: nn.Module, batch: Any, samples: int, device: torch.device, precision: str | None
+) -> Loss:
+    """Run `loss_fn` on a batch of `samples` samples that is already on `device`."""
+    if precision == "bf16":
+        with torch.autocast(device.type, torch.bfloat16):
+            returned = loss_fn(model, batch)
+    else:
+        returned = loss_fn(model, batch)
+    if not (isinstance(returned, tuple | list) and len(returned) == 2):
+        value = _scalar(returned, "loss")
+        return Loss(value, value.item() * samples, samples, plain=True)
+    value = _scalar(returned[0], "total")
+    count = float(returned[1]) if isinstance(returned[1], Real) else _scalar(returned[1], "count").item()
+    if not 0 <= count < math.inf:
+        raise ValueError(f"loss_fn returned a count of {count}. A count is finite, and 0 or more.")
+    total = value.item()
+    return Loss(value, 0.0 if count == 0 and math.isnan(total) else total, count, plain=False)
+
+
+def _scalar(value: Any, role: str) -> torch.Tensor:
+    advice = "It must return the mean over the batch's samples, or (total, count)."
+    if isinstance(value, torch.Tensor):
+        if value.numel() != 1:
+            raise ValueError(f"loss_fn returned a {role} of shape {tuple(value.shape)}. {advice}")
+        return value
+    if isinstance(value, Real) and (value == 0 or not torch.is_grad_enabled()):
+        return torch.tensor(float(value), dtype=torch.float64, device="cpu")
+    raise TypeError(f"loss_fn returned a {type(value).__name__} as its {role}, not a tensor. {advice}")

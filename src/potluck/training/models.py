@@ -1,0 +1,64 @@
+"""The caller's model: a private copy of it, and its modes."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from potluck.training.randomness import preserved_randomness, reseed
+
+
+def own_model(model: nn.Module | Callable[[], nn.Module], seed: int) -> nn.Module:
+    """A model to train, on the CPU: a copy of the module, or what the function builds under `seed`."""
+    if not isinstance(model, nn.Module):
+        if not callable(model):
+            raise TypeError(f"model must be an nn.Module or a function that builds one, not {model!r}.")
+        with preserved_randomness():
+            reseed(seed, "model")
+            model = model()
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"The model's function returned a {type(model).__name__}, not an nn.Module.")
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise ValueError(f"{name} has no shape yet. Call the model once on a batch, then train it.")
+        if parameter.is_meta:
+            raise ValueError(f"{name} is on the meta device, so it has no values to train. Load its weights.")
+    if not trainable(model):
+        raise ValueError("The model has no parameter with requires_grad=True, so there is nothing to train.")
+    # A function's model is copied too, since the function may hand out modules that the caller keeps.
+    owned = copy.deepcopy(model, _host_copies(model)).cpu()
+    # Parts left in eval mode inside a model in training mode are frozen on purpose.
+    return owned if owned.training else owned.train()
+
+
+def _host_copies(model: nn.Module) -> dict[int, object]:
+    """Stand-ins for deepcopy, which would double a GPU's memory, and refuses weight_norm's cached weight."""
+    copies: dict[int, object] = {}
+    for parameter in model.parameters():
+        if not parameter.is_cpu and type(parameter) is nn.Parameter:
+            copies[id(parameter)] = nn.Parameter(parameter.detach().cpu(), parameter.requires_grad)
+    for module in model.modules():
+        for value in (*vars(module).values(), *module.buffers(recurse=False)):
+            if isinstance(value, torch.Tensor) and not value.is_leaf:
+                copies[id(value)] = value.detach().clone()
+    return copies
+
+
+def trainable(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode without gradients. Afterwards each submodule has the mode it had."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train(modes[0][1])  # for modules that do more in train() than set the flag
+        for module, training in modes:
+            module.training = training

@@ -1,0 +1,39 @@
+"""Random state as a function of the seed and the place in the run, so that any layout can recreate it."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+def derive_seed(*key: int | str) -> int:
+    """64 bits that depend on the key alone, in every process and release."""
+    digest = hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")
+
+
+def reseed(*key: int | str, device: torch.device | None = None) -> None:
+    """Seed the global generators of Python, NumPy and torch, and `device`'s if it is a GPU."""
+    seed = derive_seed(*key)
+    random.seed(seed)
+    # torch's CPU generator reads the low half. Given the same half, NumPy would draw the same numbers.
+    np.random.seed(seed >> 32)
+    torch.default_generator.manual_seed(seed)
+    if device is not None and device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+@contextmanager
+def preserved_randomness(device: torch.device | None = None) -> Iterator[None]:
+    """Put back on exit whatever `reseed` changes."""
+    python, numpy = random.getstate(), np.random.get_state()
+    gpus = [device.index] if device is not None and device.type == "cuda" else []
+    try:
+        with torch.random.fork_rng(devices=gpus, device_type="cuda"):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

@@ -1,0 +1,210 @@
+"""One worker's copy of the model: asked for gradients, then for an update."""
+
+import warnings
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from potluck.errors import Error
+from potluck.training.encoding import encode
+from potluck.training.loss import Loss, LossFn, compute_loss
+from potluck.training.models import evaluating, trainable
+from potluck.training.progress import MismatchError
+from potluck.training.randomness import reseed
+from potluck.training.samples import to_device
+from potluck.training.settings import Settings
+
+
+class Replica(Protocol):
+    """All that the step, the loop and evaluation ask of a device, whatever its kind."""
+
+    @property
+    def lr(self) -> float: ...
+
+    def loss(self, batch: Any, samples: int, key: tuple[int | str, ...]) -> Loss:
+        """A micro-batch's loss, with randomness seeded by `key`. Its `backward` adds the gradients."""
+
+    def clear_gradients(self) -> None: ...
+
+    def synchronize(self) -> None:
+        """Wait for the device, so that its work can be timed."""
+
+    def update(self, loss: float, scale: float, whole_norm: Callable[[], float] | None) -> None:
+        """Multiply the gradients by `scale`, clip them, and step the optimizer and the scheduler.
+
+        `whole_norm` gives the norm before scaling, where other workers hold some of the gradients.
+        """
+
+    def evaluating(self) -> AbstractContextManager[None]: ...
+
+    def spoiled(self) -> str | None:
+        """The name of a parameter that training has left not finite."""
+
+    def weights(self) -> dict[str, Any]: ...
+
+    def optimizer_state(self) -> dict[str, Any]: ...
+
+    def optimizer_bytes(self) -> int: ...
+
+
+class TorchReplica:
+    """A replica on the CPU or a GPU that torch drives. It takes the model over."""
+
+    def __init__(self, model: nn.Module, loss_fn: LossFn, settings: Settings, device: str) -> None:
+        self.device = torch.device(device)
+        self.model = model.to(self.device)
+        self.parameters = trainable(model)
+        self._loss_fn, self._settings = loss_fn, settings
+        self._unbounded = _not_finite(model)  # such as a mask of -inf
+        reseed(settings.seed, "optimizer", device=self.device)
+        self.optimizer = build_optimizer(self.parameters, settings)
+        self._first_rates = [float(group.get("lr", 0.0)) for group in self.optimizer.param_groups]
+        self.scheduler = settings.scheduler(self.optimizer) if settings.scheduler else None
+        if settings.scheduler and not hasattr(self.scheduler, "step"):
+            raise TypeError(f"scheduler= returned a {type(self.scheduler).__name__}, not an LRScheduler.")
+
+    @property
+    def lr(self) -> float:
+        return float(self.optimizer.param_groups[0].get("lr", 0.0))
+
+    def loss(self, batch: Any, samples: int, key: tuple[int | str, ...]) -> Loss:
+        batch = to_device(batch, self.device)
+        reseed(*key, device=self.device)
+        return compute_loss(self._loss_fn, self.model, batch, samples, self.device, self._settings.precision)
+
+    def clear_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+
+    def update(self, loss: float, scale: float = 1.0, whole_norm: Callable[[], float] | None = None) -> None:
+        max_norm = self._settings.max_norm
+        if max_norm is not None and whole_norm is not None:
+            scale *= min(max_norm / (whole_norm() * scale + 1e-6), 1.0)  # as clip_grad_norm_
+        if scale != 1 and (gradients := [p.grad for p in self.parameters if p.grad is not None]):
+            torch._foreach_mul_(gradients, scale)
+        if max_norm is not None and whole_norm is None:
+            nn.utils.clip_grad_norm_(self.parameters, max_norm)
+        self.optimizer.step()
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.step(loss)
+        elif self.scheduler is not None:
+            self.scheduler.step()
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        return evaluating(self.model)
+
+    def spoiled(self) -> str | None:
+        return next((name for name in _not_finite(self.model) if name not in self._unbounded), None)
+
+    def weights(self) -> dict[str, Any]:
+        return self.model.state_dict()
+
+    def optimizer_state(self) -> dict[str, Any]:
+        """The optimizer's and the scheduler's state. Entries are numbered alike on every worker."""
+        scheduler = self.scheduler.state_dict() if self.scheduler else {}
+        return {
+            "kind": type(self.optimizer).__name__,
+            "first_rates": self._first_rates,
+            "optimizer": self.optimizer.state_dict(),
+            "scheduler_kind": type(self.scheduler).__name__ if self.scheduler else None,
+            # Functions are left out: the scheduler's factory makes them again.
+            "scheduler": {key: value for key, value in scheduler.items() if _storable(value)},
+        }
+
+    def optimizer_bytes(self) -> int:
+        return state_bytes(list(self.optimizer.state.values()))
+
+    def load(
+        self, weights: dict[str, Any], state: dict[str, Any], owned: Collection[int] | None = None
+    ) -> None:
+        """Take `weights()` and `optimizer_state()` back, the latter only for the `owned` parameters."""
+        kinds = state["kind"], type(self.optimizer).__name__
+        schedulers = state["scheduler_kind"], type(self.scheduler).__name__ if self.scheduler else None
+        for role, (there, here) in (("optimizer", kinds), ("scheduler", schedulers)):
+            if there != here and (there, here) != ("AdamW", "AdamW4bit"):
+                raise MismatchError(
+                    f"The checkpoint is from another run: the {role} is {there} there and {here} here. "
+                    "Use that run's settings, or name another folder."
+                )
+        if state["first_rates"] != self._first_rates:
+            warnings.warn(
+                f"The checkpoint's run began with lr={state['first_rates']}, and goes on with its own rate, "
+                f"not {self._first_rates}. To change it, train the result's model in another folder.",
+                stacklevel=2,
+            )
+        self.model.load_state_dict(weights)
+        saved = state["optimizer"]
+        if owned is not None:
+            mine = {id(self.parameters[index]) for index in owned}
+            held = [id(p) in mine for group in self.optimizer.param_groups for p in group["params"]]
+            keys = [key for group in saved["param_groups"] for key in group["params"]]
+            others = {key for key, is_mine in zip(keys, held, strict=False) if not is_mine}
+            saved = saved | {"state": {k: v for k, v in saved["state"].items() if k not in others}}
+        self.optimizer.load_state_dict(saved)
+        if self.scheduler is not None:
+            self.scheduler.load_state_dict(self.scheduler.state_dict() | state["scheduler"])
+
+    def keep_state_of(self, owned: Collection[int]) -> None:
+        """Drop the state that an optimizer such as Adagrad makes ahead for other workers' parameters."""
+        for index, parameter in enumerate(self.parameters):
+            if index not in owned:
+                self.optimizer.state.pop(parameter, None)
+
+
+def check_trainable_on(device: str) -> None:
+    if device.partition(":")[0] not in ("cpu", "cuda"):
+        raise Error(f'{device} can run models, but cannot train them. Train on "cpu" or "cuda:N".')
+
+
+def build_optimizer(parameters: list[nn.Parameter], settings: Settings) -> Optimizer:
+    if settings.optimizer is None:
+        from potluck.optim.adamw import AdamW4bit
+
+        return AdamW4bit(parameters, lr=1e-3 if settings.lr is None else settings.lr)
+    optimizer = settings.optimizer(list(parameters))
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer= returned a {type(optimizer).__name__}, not a torch.optim.Optimizer.")
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise ValueError("LBFGS evaluates the loss many times a step, and potluck does so once. Use another.")
+    given = set(map(id, parameters))
+    if any(
+        p.requires_grad and id(p) not in given for group in optimizer.param_groups for p in group["params"]
+    ):
+        raise ValueError(
+            "optimizer= must use the parameters that it is given, since a copy of the model is trained: "
+            "lambda parameters: torch.optim.AdamW(parameters)."
+        )
+    return optimizer
+
+
+def state_bytes(state: Any) -> int:
+    if isinstance(state, torch.Tensor):
+        return state_bytes(state._values()) if state.is_sparse else state.numel() * state.element_size()
+    if isinstance(state, dict):
+        return sum(map(state_bytes, state.values()))
+    return sum(map(state_bytes, state)) if isinstance(state, list | tuple) else 0
+
+
+def _not_finite(model: nn.Module) -> list[str]:
+    def finite(tensor: torch.Tensor) -> bool:
+        # A sum needs no temporary and settles nearly every case; it may overflow, though.
+        return bool(tensor.sum().isfinite() or tensor.isfinite().all())
+
+    return [name for name, p in model.named_parameters() if p.requires_grad and not finite(p.detach())]
+
+
+def _storable(value: Any) -> bool:
+    try:
+        encode(value)
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,117 @@
+"""The one stream of samples, and batches drawn from it."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
+
+from potluck.training.randomness import derive_seed, reseed
+
+# Indexing these draws no random numbers, so they are spared the cost of seeding each sample.
+_INERT = (list, tuple, range, np.ndarray, np.memmap, torch.Tensor, TensorDataset)
+
+
+def check_data(data: Any, name: str = "data") -> None:
+    if isinstance(data, DataLoader):
+        raise TypeError(f"{name} is a DataLoader, but potluck makes the batches. Give its .dataset.")
+    indexable = hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    named = isinstance(data, Mapping) and len(data) > 0 and 0 not in data
+    if not indexable or named or isinstance(data, str | bytes | IterableDataset):
+        raise TypeError(
+            f"{name} must have len() and [i], as a list or a Dataset has, but it is a {type(data).__name__}."
+        )
+    if len(data) == 0:
+        raise ValueError(f"{name} is empty. Give it at least one sample.")
+
+
+class SampleStream:
+    """A data set, epoch after epoch, in an order that depends only on the seed.
+
+    A place counts samples from the start of the first epoch.
+
+    >>> stream = SampleStream([10, 11, 12], shuffle=False)
+    >>> stream.batch(range(2, 6)).tolist()
+    [12, 10, 11, 12]
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        *,
+        seed: int = 0,
+        shuffle: bool = True,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+    ) -> None:
+        self._data, self._length = data, len(data)
+        self._seed, self._shuffle, self._collate_fn = seed, shuffle, collate_fn
+        # RandomState, since NumPy promises that its numbers never change; checkpoints rely on that.
+        self._shuffler = np.random.RandomState(0)
+        self._epoch, self._order = -1, np.empty(0, np.int64)
+
+    def indices(self, places: range) -> np.ndarray:
+        """The indices into the data of consecutive places."""
+        parts, place = [], places.start
+        while place < places.stop:
+            epoch, first = divmod(place, self._length)
+            last = min(self._length, first + places.stop - place)
+            parts.append(self._permutation(epoch)[first:last] if self._shuffle else np.arange(first, last))
+            place += last - first
+        return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.int64), *parts])
+
+    def batch(self, places: range) -> Any:
+        """The collated samples at consecutive places. This may reseed the global generators."""
+        data, indices = self._data, self.indices(places)
+        if self._collate_fn is None and type(data) is TensorDataset:
+            rows = torch.from_numpy(indices)
+            return [tensor.index_select(0, rows.to(tensor.device)) for tensor in data.tensors]
+        if type(data) in _INERT:
+            samples = [data[index] for index in indices.tolist()]
+        else:
+            samples = []
+            for place, index in zip(places, indices.tolist(), strict=True):
+                reseed(self._seed, "sample", place)
+                samples.append(data[index])
+        if self._collate_fn is None:
+            return default_collate(samples)
+        reseed(self._seed, "collate", places.start)
+        return self._collate_fn(samples)
+
+    def _permutation(self, epoch: int) -> np.ndarray:
+        if epoch != self._epoch:
+            self._shuffler.seed(divmod(derive_seed(self._seed, "epoch", epoch), 2**32))
+            self._epoch, self._order = epoch, self._shuffler.permutation(self._length)
+        return self._order
+
+
+def pieces(places: range, size: int | None) -> list[range]:
+    """`places` cut into runs of at most `size`."""
+    if size is None:
+        return [places] if places else []
+    return [places[start : start + size] for start in range(0, len(places), size)]
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """The batch with every tensor in it on `device`, in containers of the same types."""
+    if isinstance(batch, torch.Tensor):
+        return batch.to(device)
+    if type(batch) in (list, tuple):
+        return type(batch)([to_device(item, device) for item in batch])
+    if isinstance(batch, Mapping):
+        moved = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
+        for key, value in batch.items():
+            moved[key] = to_device(value, device)
+        return moved
+    if callable(getattr(batch, "to", None)):
+        return batch.to(device)
+    if isinstance(batch, tuple) and hasattr(batch, "_make"):
+        return batch._make(to_device(item, device) for item in batch)
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        record = copy.copy(batch)
+        for field in dataclasses.fields(batch):
+            object.__setattr__(record, field.name, to_device(getattr(batch, field.name), device))
+        return record
+    return batch

@@ -1,0 +1,101 @@
+"""The options of a run, checked before any work starts."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from potluck.training.samples import check_data
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The options of `potluck.train` that decide what is computed and stored."""
+
+    batch_size: int = 32
+    steps: int | None = None
+    epochs: int | None = None
+    lr: float | None = None
+    optimizer: Callable[[list[nn.Parameter]], Optimizer] | None = None
+    scheduler: Callable[[Optimizer], LRScheduler] | None = None
+    max_norm: float | None = None
+    shuffle: bool = True
+    seed: int = 0
+    collate_fn: Callable[[list[Any]], Any] | None = None
+    micro_batch_size: int | None = None
+    precision: str | None = None
+    eval_data: Any = None
+    eval_every: int | None = None
+    checkpoint_dir: str | os.PathLike[str] | None = None
+    checkpoint_every: int | None = None
+
+    def __post_init__(self) -> None:
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("Give exactly one of steps= and epochs=, to say how long to train.")
+        object.__setattr__(self, "batch_size", whole_number("batch_size", self.batch_size))
+        object.__setattr__(self, "seed", whole_number("seed", self.seed, least=None))
+        for name in ("steps", "epochs", "micro_batch_size", "eval_every", "checkpoint_every"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, whole_number(name, getattr(self, name)))
+        self._check_update()
+        if not isinstance(self.shuffle, bool):
+            raise TypeError(f"shuffle must be True or False, not {self.shuffle!r}.")
+        if self.precision not in (None, "fp32", "bf16"):
+            raise ValueError(f'precision={self.precision!r} is unknown. Give "bf16" for autocast, or None.')
+        if self.eval_every is not None and self.eval_data is None:
+            raise ValueError("eval_every= has nothing to evaluate. Give eval_data= too.")
+        if isinstance(self.eval_data, Mapping) and not self.eval_data:
+            raise ValueError("eval_data is empty. Give a data set, or a dict of named ones.")
+        for name, data in self.eval_sets.items():
+            check_data(data, "eval_data" if name is None else f"eval_data[{name!r}]")
+        if not isinstance(self.checkpoint_dir, str | os.PathLike | None):
+            raise TypeError(f"checkpoint_dir must be a folder's path, not {self.checkpoint_dir!r}.")
+
+    def _check_update(self) -> None:
+        for name, example in (
+            ("optimizer", "lambda parameters: torch.optim.AdamW(parameters, lr=1e-3)"),
+            ("scheduler", "lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 100)"),
+            ("collate_fn", "torch.utils.data.default_collate"),
+        ):
+            value = getattr(self, name)
+            if value is not None and not callable(value):
+                raise TypeError(f"{name} must be a function such as {example}, not a {type(value).__name__}.")
+        if self.lr is not None:
+            if self.optimizer is not None:
+                raise ValueError("lr= is for the default optimizer. Set the rate inside optimizer= instead.")
+            if not 0 <= real_number("lr", self.lr) < math.inf:
+                raise ValueError(f"lr must be finite and not negative, not {self.lr}.")
+        if self.max_norm is not None and not real_number("max_norm", self.max_norm) > 0:
+            raise ValueError(f"max_norm must be above 0, or None for no clipping, not {self.max_norm}.")
+
+    @property
+    def eval_sets(self) -> dict[str | None, Any]:
+        """The sets to evaluate, by name. A lone set's name is None."""
+        data = self.eval_data
+        if isinstance(data, Mapping) and all(isinstance(name, str) for name in data):
+            return dict(data)
+        return {} if data is None else {None: data}
+
+    def evaluates_at(self, step: int, last: int) -> bool:
+        periodic = self.eval_every is not None and step % self.eval_every == 0
+        return self.eval_data is not None and (periodic or step == last)
+
+
+def whole_number(name: str, value: Any, least: int | None = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+    if least is not None and int(value) < least:
+        raise ValueError(f"{name} must be {least} or more, not {value}.")
+    return int(value)
+
+
+def real_number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}.")
+    return float(value)
