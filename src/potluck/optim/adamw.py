@@ -1,0 +1,220 @@
+"""AdamW4bit: the torch.optim face of the kernels."""
+
+import sys
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple, overload
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT
+
+from potluck.optim.kernels import kernel_for
+from potluck.optim.plan import Entry, Plan
+from potluck.optim.saved import check_options, fit_state_dict
+from potluck.optim.state import FORMAT_VERSION, KEYS, fitted, form_of
+from potluck.optim.work import Rule
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+class _Prepared(NamedTuple):
+    plan: Plan
+    keys: list[tuple[str, str]]  # of each parameter's two state tensors
+    fingerprint: list[Any]
+    steps: list[int]  # of each parameter, when the plan last ran
+    rules: list[tuple[int, int]]  # each rule's group, and a parameter that follows it
+
+
+class AdamW4bit(Optimizer):
+    """A replacement for `torch.optim.AdamW` that keeps 1.06 bytes of state a parameter, not 8.
+
+    `codes="log"` trains like fp32 AdamW; `"classic"` is the published 4-bit format.
+
+    >>> model = torch.nn.Linear(128, 128, bias=False)
+    >>> optimizer = AdamW4bit(model.parameters(), lr=1e-3)
+    >>> model(torch.ones(128)).sum().backward()
+    >>> optimizer.step()
+    >>> state = optimizer.state[model.weight]
+    >>> (state["log_codes"].nbytes + state["log_scales"].nbytes) / model.weight.numel()
+    1.0625
+    """
+
+    _prepared: _Prepared | None = None
+    _choose_kernel = staticmethod(kernel_for)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        *,
+        maximize: bool = False,
+        codes: str = "log",
+    ) -> None:
+        defaults = dict(
+            lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, maximize=maximize, codes=codes
+        )
+        check_options(defaults)
+        # The version sits in the groups, since some checkpoint tools keep only those and the state.
+        super().__init__(params, {**defaults, "format_version": FORMAT_VERSION})
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            check_options(self.defaults | param_group)
+        _without_dynamo(Optimizer.add_param_group)(self, param_group)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        _without_dynamo(Optimizer.zero_grad)(self, set_to_none)
+
+    def state_dict(self) -> dict[str, Any]:
+        return _without_dynamo(Optimizer.state_dict)(self)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load AdamW4bit's state, or torch.optim.AdamW's. The saved groups' options replace ours."""
+        # torch would cast codes and scales to the parameter's dtype, so they go around it:
+        # out after the user's last pre-hook, and back in before the first post-hook.
+        states: dict[Tensor, Any] = {}
+
+        def take(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            groups, found = fit_state_dict(saved, self.param_groups)
+            states.update(found)
+            return {"state": {}, "param_groups": groups}
+
+        with (
+            self.register_load_state_dict_pre_hook(take),
+            self.register_load_state_dict_post_hook(lambda _: self.state.update(states), prepend=True),
+        ):
+            _without_dynamo(Optimizer.load_state_dict)(self, state_dict)
+        self._prepared = None
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Update every parameter that has a gradient."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        (torch.compiler.disable(self._update) if torch.compiler.is_compiling() else self._update)()
+        return loss
+
+    def _update(self) -> None:
+        params = [param for group in self.param_groups for param in group["params"]]
+        grads = [param.grad for param in params]
+        positions = [position for position, grad in enumerate(grads) if grad is not None]
+        if len(positions) < len(params):
+            params, grads = [params[i] for i in positions], [grads[i] for i in positions]
+        states = [self.state[param] for param in params]
+
+        prepared = self._prepared
+        try:
+            current = (
+                prepared is not None
+                and prepared.fingerprint == self._fingerprint(positions, params, grads, states, prepared.keys)
+                and prepared.steps == [state["step"] for state in states]
+            )
+        except (KeyError, RuntimeError, AttributeError):  # new state, or something that _prepare will name
+            current = False
+        with torch.no_grad():
+            if prepared is None or not current:
+                prepared = self._prepared = self._prepare(positions, params, grads, states)
+            steps = [step + 1 for step in prepared.steps]
+            prepared.plan.run(grads, [Rule.of(self.param_groups[g], steps[i]) for g, i in prepared.rules])
+        prepared.steps[:] = steps
+        for state, step in zip(states, steps, strict=True):
+            state["step"] = step
+        torch.autograd.graph.increment_version(params)
+
+    def _fingerprint(
+        self,
+        positions: list[int],
+        params: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        states: Sequence[dict[str, Any]],
+        keys: Sequence[tuple[str, str]],
+    ) -> list[Any]:
+        """All that a plan relies on. Frameworks move parameters and replace state between steps."""
+        return [
+            positions,
+            [(len(group["params"]), group["codes"]) for group in self.param_groups],
+            list(map(id, states)),
+            [state[key].data_ptr() for state, pair in zip(states, keys, strict=False) for key in pair],
+            *(list(map(fact, params)) for fact in _PARAM_FACTS),
+            *(list(map(fact, grads)) for fact in _GRAD_FACTS),
+        ]
+
+    def _prepare(
+        self,
+        positions: list[int],
+        params: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        states: Sequence[dict[str, Any]],
+    ) -> _Prepared:
+        for group in self.param_groups:
+            check_options({**group, "lr": 0.0})  # Reading a tensor lr would wait for its GPU.
+        groups = [index for index, group in enumerate(self.param_groups) for _ in group["params"]]
+        rules: dict[tuple[int, int], tuple[int, int]] = {}  # (group, step) -> (rule, first follower)
+        entries, keys = [], []
+        for index, (position, param, state) in enumerate(zip(positions, params, states, strict=True)):
+            _check_tensors(param, grads[index], position)
+            codes = self.param_groups[groups[position]]["codes"]
+            form = form_of(param, codes)
+            ready = fitted(state, param, form, position, copy=False)
+            state.clear()
+            state.update(ready)
+            rule, _ = rules.setdefault((groups[position], state["step"]), (len(rules), index))
+            entries.append(Entry(param, state, position, codes, rule))
+            keys.append(KEYS[form])
+        return _Prepared(
+            Plan(entries, grads, self._choose_kernel),
+            keys,
+            self._fingerprint(positions, params, grads, states, keys),
+            [state["step"] for state in states],
+            [(group, follower) for (group, _), (_, follower) in rules.items()],
+        )
+
+
+_Fact = Callable[[Tensor], object]
+_PARAM_FACTS: tuple[_Fact, ...] = (Tensor.data_ptr, Tensor.is_contiguous, attrgetter("nbytes"))
+_GRAD_FACTS: tuple[_Fact, ...] = (
+    Tensor.get_device,
+    Tensor.is_contiguous,
+    attrgetter("nbytes"),
+    attrgetter("dtype"),
+)
+
+
+def _check_tensors(param: Tensor, grad: Tensor, position: int) -> None:
+    if grad.layout != torch.strided or param.layout != torch.strided:
+        raise ValueError(
+            f"Parameter {position} has a sparse gradient, and AdamW4bit takes only dense ones. Build its "
+            "layer with sparse=False, or give that parameter to torch.optim.SparseAdam."
+        )
+    if param.dtype not in _DTYPES or grad.dtype not in _DTYPES:
+        kind = "complex" if grad.is_complex() else "of another dtype"
+        raise ValueError(
+            f"AdamW4bit takes float32, bfloat16, float16 and float64, but parameter {position} is {kind} "
+            f"({grad.dtype}). Give it to torch.optim.AdamW."
+        )
+    for tensor in (param, grad):
+        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            raise ValueError(
+                f"Parameter {position} is a {type(tensor).__name__}, and AdamW4bit takes only plain tensors. "
+                "Give it to torch.optim.AdamW, or let potluck.train divide the state among devices."
+            )
+    if grad.shape != param.shape or grad.device != param.device:
+        raise ValueError(
+            f"Parameter {position} is {tuple(param.shape)} on {param.device}, but its gradient is "
+            f"{tuple(grad.shape)} on {grad.device}. Call zero_grad() after moving or resizing it."
+        )
+
+
+def _without_dynamo(method: Callable[..., Any]) -> Callable[..., Any]:
+    """torch's method, less the wrapper that spends seconds importing a compiler that is not in use."""
+    return method if "torch._dynamo" in sys.modules else getattr(method, "__wrapped__", method)
