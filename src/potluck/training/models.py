@@ -1,8 +1,10 @@
 """The caller's model: a private copy of it, and its modes."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -44,6 +46,19 @@ def _host_copies(model: nn.Module) -> dict[int, object]:
             if isinstance(value, torch.Tensor) and not value.is_leaf:
                 copies[id(value)] = value.detach().clone()
     return copies
+
+
+def load_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
+    """`load_state_dict`, also where training has created a buffer or changed its shape."""
+    for prefix, module in model.named_modules():
+        for name, buffer in module._buffers.items():
+            saved = weights.get(f"{prefix}.{name}" if prefix else name)
+            if saved is not None and (buffer is None or buffer.shape != saved.shape):
+                module._buffers[name] = saved.to(next(model.parameters()).device, copy=True)
+    state: Any = OrderedDict(weights)
+    # Without the modules' versions, some would take the state for an older format's.
+    state._metadata = getattr(model.state_dict(), "_metadata", None)
+    model.load_state_dict(state)
 
 
 def trainable(model: nn.Module) -> list[nn.Parameter]:

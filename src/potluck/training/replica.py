@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from potluck.errors import Error
 from potluck.training.encoding import encode
 from potluck.training.loss import Loss, LossFn, compute_loss
-from potluck.training.models import evaluating, trainable
+from potluck.training.models import evaluating, load_weights, trainable
 from potluck.training.progress import MismatchError
 from potluck.training.randomness import reseed
 from potluck.training.samples import to_device
@@ -59,7 +59,7 @@ class TorchReplica:
         self.device = torch.device(device)
         self.model = model.to(self.device)
         self.parameters = trainable(model)
-        self._loss_fn, self._settings = loss_fn, settings
+        self._loss_fn, self.settings = loss_fn, settings
         self._unbounded = _not_finite(model)  # such as a mask of -inf
         reseed(settings.seed, "optimizer", device=self.device)
         self.optimizer = build_optimizer(self.parameters, settings)
@@ -75,7 +75,7 @@ class TorchReplica:
     def loss(self, batch: Any, samples: int, key: tuple[int | str, ...]) -> Loss:
         batch = to_device(batch, self.device)
         reseed(*key, device=self.device)
-        return compute_loss(self._loss_fn, self.model, batch, samples, self.device, self._settings.precision)
+        return compute_loss(self._loss_fn, self.model, batch, samples, self.device, self.settings.precision)
 
     def clear_gradients(self) -> None:
         for parameter in self.parameters:
@@ -86,7 +86,7 @@ class TorchReplica:
             torch.cuda.current_stream(self.device).synchronize()
 
     def update(self, loss: float, scale: float = 1.0, whole_norm: Callable[[], float] | None = None) -> None:
-        max_norm = self._settings.max_norm
+        max_norm = self.settings.max_norm
         if max_norm is not None and whole_norm is not None:
             scale *= min(max_norm / (whole_norm() * scale + 1e-6), 1.0)  # as clip_grad_norm_
         if scale != 1 and (gradients := [p.grad for p in self.parameters if p.grad is not None]):
@@ -141,7 +141,7 @@ class TorchReplica:
                 f"not {self._first_rates}. To change it, train the result's model in another folder.",
                 stacklevel=2,
             )
-        self.model.load_state_dict(weights)
+        load_weights(self.model, weights)
         saved = state["optimizer"]
         if owned is not None:
             mine = {id(self.parameters[index]) for index in owned}
@@ -160,8 +160,18 @@ class TorchReplica:
                 self.optimizer.state.pop(parameter, None)
 
 
+def open_replica(model: nn.Module, loss_fn: LossFn, settings: Settings, device: str) -> TorchReplica:
+    """The one place that picks a replica for a kind of device."""
+    check_trainable_on(device)
+    return TorchReplica(model, loss_fn, settings, device)
+
+
+def can_train_on(device: str) -> bool:
+    return device.partition(":")[0] in ("cpu", "cuda")
+
+
 def check_trainable_on(device: str) -> None:
-    if device.partition(":")[0] not in ("cpu", "cuda"):
+    if not can_train_on(device):
         raise Error(f'{device} can run models, but cannot train them. Train on "cpu" or "cuda:N".')
 
 

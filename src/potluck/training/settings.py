@@ -32,6 +32,7 @@ class Settings:
     precision: str | None = None
     eval_data: Any = None
     eval_every: int | None = None
+    eval_first: bool = False
     checkpoint_dir: str | os.PathLike[str] | None = None
     checkpoint_every: int | None = None
 
@@ -48,8 +49,9 @@ class Settings:
             raise TypeError(f"shuffle must be True or False, not {self.shuffle!r}.")
         if self.precision not in (None, "fp32", "bf16"):
             raise ValueError(f'precision={self.precision!r} is unknown. Give "bf16" for autocast, or None.')
-        if self.eval_every is not None and self.eval_data is None:
-            raise ValueError("eval_every= has nothing to evaluate. Give eval_data= too.")
+        if (self.eval_every is not None or self.eval_first) and self.eval_data is None:
+            name = "eval_first" if self.eval_first else "eval_every"
+            raise ValueError(f"{name}= has nothing to evaluate. Give eval_data= too.")
         if isinstance(self.eval_data, Mapping) and not self.eval_data:
             raise ValueError("eval_data is empty. Give a data set, or a dict of named ones.")
         for name, data in self.eval_sets.items():

@@ -1,0 +1,184 @@
+"""`potluck.train`: check the arguments, find where to start, and hand the job to its workers."""
+
+import os
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from potluck.hardware.devices import DeviceRequest
+from potluck.training.checkpoints import Checkpoints
+from potluck.training.choice import choose_layout
+from potluck.training.console import Console
+from potluck.training.inline import run_inline
+from potluck.training.interrupts import deferred_interrupt
+from potluck.training.layout import Layout
+from potluck.training.loop import Job, Outcome
+from potluck.training.loss import LossFn, resolve_loss_fn
+from potluck.training.models import load_weights, own_model
+from potluck.training.observer import Observer
+from potluck.training.progress import Progress, check_identity
+from potluck.training.records import Result, StepRecord
+from potluck.training.replica import state_bytes
+from potluck.training.samples import check_data
+from potluck.training.settings import Settings, real_number
+from potluck.training.supervisor import run_workers
+from potluck.training.team import Team
+from potluck.training.torchrun import run_under_torchrun, under_torchrun
+
+
+def train(
+    model: nn.Module | Callable[[], nn.Module],
+    data: Any,
+    loss_fn: LossFn | None = None,
+    *,
+    batch_size: int = 32,
+    steps: int | None = None,
+    epochs: int | None = None,
+    devices: DeviceRequest = "auto",
+    shares: Sequence[float] | str = "auto",
+    lr: float | None = None,
+    optimizer: Callable[[list[nn.Parameter]], Optimizer] | None = None,
+    scheduler: Callable[[Optimizer], LRScheduler] | None = None,
+    max_norm: float | None = None,
+    shuffle: bool = True,
+    seed: int = 0,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    micro_batch_size: int | None = None,
+    precision: str | None = None,
+    eval_data: Any = None,
+    eval_every: int | None = None,
+    eval_first: bool = False,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    checkpoint_every: int | None = None,
+    on_step: Callable[[StepRecord], object] | None = None,
+    stop: threading.Event | None = None,
+    worker_timeout: float = 120.0,
+    verbose: bool | int = True,
+) -> Result:
+    """Train a copy of `model`. Any devices and shares make the update that one device makes.
+
+    >>> from torch.nn.functional import mse_loss
+    >>> data = [(torch.tensor([x / 8]), torch.tensor([x / 4])) for x in range(8)]
+    >>> result = train(
+    ...     lambda: nn.Linear(1, 1), data, lambda model, batch: mse_loss(model(batch[0]), batch[1]),
+    ...     batch_size=4, steps=200, lr=0.05, devices="cpu", verbose=False,
+    ... )
+    >>> round(result.params["weight"].item(), 1)
+    2.0
+
+    Args:
+        model: A module, which is left untouched, or a function that builds one.
+        data: Anything with `len()` and `[i]`.
+        loss_fn: `loss_fn(model, batch)` gives the mean over the batch's samples, or `(total, count)`.
+            It may be left out for a transformers model, whose labels are then counted.
+        batch_size: Samples in a step, over all devices together.
+        steps: How long to train. Give either this or `epochs`.
+        epochs: Passes over the data. The last step may be short.
+        devices: "auto", a count, or ids such as "cuda:0,cpu". Each mention is a worker.
+        shares: The ratio in which the workers divide a batch, or "auto" to follow their speeds.
+        lr: The rate of the default optimizer, `AdamW4bit` at 1e-3.
+        optimizer: A function from the trainable parameters, in model order, to an optimizer.
+        scheduler: A function from the optimizer to a scheduler, which is stepped once a step.
+        max_norm: Clip the whole batch's gradient to this norm.
+        shuffle: Give each epoch its own order.
+        seed: Decides the order of samples, dropout, and the weights that a function builds.
+        collate_fn: Makes a micro-batch from a list of samples.
+        micro_batch_size: The most samples that a worker runs at once.
+        precision: "bf16" for autocast.
+        eval_data: A data set, or a dict of named ones, evaluated after the last step.
+        eval_every: Evaluate also every this many steps.
+        eval_first: Evaluate also before the first step.
+        checkpoint_dir: Where to save. A folder that has a checkpoint resumes, on any devices.
+        checkpoint_every: Steps between checkpoints. By default, a minute or more.
+        on_step: Called in this process with each step's record, before the next step.
+        stop: Once set, the run saves and returns.
+        worker_timeout: Seconds without progress after which a worker is taken for frozen, and dropped.
+        verbose: False for silence, or a number to print every that many steps.
+
+    Ctrl-C saves, then raises a KeyboardInterrupt whose `result` attribute holds the result so far.
+    """
+    settings = Settings(
+        batch_size=batch_size,
+        steps=steps,
+        epochs=epochs,
+        lr=lr,
+        optimizer=optimizer,
+        scheduler=scheduler,
+        max_norm=max_norm,
+        shuffle=shuffle,
+        seed=seed,
+        collate_fn=collate_fn,
+        micro_batch_size=micro_batch_size,
+        precision=precision,
+        eval_data=eval_data,
+        eval_every=eval_every,
+        eval_first=eval_first,
+        checkpoint_dir=checkpoint_dir,
+        checkpoint_every=checkpoint_every,
+    )
+    check_data(data)
+    if not real_number("worker_timeout", worker_timeout) > 0:
+        raise ValueError(f"worker_timeout must be above 0 seconds, not {worker_timeout}.")
+    observer = Observer(on_step, stop, Console(verbose))
+    layout = None if under_torchrun() else choose_layout(devices, shares, observer.console.say)
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        owned = own_model(model, settings.seed)
+        checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir)
+        job = Job(owned, data, resolve_loss_fn(owned, loss_fn), settings, checkpoints)
+        interrupted = stack.enter_context(deferred_interrupt())
+        observer.stops.append(interrupted)
+        if layout is None:
+            outcome, first = run_under_torchrun(job, devices, shares, observer, worker_timeout)
+        else:
+            if checkpoints is not None:
+                stack.enter_context(checkpoints.claimed())
+            outcome, first = _run_here(job, layout, observer, worker_timeout)
+        owned.cpu().eval()
+    last, _ = outcome.progress.horizon(settings, len(data))
+    if first > last:
+        warnings.warn(
+            f"The checkpoint is at step {first}, past the end that was asked for. It is returned as it is.",
+            stacklevel=2,
+        )
+    observer.console.summary(outcome.devices)
+    result = Result(
+        model=owned,
+        loss_history=outcome.progress.losses,
+        eval_history=outcome.progress.evaluations,
+        optimizer_bytes=outcome.optimizer_bytes,
+        stopped=outcome.stopped,
+        resumed_from=first,
+        devices=outcome.devices,
+    )
+    if interrupted.is_set():
+        interrupt = KeyboardInterrupt()
+        interrupt.result = result  # type: ignore[attr-defined]
+        raise interrupt
+    return result
+
+
+def _run_here(job: Job, layout: Layout, observer: Observer, timeout: float) -> tuple[Outcome, int]:
+    """The outcome, and the step that the run began from. The job's model ends with the trained weights."""
+    start: dict[str, Any] = {}
+    if job.checkpoints is not None and (checkpoint := job.checkpoints.latest()):
+        start = checkpoint.state
+        check_identity(start["identity"], job.identity, job.checkpoints.folder)
+        observer.console.say(f"Resuming from step {checkpoint.step}.")
+    progress = Progress.from_state(start["progress"]) if start else Progress()
+    unfinished = progress.step < progress.horizon(job.settings, len(job.data))[0]
+    if not unfinished or observer.stop_requested():
+        held = state_bytes(start["update"]["optimizer"]["state"]) if start else 0
+        if start:
+            load_weights(job.model, start["model"])
+        return Outcome(progress, optimizer_bytes=held, stopped=unfinished), progress.step
+    if len(layout.devices) == 1:
+        return run_inline(job, layout, Team(), start, observer), progress.step
+    return run_workers(job, layout, start, observer, timeout), progress.step

@@ -1,0 +1,157 @@
+"""BatchNorm over the whole batch, when several workers each hold a part of it."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from potluck.training.team import HOST, Team
+
+_DONE = float("inf")
+
+
+def batch_norms(model: nn.Module) -> list[nn.modules.batchnorm._BatchNorm]:
+    """The layers that normalise by the batch's own statistics."""
+    layers = [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+    return [layer for layer in layers if layer.training or layer.running_mean is None]
+
+
+class SharedNorms(TorchFunctionMode):
+    """Replaces `batch_norm` inside the model's BatchNorm layers, so subclasses keep their own forward.
+
+    Workers meet in rounds, and each says which layer it is at. One with no samples, or whose samples skip a
+    layer, answers the rounds that it has no part in, so no path through the model can hang the others.
+    """
+
+    def __init__(self, model: nn.Module, team: Team) -> None:
+        super().__init__()
+        self._team = team
+        self._layers = batch_norms(model)
+        width = max(layer.num_features for layer in self._layers)
+        self._rows = torch.zeros(team.size, 2 + 2 * width, dtype=torch.float64, device=HOST)
+        self._piece: int | None = None  # the micro-batch; None outside a training step
+        self._layer = 0
+        self._warned = False
+        self._hooks = []
+        for index, layer in enumerate(self._layers):
+            self._hooks.append(layer.register_forward_pre_hook(partial(self._enter_layer, index)))
+            self._hooks.append(layer.register_forward_hook(self._leave_layer, always_call=True))
+
+    def begin(self, piece: int) -> None:
+        self._piece = piece
+
+    def finish(self) -> None:
+        """Answer rounds until every worker has ended its backward passes."""
+        self._piece = None
+        self._meet(_DONE, self._rows.new_zeros(0))
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _enter_layer(self, index: int, layer: nn.Module, inputs: Any) -> None:
+        self._layer = index
+        self.__enter__()
+
+    def _leave_layer(self, layer: nn.Module, inputs: Any, output: Any) -> None:
+        self.__exit__(None, None, None)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is functional.batch_norm and self._piece is not None and kwargs and kwargs["training"]:
+            return self._normalise(*args, **kwargs)
+        return func(*args, **(kwargs or {}))
+
+    def _meet(self, key: float, values: torch.Tensor) -> torch.Tensor:
+        """The values of all workers that are at `key`, once no worker is at an earlier one."""
+        mine = self._rows[self._team.rank]
+        mine[0], mine[1 : 1 + len(values)] = key, values
+        span = 2 * len(self._layers)
+        while True:
+            self._team.fill_rows(self._rows.unbind())
+            keys = self._rows[:, 0].tolist()
+            if key == min(keys):
+                break
+        if not self._warned and any(
+            other != key and other // span == key // span for other in keys if key < _DONE
+        ):
+            self._warned = True
+            warnings.warn(
+                "Workers reached different BatchNorm layers, so the path through the model depends on the "
+                "samples. Statistics are the whole batch's only if layers run in the order defined.",
+                stacklevel=2,
+            )
+        return self._rows[self._rows[:, 0] == key, 1 : 1 + len(values)]
+
+    def _normalise(
+        self,
+        x: torch.Tensor,
+        running_mean: torch.Tensor | None,
+        running_var: torch.Tensor | None,
+        weight: torch.Tensor | None,
+        bias: torch.Tensor | None,
+        training: bool,
+        momentum: float,
+        eps: float,
+    ) -> torch.Tensor:
+        assert self._piece is not None
+        # Keys rise in the order of execution: micro-batches, then layers forwards, then layers backwards.
+        span = 2 * len(self._layers)
+        forward_key, backward_key = (
+            self._piece * span + self._layer,
+            (self._piece + 1) * span - 1 - self._layer,
+        )
+        axes, shape = [0, *range(2, x.dim())], [-1] + [1] * (x.dim() - 2)
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        n = x.numel() // x.shape[1]
+        if n:
+            own_var, own_mean = (part.double() for part in torch.var_mean(wide, axes, correction=0))
+        else:
+            own_var = own_mean = wide.sum(axes).double()
+
+        met = self._meet(forward_key, torch.cat([own_mean.new_tensor([n]), own_mean, own_var]).detach())
+        total = met[:, 0].sum().item()
+        if total == 0:
+            return x
+        if total == 1:
+            raise ValueError("BatchNorm needs more than 1 value a channel, and the whole batch has only 1.")
+        portions, (means, variances) = met[:, :1] / total, met[:, 1:].chunk(2, dim=1)
+        centre = (portions * means).sum(0)
+        spread = (portions * (variances + (means - centre) ** 2)).sum(0)
+        centre, spread = centre.to(x.device), spread.to(x.device)
+
+        # The same sums as a function of this worker's samples, for autograd. Taken about the centre they
+        # lose no digits, and the centre counts as a constant, since the variance is stationary there.
+        offset = own_mean - centre
+        own = torch.cat([offset, own_var + offset**2]) * (n / total)
+        summed = partial(self._sum, backward_key)
+        shift, variance = _Sum.apply(own, torch.cat([torch.zeros_like(centre), spread]), summed).chunk(2)
+        scale = (variance - shift**2 + eps).rsqrt() * (1 if weight is None else weight)
+        intercept = (0 if bias is None else bias) - shift * scale
+        if running_mean is not None and running_var is not None:
+            running_mean.lerp_(centre.to(running_mean.dtype), momentum)
+            running_var.lerp_((spread * (total / (total - 1))).to(running_var.dtype), momentum)
+        centre, scale, intercept = (part.to(wide.dtype).view(shape) for part in (centre, scale, intercept))
+        return torch.addcmul(intercept, wide - centre, scale).to(x.dtype)
+
+    def _sum(self, key: float, values: torch.Tensor) -> torch.Tensor:
+        return self._meet(key, values).sum(0).to(values.device)
+
+
+class _Sum(torch.autograd.Function):
+    """A sum over workers. Its gradient is the same sum, so it can be differentiated again."""
+
+    @staticmethod
+    def forward(ctx: Any, own: torch.Tensor, known: torch.Tensor | None, summed: Any) -> torch.Tensor:
+        ctx.summed = summed
+        return summed(own) if known is None else known
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return _Sum.apply(gradient, None, ctx.summed), None, None

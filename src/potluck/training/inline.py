@@ -1,0 +1,17 @@
+"""A worker that runs in the caller's own process, and leaves that process as it found it."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from potluck.training.layout import Layout
+from potluck.training.loop import Job, Loop, Monitor, Outcome
+from potluck.training.randomness import preserved_randomness
+from potluck.training.team import Team
+
+
+def run_inline(job: Job, layout: Layout, team: Team, start: dict[str, Any], monitor: Monitor) -> Outcome:
+    device = torch.device(layout.devices[team.rank])
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext(), preserved_randomness(device):
+        return Loop(job, layout, team, start).run(monitor)

@@ -1,0 +1,78 @@
+"""Who does what: the workers' devices and threads, and the owner of each parameter."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+
+# Until it is measured, a GPU is taken to be this many times as fast as a CPU worker.
+_GPU_SPEED = 16.0
+
+
+@dataclass(frozen=True)
+class Layout:
+    devices: tuple[str, ...]
+    shares: tuple[float, ...] | None = None  # None: measure them
+    optional: bool = False  # a device that slows the run may be left out
+
+    @property
+    def speeds(self) -> tuple[float, ...]:
+        """The shares, or a first guess at them."""
+        return self.shares or tuple(1.0 if device == "cpu" else _GPU_SPEED for device in self.devices)
+
+    @property
+    def distinct_gpus(self) -> bool:
+        """Whether NCCL can serve, which refuses CPUs, and two workers on one GPU."""
+        return "cpu" not in self.devices and len(set(self.devices)) == len(self.devices)
+
+    def keeping(self, ranks: Sequence[int]) -> "Layout":
+        shares = self.shares and tuple(self.shares[rank] for rank in ranks)
+        devices = tuple(self.devices[rank] for rank in ranks)
+        return replace(self, devices=devices, shares=shares if shares and any(shares) else None)
+
+    def threads(self, cores: int) -> list[int]:
+        """Each worker's threads. CPU workers divide the cores, less one to drive each GPU.
+
+        >>> Layout(("cuda:0", "cpu", "cpu")).threads(8)
+        [1, 4, 3]
+        """
+        cpus = [rank for rank, device in enumerate(self.devices) if device == "cpu"]
+        takers = cpus or list(range(len(self.devices)))
+        each, extra = divmod(max(0, cores - (len(self.devices) - len(takers))), len(takers))
+        counts = {rank: each + (place < extra) for place, rank in enumerate(takers)}
+        return [max(1, counts.get(rank, 1)) for rank in range(len(self.devices))]
+
+
+def assign_owners(sizes: Sequence[int], speeds: Sequence[float]) -> list[int]:
+    """The worker that updates each tensor: largest first, each to whoever would finish it soonest.
+
+    >>> assign_owners([10, 6, 3, 1], [1, 1])
+    [0, 1, 1, 1]
+    """
+    able = [rank for rank, speed in enumerate(speeds) if speed > 0]
+    loads, owners = [0] * len(speeds), [0] * len(sizes)
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        owners[index] = min(able, key=lambda rank: (loads[rank] + sizes[index]) / speeds[rank])
+        loads[owners[index]] += sizes[index]
+    return owners
+
+
+def plan_buckets(sizes: Sequence[int], kinds: Sequence[Hashable], limit: int) -> list[list[int]]:
+    """Tensors that travel together, in the order in which a backward pass usually completes them.
+
+    A bucket holds one kind (owner and dtype). A tensor of `limit` bytes goes alone, and needs no copy.
+
+    >>> plan_buckets([1, 9, 1, 1], "aaba", limit=4)
+    [[2], [1], [3, 0]]
+    """
+    buckets: list[list[int]] = []
+    filling: dict[Hashable, tuple[list[int], int]] = {}
+    for index in reversed(range(len(sizes))):
+        if sizes[index] >= limit:
+            buckets.append([index])
+            continue
+        members, held = filling.pop(kinds[index], ([], 0))
+        if not members:
+            buckets.append(members)
+        members.append(index)
+        if held + sizes[index] < 2 * limit:
+            filling[kinds[index]] = (members, held + sizes[index])
+    return sorted(buckets, key=lambda members: -members[-1])

@@ -1,0 +1,223 @@
+"""One worker's run: steps, with evaluations and checkpoints between them."""
+
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from potluck.errors import Error
+from potluck.hardware.shares import divide
+from potluck.training.balance import Audition, Balance
+from potluck.training.checkpoints import Checkpoints
+from potluck.training.evaluation import eval_record, sum_loss
+from potluck.training.layout import Layout
+from potluck.training.loss import LossFn
+from potluck.training.progress import Progress, identity
+from potluck.training.records import DeviceSummary, EvalRecord, StepRecord
+from potluck.training.replica import open_replica
+from potluck.training.samples import SampleStream
+from potluck.training.settings import Settings
+from potluck.training.step import Step, own_part
+from potluck.training.team import Team
+
+# Without checkpoint_every: the least seconds between checkpoints, and the most of the run they may take.
+_SAVE_SECONDS, _SAVE_COST = 60.0, 0.05
+
+
+@dataclass(frozen=True)
+class Job:
+    model: nn.Module
+    data: Any
+    loss_fn: LossFn
+    settings: Settings
+    checkpoints: Checkpoints | None
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return identity(self.model, len(self.data), self.settings)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    progress: Progress
+    devices: tuple[DeviceSummary, ...] = ()
+    optimizer_bytes: int = 0
+    stopped: bool = False
+    left_out: dict[int, str] = field(default_factory=dict)  # ranks to go on without, and why
+
+
+class Monitor(Protocol):
+    """A worker's line to the caller."""
+
+    def stop_requested(self) -> bool:
+        """This worker's wish. The others learn of it in the next step."""
+
+    def report(self, record: StepRecord) -> bool:
+        """Deliver a record. True, on every worker alike, stops the run at this step."""
+
+
+class Loop:
+    def __init__(self, job: Job, layout: Layout, team: Team, start: dict[str, Any]) -> None:
+        """`start` is a checkpoint's state, or empty. It is emptied, to free its memory."""
+        self._job, self._layout, self._team = job, layout, team
+        self._settings = settings = job.settings
+        self._identity = job.identity
+        self.replica = open_replica(job.model, job.loss_fn, settings, layout.devices[team.rank])
+        stream = SampleStream(
+            job.data, seed=settings.seed, shuffle=settings.shuffle, collate_fn=settings.collate_fn
+        )
+        self._step = Step(self.replica, stream, layout, team)
+        self._progress = Progress.from_state(start["progress"]) if start else Progress()
+        if start:
+            self.replica.load(start["model"], start["update"], self._step.owned)
+            start.clear()
+        self.replica.keep_state_of(self._step.owned)
+        self._balance = Balance(layout, settings.batch_size)
+        auditions = layout.optional and layout.shares is None and team.size > 1
+        self._audition = Audition(self._balance, not self._step.has_norms) if auditions else None
+        self._left_out: dict[int, str] = {}
+        self._samples, self._computing, self._exchanging, self._waiting = 0, 0.0, 0.0, 0.0
+        self._origin = time.perf_counter() - self._progress.seconds
+        self._save_after = time.perf_counter() + _SAVE_SECONDS
+
+    def summary(self, optimizer_bytes: int = 0) -> DeviceSummary:
+        device = self._layout.devices[self._team.rank]
+        times = self._computing, self._exchanging, self._waiting
+        return DeviceSummary(device, self._samples, *times, optimizer_bytes)
+
+    def run(self, monitor: Monitor) -> Outcome:
+        progress, settings = self._progress, self._settings
+        last, end = progress.horizon(settings, len(self._job.data))
+        named, stop = settings.checkpoint_dir is not None, False
+        try:
+            with torch.enable_grad():
+                if settings.eval_first and progress.step == 0:
+                    self._evaluate()
+                while progress.step < last:
+                    record, stop, save = self._advance(last, end, monitor.stop_requested)
+                    stop |= monitor.report(record)
+                    if settings.checkpoint_every is not None:
+                        save = record.step % settings.checkpoint_every == 0
+                    ending = stop or record.step == last
+                    if named if ending else save or self._left_out:
+                        self._save()
+                    if ending or self._left_out:
+                        break
+        finally:
+            self._step.close()
+        self._check_weights()
+        own = self.summary(self.replica.optimizer_bytes())
+        rows = self._team.gather(
+            [own.samples, own.computing, own.exchanging, own.waiting, own.optimizer_bytes]
+        )
+        devices = tuple(
+            DeviceSummary(device, int(samples), computing, exchanging, waiting, int(held))
+            for device, (samples, computing, exchanging, waiting, held) in zip(
+                self._layout.devices, rows, strict=True
+            )
+        )
+        stopped = progress.step < last and stop
+        return Outcome(
+            progress,
+            devices,
+            sum(part.optimizer_bytes for part in devices),
+            stopped,
+            {} if stopped else self._left_out,
+        )
+
+    def _advance(
+        self, last: int, end: int, stop_requested: Callable[[], bool]
+    ) -> tuple[StepRecord, bool, bool]:
+        """One step. Returns its record, and whether any worker asks to stop, or the first one to save."""
+        progress, team, audition = self._progress, self._team, self._audition
+        began, blocked = time.perf_counter(), team.blocked
+        number, lr = progress.step + 1, self.replica.lr
+        places = range(progress.position, min(end, progress.position + self._settings.batch_size))
+        trial = audition if audition is not None and audition.trying_alone else None
+        parts = (trial or self._balance).divide(len(places))
+        loss, count, reports, updating = self._step(
+            number, places, parts, stop_requested(), began > self._save_after
+        )
+        now = time.perf_counter()
+        duration, blocked = now - began, team.blocked - blocked
+        computing = [report.computing for report in reports]
+        if trial is None:
+            self._balance.observe(parts, computing)
+        if audition is not None:
+            self._hear(audition, duration, computing, updating, last - number)
+        waiting = min(blocked, max(computing) - computing[team.rank])
+        self._samples += parts[team.rank]
+        self._computing += duration - blocked
+        self._exchanging += blocked - waiting
+        self._waiting += waiting
+        progress.losses.append(loss)
+        progress.position, progress.seconds = places.stop, now - self._origin
+        evaluation = self._evaluate() if self._settings.evaluates_at(number, last) else None
+        record = StepRecord(
+            number, last, loss, progress.seconds, duration, len(places), count, lr, tuple(parts), evaluation
+        )
+        return record, any(report.stop for report in reports), bool(reports[0].save)
+
+    def _hear(
+        self, audition: Audition, duration: float, computing: list[float], updating: float, left: int
+    ) -> None:
+        rows = self._team.gather([duration, updating])
+        audition.observe(max(row[0] for row in rows), computing, [row[1] for row in rows])
+        if audition.over:
+            self._left_out, self._audition = audition.verdict(self._layout.devices, left), None
+            self._step.micro_batch_size = self._settings.micro_batch_size  # the trial may have halved it
+
+    def _evaluate(self) -> EvalRecord:
+        settings, team, progress = self._settings, self._team, self._progress
+        sets, parts = settings.eval_sets, self._balance.parts
+        size = min(parts[team.rank], self._step.micro_batch_size or settings.batch_size)
+        own: list[float] = []
+        for data in sets.values():
+            places = own_part(range(len(data)), divide(len(data), parts), team.rank)
+            own += sum_loss(self.replica, data, settings, places, size)
+        sums = [sum(column) for column in zip(*team.gather(own), strict=True)]
+        progress.seconds = time.perf_counter() - self._origin
+        by_name = {name: sums[2 * index : 2 * index + 2] for index, name in enumerate(sets)}
+        progress.evaluations.append(eval_record(progress.step, progress.seconds, by_name))
+        return progress.evaluations[-1]
+
+    def _check_weights(self) -> None:
+        if name := self.replica.spoiled():
+            raise Error(
+                f"{name} is not finite after step {self._progress.step}, so training ended there. "
+                "Checkpoints hold only earlier steps. Lower the learning rate, or look for a bad sample."
+            )
+
+    def _save(self) -> None:
+        checkpoints, progress = self._job.checkpoints, self._progress
+        if checkpoints is None:
+            return
+        began = time.perf_counter()
+        self._check_weights()
+        with self._team.excuse():
+            parts = self._team.collect(self.replica.optimizer_state())
+        if parts:
+            update = parts[0]
+            entries = {
+                key: entry for part in parts for key, entry in part["optimizer"]["state"].items() if entry
+            }
+            update["optimizer"] = update["optimizer"] | {"state": dict(sorted(entries.items()))}
+            state = {
+                "identity": self._identity,
+                "progress": progress.state(),
+                "model": self.replica.weights(),
+                "update": update,
+            }
+            try:
+                with self._team.excuse():
+                    checkpoints.save(progress.step, state)
+            except Error as error:
+                if self._settings.checkpoint_dir is not None:
+                    raise
+                warnings.warn(f"{error} Training goes on, but a lost worker would cost more.", stacklevel=2)
+        now = time.perf_counter()
+        self._save_after = now + max(_SAVE_SECONDS, (now - began) / _SAVE_COST)

@@ -1,0 +1,196 @@
+"""A job, packed once by the caller for its own workers. Tensors and arrays go in memory that all share.
+
+The memory is a file with no name, so it ends with the last process that holds it. Workers map it
+copy-on-write: reading costs nothing, and one that writes changes only its own copy.
+"""
+
+import mmap
+import os
+import pickle
+import site
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import FunctionType, ModuleType
+from typing import IO, Any
+
+import cloudpickle
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+_ALIGNMENT = 64
+
+
+@contextmanager
+def packed(value: Any) -> Iterator[int]:
+    """A file descriptor from which `unpack` gives the value back."""
+    nameless = hasattr(os, "memfd_create")
+    with open(os.memfd_create("potluck"), "w+b") if nameless else tempfile.TemporaryFile() as file:
+        with tempfile.SpooledTemporaryFile() as text:
+            packer = _Packer(text, file)
+            try:
+                packer.dump(value)
+            except (pickle.PicklingError, TypeError, AttributeError, RuntimeError, ValueError) as error:
+                raise TypeError(
+                    f"The model, data and functions must be sent to the workers, and one cannot be: {error}. "
+                    "Open files, locks and connections on first use, not ahead of the call."
+                ) from error
+            finally:
+                for module in packer.by_value:
+                    cloudpickle.unregister_pickle_by_value(module)
+            start = file.tell()
+            text.seek(0)
+            file.write(text.read() + start.to_bytes(8, "little"))
+        del packer
+        file.flush()
+        yield file.fileno()
+
+
+def unpack(descriptor: int) -> Any:
+    memory = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
+    memory.seek(int.from_bytes(memory[-8:], "little"))
+    return _Unpacker(memory).load()
+
+
+class _Block:
+    """Bytes in the shared file. Each arrives as a uint8 tensor."""
+
+    def __init__(self, start: int, size: int) -> None:
+        self.start, self.size = start, size
+
+
+class _Packer(cloudpickle.Pickler):
+    def __init__(self, text: IO[bytes], file: IO[bytes]) -> None:
+        super().__init__(text, protocol=5)
+        self._file = file
+        self._blocks: dict[object, tuple[_Block, object]] = {}  # holds each source, so no address recurs
+        self._seen: set[str] = set()
+        self.by_value: list[ModuleType] = []
+
+    def persistent_id(self, value: Any) -> tuple[int, int] | None:
+        return (value.start, value.size) if type(value) is _Block else None
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) in (torch.Tensor, nn.Parameter) and _is_ordinary(value):
+            return self._reduce_tensor(value)
+        if type(value) in (np.ndarray, np.memmap) and value.size and not value.dtype.hasobject:
+            return self._reduce_array(value)
+        if isinstance(value, nn.Module) and parametrize.is_parametrized(value):
+            # Its class, made on the fly, refuses __getstate__, but is itself pickled by value.
+            return object.__new__, (type(value),), vars(value)
+        if isinstance(value, type | FunctionType):
+            self._carry_if_unimportable(value.__module__)
+        elif isinstance(value, ModuleType):
+            self._carry_if_unimportable(value.__name__)
+        return super().reducer_override(value)
+
+    def _block(self, key: object, source: object, contents: Any) -> _Block:
+        if key not in self._blocks:
+            self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
+            self._blocks[key] = _Block(self._file.tell(), self._file.write(contents())), source
+        return self._blocks[key][0]
+
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        storage = tensor.untyped_storage()  # written once, however many views it has
+        whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
+        key = (tensor.device, storage.data_ptr(), storage.nbytes())
+        block = self._block(key, storage, lambda: whole.cpu().numpy().data)
+        view = tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+        kind = type(tensor) is nn.Parameter, tensor.requires_grad and tensor.is_leaf, tensor.device
+        return _tensor, (block, *view, *kind), vars(tensor) or None, None, None, _set_attributes
+
+    def _reduce_array(self, array: np.ndarray) -> Any:
+        root = array
+        while isinstance(root.base, np.ndarray):
+            root = root.base
+        if not root.flags.forc:
+            root = array = np.ascontiguousarray(array)
+        offset = array.ctypes.data - root.ctypes.data
+        view = array.shape, array.dtype, offset, array.strides
+        if isinstance(root, np.memmap) and root.mode != "c" and os.path.isfile(root.filename or ""):
+            return _mapped_array, (str(root.filename), root.offset, root.nbytes, *view)
+        block = self._block(id(root), root, lambda: root.ravel("K").view(np.uint8).data)
+        return _array, (block, *view)
+
+    def _carry_if_unimportable(self, name: str | None) -> None:
+        """A module loaded from a path, as pytest loads tests, cannot be imported by name in a worker."""
+        if name is None or name in self._seen or name == "__main__" or name not in sys.modules:
+            return
+        self._seen.add(name)
+        module = sys.modules[name]
+        if name not in cloudpickle.list_registry_pickle_by_value() and not _importable(module):
+            cloudpickle.register_pickle_by_value(module)
+            self.by_value.append(module)
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, memory: mmap.mmap) -> None:
+        super().__init__(memory)
+        self._memory = memory
+        self._blocks: dict[tuple[int, int], torch.Tensor] = {}
+
+    def persistent_load(self, place: tuple[int, int]) -> torch.Tensor:
+        if place not in self._blocks:
+            self._blocks[place] = torch.frombuffer(
+                self._memory, dtype=torch.uint8, offset=place[0], count=place[1]
+            )
+        return self._blocks[place]
+
+
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    plain = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+    return plain and tensor.numel() > 0 and not (tensor.is_conj() or tensor.is_neg())
+
+
+def _importable(module: ModuleType) -> bool:
+    file = getattr(module, "__file__", None)
+    installed = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+    if file is not None and (file.startswith(installed) or not file.endswith(".py")):
+        return True
+    top = module.__name__.partition(".")[0]
+    specs = map(partial(_find, top), sys.meta_path)
+    spec = next((spec for spec in specs if spec is not None), None)
+    if spec is None or file is None:
+        return spec is not None
+    places = [spec.origin or "", *(os.path.join(path, "") for path in spec.submodule_search_locations or ())]
+    return any(place and os.path.realpath(file).startswith(os.path.realpath(place)) for place in places)
+
+
+def _find(name: str, finder: Any) -> Any:
+    try:
+        return finder.find_spec(name, None)
+    except (AttributeError, ImportError, KeyError, ValueError):
+        return None
+
+
+def _tensor(
+    block: torch.Tensor,
+    dtype: torch.dtype,
+    offset: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    parameter: bool,
+    requires_grad: bool,
+    device: torch.device,
+) -> torch.Tensor:
+    tensor = block.new_empty(0, dtype=dtype).set_(block.untyped_storage(), offset, shape, strides).to(device)
+    return nn.Parameter(tensor, requires_grad) if parameter else tensor.requires_grad_(requires_grad)
+
+
+def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
+
+
+def _array(block: torch.Tensor, shape: Any, dtype: np.dtype, offset: int, strides: Any) -> np.ndarray:
+    return np.ndarray(shape, dtype, block.numpy(), offset, strides)
+
+
+def _mapped_array(
+    path: str, start: int, size: int, shape: Any, dtype: np.dtype, offset: int, strides: Any
+) -> np.ndarray:
+    return np.ndarray(shape, dtype, np.memmap(path, np.uint8, "c", start, size), offset, strides)

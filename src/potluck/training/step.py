@@ -1,0 +1,158 @@
+"""The training step, for one worker or many: gradients, combined, clipped, applied."""
+
+import math
+import time
+import warnings
+from typing import NamedTuple
+
+from potluck.errors import Error
+from potluck.training.batchnorm import SharedNorms, batch_norms
+from potluck.training.evaluation import is_out_of_memory
+from potluck.training.exchange import Report, open_exchange
+from potluck.training.halves import check_halves
+from potluck.training.layout import Layout, assign_owners
+from potluck.training.replica import TorchReplica
+from potluck.training.samples import SampleStream, pieces
+from potluck.training.team import HOST, Team
+
+
+class StepOutcome(NamedTuple):
+    loss: float
+    count: float
+    reports: list[Report]  # by rank
+    updating: float  # this worker's seconds in the optimizer
+
+
+def own_part(places: range, parts: list[int], rank: int) -> range:
+    first = sum(parts[:rank])
+    return places[first : first + parts[rank]]
+
+
+class Step:
+    """One worker's side of every step. Whatever the layout, the update is that of the whole batch."""
+
+    def __init__(self, replica: TorchReplica, stream: SampleStream, layout: Layout, team: Team) -> None:
+        self._replica, self._stream, self._team = replica, stream, team
+        self._seed = replica.settings.seed
+        self.micro_batch_size = replica.settings.micro_batch_size
+        self.has_norms = bool(batch_norms(replica.model))
+        owners = assign_owners([parameter.numel() for parameter in replica.parameters], layout.speeds)
+        self.owned = {index for index, owner in enumerate(owners) if owner == team.rank}
+        self._norms = SharedNorms(replica.model, team) if self.has_norms and team.connected else None
+        # A pending NCCL kernel can stall the device, and so a worker that another awaits in a BatchNorm.
+        overlap = not (self.has_norms and team.wire != HOST)
+        self._exchange = open_exchange(replica.model, replica.parameters, owners, team, overlap)
+        self._said: set[str] = set()
+        self._plain, self._checked = False, False
+
+    def close(self) -> None:
+        self._replica.clear_gradients()
+        self._exchange.close()
+        if self._norms is not None:
+            self._norms.close()
+
+    def __call__(self, number: int, places: range, parts: list[int], stop: bool, save: bool) -> StepOutcome:
+        """Train on `places`, of which each worker takes its part. `stop` and `save` go into the report."""
+        replica, exchange = self._replica, self._exchange
+        mine = own_part(places, parts, self._team.rank)
+        while True:
+            began, blocked = time.perf_counter(), self._team.blocked
+            total, count, divisor, repeat = self._gradients(number, mine, len(places))
+            computing = time.perf_counter() - began - (self._team.blocked - blocked)
+            reports = exchange.combine(Report(total, count, computing, repeat, stop, save))
+            if not any(report.repeat for report in reports):
+                break
+        count = sum(report.count for report in reports)
+        loss = sum(report.total for report in reports) / count if count else 0.0
+        if not math.isfinite(loss):
+            raise Error(
+                f"The loss is {loss} at step {number}, so training ended there. Checkpoints hold only earlier "
+                "steps. Lower the learning rate, set max_norm=, or look for a bad sample."
+            )
+        if not self._checked:
+            self._check_first_division(places, parts)
+        if count == 0:
+            self._warn("empty", f"Step {number} has a count of 0. Such steps record 0 and change no weight.")
+            replica.clear_gradients()
+        began, blocked = time.perf_counter(), self._team.blocked
+        replica.update(loss, divisor / count if count else 1.0, exchange.whole_norm)
+        updating = time.perf_counter() - began - (self._team.blocked - blocked)
+        exchange.share_weights()
+        replica.clear_gradients()
+        return StepOutcome(loss, count, reports, updating)
+
+    def _gradients(self, number: int, mine: range, samples: int) -> tuple[float, float, float, bool]:
+        """Make the gradient of total / divisor. Returns total, count, divisor, and whether to try again."""
+        replica, team = self._replica, self._team
+        batches = pieces(mine, self.micro_batch_size)
+        # The whole count is known only after the exchange. Until then the samples stand in for it.
+        total, count, divisor, repeat = 0.0, 0.0, float(samples), False
+        replica.clear_gradients()
+        self._exchange.begin()
+        for index, places in enumerate(batches):
+            try:
+                if self._norms is not None:
+                    self._norms.begin(index)
+                key = (self._seed, "step", number, places.start)
+                loss = replica.loss(self._stream.batch(places), len(places), key)
+                if len(batches) == team.size == 1:
+                    divisor = loss.count or divisor
+                if places is batches[-1]:
+                    self._exchange.last_backward()
+                loss.backward(divisor)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                self._halve(len(places), error)
+                repeat = True
+                break
+            total, count, self._plain = total + loss.total, count + loss.count, loss.plain
+        if self.has_norms and len(batches) > 1:
+            self._warn(
+                "norms",
+                "With micro_batch_size, BatchNorm sees a micro-batch from each worker at a time, so its "
+                "statistics and the update are not the whole batch's. Leave it out, or use GroupNorm.",
+            )
+        if self._norms is not None:
+            self._norms.finish()
+        if team.size > 1:
+            replica.synchronize()
+        return total, count, divisor, repeat
+
+    def _halve(self, size: int, error: BaseException) -> None:
+        device = self._replica.device
+        if self.has_norms:
+            raise Error(
+                f"{device} ran out of memory on {size} samples, and smaller micro-batches would change "
+                "BatchNorm's statistics. Lower batch_size or this device's share, or set micro_batch_size."
+            ) from error
+        if size == 1:
+            raise Error(
+                f"{device} ran out of memory on a single sample. Use shorter samples, a smaller model, "
+                'precision="bf16", or another device.'
+            ) from error
+        self.micro_batch_size = (size + 1) // 2
+        warnings.warn(
+            f"{device} ran out of memory on {size} samples, and goes on with micro-batches of "
+            f"{self.micro_batch_size}. The update is the same.",
+            stacklevel=2,
+        )
+
+    def _check_first_division(self, places: range, parts: list[int]) -> None:
+        """The first worker with samples checks the loss, before the first update from a divided batch."""
+        first = next(rank for rank, part in enumerate(parts) if part)
+        size = min(parts[first], self.micro_batch_size or len(places))
+        if self._team.rank == first and size < len(places):
+            self._checked = True
+            if self._plain:
+                # Without gradients a larger batch fits, but not any batch.
+                limit = max(32, 4 * size)
+                with self._team.excuse():
+                    check_halves(self._replica, self._stream, places[:limit])
+        elif parts[first] < len(places):
+            self._checked = True
+
+    def _warn(self, topic: str, message: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            warnings.warn(message, stacklevel=2)

@@ -1,0 +1,204 @@
+"""A worker process: takes its orders, runs the loop, and keeps the caller informed."""
+
+import builtins
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+import traceback
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from potluck.errors import Error
+from potluck.training.encoding import to_bytes
+from potluck.training.layout import Layout
+from potluck.training.loop import Job, Loop
+from potluck.training.parcel import unpack
+from potluck.training.records import StepRecord
+from potluck.training.team import LinkError, Team
+
+HEARTBEAT_SECONDS = 0.1
+_NEVER = 30 * 24 * 3600.0  # the caller watches for frozen workers, so collectives need not give up
+
+
+@dataclass(frozen=True)
+class Numerics:
+    """The caller's global switches that change what torch computes."""
+
+    dtype: torch.dtype
+    precisions: tuple[str, ...]
+    deterministic: tuple[bool, bool]
+    cudnn: tuple[bool, bool, bool]
+
+    @staticmethod
+    def _backends() -> list[Any]:
+        backends: Any = torch.backends
+        return [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul]
+
+    @classmethod
+    def current(cls) -> "Numerics":
+        cudnn = torch.backends.cudnn
+        return cls(
+            torch.get_default_dtype(),
+            tuple(backend.fp32_precision for backend in cls._backends()),
+            (
+                torch.are_deterministic_algorithms_enabled(),
+                torch.is_deterministic_algorithms_warn_only_enabled(),
+            ),
+            (cudnn.enabled, cudnn.benchmark, cudnn.deterministic),
+        )
+
+    def apply(self) -> None:
+        torch.set_default_dtype(self.dtype)
+        if self.precisions != self.current().precisions:
+            matmul, conv = self.precisions[:2]
+            # torch refuses to read its older switches while they disagree with the newer ones.
+            torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = (
+                matmul == "tf32",
+                conv == "tf32",
+            )
+            for backend, precision in zip(self._backends(), self.precisions, strict=True):
+                backend.fp32_precision = precision
+        if self.deterministic[0]:
+            torch.use_deterministic_algorithms(True, warn_only=self.deterministic[1])
+        cudnn = torch.backends.cudnn
+        cudnn.enabled, cudnn.benchmark, cudnn.deterministic = self.cudnn
+
+
+@dataclass(frozen=True)
+class Orders:
+    layout: Layout
+    job: int  # a parcel's file descriptor
+    start: int  # the same, of a checkpoint's state or an empty one
+    store: str  # the file through which the workers find each other
+    threads: int
+    numerics: Numerics
+    lockstep: bool  # wait for the caller's word after each step
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: str  # the nearest built-in exception class
+    message: str
+    trace: str
+    ours: bool  # a potluck.Error, whose message says it all
+    secondhand: bool  # another worker's fault
+
+
+class _Line:
+    """The worker's end of its channel. A thread listens, and beats while the process lives."""
+
+    def __init__(self, channel: Connection, orders: Orders, team: Team) -> None:
+        self._channel, self._orders, self._team = channel, orders, team
+        self._sending = threading.Lock()
+        self._words: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._stop = False
+        self._records: list[StepRecord] = []  # sent with the next message, to spare the caller's core
+        self.loop: Loop | None = None
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def send(self, kind: str, body: Any) -> None:
+        with self._sending:
+            if count := len(self._records):
+                self._channel.send(("records", self._records[:count]))
+                del self._records[:count]
+            self._channel.send((kind, body))
+
+    def stop_requested(self) -> bool:
+        return self._stop
+
+    def report(self, record: StepRecord) -> bool:
+        if not self._orders.lockstep:
+            if self._team.rank == 0:
+                self._records.append(record)
+            return False
+        with self._team.excuse():
+            if self._team.rank == 0:
+                self.send("step", record)
+            return self._words.get()
+
+    def _listen(self) -> None:
+        due = 0.0
+        with suppress(OSError, EOFError):
+            while True:
+                if time.monotonic() >= due:
+                    summary = self.loop and self.loop.summary()
+                    self.send("beat", (self._team.ticks, self._team.excused, summary))
+                    due = time.monotonic() + HEARTBEAT_SECONDS
+                if self._channel.poll(HEARTBEAT_SECONDS):
+                    kind, stop = self._channel.recv()
+                    if kind == "word":
+                        self._words.put(stop)
+                    self._stop |= stop
+        os.kill(os.getpid(), signal.SIGKILL)  # The caller is gone.
+
+
+def work(rank: int, descriptor: int) -> None:
+    """Never returns: the worker waits to be killed, so that its end is not mistaken for a fault."""
+    channel = Connection(descriptor)
+    os.set_inheritable(descriptor, False)
+    os.register_at_fork(after_in_child=channel.close)  # or a fork of the user's would hide this one's death
+    orders: Orders = channel.recv()
+    team = Team(rank, len(orders.layout.devices))
+    line = _Line(channel, orders, team)
+    warnings.showwarning = lambda message, category, *_, **__: line.send(
+        "warning", (str(message), _builtin(category))
+    )
+    try:
+        _train(orders, team, line)
+    except BaseException as error:
+        trace = "".join(traceback.format_exception(error))
+        ours = isinstance(error, Error)
+        message = str(error) if ours else f"{type(error).__name__}: {error}"
+        _flush()
+        line.send(
+            "failure", Failure(_builtin(type(error)), message, trace, ours, isinstance(error, LinkError))
+        )
+    team.excused = True
+    threading.Event().wait()
+
+
+def _train(orders: Orders, team: Team, line: _Line) -> None:
+    layout = orders.layout
+    device = layout.devices[team.rank]
+    torch.set_num_threads(orders.threads)
+    orders.numerics.apply()
+    if device != "cpu":
+        torch.cuda.set_device(device)
+    if team.size > 1:
+        # A file and loopback, since torch's TCPStore would listen on every interface.
+        store = dist.FileStore(orders.store, team.size)
+        team.connect(store, {"hostname": "127.0.0.1"}, _NEVER, device if layout.distinct_gpus else None)
+    job: Job = unpack(orders.job)
+
+    def loss_fn(model: Any, batch: Any) -> Any:
+        team.ticks += 1
+        return job.loss_fn(model, batch)
+
+    loop = Loop(replace(job, loss_fn=loss_fn), layout, team, unpack(orders.start))
+    line.loop = loop
+    outcome = loop.run(line)
+    _flush()
+    team.excused = True
+    if team.rank == 0 and not outcome.left_out:
+        for name, value in loop.replica.weights().items():
+            line.send("weight", to_bytes({name: value}))
+    line.send("outcome", outcome if team.rank == 0 else None)
+
+
+def _builtin(kind: type) -> str:
+    return next(base.__name__ for base in kind.__mro__ if getattr(builtins, base.__name__, None) is base)
+
+
+def _flush() -> None:
+    with suppress(OSError, ValueError):
+        sys.stdout.flush()
+        sys.stderr.flush()
