@@ -27,7 +27,7 @@ def require_triton(device: torch.device) -> None:
         raise Error(f"Triton does not support the {torch.cuda.get_device_name(device)}.")
 
 
-def configuration(dtype: torch.dtype, codes: str) -> dict[str, Any]:
+def configuration(dtype: torch.dtype, codes: str, *, amd: bool) -> dict[str, Any]:
     """The kernel's compile-time arguments, from a sweep on an H100."""
     return {
         "DTYPE": str(dtype).removeprefix("torch."),
@@ -44,7 +44,7 @@ class Launch:
         from potluck.optim.triton_kernel import adamw
 
         self._device = pieces[0].param.device
-        self._options = configuration(pieces[0].param.dtype, codes)
+        self._options = configuration(pieces[0].param.dtype, codes, amd=bool(torch.version.hip))
         self._rows, owners = tabulate(pieces, self._options["BLOCKS"] * BLOCK)
         self._owners = self._upload(owners)
         self._kernel = adamw[(len(owners),)]

@@ -47,7 +47,8 @@ def fitted(
     result: dict[str, Any] = {"step": int(state.get("step", 0))}
     for key, (shape, dtype) in layout.items():
         if found == form:
-            result[key] = state[key].detach().to(param.device, dtype, copy=copy).contiguous()
+            misaligned = state[key].data_ptr() % 8 != 0  # The GPU reads a block's scales as one word.
+            result[key] = state[key].detach().to(param.device, dtype, copy=copy or misaligned).contiguous()
         else:
             result[key] = torch.zeros(shape, dtype=dtype, device=param.device)
     if found not in (None, form):

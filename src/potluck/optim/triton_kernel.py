@@ -172,10 +172,11 @@ def _update_blocks(
         index, block = tl.minimum(index, count - 1), tl.minimum(block, (count - 1) // BLOCK)
     param = _pointers(param, index, STORED, 16 * WHOLE)
     codes = _pointers(codes, index, tl.uint8, 128 // STORED.primitive_bitwidth * WHOLE)
-    scales = scales.to(tl.pointer_type(tl.int32)) + 2 * block
+    scales = scales.to(tl.pointer_type(tl.int64)) + block
     raw = _widen(tl.load(_pointers(grad, index, STORED, 16 * WHOLE)), DTYPE)
     p, code = _widen(tl.load(param), DTYPE), tl.load(codes).to(tl.int32)
-    m_scale, v_scale = _float(tl.load(scales)) * tl.load(rule + 2), tl.load(scales + 1)
+    pair = tl.load(scales)
+    m_scale, v_scale = _float(pair.to(tl.int32)) * tl.load(rule + 2), (pair >> 32).to(tl.int32)
 
     if LOG:
         m, v = _decode_log(code, m_scale, v_scale)
@@ -189,8 +190,7 @@ def _update_blocks(
     else:
         code, m_scale, v_scale = _encode_classic(m, v)
     tl.store(codes, code.to(tl.uint8), inside)
-    tl.store(scales, _bits(m_scale), block_inside)
-    tl.store(scales + 1, v_scale, block_inside)
+    tl.store(scales, _bits(m_scale).to(tl.int64) | (v_scale.to(tl.int64) << 32), block_inside)
 
 
 @triton.jit(do_not_specialize=["rules_at"])
@@ -215,8 +215,9 @@ def adamw(
     rule = (table + rules_at).to(tl.pointer_type(tl.float32)) + tl.load(row + RULE_INDEX) * RULE_WORDS
     seed = (_bits(tl.load(rule + 9)) + tl.load(row + SALT) + start * STRIDE).to(tl.uint32)
 
+    at = 0
     if tl.load(row + IS_FP32) != 0:
-        for at in range(0, count, EDGE_BLOCKS * BLOCK):
+        while at < count:
             index = at + tl.arange(0, EDGE_BLOCKS * BLOCK)
             inside = index < count
             p_at = _pointers(param, index, STORED, 0)
@@ -230,6 +231,7 @@ def adamw(
             tl.store(p_at, _narrow(p, _noise(seed, index), DTYPE), inside)
             tl.store(m_at, m, inside)
             tl.store(v_at, v, inside)
+            at += EDGE_BLOCKS * BLOCK
     else:
         codes, scales = first + start, second + start // (BLOCK // 8)
         if count == BLOCKS * BLOCK and (param | grad | codes) & 15 == 0:
@@ -238,8 +240,9 @@ def adamw(
                 param, grad, codes, scales, rule, seed, tile, count, STORED, DTYPE, LOG, FOLDS, True
             )
         else:
-            for at in range(0, tl.cdiv(count, BLOCK), EDGE_BLOCKS):
+            while at * BLOCK < count:
                 few = at + tl.arange(0, EDGE_BLOCKS)
                 _update_blocks(
                     param, grad, codes, scales, rule, seed, few, count, STORED, DTYPE, LOG, 1, False
                 )
+                at += EDGE_BLOCKS

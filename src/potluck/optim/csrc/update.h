@@ -88,7 +88,7 @@ INLINE void update_block(const Coefficients *c, char *param, const char *grad, c
             m = ((vf)((code & 15) | 0x4B000000) - (0x1p23f + 7)) * m_unit * root(v);
             out->noise[i] = noise;
         } else {
-            v = muladd(to_float((vi)(code >> 4)), v_unit, v_unit);
+            v = (to_float((vi)(code >> 4)) + 1) * v_unit;
             m = classic_level(code) * m_unit;
         }
         vf inverse = adamw(c, param + at, grad + at, &m, &v, noise, dtype, log);
