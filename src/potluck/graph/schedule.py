@@ -1,0 +1,104 @@
+"""A placed graph, split, lowered and allocated: all that running it needs, and nothing on a device yet."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from potluck.backends.interface import IN_PLACE, Backend, Lowering, Op, Temporary, Value
+from potluck.errors import Error
+from potluck.graph.allocate import Spot, aligned, allocate
+from potluck.graph.ir import Graph, Weight
+from potluck.graph.machine import Machine
+from potluck.graph.split import Run, split
+from potluck.hardware.sizes import format_size
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What one device holds for a schedule."""
+
+    weights: Mapping[Weight, int]  # Caches too, each with the bytes that it takes there.
+    stored: Mapping[Value, Weight]
+    spots: Mapping[Value, Spot]
+    scratch: Mapping[Run, Sequence[Spot]]
+    blocks: tuple[int, ...]  # For activations. The spots are in these.
+    private: int
+
+    @property
+    def peak(self) -> int:
+        return sum(self.weights.values()) + sum(self.blocks) + self.private
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    graph: Graph
+    runs: Sequence[Run]
+    lowerings: Mapping[Run, Lowering]
+    memory: Sequence[Memory]
+    fallbacks: Mapping[Op, int]  # With the device that lacks each.
+    parallel: bool
+
+    def excess(self, machine: Machine) -> list[int]:
+        return [max(0, own.peak - limit) for own, limit in zip(self.memory, machine.limits, strict=True)]
+
+
+def assemble(graph: Graph, wanted: Mapping[Op, int], machine: Machine, parallel: bool) -> Schedule:
+    placement = {op: machine.runs(op, wanted[op]) for op in graph.ops}
+    runs = split(graph, placement, parallel)
+    lowerings = {run: machine.backends[run.device].lower(run.split) for run in runs}
+    memory = [
+        _memory(graph, {run: lowerings[run] for run in runs if run.device == device}, backend)
+        for device, backend in enumerate(machine.backends)
+    ]
+    fallbacks = {op: wanted[op] for op in graph.ops if placement[op] != wanted[op]}
+    return Schedule(graph, runs, lowerings, memory, fallbacks, parallel)
+
+
+def _memory(graph: Graph, lowerings: Mapping[Run, Lowering], backend: Backend) -> Memory:
+    """Time is counted in the device's steps. What enters or leaves a split lives through all of it."""
+    stored: dict[Value, Weight] = {}
+    spans: dict[Value, tuple[int, int]] = {}
+    lives: list[Temporary] = []
+    now = 0
+    for run, lowering in lowerings.items():
+        end = now + max([lowering.steps, *(life.last for life in lowering.temporaries)])
+        stored |= {value: graph.weights[value] for value in run.split.inputs if value in graph.weights}
+        for op in run.split.ops:
+            if op.target in IN_PLACE:
+                stored[op.outputs[0]] = stored[op.inputs[0]]
+        for value in (*run.split.inputs, *run.split.outputs):
+            if value not in stored:
+                spans[value] = spans.get(value, (now, end))[0], end
+        lives += [Temporary(life.nbytes, now + life.first, now + life.last) for life in lowering.temporaries]
+        now = end + 1
+    lives += [Temporary(backend.size_of(value), *span) for value, span in spans.items()]
+    spots, blocks = allocate(lives, backend.alignment, backend.largest_block)
+    weights = {weight: aligned(backend.size_of(value), backend.alignment) for value, weight in stored.items()}
+    if (largest := max([0, *blocks, *weights.values()])) > backend.largest_block:
+        raise Error(
+            f"The model needs a tensor of {format_size(largest)}, but {backend.id} allocates at most "
+            f"{format_size(backend.largest_block)} at once. Use a smaller batch or dtype, or potluck.shard."
+        )
+    remaining = iter(spots)
+    scratch = {run: [next(remaining) for _ in lowering.temporaries] for run, lowering in lowerings.items()}
+    private = max((lowering.private_bytes for lowering in lowerings.values()), default=0)
+    return Memory(weights, stored, dict(zip(spans, remaining, strict=True)), scratch, tuple(blocks), private)
+
+
+class DoesNotFit(Error):
+    """The best layout that was found is over a memory limit."""
+
+    def __init__(self, schedule: Schedule, machine: Machine) -> None:
+        excess = schedule.excess(machine)
+        needs = "; ".join(
+            f"{machine.ids[d]} (device {d}) would need {format_size(schedule.memory[d].peak)}, and has "
+            f"{format_size(machine.limits[d])}"
+            for d in range(len(excess))
+            if excess[d]
+        )
+        super().__init__(
+            f"The model does not fit in memory: {format_size(sum(excess))} is missing. {needs}. "
+            "Raise memory=, add a device, or use a smaller batch or dtype."
+        )
+
+    def __reduce__(self) -> tuple[type[Error], tuple[str]]:
+        return Error, (str(self),)

@@ -1,0 +1,126 @@
+"""What a program's calls and its generation share: the devices, their lock, and the cache of shapes."""
+
+import contextlib
+import os
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+
+from potluck.backends.interface import Op, Value, aten
+from potluck.errors import Error
+from potluck.graph.capture import Capture, capture
+from potluck.graph.decompose import decompose
+from potluck.graph.ir import Graph
+from potluck.graph.machine import Machine
+from potluck.graph.nested import Form
+from potluck.graph.place import Homes
+from potluck.graph.plan import Plan, describe
+from potluck.graph.residence import Residence
+from potluck.graph.run import Executor, Route, plainly
+from potluck.graph.schedule import Schedule
+from potluck.graph.sources import Sources
+from potluck.inference.layouts import BatchAxes, Layout
+
+SHAPES = 16  # How many of the latest shapes stay captured and bound.
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Arranged:
+    whole: Graph
+    schedule: Schedule
+    notes: list[str]
+    route: Route | None = None
+
+
+class Engine:
+    def __init__(
+        self,
+        machine: Machine,
+        layout: Layout,
+        sources: Sources,
+        dtype: torch.dtype | None,
+        shapes: int = SHAPES,
+    ) -> None:
+        self.machine = machine
+        self._layout, self._sources, self._dtype, self._shapes = layout, sources, dtype, shapes
+        self._residence = Residence(machine, shapes)
+        self._executor = Executor()
+        self._remembered: OrderedDict[Hashable, Any] = OrderedDict()
+        self._lock = threading.RLock()
+        self._process = os.getpid()
+        self._release = weakref.finalize(
+            self, _release, self._process, self._lock, self._executor, self._residence, machine
+        )
+
+    @contextlib.contextmanager
+    def using(self) -> Iterator[None]:
+        """Calls take turns, since they share the devices' memory."""
+        if os.getpid() != self._process:
+            raise Error("A program does not survive a fork. Make it in the process that calls it.")
+        with self._lock, plainly():
+            if not self._release.alive:
+                raise Error("This program is closed. Make another with potluck.schedule or potluck.shard.")
+            self._residence.refresh()
+            yield
+
+    def remembered(self, key: Hashable, make: Callable[[], T]) -> T:
+        if (found := self._remembered.get(key)) is None:
+            found = self._remembered[key] = make()
+            if len(self._remembered) > self._shapes:
+                self._remembered.popitem(last=False)
+        self._remembered.move_to_end(key)
+        return found
+
+    def capture(self, model: Callable[..., Any], form: Form, tensors: Sequence[torch.Tensor]) -> Capture:
+        return capture(model, form, tensors, self._sources, self._dtype)
+
+    def arrange(self, graph: Graph, axes: BatchAxes | None, homes: Homes | None = None) -> Arranged:
+        graph = _with_own_outputs(decompose(graph, self.machine.all_support))
+        homes = self._residence.homes() if homes is None else homes
+        return Arranged(graph, *self._layout.arrange(graph, axes, self.machine, homes))
+
+    def describe(self, arranged: Arranged) -> Plan:
+        return describe(arranged.schedule, arranged.whole, self.machine, arranged.notes)
+
+    def reserve(self, *together: Arranged) -> list[Route]:
+        routes = []
+        bound = self._residence.reserve(*(arranged.schedule for arranged in together))
+        for arranged, steps in zip(together, bound, strict=True):
+            if arranged.route is None or arranged.route.steps is not steps:
+                arranged.route = Route(arranged.schedule.graph, steps, arranged.schedule.parallel)
+            routes.append(arranged.route)
+        return routes
+
+    def run(self, arranged: Arranged, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        (route,) = self.reserve(arranged)
+        inputs = [
+            tensor if tensor.dtype == value.dtype else tensor.to(value.dtype)
+            for tensor, value in zip(tensors, route.graph.inputs, strict=True)
+        ]
+        return self._executor.run(route, inputs)
+
+    def close(self) -> None:
+        self._release()
+        with self._lock:
+            self._remembered.clear()
+
+
+def _release(process: int, lock: threading.RLock, *parts: Executor | Residence | Machine) -> None:
+    if os.getpid() == process:  # A forked child has neither the threads nor the devices.
+        with lock, contextlib.ExitStack() as stack:
+            for part in reversed(parts):
+                stack.callback(part.close)
+
+
+def _with_own_outputs(graph: Graph) -> Graph:
+    """An input or a weight that is returned as it is gets an operation, so that some split makes it."""
+    given = {*graph.inputs, *graph.weights}.intersection(graph.outputs)
+    copies = {value: Value(value.name, value.shape, value.dtype) for value in given}
+    ops = [Op(aten.view.default, (value, list(value.shape)), {}, (copy,)) for value, copy in copies.items()]
+    return replace(graph, ops=(*graph.ops, *ops), outputs=tuple(copies.get(v, v) for v in graph.outputs))

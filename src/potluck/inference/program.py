@@ -1,0 +1,84 @@
+"""A model on its devices: one schedule for each shape of input, made on first use."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+
+from potluck.graph.capture import Capture
+from potluck.graph.nested import flatten
+from potluck.graph.plan import Plan
+from potluck.inference.batch_dims import batch_axes
+from potluck.inference.engine import Arranged, Engine
+
+
+class Program:
+    """Call it as you would call the model. Made by `potluck.schedule` and `potluck.shard`."""
+
+    def __init__(self, model: Callable[..., Any], engine: Engine, batch_dims: Any = "auto") -> None:
+        self._model = model
+        self._engine = engine
+        self._batch_dims = batch_dims
+        self._defaults = {"use_cache": False} if _takes_use_cache(model) else {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's result in eval mode, without gradients, on the device of the first input tensor."""
+        with self._engine.using():
+            tensors, captured, arranged = self._prepare(args, kwargs)
+            if any(tensor.is_meta for tensor in tensors):
+                raise ValueError("An input is on the meta device, so it can be planned for but not run.")
+            inputs = [*tensors, *captured.buffers]
+            results = self._engine.run(arranged, inputs)
+            for i in reversed(captured.changed):
+                inputs[i].copy_(results.pop())
+            device = tensors[0].device if tensors else "cpu"
+            return captured.result.fill([result.to(device) for result in results])
+
+    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+        """Where this call would run, and in how much memory. Nothing is uploaded or allocated."""
+        with self._engine.using():
+            return self._engine.describe(self._prepare(args, kwargs)[2])
+
+    def reserve(self, *args: Any, **kwargs: Any) -> Plan:
+        """Capture, upload and allocate for calls of this shape, ahead of the first."""
+        with self._engine.using():
+            arranged = self._prepare(args, kwargs)[2]
+            self._engine.reserve(arranged)
+            return self._engine.describe(arranged)
+
+    def close(self) -> None:
+        """Release the devices. Garbage collection and exit do so too."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _prepare(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[list[torch.Tensor], Capture, Arranged]:
+        kwargs = self._defaults | kwargs
+        tensors, form = flatten((args, kwargs))
+
+        def make() -> tuple[Capture, Arranged]:
+            captured = self._engine.capture(self._model, form, tensors)
+            axes = batch_axes(self._batch_dims, self._model, args, kwargs)
+            axes = axes and [*axes, *(None for _ in captured.buffers)]
+            return captured, self._engine.arrange(captured.graph, axes)
+
+        key = (form, *[(tensor.shape, tensor.dtype) for tensor in tensors])
+        return tensors, *self._engine.remembered(key, make)
+
+
+def _takes_use_cache(model: Callable[..., Any]) -> bool:
+    try:
+        parameters = inspect.signature(getattr(model, "forward", model)).parameters
+    except (TypeError, ValueError):
+        return False
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return "use_cache" in parameters or (
+        takes_any and getattr(getattr(model, "config", None), "use_cache", False)
+    )
