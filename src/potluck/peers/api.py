@@ -1,0 +1,199 @@
+"""`peers.train` and `peers.simulate`."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from potluck.peers import topologies
+from potluck.peers.links.cluster import ClusterLink, cluster_place, job_store
+from potluck.peers.links.local import LocalNetwork
+from potluck.peers.links.threaded import ThreadedLink
+from potluck.peers.links.tls import TlsLink, check_identity
+from potluck.peers.peer import Turns
+from potluck.peers.plan import Plan, make_plan
+from potluck.peers.records import PeerResult
+from potluck.peers.roster import read_roster, split_address
+from potluck.training.interrupts import deferred_interrupt
+from potluck.training.loss import LossFn
+from potluck.training.models import own_model
+from potluck.training.randomness import preserved_randomness
+
+Model = nn.Module | Callable[[], nn.Module]
+
+
+def train(
+    model: Model,
+    data: Any,
+    loss_fn: LossFn | None = None,
+    *,
+    roster: str | os.PathLike[str] | None = None,
+    name: str | None = None,
+    key: str | os.PathLike[str] | None = None,
+    listen: str | None = None,
+    topology: Any = None,
+    **options: Any,
+) -> PeerResult:
+    """Train as one peer, on `data` that never leaves this process, and end with all the peers' model.
+
+    Between sites give `roster`, this site's `name` in it, and its `key` file. Under torchrun give `topology`.
+    The options are `potluck.train`'s, without `epochs` and `shares`, and `algorithm`, `bits`, `local_steps`,
+    `weighting`, `adapt_first`, `timeout` and `wait`.
+
+    >>> result = train(  # doctest: +SKIP
+    ...     model, data, loss_fn, roster="roster.toml", name="lab-a", key="lab-a.key", steps=1000
+    ... )
+    """
+    plan = make_plan(**options)
+    if len(plan.devices) > 1:
+        raise ValueError(f"A peer trains on one device, and {len(plan.devices)} were given. Name one.")
+    if roster is not None:
+        if topology is not None:
+            raise ValueError("The roster holds the topology. Leave topology= out.")
+        if name is None or key is None:
+            raise ValueError("With roster=, give this site's name= in it, and its key= file.")
+        sites = read_roster(roster)
+        me, names, graph = sites.index(name), sites.names, sites.topology
+        check_identity(sites.sites[me], key)
+        if listen is not None:
+            split_address(listen)
+    elif (place := cluster_place()) is None or any(value is not None for value in (name, key, listen)):
+        raise ValueError(
+            "Give roster=, name= and key=; or run under torchrun, with topology= alone. "
+            "To try peers in one process, use peers.simulate."
+        )
+    else:
+        me, names = place[0], _numbered(place[1])
+        graph = topologies.topology("ring" if topology is None else topology, place[1])
+    with _run(plan) as (stack, stopping, finish):
+        peer = plan.build(
+            stack,
+            own_model(model, plan.settings.seed),
+            data,
+            loss_fn,
+            name=names[me],
+            device=plan.devices[0],
+            stopping=stopping,
+            subfolder="" if roster else names[me],
+            quiet=roster is None and me > 0,
+        )
+        link: ThreadedLink
+        if key is not None:
+            link = stack.enter_context(closing(tls := TlsLink(sites, me, key, peer.limit, plan.options.timeout)))
+            tls.listen(listen)
+        else:
+            link = stack.enter_context(closing(ClusterLink(job_store(), me, peer.limit, plan.options.timeout)))
+        peer.attach(link, graph, names, me)
+        for blocked in peer.run():
+            if blocked:
+                link.wait(0.1)
+        return finish(peer.result())
+
+
+def simulate(
+    model: Model | Sequence[Model],
+    data: Sequence[Any],
+    loss_fn: LossFn | None = None,
+    *,
+    topology: Any = "ring",
+    **options: Any,
+) -> list[PeerResult]:
+    """Train one peer for each data set, all in this process, with the results that real peers would reach.
+
+    The options are those of `peers.train`. `model` may be a list, with one for each peer.
+
+    >>> data = [[torch.tensor([1.0])], [torch.tensor([2.0])], [torch.tensor([6.0])]]
+    >>> results = simulate(
+    ...     nn.Linear(1, 1, bias=False), data, lambda model, batch: (model.weight - batch).square().mean(),
+    ...     steps=100, optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.1), verbose=False,
+    ... )
+    >>> [round(result.model.weight.item(), 4) for result in results]
+    [3.0, 3.0, 3.0]
+    """
+    plan = make_plan(**options)
+    if not isinstance(data, list | tuple) or not data:
+        raise (ValueError if isinstance(data, list | tuple) else TypeError)(
+            "data must be a list with one data set for each peer."
+        )
+    models = list(model) if isinstance(model, list | tuple) else [model] * len(data)
+    if len(models) != len(data):
+        raise ValueError(f"There are {len(models)} models for {len(data)} data sets. Give one, or one for each.")
+    graph, names, network = topologies.topology(topology, len(data)), _numbered(len(data)), LocalNetwork()
+    with _run(plan) as (stack, stopping, finish):
+        peers = [
+            plan.build(
+                stack,
+                own_model(models[me], plan.settings.seed),
+                data[me],
+                loss_fn,
+                name=name,
+                device=plan.devices[me % len(plan.devices)],
+                stopping=stopping,
+                subfolder=name,
+                quiet=me > 0,
+            )
+            for me, name in enumerate(names)
+        ]
+        for me, peer in enumerate(peers):
+            peer.attach(network.join(me, peer.limit), graph, names, me)
+        runs = {me: peer.run() for me, peer in enumerate(peers)}
+        while runs:
+            take_turns(network, runs)
+        return finish([peer.result() for peer in peers])
+
+
+def take_turns(network: LocalNetwork, runs: dict[int, Turns]) -> None:
+    """Give each simulated peer one turn. Those that end leave `runs` and the network."""
+    network.tick()
+    for me, run in list(runs.items()):
+        if next(run, None) is None:
+            del runs[me]
+            network.links[me].close()
+
+
+def _numbered(count: int) -> tuple[str, ...]:
+    return tuple(f"peer-{place}" for place in range(count))
+
+
+@contextmanager
+def _run(plan: Plan) -> Iterator[tuple[ExitStack, Callable[[], bool], Callable[[Any], Any]]]:
+    """What every run is wrapped in. Gives its stack, whether to stop, and what to pass the result through."""
+    with ExitStack() as stack:
+        for device in set(plan.devices):
+            stack.enter_context(preserved_randomness(torch.device(device)))
+        stack.enter_context(torch.enable_grad())
+        interrupted = stack.enter_context(deferred_interrupt())
+        terminated = stack.enter_context(_deferred_termination())
+
+        def finish(result: Any) -> Any:
+            if interrupted.is_set():
+                interrupt = KeyboardInterrupt()
+                interrupt.result = result  # type: ignore[attr-defined]
+                raise interrupt
+            return result
+
+        yield stack, lambda: plan.stop.is_set() or interrupted.is_set() or terminated.is_set(), finish
+
+
+@contextmanager
+def _deferred_termination() -> Iterator[threading.Event]:
+    """An event that the first SIGTERM sets, unless the caller handles that signal."""
+    received = threading.Event()
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield received
+        return
+
+    def handle(number: int, frame: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        received.set()
+
+    signal.signal(signal.SIGTERM, handle)
+    try:
+        yield received
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

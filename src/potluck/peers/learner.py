@@ -1,0 +1,171 @@
+"""What a peer does on its own: gradients, updates, evaluations and checkpoints, all by `training`'s rules."""
+
+import copy
+import math
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from potluck.errors import Error
+from potluck.training.checkpoints import Checkpoints
+from potluck.training.evaluation import eval_record, sum_loss
+from potluck.training.loss import LossFn
+from potluck.training.progress import MismatchError, Progress, check_identity, identity
+from potluck.training.records import EvalRecord
+from potluck.training.replica import TorchReplica
+from potluck.training.samples import SampleStream, pieces
+from potluck.training.settings import Settings
+
+_HYPERPARAMETERS = ("lr", "momentum", "nesterov", "betas", "eps", "weight_decay", "maximize")
+
+
+class Learner:
+    """`settings.eval_data` is a dict of named sets, of which the last is "train", the peer's own data."""
+
+    def __init__(
+        self, model: nn.Module, data: Any, loss_fn: LossFn, settings: Settings, device: str, name: str
+    ) -> None:
+        assert settings.steps is not None
+        self.settings, self.steps, self.name, self.samples = settings, settings.steps, name, len(data)
+        self.replica = TorchReplica(model, loss_fn, settings, device)
+        self.progress = Progress()
+        self.checkpoints = Checkpoints(settings.checkpoint_dir) if settings.checkpoint_dir else None
+        self.resumed_from = self.bytes_before = 0
+        self.averaged = False
+        self._identity = identity(model, len(data), settings) | {"peer": name}
+        self._stream = SampleStream(
+            data, seed=settings.seed, shuffle=settings.shuffle, collate_fn=settings.collate_fn
+        )
+        groups, scheduler = self.replica.optimizer.param_groups, self.replica.scheduler
+        self._first_groups = [copy.deepcopy({k: v for k, v in g.items() if k != "params"}) for g in groups]
+        self._first_schedule = copy.deepcopy(scheduler.state_dict()) if scheduler else {}
+        self._began = time.perf_counter()
+
+    @property
+    def step(self) -> int:
+        return self.progress.step
+
+    def terms(self) -> dict[str, Any]:
+        """The settings that neighbours must share. Seeds, batch sizes and devices are each peer's own."""
+        scheduler = self.replica.scheduler
+        return {
+            "steps": self.steps,
+            "optimizer": type(self.replica.optimizer).__name__,
+            "scheduler": type(scheduler).__name__ if scheduler else None,
+            "max_norm": self.settings.max_norm and float(self.settings.max_norm),
+        } | {
+            name: ", ".join(_spelled(group.get(name)) for group in self._first_groups)
+            for name in _HYPERPARAMETERS
+        }
+
+    def start_clock(self) -> None:
+        self._began = time.perf_counter() - self.progress.seconds
+
+    def seconds(self) -> float:
+        self.progress.seconds = time.perf_counter() - self._began
+        return self.progress.seconds
+
+    def take_step(self, combine: Callable[[], None] | None) -> float:
+        """One step on the next batch, whose count it returns. `combine` edits the gradients; None only looks."""
+        replica, size = self.replica, self.settings.batch_size
+        total = count = 0.0
+        for piece in pieces(range(self.step * size, (self.step + 1) * size), self.settings.micro_batch_size):
+            loss = replica.loss(self._stream.batch(piece), len(piece), (self.settings.seed, self.name, piece.start))
+            # The count is known ahead only for a whole batch; pieces are put right below.
+            divisor = (loss.count or 1) if len(piece) == size else size
+            if combine:
+                loss.backward(divisor)
+            total, count = total + loss.total, count + loss.count
+        if not math.isfinite(total):
+            raise self.diverged("loss", self.step + 1)
+        if combine:
+            if count and count != divisor:
+                for parameter in replica.parameters:
+                    if parameter.grad is not None:
+                        parameter.grad *= divisor / count
+            combine()
+            replica.update(total / (count or 1))
+            replica.clear_gradients()
+        self.progress.losses.append(total / (count or 1))
+        self.progress.position = self.step * size
+        self.averaged = False
+        return count
+
+    def diverged(self, what: str, step: int) -> Error:
+        return Error(
+            f"{self.name}'s {what} at step {step} is not finite, so it has left the run. No neighbour was sent "
+            "such a value, and its checkpoints are intact. Check its data, lower the rate, or set max_norm=."
+        )
+
+    def jump(self, step: int) -> None:
+        """Go to a neighbour's step. The steps that this peer missed have the loss NaN."""
+        scheduler, now = self.replica.scheduler, self.step
+        if scheduler is not None and not isinstance(scheduler, ReduceLROnPlateau):
+            if step < now:
+                for group, first in zip(self.replica.optimizer.param_groups, self._first_groups, strict=True):
+                    group.update(copy.deepcopy(first))
+                scheduler.load_state_dict(copy.deepcopy(self._first_schedule))
+            with warnings.catch_warnings(action="ignore"):  # That the optimizer has not stepped.
+                for _ in range(step if step < now else step - now):
+                    scheduler.step()
+        self.progress.losses = self.progress.losses[:step] + [math.nan] * (step - now)
+        self.progress.evaluations = [record for record in self.progress.evaluations if record.step <= step]
+        self.progress.position = step * self.settings.batch_size
+
+    def evaluation_due(self) -> bool:
+        if self.settings.eval_every:
+            return self.step % self.settings.eval_every == 0
+        return self.progress.position % self.samples < self.settings.batch_size  # An epoch has ended.
+
+    def evaluate(self, **metrics: float) -> EvalRecord:
+        sums = {name: sum_loss(self.replica, data, self.settings) for name, data in self.settings.eval_sets.items()}
+        record = eval_record(self.step, self.seconds(), sums)
+        record = replace(record, metrics=record.metrics | metrics)
+        earlier = self.progress.evaluations
+        if earlier and earlier[-1].step == record.step:
+            earlier.pop()
+        earlier.append(record)
+        return record
+
+    def save(self, bytes_sent: int) -> None:
+        if self.checkpoints is None:
+            return
+        if name := self.replica.spoiled():
+            raise self.diverged(name, self.step)
+        state = {
+            "identity": self._identity,
+            "progress": self.progress.state(),
+            "model": self.replica.weights(),
+            "optimizer": self.replica.optimizer_state(),
+            "peer": {"bytes_sent": bytes_sent, "averaged": self.averaged},
+        }
+        self.checkpoints.save(self.step, state)
+
+    def resume(self) -> None:
+        if self.checkpoints is None or (checkpoint := self.checkpoints.latest()) is None:
+            return
+        state, folder = checkpoint.state, self.checkpoints.folder
+        if not isinstance(state, dict) or "peer" not in state:
+            raise MismatchError(f"The checkpoint in {folder} is not a peer's. Name another folder.")
+        check_identity(state["identity"], self._identity, folder)
+        if checkpoint.step > self.steps:
+            raise MismatchError(
+                f"The checkpoint in {folder} is at step {checkpoint.step}, past steps={self.steps}. "
+                "Ask for more steps, or name another folder."
+            )
+        self.replica.load(state["model"], state["optimizer"])
+        self.progress = Progress.from_state(state["progress"])
+        self.resumed_from, self.bytes_before = checkpoint.step, state["peer"]["bytes_sent"]
+        self.averaged = state["peer"]["averaged"]
+
+
+def _spelled(value: Any) -> str:
+    """The same text for 1, 1.0 and tensor(1.), and for a list and a tuple."""
+    if isinstance(value, list | tuple):
+        return f"({', '.join(map(_spelled, value))})"
+    return str(value) if value is None or isinstance(value, bool | str) else repr(float(value))

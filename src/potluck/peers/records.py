@@ -1,0 +1,23 @@
+"""What a peer tells its caller, beyond what `potluck.train` does."""
+
+from dataclasses import dataclass
+
+from potluck.training.records import Result, StepRecord
+
+
+@dataclass(frozen=True)
+class PeerStep(StepRecord):
+    """One finished local step, as `on_step` receives it."""
+
+    peer: str = ""
+    neighbours: tuple[str, ...] = ()  # Those it is linked with now.
+    bytes_sent: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class PeerResult(Result):
+    """Unless `stopped`, `model` is the average of every peer but the `absent`, and is the same at each."""
+
+    peer: str
+    bytes_sent: int  # Messages with their headers, over all of this peer's runs. TLS and TCP add their own.
+    absent: tuple[str, ...] = ()

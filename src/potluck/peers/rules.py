@@ -1,0 +1,41 @@
+"""The update rules, as pure functions of flat vectors.
+
+A step of peer i is
+
+    y_i  = g_i + sum_j c_ij                  `tracked`; the optimizer then steps x_i along y_i
+    x_i += sum_j w_ij (x'_j - x'_i)          `mixed`
+    c_ij +=      w_ij (y'_j - y'_i)          `mixed` again, edge by edge
+
+where a prime marks the public copy that both ends of an edge hold. Both ends compute the same
+difference, so c_ij = -c_ji exactly, and the y sum to the gradients over whichever edges exist.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Which lines of the step an algorithm takes. All of them mix x."""
+
+    descends: bool  # The optimizer steps.
+    tracks: bool  # Edges hold corrections, and y is sent beside x.
+
+
+RULES = {
+    "tracking": Rule(descends=True, tracks=True),
+    "dgd": Rule(descends=True, tracks=False),
+    "consensus": Rule(descends=False, tracks=False),
+}
+
+
+def tracked(gradient: Tensor, corrections: Iterable[Tensor]) -> Tensor:
+    """This peer's estimate of the mean gradient of all peers."""
+    return sum(corrections, start=gradient)
+
+
+def mixed(value: Tensor, mine: Tensor, theirs: Tensor, weight: float) -> Tensor:
+    """`value`, moved by one edge's share of the disagreement between its two public copies."""
+    return (theirs - mine).mul_(weight).add_(value)
