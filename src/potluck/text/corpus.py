@@ -44,6 +44,7 @@ class Corpus:
     sources: tuple[Source, ...]
     skipped: tuple[Path, ...]  # in the folder, but not text
     records: int
+    has_chats: bool
     digest: str  # of the content, whatever the files' names, encodings and line endings
 
     def __iter__(self) -> Iterator[tuple[str, Passage | Completion | Chat]]:
@@ -51,8 +52,8 @@ class Corpus:
         return _read(self.sources)
 
 
-def open_corpus(path: Path, *, exclude: Callable[[Path], bool] = lambda folder: False) -> Corpus:
-    """Find a file, or a folder's files, and check every line. `exclude` leaves out subfolders."""
+def open_corpus(path: Path, *, exclude: Callable[[Path], bool] = lambda path: False) -> Corpus:
+    """Find a file, or a folder's files, and check every line. `exclude` leaves out parts of a folder."""
     if path.is_dir():
         found = list(_walk(path, exclude, set()))
     elif path.is_file():
@@ -65,13 +66,18 @@ def open_corpus(path: Path, *, exclude: Callable[[Path], bool] = lambda folder: 
         raise Error(f"{path} does not exist. Give a text file, a JSON Lines file, or a folder of them.")
     readable = {file: file.is_file() and is_text(file) for file in found}
     sources = tuple(_source(file) for file in found if readable[file])
-    digest, records = hashlib.sha256(), 0
+    digest, records, has_chats = hashlib.sha256(), 0, False
     for _, record in _read(sources):
-        digest.update(json.dumps(vars(record), sort_keys=True).encode())
+        if isinstance(record, Passage):  # 0xff is in no UTF-8, so it can end a document.
+            digest.update(record.text.encode() + b"\xff" * record.last)
+        else:
+            digest.update(b"\xfe" + json.dumps(vars(record), sort_keys=True).encode() + b"\xff")
         records += 1
+        has_chats |= isinstance(record, Chat)
     if not records:
         raise Error(f"{path} holds no text. Give a text file, a JSON Lines file, or a folder of them.")
-    return Corpus(sources, tuple(file for file in found if not readable[file]), records, digest.hexdigest())
+    skipped = tuple(file for file in found if not readable[file])
+    return Corpus(sources, skipped, records, has_chats, digest.hexdigest())
 
 
 def cut(blocks: Iterable[str]) -> Iterator[str]:
@@ -92,11 +98,11 @@ def cut(blocks: Iterable[str]) -> Iterator[str]:
 def _walk(folder: Path, exclude: Callable[[Path], bool], seen: set[str]) -> Iterator[Path]:
     seen.add(os.path.realpath(folder))  # Links may form a loop.
     for path in sorted(folder.iterdir(), key=lambda path: (path.name.lower(), path.name)):
-        if _CLUTTER.fullmatch(path.name):
+        if _CLUTTER.fullmatch(path.name) or exclude(path):
             continue
         if not path.is_dir():
             yield path
-        elif os.path.realpath(path) not in seen and not exclude(path):
+        elif os.path.realpath(path) not in seen:
             yield from _walk(path, exclude, seen)
 
 

@@ -1,0 +1,31 @@
+"""`potluck train`"""
+
+import typer
+
+from potluck.cli.job_flags import with_job_flags
+from potluck.cli.job_session import run_session
+from potluck.cli.output import JsonFlag
+from potluck.recipes.options import JobOptions
+
+
+@with_job_flags()
+def train(options: JobOptions, as_json: JsonFlag = False) -> None:
+    """Fine-tune a language model on your text, or run a small demo.
+
+    The same command resumes a run that was stopped or killed.
+
+    \b
+    Examples:
+      potluck train
+      potluck train --model distilbert/distilgpt2 --data notes.txt --out tuned --plot
+      potluck train --model ./base --data chats.jsonl --out tuned --epochs 3 --devices cuda:0,cuda:1
+    """
+    from potluck.training import api, torchrun
+
+    if torchrun.under_torchrun():
+        raise ValueError("potluck train starts its own workers. Run it without torchrun, and give --devices.")
+    run_session(options, api.train, as_json=as_json)
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(train)

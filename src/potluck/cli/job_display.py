@@ -1,0 +1,148 @@
+"""A language-model job as it runs: a live bar on a terminal, plain lines in a pipe."""
+
+import math
+import sys
+import time
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, TextIO
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from potluck.cli.output import printable
+from potluck.hardware.sizes import format_size
+
+if TYPE_CHECKING:
+    from potluck.recipes.finetune import Outcome
+    from potluck.recipes.job import Job
+    from potluck.training.records import StepRecord
+
+_QUIET = 10.0  # seconds between lines in a pipe
+_OPTIMIZERS = {"adamw4bit": "AdamW4bit", "adamw4bit-classic": "AdamW4bit, classic format", "adamw": "AdamW"}
+
+
+class JobDisplay:
+    def __init__(self, stream: TextIO, live: Live | None) -> None:
+        self._stream, self._live = stream, live
+        self._last_line = time.monotonic()
+        self._recent: deque[tuple[float, StepRecord]] = deque(maxlen=50)  # each with the time it came
+
+    def note(self, text: str) -> None:
+        self._last_line = time.monotonic()
+        if self._live:
+            self._live.console.print(Text(printable(text)), soft_wrap=True)
+        else:
+            print(printable(text), file=self._stream, flush=True)
+
+    def tokenizing(self, done: int, total: int) -> None:
+        if self._live and (done == total or time.monotonic() - self._last_line > 0.2):
+            self._last_line = time.monotonic()
+            self._show("Tokenizing", done, total, f"{done / total:.0%}")
+        elif time.monotonic() - self._last_line > _QUIET:
+            self.note(f"Tokenizing: {done / total:.0%}")
+
+    def begin(self, job: "Job", kernels: dict[str, str]) -> None:
+        parameters = sum(parameter.numel() for parameter in job.subject.model.parameters())
+        held_out = f"{len(job.eval_data):,}" if job.eval_data else "none"
+        used = ", ".join(f"{kernel} kernel on {device}" for device, kernel in kernels.items())
+        self.note(f"Model:     {job.subject.name}, {parameters:,} parameters")
+        self.note(
+            f"Data:      {job.data_name}, {job.data.store.tokens:,} tokens; "
+            f"{len(job.data):,} samples to train on, {held_out} held out"
+        )
+        self.note(
+            f"Training:  {job.schedule.steps:,} steps of {job.batch_size} samples, up to "
+            f"{job.subject.seq_len} tokens each, in {job.precision} on {', '.join(job.devices)}"
+        )
+        self.note(f"Optimizer: {_OPTIMIZERS[job.options.optimizer]}, peak rate {job.schedule.peak:g}, {used}")
+        self._show("Starting", 0, None, "")
+
+    def step(self, record: "StepRecord") -> None:
+        first = not self._recent
+        if first and record.step > 1:
+            self.note(f"Resumed from step {record.step - 1}.")
+        self._recent.append((time.monotonic(), record))
+        position = f"step {record.step:>{len(str(record.steps))}}/{record.steps}"
+        status = f"loss {record.loss:.3f}  {self._speed():,.0f} tokens/s  {_clock(self._left())} left"
+        self._show(position, record.step, record.steps, status)
+        if record.evaluation:
+            shown = f"loss {record.loss:.3f}" if self._live else status
+            self.note(f"{position}  {shown}  held-out loss {record.evaluation.loss:.3f}")
+        elif not self._live and (first or record.step == record.steps or self._is_due()):
+            self.note(f"{position}  {status}")
+
+    def end(self, outcome: "Outcome") -> None:
+        if self._live:
+            self._live.update(Text(), refresh=True)
+        if outcome.stopped:
+            resume = " Run the same command to resume." if outcome.out else ""
+            self.note(f"Stopped after step {outcome.steps}.{resume}")
+        elif outcome.resumed_from == outcome.steps:
+            self.note(f"Already trained for {outcome.steps} steps. Raise --steps or --epochs to go on.")
+        if outcome.held_out_loss is not None and not outcome.stopped:
+            before = outcome.held_out_before
+            since = "" if before is None else f", from {before:.3f} before training"
+            perplexity = math.exp(min(outcome.held_out_loss, 700))
+            self.note(f"Held-out loss: {outcome.held_out_loss:.3f} (perplexity {perplexity:,.2f}){since}")
+        if outcome.optimizer_bytes:
+            self.note(
+                f"Optimizer memory: {format_size(outcome.optimizer_bytes)}, "
+                f"against {format_size(outcome.fp32_adamw_bytes)} for fp32 AdamW"
+            )
+        if outcome.out:
+            self.note(f"Saved the model and metrics.jsonl in {outcome.out}")
+        if outcome.sample is not None:
+            self.note("Sample:\n" + "\n".join(f"  | {line}" for line in outcome.sample.split("\n")))
+
+    def _is_due(self) -> bool:
+        return time.monotonic() - self._last_line > _QUIET
+
+    def _speed(self) -> float:
+        # The first step pays for compiling and allocating, so it counts only while it is alone.
+        records = [record for _, record in self._recent]
+        records = records[1:] or records
+        return sum(record.count for record in records) / max(sum(record.duration for record in records), 1e-9)
+
+    def _left(self) -> float:
+        """Seconds, by the clock, so with the evaluations and checkpoints that recent steps had."""
+        (then, oldest), (now, newest) = self._recent[0], self._recent[-1]
+        pace = (now - then) / (newest.step - oldest.step) if newest.step > oldest.step else newest.duration
+        return pace * (newest.steps - newest.step)
+
+    def _show(self, label: str, done: int, total: int | None, status: str) -> None:
+        if self._live:
+            row = Table.grid(padding=(0, 2))
+            room = self._live.console.width - len(label) - len(status) - 5
+            row.add_row(Text(label), ProgressBar(total, done, width=max(4, min(30, room))), Text(status))
+            self._live.update(row)
+
+
+@contextmanager
+def job_display(stream: TextIO | None = None) -> Iterator[JobDisplay]:
+    """A display on `stream`, by default standard output. Meanwhile warnings print as one line each."""
+    stream = stream or sys.stdout
+    console = Console(file=stream, highlight=False)
+    live = None
+    if stream.isatty() and console.is_interactive:
+        live = Live(Text(), console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
+    display = JobDisplay(stream, live)
+    with warnings.catch_warnings():
+        warner = display if live else JobDisplay(sys.stderr, None)
+        warnings.showwarning = lambda message, *_, **__: warner.note(f"Warning: {message}")
+        if live is None:
+            yield display
+            return
+        with live:
+            yield display
+
+
+def _clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"

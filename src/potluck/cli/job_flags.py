@@ -1,0 +1,76 @@
+"""The flags of every command that trains a language model."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from potluck.recipes.options import OPTIMIZERS, PRECISIONS, JobOptions
+
+# For each field of JobOptions: what stands for its value in --help, and what it means.
+_HELP = {
+    "model": ("NAME_OR_DIR", "A causal language model: its folder or its name on the Hugging Face Hub. "
+              "Without it, a small byte-level transformer is trained from scratch."),
+    "data": ("PATH", 'A text file, JSON Lines with "text", "prompt" and "completion", or "messages", '
+             "or a folder of them. Without it, Python's reference manual."),
+    "out": ("DIR", "A new folder for the model, metrics and checkpoints, or an earlier run's to resume."),
+    "steps": ("N", "Train for this many steps in all."),
+    "epochs": ("N", "Train for this many passes over the data.  [default: 1]"),
+    "batch_size": ("N", "Samples a step, over all devices.  [default: 8; 16 without --model]"),
+    "micro_batch_size": ("N", "Samples that a device computes at once. Fewer need less memory."),
+    "seq_len": ("N", "Tokens a sample, at most.  [default: 256; 128 without --model]"),
+    "lr": ("RATE", "The peak learning rate, which falls along a cosine to a tenth.  "
+           "[default: 1e-4; 4e-3 without --model]"),
+    "warmup_steps": ("N", "Steps until the peak rate.  [default: a tenth of the run, up to 100]"),
+    "weight_decay": ("X", "AdamW's weight decay."),
+    "max_norm": ("X", "Clip the gradient to this norm; 0 for no clipping."),
+    "optimizer": ("NAME", f"One of {', '.join(OPTIMIZERS)}. The last is torch's, with fp32 state."),
+    "devices": ("IDS", 'auto, a count, or ids such as cuda:0,cpu. "potluck devices" lists them.'),
+    "shares": ("RATIO", "Each device's part of a batch, such as 3,1; auto measures their speeds."),
+    "precision": ("NAME", f"One of {', '.join(PRECISIONS)}. auto is bf16 on GPUs that have it. "
+                  "Weights stay in fp32."),
+    "seed": ("N", "Decides the order of samples, dropout and new weights."),
+    "eval_data": ("PATH", "Evaluate on this data, and train on all of --data."),
+    "held_out": ("N", "Samples of --data kept for evaluation; 0 for none.  [default: 5%, up to 64]"),
+    "eval_every": ("N", "Steps between evaluations.  [default: an eighth of the run, from 10 to 500]"),
+    "checkpoint_every": ("N", "Steps between checkpoints.  [default: a minute's worth or more]"),
+    "plot": (None, "Draw the loss curve in loss.png."),
+}  # fmt: skip
+
+
+def with_job_flags(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command a flag for each field of JobOptions, and pass them as its parameter `options`."""
+    shared = [field for field in fields(JobOptions) if field.name not in without]
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def with_options(**values: Any) -> None:
+            chosen = {field.name: _expanded(values.pop(field.name)) for field in shared}
+            command(options=JobOptions(**chosen), **values)
+
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        parameters = []
+        for own in inspect.signature(command).parameters.values():
+            if own.name != "options":
+                parameters.append(own.replace(kind=keyword))
+                continue
+            for field in shared:
+                metavar, meaning = _HELP[field.name]
+                flag = typer.Option(f"--{field.name.replace('_', '-')}", metavar=metavar, help=meaning)
+                annotation = Annotated[field.type, flag]  # type: ignore[name-defined]
+                parameters.append(
+                    inspect.Parameter(field.name, keyword, default=field.default, annotation=annotation)
+                )
+        with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return with_options
+
+    return decorate
+
+
+def _expanded(value: Any) -> Any:
+    return value.expanduser() if isinstance(value, Path) else value  # Shells leave the ~ in --out=~/run.

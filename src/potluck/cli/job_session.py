@@ -1,0 +1,44 @@
+"""One language-model job from its flags to its last line, for any function that trains."""
+
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+import typer
+
+from potluck.cli.job_display import job_display
+from potluck.cli.output import print_json
+from potluck.recipes.options import JobOptions
+
+
+def run_session(options: JobOptions, train: Callable[..., Any], *, as_json: bool) -> Any:
+    """Prepare, train, save and report. A stopped run exits with 128 plus the signal's number."""
+    from potluck.recipes.finetune import optimizer_kernels, run_job, summarize
+    from potluck.recipes.job import prepare_job
+
+    with job_display(sys.stderr if as_json else sys.stdout) as display, prepare_job(options, display) as job:
+        display.begin(job, optimizer_kernels(job))
+        with _termination() as terminated:
+            result = run_job(job, train, on_step=display.step, stop=terminated)
+        outcome = summarize(job, result)
+        display.end(outcome)
+    if as_json:
+        print_json(asdict(outcome))
+    if outcome.stopped:
+        raise typer.Exit(128 + (signal.SIGTERM if terminated.is_set() else signal.SIGINT))
+    return result
+
+
+@contextmanager
+def _termination() -> Iterator[threading.Event]:
+    """An event that SIGTERM sets: schedulers and containers send it ahead of a kill."""
+    terminated = threading.Event()
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: terminated.set())
+    try:
+        yield terminated
+    finally:
+        signal.signal(signal.SIGTERM, previous)

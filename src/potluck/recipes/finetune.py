@@ -1,0 +1,107 @@
+"""Run a prepared job: train, log each step, and leave a model that transformers opens."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from potluck.optim.kernels import kernel_name
+from potluck.recipes import demo
+from potluck.recipes.job import Job
+from potluck.recipes.metrics import MetricsFile
+from potluck.recipes.plot import plot_records
+from potluck.text.samples import next_token_loss
+from potluck.text.small_model import SmallTransformer
+from potluck.training.records import Result, StepRecord
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """How a job ended. Losses are in nats a token."""
+
+    steps: int  # in all, with those of the runs that this one resumed
+    resumed_from: int
+    stopped: bool
+    loss: float | None
+    held_out_before: float | None
+    held_out_loss: float | None
+    optimizer_bytes: int
+    fp32_adamw_bytes: int
+    kernels: dict[str, str]
+    out: str | None
+    sample: str | None
+
+
+def optimizer_kernels(job: Job) -> dict[str, str]:
+    """Which implementation of the optimizer each device uses."""
+    if job.options.optimizer == "adamw":
+        return dict.fromkeys(job.devices, "torch's fused")
+    return {
+        device: "vulkan" if device.startswith("vulkan") else kernel_name(torch.device(device))
+        for device in job.devices
+    }
+
+
+def run_job(
+    job: Job, train: Callable[..., Result], *, on_step: Callable[[StepRecord], None], **changes: Any
+) -> Result:
+    """Call `train` as `potluck.train` is called, with `changes` to the job's options, and keep the results.
+
+    After Ctrl-C the result so far is kept and returned too, with `stopped` set.
+    """
+    metrics = MetricsFile(job.folder.path / "metrics.jsonl") if job.folder else None
+
+    def record(step: StepRecord) -> None:
+        if metrics:
+            metrics.append(step)
+        on_step(step)
+
+    options = job.train_options() | {"on_step": record, "verbose": False} | changes
+    try:
+        result = train(job.subject.model, job.data, next_token_loss, **options)
+    except KeyboardInterrupt as interrupt:
+        if not hasattr(interrupt, "result"):
+            raise
+        result = interrupt.result
+    if job.folder and metrics and result.loss_history:
+        metrics.keep_until(len(result.loss_history))
+        job.folder.install(lambda staging: _save(job, result.model, staging))
+        if job.options.plot:
+            start = {"step": 0, "eval_loss": _held_out_before(result)}
+            job.folder.install(
+                lambda staging: plot_records({"": [start, *metrics.read()]}, staging / "loss.png")
+            )
+    return result
+
+
+def summarize(job: Job, result: Result) -> Outcome:
+    sample = None
+    if isinstance(result.model, SmallTransformer) and not result.stopped:
+        tokenizer, prompt = job.subject.tokenizer, job.data.store[0][0][:12].tolist()
+        tokens = demo.continue_tokens(result.model, prompt, end=tokenizer.end[0], seed=job.options.seed)
+        sample = tokenizer.decode(tokens)
+    return Outcome(
+        steps=len(result.loss_history),
+        resumed_from=result.resumed_from,
+        stopped=result.stopped,
+        loss=result.loss_history[-1] if result.loss_history else None,
+        held_out_before=_held_out_before(result),
+        held_out_loss=result.eval_history[-1].loss if result.eval_history else None,
+        optimizer_bytes=result.optimizer_bytes,
+        fp32_adamw_bytes=8 * sum(p.numel() for p in result.model.parameters() if p.requires_grad),
+        kernels=optimizer_kernels(job),
+        out=str(job.folder.path) if job.folder and result.loss_history else None,
+        sample=sample,
+    )
+
+
+def _held_out_before(result: Result) -> float | None:
+    return next((record.loss for record in result.eval_history if record.step == 0), None)
+
+
+def _save(job: Job, model: nn.Module, folder: Path) -> None:
+    job.subject.save(model, folder)
+    job.subject.tokenizer.save(folder, chat=job.has_chats)

@@ -1,0 +1,151 @@
+"""A job's output folder: potluck writes only into one that it has marked as its own."""
+
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from potluck.errors import Error
+
+VERSION = 1
+MARKER = "potluck.json"
+
+_FORMAT = "potluck-run"
+_STAGING = ".potluck-partial"
+_HARMLESS = {_STAGING, "lost+found", ".DS_Store", ".gitkeep"}
+
+
+def is_run_folder(path: Path) -> bool:
+    return _marker(path) is not None
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def has_checkpoint(self) -> bool:
+        return any(self.checkpoints.glob("**/step-*"))
+
+    def check(self) -> dict[str, Any]:
+        """What the marker says; nothing for a new or empty folder. Refuses any other, and changes nothing."""
+        if not os.path.lexists(self.path):
+            return {}
+        if not self.path.is_dir():
+            raise Error(f"{self.path} is not a folder. Give --out a new or empty folder.")
+        if marker := _marker(self.path):
+            if marker.get("version") != VERSION:
+                raise Error(
+                    f"{self.path} has format version {marker.get('version')}, and this potluck reads "
+                    f"version {VERSION}. Upgrade potluck, or give --out a new folder."
+                )
+            return marker
+        if foreign := sorted(set(os.listdir(self.path)) - _HARMLESS):
+            found = f"a damaged or foreign {MARKER}" if MARKER in foreign else foreign[0]
+            raise Error(
+                f"{self.path} is not a folder of potluck's: it holds {found}. "
+                "Nothing in it was changed. Give --out a new or empty folder."
+            )
+        return {}
+
+    def check_same_run(self, run: dict[str, Any], names: dict[str, str]) -> None:
+        """Refuse to replace another run's work. `run` holds what must match, `names` what people call it."""
+        marker = self.check()
+        if not (self.has_checkpoint or (self.path / "config.json").exists()):
+            return  # An attempt that left nothing worth keeping.
+        there, names_there = marker.get("run", {}), marker.get("names", {})
+        differences = [
+            f"the {key} has other content ({names_there.get(key)} there, {names[key]} here)"
+            if key in names
+            else f"{key} is {there.get(key)} there and {value} here"
+            for key, value in run.items()
+            if there.get(key) != value
+        ]
+        if differences:
+            raise Error(
+                f"{self.path} holds another run: {'; '.join(differences)}. "
+                "Use that run's settings to resume it, or give --out a new folder."
+            )
+        if not self.has_checkpoint:
+            raise Error(
+                f"{self.path} holds a trained model but no checkpoint to resume from. Give --out a new "
+                f"folder; add --model {self.path} to train that model further."
+            )
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Make the folder ours, and keep other runs out of it meanwhile."""
+        self.check()
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = os.open(self.path, os.O_RDONLY)
+        except OSError as error:
+            raise Error(f"Cannot make {self.path}: {error.strerror}. Give --out another folder.") from error
+        try:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise Error(f"Another run is using {self.path}. Stop it, or give --out a new one.") from None
+            except OSError:
+                pass  # Some network file systems have no locks.
+            self.mark()
+            yield
+        finally:
+            with suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_UN)
+            os.close(lock)
+
+    def mark(self, **facts: Any) -> None:
+        marker = {"format": _FORMAT, "version": VERSION} | self.check() | facts
+        self.install(lambda staging: (staging / MARKER).write_text(json.dumps(marker, indent=2) + "\n"))
+
+    def install(self, write: Callable[[Path], object]) -> None:
+        """Move what `write` puts in an empty folder into this one, so that no file is ever half there."""
+        staging = self.path / _STAGING
+        shutil.rmtree(staging, ignore_errors=True)
+        try:
+            staging.mkdir()
+            write(staging)
+            files = [path for path in staging.rglob("*") if path.is_file()]
+            for file in files:
+                file.chmod(staging.stat().st_mode & 0o666)  # safetensors ignores the umask.
+                _sync(file)
+            # config.json comes last, so that a folder that has one has the whole model.
+            for file in sorted(files, key=lambda file: file.name == "config.json"):
+                target = self.path / file.relative_to(staging)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                file.replace(target)
+            _sync(self.path)
+        except (OSError, SafetensorError) as error:
+            raise Error(
+                f"Cannot write in {self.path}: {error}. Mend that, then run the command again."
+            ) from error
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def _marker(folder: Path) -> dict[str, Any] | None:
+    try:
+        marker = json.loads((folder / MARKER).read_bytes())
+    except (OSError, ValueError):
+        return None
+    return marker if isinstance(marker, dict) and marker.get("format") == _FORMAT else None
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

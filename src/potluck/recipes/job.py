@@ -1,0 +1,186 @@
+"""Prepare a language-model job: check everything, tokenize the data, and settle the defaults."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from potluck.errors import Error
+from potluck.recipes import demo
+from potluck.recipes.folder import RunFolder, is_run_folder
+from potluck.recipes.options import JobOptions
+from potluck.recipes.schedule import Schedule, Scheduler, build_optimizer
+from potluck.recipes.subjects import Subject, byte_subject, pretrained_subject
+from potluck.text.corpus import Corpus, open_corpus
+from potluck.text.samples import Split, collate
+from potluck.text.store import TokenStore, tokenize
+from potluck.text.tokenizers import Tokenizer
+from potluck.training.choice import choose_layout
+
+_HELD_OUT = 64  # samples at most, by default: each evaluation should cost a few steps
+_AMD_BF16 = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
+
+
+class Listener(Protocol):
+    def note(self, text: str) -> None: ...
+
+    def tokenizing(self, done: int, total: int) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """Everything that training needs. With no `folder`, nothing is kept."""
+
+    options: JobOptions
+    subject: Subject
+    data_name: str
+    data: Split
+    eval_data: Split | None
+    has_chats: bool
+    folder: RunFolder | None
+    devices: list[str]
+    precision: str
+    batch_size: int
+    epochs: int | None
+    schedule: Schedule
+
+    def train_options(self) -> dict[str, Any]:
+        """Keyword arguments for `potluck.train`, to follow the model, the data and `next_token_loss`."""
+        options, steps = self.options, self.schedule.steps
+        eval_every = options.eval_every or min(max(-(-steps // 8), 10), 500)
+        chosen = {"epochs": self.epochs} if self.epochs else {"steps": steps}
+        return {
+            **chosen,
+            "batch_size": self.batch_size,
+            "micro_batch_size": options.micro_batch_size,
+            "devices": options.devices,
+            "shares": options.shares,
+            "optimizer": partial(build_optimizer, name=options.optimizer, weight_decay=options.weight_decay),
+            "scheduler": partial(Scheduler, schedule=self.schedule),
+            "max_norm": options.max_norm or None,
+            "precision": "bf16" if self.precision == "bf16" else None,
+            "seed": options.seed,
+            "collate_fn": collate,
+            "eval_data": self.eval_data,
+            "eval_first": bool(self.eval_data),
+            "eval_every": eval_every if self.eval_data else None,
+            "checkpoint_dir": self.folder.checkpoints if self.folder else None,
+            "checkpoint_every": options.checkpoint_every,
+        }
+
+
+@contextmanager
+def prepare_job(options: JobOptions, listener: Listener) -> Iterator[Job]:
+    """The job, with its folder claimed. Quick checks come first, and the folder is made after them."""
+    devices = list(choose_layout(options.devices, options.shares, say=lambda text: None).devices)
+    folder = RunFolder(options.out) if options.out else None
+    if folder:
+        folder.check()
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="potluck-")))
+        corpus = _open(options.data or demo.write_manual(scratch), options, listener)
+        eval_corpus = _open(options.eval_data, options, listener) if options.eval_data else None
+        if options.model is None:
+            subject = byte_subject(options.seq_len, options.seed)
+        else:
+            subject = pretrained_subject(options.model, options.seq_len)
+        batch_size = options.batch_size or subject.batch_size
+        names = {"model": subject.name, "data": str(options.data or demo.NAME)}
+        if folder:
+            run = {
+                "model": subject.digest,
+                "data": corpus.digest,
+                "--seq-len": subject.seq_len,
+                "--batch-size": batch_size,
+                "--seed": options.seed,
+                "--optimizer": options.optimizer,
+                "--held-out": 0 if eval_corpus else "auto" if options.held_out is None else options.held_out,
+            }
+            stack.enter_context(folder.claimed())
+            folder.check_same_run(run, names)
+            folder.mark(run=run, names=names)
+        tokens = (folder.path if folder else scratch) / "tokens"
+        build = partial(_store, tokenizer=subject.tokenizer, seq_len=subject.seq_len, listener=listener)
+        store = build(corpus, tokens / "data")
+        held = 0 if eval_corpus else _held_out(options.held_out, len(store))
+        if eval_corpus:
+            eval_data = Split(build(eval_corpus, tokens / "eval"), 0, held_out=False)
+        else:
+            eval_data = Split(store, held, held_out=True)
+        data = Split(store, held, held_out=False)
+        steps = options.steps or (None if options.data or options.epochs else demo.STEPS)
+        epochs = None if steps else options.epochs or 1
+        steps = steps or -(-(epochs or 1) * len(data) // batch_size)
+        warmup = min(100, steps // 10) if options.warmup_steps is None else options.warmup_steps
+        yield Job(
+            options=options,
+            subject=subject,
+            data_name=names["data"],
+            data=data,
+            eval_data=eval_data or None,
+            has_chats=corpus.has_chats,
+            folder=folder,
+            devices=devices,
+            precision=best_precision(devices) if options.precision == "auto" else options.precision,
+            batch_size=batch_size,
+            epochs=epochs,
+            schedule=Schedule(options.lr or subject.lr, warmup, steps),
+        )
+
+
+def _open(path: Path, options: JobOptions, listener: Listener) -> Corpus:
+    # A data folder may hold earlier runs, or the evaluation data; neither is for training on.
+    apart = options.eval_data.resolve() if options.eval_data and path != options.eval_data else None
+    corpus = open_corpus(path, exclude=lambda inner: is_run_folder(inner) or inner.resolve() == apart)
+    if corpus.skipped:
+        listener.note(f"Not text, so left out: {_some(corpus.skipped)}.")
+    if guessed := tuple(source.path for source in corpus.sources if source.encoding == "cp1252"):
+        listener.note(f"Not UTF-8, so read as Windows-1252: {_some(guessed)}.")
+    return corpus
+
+
+def _some(paths: tuple[Path, ...]) -> str:
+    return ", ".join(map(str, paths[:3])) + f" and {len(paths) - 3} more" * (len(paths) > 3)
+
+
+def _store(
+    corpus: Corpus, folder: Path, *, tokenizer: Tokenizer, seq_len: int, listener: Listener
+) -> TokenStore:
+    try:
+        store = tokenize(corpus, tokenizer, folder, seq_len=seq_len, on_progress=listener.tokenizing)
+    except OSError as error:
+        raise Error(f"Cannot write tokens in {folder}: {error}. Mend that, then run again.") from error
+    if not len(store):
+        raise Error(f"{corpus.sources[0].path} has no token that follows another. Give more text.")
+    if store.divided:
+        listener.note(
+            f"Examples longer than --seq-len {seq_len} are trained in pieces: {store.divided:,} of them. "
+            f"The longest has {store.longest:,} tokens."
+        )
+    return store
+
+
+def _held_out(asked: int | None, samples: int) -> int:
+    if asked is None:
+        return min(_HELD_OUT, max(1, samples // 20), samples // 2)
+    if asked > samples // 2:
+        raise ValueError(f"--held-out {asked} is more than half of the {samples} samples. Lower it.")
+    return asked
+
+
+def best_precision(devices: list[str]) -> str:
+    """bf16 where every device has matrix units for it."""
+
+    def native(device: str) -> bool:
+        if not device.startswith("cuda"):
+            return False
+        if torch.version.hip:
+            return torch.cuda.get_device_properties(device).gcnArchName.startswith(_AMD_BF16)
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+
+    return "bf16" if all(map(native, devices)) else "fp32"

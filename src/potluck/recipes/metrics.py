@@ -1,0 +1,59 @@
+"""metrics.jsonl: one JSON object a step, however often the run was stopped and resumed."""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from potluck.errors import Error
+from potluck.training.records import StepRecord
+
+
+class MetricsFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._next_step: int | None = None
+
+    def append(self, record: StepRecord) -> None:
+        row = {
+            "step": record.step,
+            "loss": record.loss,
+            "lr": record.lr,
+            "tokens": round(record.count),
+            "tokens_per_second": round(record.count / max(record.duration, 1e-9), 1),
+            "seconds": round(record.seconds, 3),
+        }
+        if record.evaluation is not None:
+            row |= {**record.evaluation.metrics, "eval_loss": record.evaluation.loss}
+        finite = {key: value if math.isfinite(value) else None for key, value in row.items()}
+        try:
+            if record.step != self._next_step:
+                self.keep_until(record.step - 1)
+            with self.path.open("a") as file:
+                file.write(json.dumps(finite) + "\n")
+        except OSError as error:
+            raise Error(f"Cannot write {self.path}: {error.strerror}. Mend that, then run again.") from error
+        self._next_step = record.step + 1
+
+    def keep_until(self, step: int) -> None:
+        """Drop later steps, which a killed run logged but did not checkpoint, and a half-written line."""
+        end = max((end for row, end in self._rows() if row["step"] <= step), default=0)
+        with self.path.open("ab") as file:
+            file.truncate(end)
+
+    def read(self) -> list[dict[str, Any]]:
+        return [row for row, _ in self._rows()]
+
+    def _rows(self) -> Iterator[tuple[dict[str, Any], int]]:
+        """Each whole row, and the offset of its end."""
+        if not self.path.exists():
+            return
+        with self.path.open("rb") as file:
+            for line in file:
+                try:
+                    row = json.loads(line)
+                except ValueError:
+                    continue
+                if line.endswith(b"\n") and isinstance(row, dict) and isinstance(row.get("step"), int):
+                    yield row, file.tell()

@@ -1,0 +1,26 @@
+"""Each device of this machine, with the kernels that it will use."""
+
+from dataclasses import dataclass
+
+import torch
+
+from potluck.hardware.devices import Device, list_devices
+from potluck.optim.kernels import best_kernel
+
+
+@dataclass(frozen=True)
+class Kernels:
+    optimizer: str | None  # None where the device cannot train
+    inference: str
+    note: str | None = None  # why a tuned kernel is missing, and the remedy
+
+
+def survey() -> list[tuple[Device, Kernels]]:
+    return [(device, _kernels(device)) for device in list_devices()]
+
+
+def _kernels(device: Device) -> Kernels:
+    if device.kind == "vulkan":
+        return Kernels(None, "Vulkan shaders")
+    kernel = best_kernel(torch.device(device.id))
+    return Kernels(kernel.name, "torch, in CUDA graphs" if device.kind == "cuda" else "torch", kernel.missing)
