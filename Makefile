@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard src/potluck/optim/csrc/*)
+
+.PHONY: demo test lint
+
+demo: $(VENV)/.installed
+	$(BIN)/potluck train
+
+test: $(VENV)/.installed-tests
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.installed-tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
+	@echo "Installing potluck and torch into $(VENV)"
+	$(INSTALL) torch==2.13.0
+	$(INSTALL) --editable .
+	@touch $@
+
+# A GPU build of torch brings its own Triton. Beside a CPU build, the tests need one to interpret and compile.
+$(VENV)/.installed-tests: $(VENV)/.installed requirements-test.txt
+	$(INSTALL) --requirement requirements-test.txt
+	$(BIN)/python -c "import triton" 2>/dev/null || $(INSTALL) "triton==3.6.0; sys_platform == 'linux'"
+	@touch $@
