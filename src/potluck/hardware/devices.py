@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from potluck.backends.vulkan import adapters
 from potluck.errors import Error
 
 DeviceRequest = str | int | torch.device | Sequence[str | torch.device]
@@ -16,13 +17,20 @@ DeviceRequest = str | int | torch.device | Sequence[str | torch.device]
 
 @dataclass(frozen=True)
 class Device:
-    """One device. Memory is in bytes."""
+    """One device. Memory is in bytes.
+
+    `type` is "discrete", "integrated", "virtual", "software", "other" or "cpu". A card that both CUDA and
+    Vulkan see is listed under each.
+    """
 
     id: str
     kind: str
     name: str
     memory_total: int
     memory_free: int
+    type: str = "other"
+    driver: str = ""
+    features: tuple[str, ...] = ()
 
 
 def list_devices() -> list[Device]:
@@ -31,22 +39,26 @@ def list_devices() -> list[Device]:
     >>> list_devices()[-1].id
     'cpu'
     """
-    return [*map(_cuda, range(torch.cuda.device_count())), _cpu()]
+    cuda, vulkan = range(torch.cuda.device_count()), range(len(adapters.adapters()))
+    return [*map(_cuda, cuda), *map(_vulkan, vulkan), _cpu()]
 
 
-def resolve_devices(request: DeviceRequest) -> list[str]:
-    """The ids of the devices asked for, one for each mention."""
+def resolve_devices(request: DeviceRequest, *, vulkan: bool = False) -> list[str]:
+    """The ids of the devices asked for, one for each mention.
+
+    "auto" and a count choose among Vulkan GPUs only with `vulkan=True`. A named one is always accepted.
+    """
     if isinstance(request, bool) or not isinstance(request, str | int | torch.device | Sequence):
         raise TypeError(f'devices must be "auto", a count, or ids such as "cuda:0,cpu", not {request!r}.')
     if isinstance(request, str | torch.device):
         text = str(request).strip().lower()
         if text == "auto":
-            return _best_gpus() or ["cpu"]
+            return _best_gpus(vulkan) or ["cpu"]
         request = int(text) if re.fullmatch(r"-?\d+", text) else text.split(",")
     if isinstance(request, int):
         if request < 1:
             raise ValueError(f"devices={request} asks for no device. Give a count of 1 or more.")
-        best = _best_gpus() or ["cpu"]
+        best = _best_gpus(vulkan) or ["cpu"]
         return [best[i % len(best)] for i in range(request)]
     if not request:
         raise ValueError('devices is empty. Name at least one, such as "cpu", or give "auto".')
@@ -62,14 +74,41 @@ def _existing(mention: str | torch.device) -> str:
     if not match[1]:
         return "cpu"
     device = f"{match[1]}:{int(match[2] or 0)}"
+    if match[1] == "vulkan":
+        adapters.adapter(int(match[2] or 0))
+        return device
     present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if device not in present:
+        present += [f"vulkan:{index}" for index in range(len(adapters.adapters()))]
         has = f"{', '.join(present)} and cpu" if present else "only cpu"
         raise Error(f'{device} was asked for, but this machine has {has}. Run "potluck devices" to list them.')
     return device
 
 
-def _best_gpus() -> list[str]:
+def _best_gpus(vulkan: bool) -> list[str]:
+    return _best_cuda() + (_vulkan_only() if vulkan else [])
+
+
+def _vulkan_only() -> list[str]:
+    """The real Vulkan GPUs that CUDA does not drive, each once even if two drivers offer it."""
+    real = [(index, found) for index, found in enumerate(adapters.adapters()) if found.type != "software"]
+    if not real:
+        return []
+    cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    seen: set[object] = {bytes(card.uuid.bytes) for card in cards}
+    seen |= {(card.pci_domain_id, card.pci_bus_id, card.pci_device_id) for card in cards}
+    # A card that CUDA_VISIBLE_DEVICES hides is someone else's, though Vulkan still sees it.
+    hidden = {adapters.NVIDIA} if torch.version.cuda and "CUDA_VISIBLE_DEVICES" in os.environ else set()
+    chosen = []
+    for index, found in real:
+        marks = {found.uuid, found.slot} - {None}
+        if not marks & seen and found.vendor not in hidden:
+            chosen.append(f"vulkan:{index}")
+        seen |= marks
+    return chosen
+
+
+def _best_cuda() -> list[str]:
     count = torch.cuda.device_count()
     if count == 1:  # Nothing to rank, so leave CUDA uninitialised.
         return ["cuda:0"]
@@ -83,7 +122,17 @@ def _best_gpus() -> list[str]:
 
 def _cuda(index: int) -> Device:
     free, total = torch.cuda.mem_get_info(index)
-    return Device(f"cuda:{index}", "cuda", torch.cuda.get_device_name(index), total, free)
+    card = torch.cuda.get_device_properties(index)
+    kind = "integrated" if card.is_integrated else "discrete"
+    driver = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+    architecture = card.gcnArchName if torch.version.hip else f"sm_{card.major}{card.minor}"
+    return Device(f"cuda:{index}", "cuda", card.name, total, free, kind, driver, (architecture,))
+
+
+def _vulkan(index: int) -> Device:
+    found = adapters.adapter(index)
+    total, free = adapters.memory(found)
+    return Device(f"vulkan:{index}", "vulkan", found.name, total, free, found.type, found.driver, found.features)
 
 
 def _cpu() -> Device:
@@ -91,7 +140,8 @@ def _cpu() -> Device:
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     available = _field("/proc/meminfo", "MemAvailable")
     free = int(available.split()[0]) * 1024 if available else total
-    return Device("cpu", "cpu", name, total, free)
+    features = (torch.backends.cpu.get_cpu_capability().lower(),)
+    return Device("cpu", "cpu", name, total, free, "cpu", f"torch {torch.__version__}", features)
 
 
 def _field(path: str, key: str) -> str | None:

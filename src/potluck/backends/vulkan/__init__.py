@@ -1,0 +1,1 @@
+"""The Vulkan backend: ctypes on the system loader, shipped SPIR-V, and recorded command buffers."""

@@ -1,0 +1,267 @@
+"""One logical device: its memory, and a queue whose progress is counted in tickets."""
+
+import ctypes
+from collections import deque
+from collections.abc import Sequence
+from ctypes import byref
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from potluck.backends.vulkan.adapters import Adapter, instance
+from potluck.backends.vulkan.api import Commands, chain, create, enumerate_all, strings, vk
+from potluck.errors import Error
+
+_HOST_MEMORY = "VK_EXT_external_memory_host"
+_PAGE = 1 << 16  # No driver asks more alignment of memory that it imports.
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    handle: int
+    memory: int
+    address: int  # As shaders see it.
+    nbytes: int
+    host: Any = None  # As the host sees it: an array of bytes.
+
+
+class Device:
+    def __init__(self, adapter: Adapter, name: str) -> None:
+        self.adapter, self.name = adapter, name
+        self.call = call = Commands(instance().handle, name)
+        family = _compute_family(call, adapter)
+        extensions, features = _requests(adapter)
+        priority = ctypes.c_float(1)
+        info = vk.VkDeviceCreateInfo(
+            pNext=features,
+            queueCreateInfoCount=1,
+            pQueueCreateInfos=vk.VkDeviceQueueCreateInfo(queueFamilyIndex=family, queueCount=1, pQueuePriorities=priority),
+            enabledExtensionCount=len(extensions),
+            ppEnabledExtensionNames=strings(extensions),
+        )
+        self.handle = create(call.vkCreateDevice, adapter.handle, info, None)
+        self._queue = create(call.vkGetDeviceQueue, self.handle, family, 0)
+        pool = vk.VkCommandPoolCreateInfo(flags=vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT, queueFamilyIndex=family)
+        self._pool = create(call.vkCreateCommandPool, self.handle, pool, None)
+        timeline = vk.VkSemaphoreTypeCreateInfo(semaphoreType=vk.VK_SEMAPHORE_TYPE_TIMELINE)
+        self._semaphore = ctypes.c_uint64(create(call.vkCreateSemaphore, self.handle, vk.VkSemaphoreCreateInfo(pNext=timeline), None))
+        self._memory = vk.VkPhysicalDeviceMemoryProperties()
+        call.vkGetPhysicalDeviceMemoryProperties(adapter.handle, byref(self._memory))
+        self._buffers: set[Buffer] = set()
+
+        self.submitted = 0  # The last ticket given out.
+        self._finished = 0  # A ticket known to be done.
+        self._open: int | None = None  # The one-time commands that the next submission starts with.
+        self._used: deque[tuple[int, int]] = deque()  # One-time command buffers, with their tickets.
+        # Submissions are frequent, so one set of structures serves them all.
+        self._ticket, self._batch = ctypes.c_uint64(), (ctypes.c_void_p * 2)()
+        self._submission = vk.VkSubmitInfo(
+            pNext=vk.VkTimelineSemaphoreSubmitInfo(signalSemaphoreValueCount=1, pSignalSemaphoreValues=self._ticket),
+            pCommandBuffers=self._batch,
+            signalSemaphoreCount=1,
+            pSignalSemaphores=self._semaphore,
+        )
+
+    def allocate(self, nbytes: int) -> Buffer:
+        """Memory on the device."""
+        return self._allocate(nbytes, [vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 0])
+
+    def allocate_mapped(self, nbytes: int) -> Buffer:
+        """Host memory that the device can reach. It is gone once freed."""
+        visible = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
+        return self._allocate(nbytes, [visible | vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT, visible], mapped=True)
+
+    def pin(self, nbytes: int) -> Buffer | None:
+        """Ordinary host memory that the device can copy to, and that outlives it. Not every driver can."""
+        if _HOST_MEMORY not in self.adapter.extensions:
+            return None
+        pages = np.empty(nbytes + _PAGE, np.uint8)
+        host = pages[-pages.ctypes.data % _PAGE :][:nbytes]
+        try:
+            return self._allocate(nbytes, [vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT], host=host)
+        except Error:
+            return None
+
+    def _allocate(self, nbytes: int, wishes: Sequence[int], mapped: bool = False, host: Any = None) -> Buffer:
+        call, handle_type = self.call, vk.VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
+        if nbytes > self.adapter.limits.allocation_bytes:
+            raise Error(
+                f"{self.name} is out of memory: it gives at most {self.adapter.limits.allocation_bytes:,} bytes in "
+                f"one piece, and {nbytes:,} were asked for. Use a smaller batch, or more devices."
+            )
+        info = vk.VkBufferCreateInfo(size=nbytes, usage=vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT)
+        if host is None:
+            info.usage |= vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT
+            extra = vk.VkMemoryAllocateFlagsInfo(flags=vk.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
+        else:
+            chain(info, vk.VkExternalMemoryBufferCreateInfo(handleTypes=handle_type))
+            extra = vk.VkImportMemoryHostPointerInfoEXT(handleType=handle_type, pHostPointer=host.ctypes.data)
+        handle, memory, address = create(call.vkCreateBuffer, self.handle, info, None), 0, 0
+        try:
+            needs = vk.VkMemoryRequirements()
+            call.vkGetBufferMemoryRequirements(self.handle, handle, byref(needs))
+            if host is not None:
+                importable = vk.VkMemoryHostPointerPropertiesEXT()
+                call.vkGetMemoryHostPointerPropertiesEXT(self.handle, handle_type, host.ctypes.data, byref(importable))
+                needs.memoryTypeBits &= importable.memoryTypeBits
+            kind = self._memory_type(needs, wishes)
+            request = vk.VkMemoryAllocateInfo(pNext=extra, allocationSize=needs.size, memoryTypeIndex=kind)
+            memory = create(call.vkAllocateMemory, self.handle, request, None)
+            call.vkBindBufferMemory(self.handle, handle, memory, 0)
+            if host is None:
+                address = call.vkGetBufferDeviceAddress(self.handle, byref(vk.VkBufferDeviceAddressInfo(buffer=handle)))
+            if mapped:
+                pointer = create(call.vkMapMemory, self.handle, memory, 0, nbytes, 0)
+                host = np.frombuffer((ctypes.c_uint8 * nbytes).from_address(pointer), np.uint8)
+        except BaseException:
+            call.vkDestroyBuffer(self.handle, handle, None)
+            call.vkFreeMemory(self.handle, memory, None)
+            raise
+        buffer = Buffer(handle, memory, address, nbytes, host)
+        self._buffers.add(buffer)
+        return buffer
+
+    def _memory_type(self, needs: Any, wishes: Sequence[int]) -> int:
+        for wish in wishes:
+            for index, kind in enumerate(self._memory.memoryTypes[: self._memory.memoryTypeCount]):
+                if needs.memoryTypeBits >> index & 1 and kind.propertyFlags & wish == wish:
+                    heap = self._memory.memoryHeaps[kind.heapIndex].size
+                    if needs.size > heap:
+                        raise Error(
+                            f"{self.name} is out of memory: it has {heap:,} bytes, and {needs.size:,} were asked "
+                            "for. Use a smaller batch, or more devices."
+                        )
+                    return index
+        raise Error(f"{self.name} has no memory of the kind that potluck needs. Try a newer driver.")
+
+    def free(self, buffer: Buffer) -> None:
+        if buffer in self._buffers:
+            self._buffers.remove(buffer)
+            self.call.vkDestroyBuffer(self.handle, buffer.handle, None)
+            self.call.vkFreeMemory(self.handle, buffer.memory, None)
+
+    def begin(self) -> int:
+        """A new command buffer, which may be submitted many times."""
+        commands = self._new_commands()
+        flags = vk.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT
+        self.call.vkBeginCommandBuffer(commands, byref(vk.VkCommandBufferBeginInfo(flags=flags)))
+        return commands
+
+    def discard(self, commands: int) -> None:
+        self.call.vkFreeCommandBuffers(self.handle, self._pool, 1, byref(ctypes.c_void_p(commands)))
+
+    def _new_commands(self) -> int:
+        info = vk.VkCommandBufferAllocateInfo(commandPool=self._pool, commandBufferCount=1)
+        return create(self.call.vkAllocateCommandBuffers, self.handle, info)
+
+    def copy(self, source: Buffer, start: int, target: Buffer, offset: int, nbytes: int) -> int:
+        """Copy after all earlier work. Returns the ticket that the next submission will have."""
+        if self._open is None:
+            if len(self._used) > 64:
+                self.wait(self._used[0][1])
+            reusable = self._used and self._used[0][1] <= self._finished
+            self._open = self._used.popleft()[0] if reusable else self._new_commands()
+            self.call.vkBeginCommandBuffer(self._open, byref(_ONE_TIME))
+        self.fence(self._open)
+        self.call.vkCmdCopyBuffer(self._open, source.handle, target.handle, 1, (ctypes.c_uint64 * 3)(start, offset, nbytes))
+        return self.submitted + 1
+
+    def fence(self, commands: int) -> None:
+        """Order copies and dispatches, and the host's reads, after all before."""
+        self.call.vkCmdPipelineBarrier(commands, _WORK, _WORK | vk.VK_PIPELINE_STAGE_HOST_BIT, 0, 1, byref(_ALL_ACCESS), 0, None, 0, None)
+
+    def barrier(self, commands: int) -> None:
+        """Order dispatches after earlier dispatches."""
+        stage = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT
+        self.call.vkCmdPipelineBarrier(commands, stage, stage, 0, 1, byref(_SHADER_ACCESS), 0, None, 0, None)
+
+    def submit(self, commands: int | None = None) -> int:
+        """Start the waiting copies, then `commands`. Returns a ticket for all work so far."""
+        copies, self._open = self._open, None
+        if copies is not None:
+            if commands is None:
+                self.fence(copies)
+            self.call.vkEndCommandBuffer(copies)
+        batch = [each for each in (copies, commands) if each is not None]
+        if batch:
+            self._batch[: len(batch)] = batch
+            self._submission.commandBufferCount, self._ticket.value = len(batch), self.submitted + 1
+            self.call.vkQueueSubmit(self._queue, 1, byref(self._submission), 0)
+            self.submitted += 1
+            if copies is not None:
+                self._used.append((copies, self.submitted))
+        return self.submitted
+
+    def wait(self, ticket: int) -> None:
+        """Wait for a submitted ticket. Safe from any thread."""
+        if ticket > self._finished:
+            info = vk.VkSemaphoreWaitInfo(semaphoreCount=1, pSemaphores=self._semaphore, pValues=ctypes.c_uint64(ticket))
+            while self.call.vkWaitSemaphores(self.handle, byref(info), 200_000_000) == vk.VK_TIMEOUT:
+                pass  # Back in Python now and then, so that Ctrl-C is heard.
+            self._finished = max(self._finished, ticket)
+
+    def close(self) -> None:
+        """The caller has waited for the queue, or has seen the device lost."""
+        for buffer in list(self._buffers):
+            self.free(buffer)
+        self.call.vkDestroyCommandPool(self.handle, self._pool, None)
+        self.call.vkDestroySemaphore(self.handle, self._semaphore, None)
+        self.call.vkDestroyDevice(self.handle, None)
+
+
+_ONE_TIME = vk.VkCommandBufferBeginInfo(flags=vk.VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT)
+_WORK = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
+_SHADER_ACCESS = vk.VkMemoryBarrier(
+    srcAccessMask=vk.VK_ACCESS_SHADER_WRITE_BIT,
+    dstAccessMask=vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_SHADER_WRITE_BIT,
+)
+_ALL_ACCESS = vk.VkMemoryBarrier(
+    srcAccessMask=vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT,
+    dstAccessMask=_SHADER_ACCESS.dstAccessMask
+    | vk.VK_ACCESS_TRANSFER_READ_BIT
+    | vk.VK_ACCESS_TRANSFER_WRITE_BIT
+    | vk.VK_ACCESS_HOST_READ_BIT,
+)
+
+
+def _compute_family(call: Commands, adapter: Adapter) -> int:
+    families = enumerate_all(call.vkGetPhysicalDeviceQueueFamilyProperties, vk.VkQueueFamilyProperties, adapter.handle)
+    return next(i for i, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
+
+
+def _requests(adapter: Adapter) -> tuple[list[str], Any]:
+    """The extensions to enable, and the chain of features."""
+    limits = adapter.limits
+    extensions = sorted(adapter.extensions & {_HOST_MEMORY, "VK_KHR_portability_subset"})
+    features = [
+        vk.VkPhysicalDeviceFeatures2(features=vk.VkPhysicalDeviceFeatures(shaderInt64=1)),
+        vk.VkPhysicalDeviceVulkan11Features(storageBuffer16BitAccess=1),
+        vk.VkPhysicalDeviceVulkan12Features(
+            bufferDeviceAddress=1,
+            storageBuffer8BitAccess=1,
+            timelineSemaphore=1,
+            shaderFloat16=limits.cooperative,
+            vulkanMemoryModel=limits.cooperative,
+            vulkanMemoryModelDeviceScope=limits.cooperative,
+        ),
+    ]
+    if adapter.fixes_subgroup:
+        extensions.append("VK_EXT_subgroup_size_control")
+        features.append(vk.VkPhysicalDeviceSubgroupSizeControlFeatures(subgroupSizeControl=1, computeFullSubgroups=1))
+    if limits.cooperative:
+        extensions.append("VK_KHR_cooperative_matrix")
+        features.append(vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR(cooperativeMatrix=1))
+    if limits.cooperative2:
+        extensions.append("VK_NV_cooperative_matrix2")
+        features += [
+            vk.VkPhysicalDeviceMaintenance4Features(maintenance4=1),
+            vk.VkPhysicalDeviceCooperativeMatrix2FeaturesNV(
+                cooperativeMatrixWorkgroupScope=1,
+                cooperativeMatrixFlexibleDimensions=1,
+                cooperativeMatrixTensorAddressing=1,
+                cooperativeMatrixPerElementOperations=1,
+                cooperativeMatrixConversions=1,
+            ),
+        ]
+    return extensions, chain(*features)

@@ -1,0 +1,129 @@
+"""Which shader and tiles compute a product of matrices, or a convolution."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from potluck.backends.vulkan.adapters import Limits
+from potluck.backends.vulkan.dispatch import TYPES, Dispatch, ceil_div, power_of_two
+from potluck.backends.vulkan.kernels import fitting_threads
+from potluck.backends.vulkan.program import Program
+from potluck.backends.vulkan.views import View
+
+_ENOUGH_GROUPS = 100  # To occupy a large GPU. Vulkan does not say how many cores a device has.
+
+
+class Tiling(NamedTuple):
+    shader: str
+    threads: int
+    m: int
+    n: int
+    k: int
+    constants: Mapping[str, int]
+    shared_bytes: int = 0
+
+
+def plain_tiling(m: int, n: int, k: int, quads_m: int, quads_n: int) -> Tiling:
+    threads = m * n // (16 * quads_m * quads_n)
+    return Tiling("matmul", threads, m, n, k, {"QUADS_M": quads_m, "QUADS_N": quads_n}, 8 * k * (m + n + 4))
+
+
+def cooperative_tiling(m: int, n: int, k: int, blocks_m: int, blocks_n: int, stages: int, subgroup: int) -> Tiling:
+    threads = m * n // (256 * blocks_m * blocks_n) * subgroup
+    shared = stages * 2 * sum(max(rows * (k + 8), k * (rows + 8)) for rows in (m, n))
+    constants = {"BLOCKS_M": blocks_m, "BLOCKS_N": blocks_n, "STAGES": stages}
+    return Tiling("matmul_cooperative", threads, m, n, k, constants, shared)
+
+
+@dataclass(frozen=True)
+class Product:
+    """C[i, j, m, n] is the sum over k of A[i, j, m, k] * B[i, j, n, k].
+
+    With `windows`, B stands for the windows of an image: its k stride is a channel's, and the rest is there.
+    """
+
+    operands: tuple[View, View]
+    windows: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        """The batch, M, N and K."""
+        a, b = self.operands
+        return a.shape[0] * a.shape[1], a.shape[2], b.shape[2], a.shape[3]
+
+    def launch(self, program: Program, limits: Limits) -> Dispatch:
+        _, m, n, k = self.sizes
+        tiling = self.tiling(program, limits)
+        constants = {"N": n, "K": k, "INNER_BATCH": self.operands[0].shape[1], **self.windows, **tiling.constants}
+        constants |= {"TILE_M": tiling.m, "TILE_N": tiling.n, "TILE_K": tiling.k}
+        for side, (name, view) in enumerate(zip("AB", self.operands, strict=True)):
+            along_k = self.along_k(side) or (side == 0 and tiling.shader == "matvec")
+            layout = dict(zip(["OUTER", "INNER", "ROW", "DEPTH"], view.strides, strict=True))
+            layout |= {"TYPE": TYPES[view.dtype], "ALONG_K": along_k, "RUN": view.run(3 if along_k else 2)}
+            constants |= {f"{name}_{key}": value for key, value in layout.items()}
+        singly = tiling.shader == "matmul_workgroup" or (tiling.shader == "matvec" and self.along_k(1))
+        width = 1 if singly else program.width(n)
+        groups = self.groups(tiling)
+        return program.launch(tiling.shader, constants, self.operands, threads=tiling.threads, width=width, groups=groups, count=m)
+
+    def along_k(self, side: int) -> bool:
+        return not (side == 1 and self.windows) and self.operands[side].strides[2] != 1
+
+    def groups(self, tiling: Tiling) -> int:
+        batch, m, n, _ = self.sizes
+        return batch * ceil_div(m, tiling.m) * ceil_div(n, tiling.n)
+
+    def tiling(self, program: Program, limits: Limits) -> Tiling:
+        """The largest tiles that still make enough workgroups, and are not mostly empty."""
+        _, m, n, _ = self.sizes
+        cooperative = limits.cooperative and all(view.dtype == torch.float16 for view in self.operands)
+        if m <= (4 if cooperative else 8) and not self.windows:
+            return self.vector_tiling(limits)
+        offered = self.cooperative_tilings(program, limits) if cooperative else self.plain_tilings(limits)
+        fitting = [t for t in offered if t.threads <= limits.threads and t.shared_bytes <= limits.shared_bytes]
+        enough = 4 if limits.software else _ENOUGH_GROUPS
+        return next((t for t in fitting if self.groups(t) >= enough and t.m < 2 * m and t.n < 2 * n), fitting[-1])
+
+    def plain_tilings(self, limits: Limits) -> Iterator[Tiling]:
+        if not limits.software:
+            yield plain_tiling(128, 128, 16, 2, 2)
+            yield plain_tiling(128, 128, 8, 2, 2)
+        yield plain_tiling(64, 64, 16, 2, 1)
+        yield plain_tiling(32, 32, 8 if limits.software else 16, 1, 1)
+
+    def cooperative_tilings(self, program: Program, limits: Limits) -> Iterator[Tiling]:
+        shapes = [(128, 128, 32, 4, 4, 2), (128, 128, 32, 4, 4, 1), (64, 64, 64, 2, 2, 2), (64, 64, 32, 2, 2, 1)]
+        for shape in [*shapes, (32, 32, 32, 1, 1, 1), (32, 32, 64, 1, 1, 1), (32, 32, 128, 1, 1, 1)]:
+            tiling = cooperative_tiling(*shape, limits.subgroup)
+            if min(tiling.m, tiling.n) * tiling.k % (8 * tiling.threads) == 0:
+                yield tiling
+
+    def workgroup_tiling(self, program: Program, threads: int, m: int, n: int, k: int, unroll: int) -> Tiling:
+        _, rows, columns, depth = self.sizes
+        output = program.output
+        plain = len(program.term.steps) == 1 and output.is_dense and output.dtype == torch.float16
+        constants = {
+            "UNROLL": math.gcd(unroll, ceil_div(depth, k)),
+            "CLAMP": bool(rows % m or columns % n or depth % k),
+            "PLAIN": plain and output.offset % 8 == 0 and columns % 8 == 0,
+        }
+        return Tiling("matmul_workgroup", threads, m, n, k, constants)
+
+    def vector_tiling(self, limits: Limits, wanted_threads: int = 128, loads: int = 4) -> Tiling:
+        batch, m, n, k = self.sizes
+        threads = fitting_threads(wanted_threads, limits)
+        if self.along_k(1):
+            run = 8 if all(view.run(3) == 8 for view in self.operands) else 4
+            # Few columns need more threads each, to keep enough loads in flight.
+            members = limits.subgroup if limits.software else min(power_of_two(ceil_div(65536, batch * n)), threads)
+            members = max(min(max(members, 32), power_of_two(ceil_div(k, run))), power_of_two(m))
+            columns = threads // members
+        else:
+            threads, run = fitting_threads(2 * wanted_threads, limits), 1
+            members = threads // (4 if batch * n < 4096 else 16)
+            columns = threads // members * 4
+        unroll = min(loads, ceil_div(k, members * run))
+        return Tiling("matvec", threads, m, columns, unroll * members * run, {"MEMBERS": members, "UNROLL": unroll})

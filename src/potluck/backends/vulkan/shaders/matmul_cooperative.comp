@@ -1,0 +1,114 @@
+// A tiled product of fp16 matrices with fp32 sums, on a device's matrix units.
+// Shared memory holds each tile in its operand's own order, eight elements to a word.
+#version 450
+#extension GL_GOOGLE_include_directive : require
+#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+#extension GL_KHR_cooperative_matrix : require
+#extension GL_KHR_memory_scope_semantics : require
+#extension GL_KHR_shader_subgroup_basic : require
+#pragma use_vulkan_memory_model
+#include "memory.glsl"
+#include "program.glsl"
+#include "matrices.glsl"
+
+layout(constant_id = 202) const uint SUBGROUP = 32;
+layout(constant_id = 270) const uint BLOCKS_M = 1;  // A subgroup sums BLOCKS_M by BLOCKS_N blocks of 16 by 16.
+layout(constant_id = 271) const uint BLOCKS_N = 1;
+layout(constant_id = 272) const uint STAGES = 2;
+
+const uint LOADS_A = TILE_M * TILE_K / 8 / THREADS, LOADS_B = TILE_N * TILE_K / 8 / THREADS;
+// A line has one word to spare, so that eight lines start in different banks.
+const uint LINE_A = (A_ALONG_K ? TILE_K : TILE_M) / 8 + 1, LINE_B = (B_ALONG_K ? TILE_K : TILE_N) / 8 + 1;
+const uint SIZE_A = LINE_A * (A_ALONG_K ? TILE_M : TILE_K), SIZE_B = LINE_B * (B_ALONG_K ? TILE_N : TILE_K);
+const uint SPILL = 16 * 5;  // Words through which a subgroup hands one block of sums to the program.
+const uint TILE_WORDS = STAGES * (SIZE_A + SIZE_B), SPILL_WORDS = THREADS / SUBGROUP * SPILL;
+const int ORDER_A = A_ALONG_K ? gl_CooperativeMatrixLayoutRowMajor : gl_CooperativeMatrixLayoutColumnMajor;
+const int ORDER_B = B_ALONG_K ? gl_CooperativeMatrixLayoutColumnMajor : gl_CooperativeMatrixLayoutRowMajor;
+
+shared uvec4 tiles[TILE_WORDS > SPILL_WORDS ? TILE_WORDS : SPILL_WORDS];
+uvec4 staged[LOADS_A + LOADS_B];
+
+uint slot(uint stage, uint side, uint row, uint k) {
+    uint line = side == A ? LINE_A : LINE_B;
+    return stage * (SIZE_A + SIZE_B) + side * SIZE_A + (along_k(side) ? row * line + k / 8 : k * line + row / 8);
+}
+
+// The row and k of this thread's load number i.
+uvec2 place(uint side, uint i) {
+    uint index = (side == A ? i : i - LOADS_A) * THREADS + gl_LocalInvocationIndex;
+    uint words = (side == A ? LINE_A : LINE_B) - 1;
+    uvec2 at = uvec2(index / words, index % words * 8);
+    return along_k(side) ? at : at.yx;
+}
+
+uvec4 load_matrix8(uint side, uint row, uint k) {
+    if ((side == A ? A_RUN : B_RUN) == 8) {
+        if (K % TILE_K != 0 && k >= K) return uvec4(0);
+        row = min(row, rows_of(side) - (along_k(side) ? 1 : 8));
+        return Word4(element(matrix_base[side], F16, matrix_offset(side, row, k))).value;
+    }
+    vec4 low = load_matrix4(side, row, k);
+    vec4 high = along_k(side) ? load_matrix4(side, row, k + 4) : load_matrix4(side, row + 4, k);
+    return uvec4(packHalf2x16(low.xy), packHalf2x16(low.zw), packHalf2x16(high.xy), packHalf2x16(high.zw));
+}
+
+void fetch(uint k) {
+    [[unroll]] for (uint i = 0; i < LOADS_A + LOADS_B; i++) {
+        uint side = i < LOADS_A ? A : B;
+        uvec2 at = place(side, i);
+        staged[i] = load_matrix8(side, (side == A ? first_m : first_n) + at.x, k + at.y);
+    }
+}
+
+void publish(uint stage) {
+    if (STAGES == 1) barrier();
+    [[unroll]] for (uint i = 0; i < LOADS_A + LOADS_B; i++) {
+        uint side = i < LOADS_A ? A : B;
+        uvec2 at = place(side, i);
+        tiles[slot(stage, side, at.x, at.y)] = staged[i];
+    }
+    barrier();
+}
+
+#define Sums coopmat<float, gl_ScopeSubgroup, 16, 16, gl_MatrixUseAccumulator>
+
+void main() {
+    load_program();
+    if (group_index() >= groups) return;
+    locate_tile();
+    const uint SUBGROUPS_M = TILE_M / 16 / BLOCKS_M;
+    uint own_m = gl_SubgroupID % SUBGROUPS_M * BLOCKS_M * 16, own_n = gl_SubgroupID / SUBGROUPS_M * BLOCKS_N * 16;
+
+    Sums sums[BLOCKS_M * BLOCKS_N];
+    [[unroll]] for (uint i = 0; i < BLOCKS_M * BLOCKS_N; i++) sums[i] = Sums(0.0);
+    fetch(0);
+    publish(0);
+    [[dont_unroll]] for (uint tile = 0; tile < TILES_K; tile++) {
+        fetch(min(tile + 1, TILES_K - 1) * TILE_K);
+        [[unroll]] for (uint k = 0; k < TILE_K; k += 16) {
+            coopmat<float16_t, gl_ScopeSubgroup, 16, 16, gl_MatrixUseA> a;
+            coopmat<float16_t, gl_ScopeSubgroup, 16, 16, gl_MatrixUseB> b[BLOCKS_N];
+            [[unroll]] for (uint j = 0; j < BLOCKS_N; j++)
+                coopMatLoad(b[j], tiles, slot(tile % STAGES, B, own_n + j * 16, k), LINE_B, ORDER_B);
+            [[unroll]] for (uint i = 0; i < BLOCKS_M; i++) {
+                coopMatLoad(a, tiles, slot(tile % STAGES, A, own_m + i * 16, k), LINE_A, ORDER_A);
+                [[unroll]] for (uint j = 0; j < BLOCKS_N; j++)
+                    sums[i * BLOCKS_N + j] = coopMatMulAdd(a, b[j], sums[i * BLOCKS_N + j]);
+            }
+        }
+        publish((tile + 1) % STAGES);
+    }
+
+    uint spill = gl_SubgroupID * SPILL;
+    [[unroll]] for (uint i = 0; i < BLOCKS_M * BLOCKS_N; i++) {
+        coopMatStore(sums[i], tiles, spill, SPILL / 16, gl_CooperativeMatrixLayoutRowMajor);
+        subgroupBarrier();
+        for (uint round = 0; round < (64 + SUBGROUP - 1) / SUBGROUP; round++) {
+            uint quad = round * SUBGROUP + gl_SubgroupInvocationID;
+            if (SUBGROUP > 64 && quad >= 64) break;
+            vec4 four = uintBitsToFloat(tiles[spill + quad / 4 * (SPILL / 16) + quad % 4]);
+            finish_row4(first_m + own_m + i / BLOCKS_N * 16 + quad / 4, first_n + own_n + i % BLOCKS_N * 16 + quad % 4 * 4, four);
+        }
+        subgroupBarrier();
+    }
+}

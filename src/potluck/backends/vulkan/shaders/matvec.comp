@@ -1,0 +1,67 @@
+// A product with few rows (TILE_M), which costs one read of B: decoding is made of these.
+// A team of threads divides K for one column, or for four where B is contiguous along N.
+#version 450
+#extension GL_GOOGLE_include_directive : require
+#include "memory.glsl"
+#include "program.glsl"
+#include "team.glsl"
+#include "matrices.glsl"
+
+layout(constant_id = 270) const uint MEMBERS = 1;
+layout(constant_id = 271) const uint UNROLL = 1;  // Loads of B in flight in each thread.
+
+const uint COLUMNS = B_ALONG_K ? 1 : 4, TEAMS = THREADS / MEMBERS, SPACING = B_ALONG_K ? 1 : TEAMS;
+const uint RUN = B_ALONG_K ? TILE_K / UNROLL / MEMBERS : 1;  // Along K in one load: 1, 4 or 8.
+
+void load_run(uint side, uint row, uint k, out vec4 low, out vec4 high) {
+    uint type = side == A ? A_TYPE : B_TYPE;
+    high = vec4(0);
+    if (RUN == 8 && type != F32) {
+        uvec4 bits = uvec4(0);
+        if (K % TILE_K == 0 || k < K)
+            bits = Word4(element(matrix_base[side], type, matrix_offset(side, min(row, rows_of(side) - 1), k))).value;
+        low = decode_pairs(type, bits.xy);
+        high = decode_pairs(type, bits.zw);
+    } else {
+        low = load_matrix4(side, row, k);
+        if (RUN == 8) high = load_matrix4(side, row, k + 4);
+    }
+}
+
+void main() {
+    load_program();
+    if (group_index() >= groups) return;
+    locate_tile();
+    uint thread = thread_index(), member = thread / SPACING % MEMBERS;
+    uint n = first_n + (B_ALONG_K ? thread / MEMBERS : thread % TEAMS * 4);
+
+    vec4 sums[TILE_M];
+    [[unroll]] for (uint m = 0; m < TILE_M; m++) sums[m] = vec4(0);
+    for (uint tile = 0; tile < TILES_K; tile++) {
+        vec4 low[UNROLL], high[UNROLL];
+        uint first_k = tile * TILE_K + member * RUN;
+        [[unroll]] for (uint i = 0; i < UNROLL; i++) load_run(B, n, first_k + i * MEMBERS * RUN, low[i], high[i]);
+        [[unroll]] for (uint i = 0; i < UNROLL * TILE_M; i++) {
+            uint load = i / TILE_M, m = i % TILE_M, k = first_k + load * MEMBERS * RUN;
+            if (B_ALONG_K) {
+                vec4 a_low, a_high;
+                load_run(A, first_m + m, k, a_low, a_high);
+                sums[m] = fma(a_low, low[load], sums[m]);
+                if (RUN == 8) sums[m] = fma(a_high, high[load], sums[m]);
+            } else if (K % TILE_K == 0 || k < K) {
+                float a = load_float(matrix_base[A], A_TYPE, matrix_offset(A, min(first_m + m, count - 1), k));
+                sums[m] = fma(vec4(a), low[load], sums[m]);
+            }
+        }
+    }
+
+    // Every member learns every total, so each finishes a row of its own.
+    vec4 own = vec4(0);
+    [[unroll]] for (uint m = 0; m < TILE_M; m++) {
+        vec4 total = B_ALONG_K ? vec4(dot(sums[m], vec4(1))) : sums[m];
+        [[unroll]] for (uint i = 0; i < COLUMNS; i++) total[i] = team_sum(total[i], MEMBERS, SPACING);
+        if (member == m) own = total;
+    }
+    if (member < TILE_M && first_m + member < count && n < N)
+        finish4((batch * count + first_m + member) * N + n, own, min(COLUMNS, N - n));
+}
