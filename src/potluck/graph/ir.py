@@ -1,12 +1,13 @@
 """A whole graph: the operations of `backends.interface`, with its inputs, weights and outputs."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from potluck.backends.interface import IN_PLACE, Op, Value
+from potluck.backends.interface import IN_PLACE, Op, Value, aten
 
 Ranges = tuple[tuple[int, int], ...]
 
@@ -36,6 +37,10 @@ class Weight:
     @property
     def is_cache(self) -> bool:
         return isinstance(self.source, str)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
     def cut(self, axis: int, ranges: Ranges) -> "Weight":
         shape = (*self.shape[:axis], sum(stop - start for start, stop in ranges), *self.shape[axis + 1 :])
@@ -100,3 +105,11 @@ def readers(ops: Iterable[Op]) -> dict[Value, list[Op]]:
         for value in op.inputs:
             found.setdefault(value, []).append(op)
     return found
+
+
+def with_own_outputs(graph: Graph) -> Graph:
+    """An input or a weight that is returned as it is gets an operation, so that some split makes it."""
+    given = {*graph.inputs, *graph.weights}.intersection(graph.outputs)
+    copies = {value: Value(value.name, value.shape, value.dtype) for value in given}
+    ops = [Op(aten.view.default, (value, list(value.shape)), {}, (copy,)) for value, copy in copies.items()]
+    return replace(graph, ops=(*graph.ops, *ops), outputs=tuple(copies.get(v, v) for v in graph.outputs))

@@ -19,16 +19,10 @@ class Machine:
         self.asked = len(devices)
         self.ids = [*devices] if "cpu" in devices else [*devices, "cpu"]
         self.fallback = self.ids.index("cpu")
-        self.given_limits = [*limits, None][: len(self.ids)]
         self.backends: list[Backend] = []
         try:
             self.backends.extend(map(open_backend, self.ids))
-            self.limits = [
-                _capacity(device) // (1 if device == "cpu" else self.ids.count(device))
-                if limit is None
-                else limit
-                for device, limit in zip(self.ids, self.given_limits, strict=True)
-            ]
+            self.limits = capacities(self.ids, [*limits, None][: len(self.ids)])
         except BaseException:
             self.close()
             raise
@@ -54,6 +48,14 @@ class Machine:
     def close(self) -> None:
         for backend in self.backends:
             backend.close()
+
+
+def capacities(devices: Sequence[str], limits: Sequence[int | None]) -> list[int]:
+    """The limits given, and elsewhere what the device has free. A GPU's mentions share that."""
+    return [
+        _capacity(device) // (1 if device == "cpu" else devices.count(device)) if limit is None else limit
+        for device, limit in zip(devices, limits, strict=True)
+    ]
 
 
 def _capacity(device: str) -> int:

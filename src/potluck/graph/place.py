@@ -110,7 +110,7 @@ def settle(problem: Problem, proposal: Mapping[Op, int]) -> dict[Op, int]:
         inputs = sorted((made[value], value.nbytes) for value in op.inputs if value in made)
         if op in problem.pins:
             device = problem.pins[op]
-        elif anchors:
+        elif anchors and (anchors[0] in homes or not graph.weights[anchors[0]].is_cache):
             held = [d for d in homes.get(anchors[0], ()) if d < problem.machine.asked]
             device = device if device in held or not held else held[0]
         elif any(moved for (_, _, moved), _ in inputs):

@@ -37,6 +37,13 @@ class Schedule:
     fallbacks: Mapping[Op, int]  # With the device that lacks each.
     parallel: bool
 
+    def homes(self) -> dict[Weight, list[int]]:
+        homes: dict[Weight, list[int]] = {}
+        for device, memory in enumerate(self.memory):
+            for weight in memory.weights:
+                homes.setdefault(weight, []).append(device)
+        return homes
+
     def excess(self, machine: Machine) -> list[int]:
         return [max(0, own.peak - limit) for own, limit in zip(self.memory, machine.limits, strict=True)]
 

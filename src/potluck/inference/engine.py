@@ -6,36 +6,25 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
 
-from potluck.backends.interface import Op, Value, aten
 from potluck.errors import Error
 from potluck.graph.capture import Capture, capture
 from potluck.graph.decompose import decompose
-from potluck.graph.ir import Graph
+from potluck.graph.ir import Graph, with_own_outputs
 from potluck.graph.machine import Machine
 from potluck.graph.nested import Form
 from potluck.graph.place import Homes
 from potluck.graph.plan import Plan, describe
 from potluck.graph.residence import Residence
 from potluck.graph.run import Executor, Route, plainly
-from potluck.graph.schedule import Schedule
 from potluck.graph.sources import Sources
-from potluck.inference.layouts import BatchAxes, Layout
+from potluck.inference.layouts import Arranged, BatchAxes, Layout
 
 SHAPES = 16  # How many of the latest shapes stay captured and bound.
 T = TypeVar("T")
-
-
-@dataclass(eq=False)
-class Arranged:
-    whole: Graph
-    schedule: Schedule
-    notes: list[str]
-    route: Route | None = None
 
 
 class Engine:
@@ -81,9 +70,9 @@ class Engine:
         return capture(model, form, tensors, self._sources, self._dtype)
 
     def arrange(self, graph: Graph, axes: BatchAxes | None, homes: Homes | None = None) -> Arranged:
-        graph = _with_own_outputs(decompose(graph, self.machine.all_support))
+        graph = with_own_outputs(decompose(graph, self.machine.all_support))
         homes = self._residence.homes() if homes is None else homes
-        return Arranged(graph, *self._layout.arrange(graph, axes, self.machine, homes))
+        return self._layout.arrange(graph, axes, self.machine, homes)
 
     def describe(self, arranged: Arranged) -> Plan:
         return describe(arranged.schedule, arranged.whole, self.machine, arranged.notes)
@@ -97,13 +86,15 @@ class Engine:
             routes.append(arranged.route)
         return routes
 
-    def run(self, arranged: Arranged, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def run(
+        self, arranged: Arranged, tensors: Sequence[torch.Tensor], device: torch.device
+    ) -> list[torch.Tensor]:
         (route,) = self.reserve(arranged)
         inputs = [
             tensor if tensor.dtype == value.dtype else tensor.to(value.dtype)
-            for tensor, value in zip(tensors, route.graph.inputs, strict=True)
+            for tensor, value in zip(arranged.scatter(tensors), route.graph.inputs, strict=True)
         ]
-        return self._executor.run(route, inputs)
+        return arranged.gather(self._executor.run(route, inputs), device)
 
     def close(self) -> None:
         self._release()
@@ -116,11 +107,3 @@ def _release(process: int, lock: threading.RLock, *parts: Executor | Residence |
         with lock, contextlib.ExitStack() as stack:
             for part in reversed(parts):
                 stack.callback(part.close)
-
-
-def _with_own_outputs(graph: Graph) -> Graph:
-    """An input or a weight that is returned as it is gets an operation, so that some split makes it."""
-    given = {*graph.inputs, *graph.weights}.intersection(graph.outputs)
-    copies = {value: Value(value.name, value.shape, value.dtype) for value in given}
-    ops = [Op(aten.view.default, (value, list(value.shape)), {}, (copy,)) for value, copy in copies.items()]
-    return replace(graph, ops=(*graph.ops, *ops), outputs=tuple(copies.get(v, v) for v in graph.outputs))

@@ -1,22 +1,48 @@
-"""The two ways of spreading a graph over a machine: whole operations, or divided weights and batches."""
+"""The ways of spreading a graph over a machine. This one places whole operations; `replicas` divides them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
+
 from potluck.graph.ir import Graph
 from potluck.graph.machine import Machine
 from potluck.graph.place import Homes, Problem, place
+from potluck.graph.replicate import Feed
+from potluck.graph.run import Route
 from potluck.graph.schedule import DoesNotFit, Schedule
 
 BatchAxes = Sequence[int | None]  # For each of a graph's inputs.
 
 
+@dataclass(eq=False)
+class Arranged:
+    """A graph laid out. The schedule's own graph may take its inputs, and give its outputs, in pieces."""
+
+    whole: Graph
+    schedule: Schedule
+    feeds: Sequence[Feed] | None = None
+    joins: Sequence[tuple[int, int]] | None = None  # For each output: its batch axis, and its pieces.
+    notes: Sequence[str] = ()
+    route: Route | None = None
+
+    def scatter(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        return tensors if self.feeds is None else [feed.of(tensors) for feed in self.feeds]
+
+    def gather(self, results: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+        pieces = (result.to(device) for result in results)
+        if self.joins is None:
+            return list(pieces)
+        return [
+            torch.cat([next(pieces) for _ in range(count)], axis) if count > 1 else next(pieces)
+            for axis, count in self.joins
+        ]
+
+
 class Layout(Protocol):
-    def arrange(
-        self, graph: Graph, axes: BatchAxes | None, machine: Machine, homes: Homes
-    ) -> tuple[Schedule, list[str]]:
-        """A schedule that fits, and notes for its plan. Weights stay in their homes where they can."""
+    def arrange(self, graph: Graph, axes: BatchAxes | None, machine: Machine, homes: Homes) -> Arranged:
+        """A layout that fits, or `DoesNotFit`. Weights stay in their homes where they can."""
 
 
 @dataclass(frozen=True)
@@ -24,17 +50,15 @@ class WholeOperations:
     pins: Mapping[str, int]
     parallel: bool
 
-    def arrange(
-        self, graph: Graph, axes: BatchAxes | None, machine: Machine, homes: Homes
-    ) -> tuple[Schedule, list[str]]:
+    def arrange(self, graph: Graph, axes: BatchAxes | None, machine: Machine, homes: Homes) -> Arranged:
         devices = {module: self._pin(module) for module in {op.module for op in graph.ops}}
         pins = {op: device for op in graph.ops if (device := devices[op.module]) is not None}
         try:
-            return place(Problem(graph, machine, pins, homes, self.parallel)), []
+            return Arranged(graph, place(Problem(graph, machine, pins, homes, self.parallel)))
         except DoesNotFit:
             if not homes:
                 raise
-        return place(Problem(graph, machine, pins, {}, self.parallel)), []
+        return Arranged(graph, place(Problem(graph, machine, pins, {}, self.parallel)))
 
     def _pin(self, module: str) -> int | None:
         """The innermost pin decides."""

@@ -6,9 +6,14 @@ from typing import Any
 
 import torch
 
+from potluck.graph.machine import capacities
+from potluck.hardware.devices import DeviceRequest, resolve_devices
+from potluck.hardware.shares import check_shares
 from potluck.hardware.sizes import parse_size
 
 Limit = int | str | None
+_HEADROOM = 0.8  # With replicas="auto", the part of a device's memory that weights may take.
+_LARGEST_GROUP = 62  # Owners are bits of an int64.
 DTYPES = {
     "float32": torch.float32,
     "float16": torch.float16,
@@ -18,9 +23,14 @@ DTYPES = {
 DTYPES |= {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
-def check_model(model: Any) -> None:
+def check_model(model: Any, max_batch: Any, max_length: Any) -> None:
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"model must be an nn.Module or a function of tensors, not {model!r:.80}.")
+    for name, count in (("max_batch", max_batch), ("max_length", max_length)):
+        if count is not None and type(count) is not int:
+            raise TypeError(f"{name} must be a whole number, not {count!r}.")
+        if count is not None and count < 1:
+            raise ValueError(f"{name} must be 1 or more, not {count}.")
 
 
 def check_dtype(dtype: Any) -> torch.dtype | None:
@@ -31,14 +41,6 @@ def check_dtype(dtype: Any) -> torch.dtype | None:
     raise (ValueError if isinstance(dtype, str | torch.dtype) else TypeError)(
         f"dtype must be float32, float16, bfloat16 or float64, not {dtype!r}."
     )
-
-
-def check_count(count: Any, name: str) -> int | None:
-    if count is not None and type(count) is not int:
-        raise TypeError(f"{name} must be a whole number, not {count!r}.")
-    if count is not None and count < 1:
-        raise ValueError(f"{name} must be 1 or more, not {count}.")
-    return count
 
 
 def memory_limits(memory: Any, devices: int) -> list[int | None]:
@@ -79,3 +81,72 @@ def check_placement(placement: Any, model: Any, devices: Sequence[str]) -> dict[
                 f"position among them, from 0 to {len(devices) - 1}."
             )
     return pins
+
+
+def stored_bytes(model: Any, dtype: torch.dtype | None) -> int:
+    tensors = [*model.parameters(), *model.buffers()] if isinstance(model, torch.nn.Module) else []
+    return sum(t.numel() * (dtype if dtype and t.is_floating_point() else t.dtype).itemsize for t in tensors)
+
+
+def replica_groups(
+    replicas: Any, devices: DeviceRequest, memory: Any, weight_bytes: int
+) -> tuple[list[list[str]], list[int | None]]:
+    """Each replica's devices, and the memory limits of them all."""
+    if isinstance(replicas, str) and replicas.strip().lower() == "auto":
+        ids = resolve_devices(devices)
+        limits = memory_limits(memory, len(ids))
+        room = capacities(ids, limits)
+        chosen = smallest_groups(room, weight_bytes)
+        if not chosen and sum(room) < weight_bytes and devices == "auto" and "cpu" not in ids:
+            return [["cpu"]], [None]
+        chosen = chosen or [list(range(len(ids)))]
+        return [[ids[i] for i in group] for group in chosen], [limits[i] for group in chosen for i in group]
+    if not (isinstance(devices, str) and devices == "auto"):
+        raise ValueError('devices is for replicas="auto" to choose from. Give either devices or replicas.')
+    if isinstance(replicas, str):
+        replicas = [group.split("+") for group in replicas.split(",")]
+    example = 'such as [["cuda:0", "cuda:1"], ["cuda:2", "cuda:3"]], or "auto"'
+    if not isinstance(replicas, list | tuple):
+        raise TypeError(f"replicas must be a list of lists of devices, {example}, not {replicas!r}.")
+    if not replicas or any(isinstance(group, list | tuple) and not group for group in replicas):
+        raise ValueError(
+            f"replicas={replicas!r} has no device in it, or in one replica. Give lists, {example}."
+        )
+    groups = [resolve_devices(group) for group in replicas]
+    if max(map(len, groups)) > _LARGEST_GROUP:
+        raise ValueError(f"A replica can have at most {_LARGEST_GROUP} devices.")
+    sizes = zip(by_replica(memory, groups, "memory"), groups, strict=True)
+    return groups, [limit for own, group in sizes for limit in memory_limits(own, len(group))]
+
+
+def smallest_groups(limits: Sequence[int], weight_bytes: int) -> list[list[int]]:
+    """As many groups as hold the weights, each as small as it can be, from the roomiest device down.
+
+    >>> smallest_groups([100, 40, 40, 40], 60)
+    [[0], [1, 2]]
+    """
+    groups: list[list[int]] = [[]]
+    for device in sorted(range(len(limits)), key=lambda device: -limits[device]):
+        groups[-1].append(device)
+        if _HEADROOM * sum(limits[member] for member in groups[-1]) >= weight_bytes:
+            groups.append([])
+    return [sorted(group) for group in groups[:-1]]
+
+
+def by_replica(option: Any, groups: Sequence[Sequence[str]], name: str) -> list[Any]:
+    """A flat option applies within every replica. A nested one has an entry for each."""
+    if not (isinstance(option, list | tuple) and any(isinstance(entry, list | tuple) for entry in option)):
+        return [option] * len(groups)
+    if len(option) != len(groups):
+        raise ValueError(
+            f"{name} has {len(option)} lists for {len(groups)} replicas. Nest it as replicas is."
+        )
+    return list(option)
+
+
+def shares_or_auto(shares: Any, count: int, name: str = "shares") -> tuple[float, ...] | None:
+    return (
+        None
+        if shares is None or (isinstance(shares, str) and shares == "auto")
+        else check_shares(shares, count, name)
+    )

@@ -10,16 +10,27 @@ from potluck.graph.capture import Capture
 from potluck.graph.nested import flatten
 from potluck.graph.plan import Plan
 from potluck.inference.batch_dims import batch_axes
-from potluck.inference.engine import Arranged, Engine
+from potluck.inference.engine import Engine
+from potluck.inference.generation import Generator
+from potluck.inference.layouts import Arranged
 
 
 class Program:
     """Call it as you would call the model. Made by `potluck.schedule` and `potluck.shard`."""
 
-    def __init__(self, model: Callable[..., Any], engine: Engine, batch_dims: Any = "auto") -> None:
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        engine: Engine,
+        batch_dims: Any = "auto",
+        max_batch: int | None = None,
+        max_length: int | None = None,
+    ) -> None:
         self._model = model
         self._engine = engine
         self._batch_dims = batch_dims
+        self._generator = Generator(model, engine, max_batch, max_length)
+        self._token = object()  # Under torch.compile, programs share an engine.
         self._defaults = {"use_cache": False} if _takes_use_cache(model) else {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -29,11 +40,12 @@ class Program:
             if any(tensor.is_meta for tensor in tensors):
                 raise ValueError("An input is on the meta device, so it can be planned for but not run.")
             inputs = [*tensors, *captured.buffers]
-            results = self._engine.run(arranged, inputs)
+            results = self._engine.run(
+                arranged, inputs, tensors[0].device if tensors else torch.device("cpu")
+            )
             for i in reversed(captured.changed):
                 inputs[i].copy_(results.pop())
-            device = tensors[0].device if tensors else "cpu"
-            return captured.result.fill([result.to(device) for result in results])
+            return captured.result.fill(results)
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """Where this call would run, and in how much memory. Nothing is uploaded or allocated."""
@@ -46,6 +58,18 @@ class Program:
             arranged = self._prepare(args, kwargs)[2]
             self._engine.reserve(arranged)
             return self._engine.describe(arranged)
+
+    def generate(
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, **options: Any
+    ) -> torch.Tensor:
+        """The prompts and their new tokens, as `model.generate` gives them, for a transformers model.
+
+        Pad prompts on the left. The options are transformers' own, such as `max_new_tokens`, `do_sample`,
+        `top_p`, `eos_token_id`, `logits_processor` and `streamer`.
+        """
+        if "generation_config" not in options:
+            options.setdefault("do_sample", False)
+        return self._generator.generate(input_ids, attention_mask, **options)
 
     def close(self) -> None:
         """Release the devices. Garbage collection and exit do so too."""
@@ -69,7 +93,7 @@ class Program:
             axes = axes and [*axes, *(None for _ in captured.buffers)]
             return captured, self._engine.arrange(captured.graph, axes)
 
-        key = (form, *[(tensor.shape, tensor.dtype) for tensor in tensors])
+        key = (self._token, form, *[(tensor.shape, tensor.dtype) for tensor in tensors])
         return tensors, *self._engine.remembered(key, make)
 
 

@@ -1,0 +1,89 @@
+"""`torch.compile(model, backend="potluck", options={"devices": ...})`.
+
+Dynamo hands over a graph for each stretch between graph breaks. They share the devices and their limits.
+"""
+
+import copy
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from potluck.graph.allocate import aligned
+from potluck.graph.ir import Graph
+from potluck.graph.machine import Machine
+from potluck.graph.place import Homes
+from potluck.graph.sources import Sources
+from potluck.hardware.devices import resolve_devices
+from potluck.inference.engine import Engine
+from potluck.inference.layouts import Arranged, BatchAxes, WholeOperations
+from potluck.inference.options import memory_limits
+from potluck.inference.program import Program
+
+_OPTIONS = ("devices", "memory", "parallel")
+_GRAPHS = 256  # How many graphs and shapes of one compiled model stay bound.
+# torch.compile passes the same `options` object with each of a model's graphs.
+_ENGINES: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
+
+
+def backend(
+    graph: torch.fx.GraphModule, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    """Results carry no gradients, as with `potluck.schedule`."""
+    engine = _ENGINES.get(id(options)) or _ENGINES.setdefault(id(options), _engine(options))
+    fixed = [isinstance(example, torch.nn.Parameter) for example in example_inputs]
+    programs: dict[tuple[int, ...], Program] = {}
+
+    def run(*args: Any) -> Any:
+        # One graph can serve several modules, such as each layer of a stack.
+        parameters = [arg for arg, is_fixed in zip(args, fixed, strict=True) if is_fixed]
+        key = tuple(parameter.data_ptr() for parameter in parameters)
+        if key not in programs:
+            if len(programs) >= _GRAPHS:
+                del programs[next(iter(programs))]
+            programs[key] = Program(_WithParameters(graph, fixed, parameters), engine)
+        return programs[key](*(arg for arg, is_fixed in zip(args, fixed, strict=True) if not is_fixed))
+
+    return run
+
+
+def _engine(options: Mapping[str, Any] | None) -> Engine:
+    given = options or {}
+    if unknown := [key for key in given if key not in _OPTIONS]:
+        raise ValueError(f"The potluck backend takes the options {', '.join(_OPTIONS)}, not {unknown[0]!r}.")
+    ids = resolve_devices(given.get("devices", "auto"))
+    layout = _BesideOtherGraphs(WholeOperations({}, given.get("parallel", True)), options)
+    return Engine(
+        Machine(ids, memory_limits(given.get("memory"), len(ids))), layout, Sources(), None, _GRAPHS
+    )
+
+
+class _WithParameters(torch.nn.Module):
+    """Dynamo passes parameters as arguments. Here they are a module's own again, to be uploaded once."""
+
+    def __init__(self, graph: torch.fx.GraphModule, fixed: Sequence[bool], parameters: Sequence[Any]) -> None:
+        super().__init__()
+        self.graph, self.fixed = graph, fixed
+        self.weights = torch.nn.ParameterList(parameters)
+
+    def forward(self, *args: Any) -> Any:
+        weights, others = iter(self.weights), iter(args)
+        return self.graph(*(next(weights if is_fixed else others) for is_fixed in self.fixed))
+
+
+@dataclass(frozen=True)
+class _BesideOtherGraphs:
+    """Places a graph in the memory that the weights of the model's other graphs leave."""
+
+    layout: WholeOperations
+    options: object  # Held, so that no other object takes its id.
+
+    def arrange(self, graph: Graph, axes: BatchAxes | None, machine: Machine, homes: Homes) -> Arranged:
+        rest = copy.copy(machine)
+        rest.limits = list(machine.limits)
+        for weight in homes.keys() - set(graph.weights.values()):
+            for device in homes[weight]:
+                rest.limits[device] -= aligned(weight.nbytes, machine.backends[device].alignment)
+        return self.layout.arrange(graph, axes, rest, homes)
