@@ -29,7 +29,9 @@ def test_wrong_shares_are_named(shares):
         check_shares(shares, 2)
 
 
-@pytest.mark.parametrize(("text", "size"), [(7, 7), ("7", 7), ("300MiB", 300 << 20), (" 1.5 gb", 1_500_000_000)])
+@pytest.mark.parametrize(
+    ("text", "size"), [(7, 7), ("7", 7), ("300MiB", 300 << 20), (" 1.5 gb", 1_500_000_000)]
+)
 def test_sizes_are_read(text, size):
     assert parse_size(text) == size
 

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 import torch
+from optim.runs import network, same_weights, steps
 from torch.optim import lr_scheduler
 
-from optim.runs import network, same_weights, steps
 from potluck import AdamW4bit
 from potluck.optim import cpu
 from potluck.optim.agreement import checked_step

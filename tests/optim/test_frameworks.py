@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-
 from optim.runs import network, same_weights, steps
+
 from potluck import AdamW4bit
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
-
 from optim.runs import network, same_weights, steps
+
 from potluck import AdamW4bit
 from potluck.optim import codecs
 
@@ -76,7 +76,7 @@ def test_an_empty_state_loads():
 
 
 def test_hooks_see_whole_states():
-    model, optimizer = started()
+    _, optimizer = started()
     seen = []
     optimizer.register_load_state_dict_pre_hook(lambda _, saved: seen.append(len(saved["state"])))
     optimizer.register_load_state_dict_post_hook(lambda o: seen.append(len(o.state)))

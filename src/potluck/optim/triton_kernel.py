@@ -4,6 +4,8 @@ A program updates a tile of BLOCKS blocks, and finds its tensor in work.py's tab
 The tricks of arithmetic are those of csrc/update.h, which explains them.
 """
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
@@ -22,7 +24,7 @@ PARAM, GRAD, FIRST, SECOND, COUNT, FIRST_TILE, SALT, RULE_INDEX, IS_FP32, COLUMN
 )
 EDGE_BLOCKS = tl.constexpr(2)  # The masked paths loop over this many blocks, which keeps their code short.
 
-Tile = tl.tensor
+Tile: TypeAlias = tl.tensor
 
 
 @triton.jit

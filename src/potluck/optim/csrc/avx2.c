@@ -19,6 +19,9 @@ INLINE vf larger(vf a, vf b) { return _mm256_max_ps(a, b); }
 INLINE vf smaller(vf a, vf b) { return _mm256_min_ps(a, b); }
 INLINE vf larger_magnitude(vf positive, vf x) { return larger(positive, magnitude(x)); }
 INLINE vf root(vf x) { return _mm256_sqrt_ps(x); }
+INLINE vu larger_bits(vu a, vu b) { return (vu)_mm256_max_epu32((__m256i)a, (__m256i)b); }
+INLINE int all_below(vf a, vf b) { return _mm256_movemask_ps((vf)(a < b)) == 0xFF; }
+INLINE vu one_more_if_below(vf a, vf b, vu x) { return x - (vu)(a < b); }
 INLINE vf if_below(vf a, vf b, vf x) { return (vf)((a < b) & (vi)x); }
 
 INLINE float largest(vf x) {
@@ -45,8 +48,8 @@ INLINE vu load_shorts(const void *from) { return (vu)_mm256_cvtepu16_epi32(_mm_l
 INLINE vf load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 INLINE void store_halves(void *to, vf x) { _mm_storeu_si128(to, _mm256_cvtps_ph(x, 0)); }
 
-INLINE void store_third_bytes(void *to, vu x) {
-    vu picked = (vu)_mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0E0A0602));
+INLINE void store_bytes(void *to, vu x, int byte) {
+    vu picked = (vu)_mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0C080400 + byte * 0x01010101));
     __m256i joined = _mm256_permutevar8x32_epi32((__m256i)picked, _mm256_setr_epi32(0, 4, 0, 0, 0, 0, 0, 0));
     _mm_storel_epi64(to, _mm256_castsi256_si128(joined));
 }

@@ -21,8 +21,15 @@ INLINE vf larger_magnitude(vf a, vf b) { return _mm512_range_ps(a, b, 11); }
 INLINE float largest(vf x) { return _mm512_reduce_max_ps(x); }
 INLINE float smallest(vf x) { return _mm512_reduce_min_ps(x); }
 INLINE vf root(vf x) { return _mm512_sqrt_ps(x); }
+INLINE vu larger_bits(vu a, vu b) { return (vu)_mm512_max_epu32((__m512i)a, (__m512i)b); }
+INLINE int all_below(vf a, vf b) { return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ) == 0xFFFF; }
+INLINE vf look_up(vf table, vu code) { return _mm512_permutexvar_ps((__m512i)code, table); }
 INLINE vf if_below(vf a, vf b, vf x) { return _mm512_maskz_mov_ps(_mm512_cmp_ps_mask(a, b, _CMP_LT_OQ), x); }
-INLINE vf classic_level(vu code) { return _mm512_permutexvar_ps((__m512i)code, _mm512_loadu_ps(CLASSIC_LEVELS)); }
+INLINE vf classic_level(vu code) { return look_up(load_floats(CLASSIC_LEVELS), code); }
+
+INLINE vu one_more_if_below(vf a, vf b, vu x) {
+    return (vu)_mm512_mask_add_epi32((__m512i)x, _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ), (__m512i)x, _mm512_set1_epi32(1));
+}
 
 INLINE vf inverse_root(vf x) {
     vf guess = _mm512_rsqrt14_ps(x);
@@ -32,7 +39,7 @@ INLINE vf inverse_root(vf x) {
 INLINE vu load_bytes(const void *from) { return (vu)_mm512_cvtepu8_epi32(_mm_loadu_si128(from)); }
 INLINE vu load_shorts(const void *from) { return (vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)); }
 INLINE vf load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
-INLINE void store_third_bytes(void *to, vu x) { _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)(x >> 16))); }
+INLINE void store_bytes(void *to, vu x, int byte) { _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)(x >> 8 * byte))); }
 INLINE void store_shorts(void *to, vu x) { _mm256_storeu_si256(to, _mm512_cvtepi32_epi16((__m512i)x)); }
 INLINE void store_halves(void *to, vf x) { _mm256_storeu_si256(to, _mm512_cvtps_ph(x, 0)); }
 

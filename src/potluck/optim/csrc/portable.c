@@ -12,6 +12,9 @@ INLINE vf muladd(vf a, vf b, vf c) { return a * b + c; }
 INLINE vf larger(vf a, vf b) { return choose(a > b, a, b); }
 INLINE vf smaller(vf a, vf b) { return choose(a < b, a, b); }
 INLINE vf larger_magnitude(vf positive, vf x) { return larger(positive, magnitude(x)); }
+INLINE vu larger_bits(vu a, vu b) { return (vu)choose(a > b, (vf)a, (vf)b); }
+INLINE int all_below(vf a, vf b) { return a[0] < b[0] && a[1] < b[1] && a[2] < b[2] && a[3] < b[3]; }
+INLINE vu one_more_if_below(vf a, vf b, vu x) { return x - (vu)(a < b); }
 INLINE vf if_below(vf a, vf b, vf x) { return (vf)((a < b) & (vi)x); }
 
 INLINE float largest(vf x) {
@@ -46,7 +49,7 @@ INLINE vu load_shorts(const void *from) {
     return (vu){shorts[0], shorts[1], shorts[2], shorts[3]};
 }
 
-INLINE void store_third_bytes(void *to, vu x) { EACH(i)((uint8_t *)to)[i] = (uint8_t)(x[i] >> 16); }
+INLINE void store_bytes(void *to, vu x, int byte) { EACH(i)((uint8_t *)to)[i] = (uint8_t)(x[i] >> 8 * byte); }
 
 INLINE void store_shorts(void *to, vu x) {
     uint16_t shorts[LANES];

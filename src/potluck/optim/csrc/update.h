@@ -1,13 +1,19 @@
 /* The update, written once over each instruction set's primitives. It follows reference.py.
- * `dtype` and `log` are constants wherever these functions are inlined. */
+ * `dtype`, `log` and `careful` are constants wherever these functions are inlined.
+ *
+ * A few blocks at a time go through three short loops (moments, parameters, codes) by way of the
+ * first-level cache. In one long loop, the processor stalls on its chain of dependent operations. */
 
 #define BLOCK 128
 #define VECTORS (BLOCK / LANES)
-#define GROUP 4     /* blocks in flight, so that one's reductions overlap another's arithmetic */
+#define GROUP 2     /* blocks in flight, so that one's reductions overlap another's arithmetic */
 #define AHEAD 1024  /* elements between a prefetch and their use */
 #define STRIDE 0x9E3779B1u
+#define GRADIENT_LIMIT 0x1p60f
 #define V_FLOOR 0x1p-93f
 #define SCALE_FLOOR 0x1p-60f
+
+#define EACH_VECTOR(i) _Pragma("GCC unroll 8") for (int64_t i = 0; i < VECTORS; i++)
 
 typedef struct {
     vf decay, minus_rate, beta1, gain1, beta2, gain2, unbias2, eps;
@@ -21,12 +27,16 @@ typedef struct {
     };
 } Scales;
 
-/* A block between its update and its encoding. In the log format, m holds m / sqrt(v). */
+/* A block on its way through the loops. In the log format, the second turns m into m / sqrt(v). */
 typedef struct {
     vf m[VECTORS], v[VECTORS];
-    vu noise[VECTORS];
-    vf m_max, v_max, v_min;
+    vf m_max, v_min;
+    vu v_max; /* as bits, where a NaN is larger than any number */
 } Moments;
+
+typedef struct {
+    vf m, v, root; /* m and v already decayed; in the log format, m is yet to be multiplied by root */
+} Decoded;
 
 INLINE int width(int dtype) { return dtype == FP32 ? 4 : 2; }
 
@@ -54,16 +64,22 @@ INLINE void store_rounded(char *to, vf p, vu noise, int dtype) {
     }
 }
 
-/* AdamW on one vector, with m already decayed. Returns 1 / sqrt(v) if `log`. */
-INLINE vf adamw(const Coefficients *c, char *param, const char *grad, vf *m, vf *v, vu noise, int dtype, int log) {
-    vf raw = load_values(grad, dtype), g = if_below(magnitude(raw), splat(0x1p60f), raw);
+/* Asks for one line in every 64 bytes, as vector i of a block goes by. */
+INLINE void prefetch(const void *block, int64_t i, int size) {
+    if (i * LANES * size % 64 == 0) __builtin_prefetch((const char *)block + (i * LANES + AHEAD) * size);
+}
+
+INLINE void accumulate(const Coefficients *c, vf g, vf *m, vf *v, int careful) {
+    if (careful) g = if_below(magnitude(g), splat(GRADIENT_LIMIT), g);
     *m = muladd(c->gain1, g, *m);
-    *v = larger(c->beta2 * *v + c->gain2 * g * g, splat(V_FLOOR));
-    vf inverse = log ? inverse_root(*v) : splat(0);
-    vf direction = *m / muladd(log ? *v * inverse : root(*v), c->unbias2, c->eps);
+    *v = larger(splat(V_FLOOR), *v + c->gain2 * g * g); /* in this order, a NaN stays */
+}
+
+INLINE void descend(const Coefficients *c, char *param, const char *grad, vf direction, vu noise, int dtype,
+                    int careful) {
     vf p = muladd(c->minus_rate, direction, load_values(param, dtype) * c->decay);
-    store_rounded(param, muladd(raw, splat(0), p), noise, dtype); /* NaN where the gradient is not finite */
-    return inverse;
+    if (careful) p = muladd(load_values(grad, dtype), splat(0), p); /* NaN where the gradient is not finite */
+    store_rounded(param, p, noise, dtype);
 }
 
 INLINE int32_t spacing_of(int32_t bounds) {
@@ -71,42 +87,65 @@ INLINE int32_t spacing_of(int32_t bounds) {
     return spacing > 1 ? spacing : 1;
 }
 
-INLINE void update_block(const Coefficients *c, char *param, const char *grad, const uint8_t *codes,
-                         Scales scales, uint32_t seed, Moments *out, int dtype, int log) {
-    vf m_unit = c->beta1 * (log ? scales.m * (1.0f / 7) : scales.m), v_unit = splat(scales.v * (1.0f / 16));
-    vu top = (vu){0} + (uint32_t)(scales.bounds & -65536), spacing = (vu){0} + (uint32_t)spacing_of(scales.bounds);
-    vf m_max = splat(SCALE_FLOOR), v_max = splat(0), v_min = splat(0x1p127f);
-    vu counter = counters(seed);
-    for (int i = 0; i < VECTORS; i++, counter += LANES * STRIDE) {
-        int at = i * LANES * width(dtype);
-        __builtin_prefetch(param + at + AHEAD * width(dtype), 1);
-        __builtin_prefetch(grad + at + AHEAD * width(dtype));
-        vu code = load_bytes(codes + i * LANES), noise = mix(counter);
-        vf m, v;
-        if (log) {
-            v = (vf)(top - (code >> 4) * spacing);
-            m = ((vf)((code & 15) | 0x4B000000) - (0x1p23f + 7)) * m_unit * root(v);
-            out->noise[i] = noise;
-        } else {
-            v = (to_float((vi)(code >> 4)) + 1) * v_unit;
-            m = classic_level(code) * m_unit;
-        }
-        vf inverse = adamw(c, param + at, grad + at, &m, &v, noise, dtype, log);
-        out->m[i] = m = log ? m * inverse : m;
+INLINE Decoded decode(const Coefficients *c, vu code, Scales scales, int log) {
+    if (!log) {
+        vf v = (to_float((vi)(code >> 4)) + 1) * (scales.v * (1.0f / 16));
+        return (Decoded){classic_level(code) * (c->beta1 * scales.m), c->beta2 * v, splat(1)};
+    }
+    vf v = (vf)((uint32_t)(scales.bounds & -65536) - (code >> 4) * (uint32_t)spacing_of(scales.bounds));
+    vf level = (vf)((code & 15) | 0x4B000000) - (0x1p23f + 7);
+    return (Decoded){level * (c->beta1 * (scales.m * (1.0f / 7))), c->beta2 * v, root(v)};
+}
+
+INLINE void find_moments(const Coefficients *c, const char *grad, const uint8_t *codes, Scales scales, Moments *out,
+                         int dtype, int log, int careful) {
+#if LANES == 16 /* One vector holds what every code decodes to. */
+    Decoded table = decode(c, (vu){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 17, scales, log);
+#endif
+    vf v_min = splat(0x1p127f);
+    vu v_max = {0};
+    EACH_VECTOR(i) {
+        prefetch(grad, i, width(dtype));
+        vu code = load_bytes(codes + i * LANES);
+#if LANES == 16
+        Decoded old = {look_up(table.m, code), look_up(table.v, code >> 4), look_up(table.root, code >> 4)};
+#else
+        Decoded old = decode(c, code, scales, log);
+#endif
+        vf m = log ? old.m * old.root : old.m, v = old.v;
+        accumulate(c, load_values(grad + i * LANES * width(dtype), dtype), &m, &v, careful);
+        out->m[i] = m;
         out->v[i] = v;
-        m_max = larger_magnitude(m_max, m);
-        v_max = larger(v_max, v);
+        v_max = larger_bits(v_max, (vu)v);
         v_min = smaller(v_min, v);
     }
-    __builtin_prefetch(codes + AHEAD, 1);
-    __builtin_prefetch(codes + AHEAD + 64, 1);
-    out->m_max = m_max;
     out->v_max = v_max;
     if (log) out->v_min = v_min;
 }
 
+INLINE void move_parameters(const Coefficients *c, char *param, const char *grad, Moments *block, vu counter,
+                            int dtype, int log, int careful) {
+    vf m_max = splat(SCALE_FLOOR);
+    EACH_VECTOR(i) {
+        prefetch(param, i, width(dtype));
+        vf m = block->m[i], v = block->v[i], divisor;
+        if (log) {
+            vf inverse = inverse_root(v);
+            block->m[i] = m = m * inverse;
+            divisor = muladd(inverse, c->eps, c->unbias2);
+        } else {
+            divisor = muladd(LANES == 16 ? v * inverse_root(v) : root(v), c->unbias2, c->eps);
+        }
+        m_max = larger_magnitude(m_max, m);
+        int64_t at = i * LANES * width(dtype);
+        descend(c, param + at, grad + at, m / divisor, mix(counter), dtype, careful);
+        counter += LANES * STRIDE;
+    }
+    block->m_max = m_max;
+}
+
 INLINE Scales find_scales(const Moments *in, int log) {
-    Scales scales = {.m = largest(in->m_max), .v = largest(in->v_max)};
+    Scales scales = {.m = largest(in->m_max), .v = largest((vf)in->v_max)};
     if (log) {
         Scales least = {.v = smallest(in->v_min)};
         int32_t top = (scales.bounds + 65535) & -65536, limit = top - (30 << 23);
@@ -117,62 +156,83 @@ INLINE Scales find_scales(const Moments *in, int log) {
 
 /* A float from 128 to 144 has its whole part, less 128, in bits 16 to 19, and its fraction below.
  * So building one from 16 random bits, and adding to it, rounds stochastically. */
-INLINE void encode_log(const Moments *in, Scales scales, uint8_t *codes) {
+INLINE void encode_log(const Moments *in, Scales scales, vu counter, uint8_t *codes) {
     vf m_rate = splat(7 / scales.m), v_rate = splat(1.0f / (float)spacing_of(scales.bounds));
     vi top = (vi){0} + (scales.bounds & -65536);
-    for (int i = 0; i < VECTORS; i++) {
-        vu noise = in->noise[i];
+    EACH_VECTOR(i) {
+        prefetch(codes, i, 1);
+        vu noise = mix(counter);
+        counter += LANES * STRIDE;
         vf m = muladd(in->m[i], m_rate, (vf)(noise >> 16 | 0x43070000));
         vf v = muladd(to_float(top - (vi)in->v[i]), v_rate, (vf)((noise & 0xFFFF) | 0x43000000));
-        store_third_bytes(codes + i * LANES, ((vu)smaller(v, splat(143)) << 4 & 0xF00000) | (vu)m);
+        store_bytes(codes + i * LANES, ((vu)smaller(v, splat(143)) << 4 & 0xF00000) | (vu)m, 2);
     }
 }
 
-/* The least of three lines passes k + 1/2 exactly where the nearest magnitude changes from k to k + 1. */
+/* The least of three lines passes k + 1/2 exactly where the nearest magnitude changes from k to k + 1.
+ * Adding 1.5 * 2^23 leaves the nearest whole number in a float's low bits. */
 INLINE void encode_classic(const Moments *in, Scales scales, uint8_t *codes) {
     float rate = 1 / scales.m;
-    vf steep = splat(rate / 0.01625f), middle = splat(rate / 0.09f), flat = splat(rate / 0.225f);
+    vf steep = splat(rate * (1 / 0.01625f)), middle = splat(rate * (1 / 0.09f)), flat = splat(rate * (1 / 0.225f));
     vf v_rate = splat(16 / scales.v), last = splat(0.94375f * scales.m);
-    for (int i = 0; i < VECTORS; i++) {
+    EACH_VECTOR(i) {
+        prefetch(codes, i, 1);
         vf size = magnitude(in->m[i]);
         vf rank = smaller(muladd(size, steep, splat(0.5f - 0.00275f / 0.01625f)),
                           muladd(size, middle, splat(2.5f - 0.055f / 0.09f)));
         rank = smaller(rank, smaller(muladd(size, flat, splat(4.5f - 0.325f / 0.225f)), splat(7)));
-        rank = with_sign(rank, in->m[i]) + if_below(last, in->m[i], splat(1));
-        /* Adding 2^23 leaves the nearest whole number in the low bits. */
+        vu m = one_more_if_below(last, in->m[i], (vu)(with_sign(rank, in->m[i]) + (0x1.8p23f + 7)));
         vf v = larger(muladd(in->v[i], v_rate, splat(0x1.8p23f - 1)), splat(0x1.8p23f));
-        store_third_bytes(codes + i * LANES, (vu)muladd(v - 0x1.8p23f, splat(16), rank + (0x1p23f + 7)) << 16);
+        store_bytes(codes + i * LANES, (vu)v << 4 | m, 0);
     }
+}
+
+/* Unless `careful`, changes nothing and returns 0 if a gradient may be huge or not finite. */
+INLINE int update_group(const Coefficients *c, char *param, const char *grad, uint8_t *codes, Scales *scales,
+                        int64_t blocks, uint32_t seed, int dtype, int log, int careful) {
+    Moments moments[GROUP];
+    int64_t bytes = BLOCK * width(dtype);
+    vu v_max = {0};
+    for (int64_t b = 0; b < blocks; b++) {
+        find_moments(c, grad + b * bytes, codes + b * BLOCK, scales[b], moments + b, dtype, log, careful);
+        v_max = larger_bits(v_max, moments[b].v_max);
+    }
+    if (!careful && !all_below((vf)v_max, c->gain2 * (GRADIENT_LIMIT * GRADIENT_LIMIT / 2))) return 0;
+    for (int64_t b = 0; b < blocks; b++) {
+        vu counter = counters(seed + (uint32_t)b * BLOCK * STRIDE);
+        move_parameters(c, param + b * bytes, grad + b * bytes, moments + b, counter, dtype, log, careful);
+    }
+    for (int64_t b = 0; b < blocks; b++) scales[b] = find_scales(moments + b, log);
+    for (int64_t b = 0; b < blocks; b++) {
+        if (log)
+            encode_log(moments + b, scales[b], counters(seed + (uint32_t)b * BLOCK * STRIDE), codes + b * BLOCK);
+        else
+            encode_classic(moments + b, scales[b], codes + b * BLOCK);
+    }
+    return 1;
 }
 
 INLINE void update_blocks(const Coefficients *c, char *param, const char *grad, uint8_t *codes, Scales *scales,
                           int64_t blocks, uint32_t seed, int dtype, int log) {
-    Moments moments[GROUP];
-    for (int64_t first = 0; first < blocks; first += GROUP) {
-        int group = blocks - first < GROUP ? (int)(blocks - first) : GROUP;
-        for (int i = 0; i < group; i++) {
-            int64_t at = (first + i) * BLOCK;
-            update_block(c, param + at * width(dtype), grad + at * width(dtype), codes + at, scales[first + i],
-                         seed + (uint32_t)at * STRIDE, moments + i, dtype, log);
-        }
-        for (int i = 0; i < group; i++) scales[first + i] = find_scales(moments + i, log);
-        for (int i = 0; i < group; i++) {
-            if (log)
-                encode_log(moments + i, scales[first + i], codes + (first + i) * BLOCK);
-            else
-                encode_classic(moments + i, scales[first + i], codes + (first + i) * BLOCK);
-        }
+    for (; blocks > 0; blocks -= GROUP) {
+        int64_t group = blocks < GROUP ? blocks : GROUP, count = group * BLOCK;
+        if (!update_group(c, param, grad, codes, scales, group, seed, dtype, log, 0))
+            update_group(c, param, grad, codes, scales, group, seed, dtype, log, 1);
+        param += count * width(dtype), grad += count * width(dtype), codes += count, scales += group;
+        seed += (uint32_t)count * STRIDE;
     }
 }
 
 INLINE void update_fp32_state(const Coefficients *c, char *param, const char *grad, float *first, float *second,
                               int64_t count, uint32_t seed, int dtype) {
     vu counter = counters(seed);
-    for (int64_t at = 0; at < count; at += LANES, counter += LANES * STRIDE) {
-        vf m = c->beta1 * load_floats(first + at), v = load_floats(second + at);
-        adamw(c, param + at * width(dtype), grad + at * width(dtype), &m, &v, mix(counter), dtype, 0);
-        store_floats(first + at, m);
-        store_floats(second + at, v);
+    for (int64_t i = 0; i < count; i += LANES, counter += LANES * STRIDE) {
+        int64_t at = i * width(dtype);
+        vf m = c->beta1 * load_floats(first + i), v = c->beta2 * load_floats(second + i);
+        accumulate(c, load_values(grad + at, dtype), &m, &v, 1);
+        descend(c, param + at, grad + at, m / muladd(root(v), c->unbias2, c->eps), mix(counter), dtype, 1);
+        store_floats(first + i, m);
+        store_floats(second + i, v);
     }
 }
 
