@@ -23,7 +23,7 @@ from potluck.training.loop import Job, Outcome
 from potluck.training.loss import LossFn, resolve_loss_fn
 from potluck.training.models import load_weights, own_model
 from potluck.training.observer import Observer
-from potluck.training.progress import Progress, check_identity
+from potluck.training.progress import Progress, check_identity, identity_in
 from potluck.training.records import Result, StepRecord
 from potluck.training.replica import state_bytes
 from potluck.training.samples import check_data
@@ -170,7 +170,7 @@ def _run_here(job: Job, layout: Layout, observer: Observer, timeout: float) -> t
     start: dict[str, Any] = {}
     if job.checkpoints is not None and (checkpoint := job.checkpoints.latest()):
         start = checkpoint.state
-        check_identity(start["identity"], job.identity, job.checkpoints.folder)
+        check_identity(identity_in(start, job.checkpoints.folder), job.identity, job.checkpoints.folder)
         observer.console.say(f"Resuming from step {checkpoint.step}.")
     progress = Progress.from_state(start["progress"]) if start else Progress()
     unfinished = progress.step < progress.horizon(job.settings, len(job.data))[0]

@@ -9,6 +9,7 @@ from potluck.hardware.shares import divide
 from potluck.training.layout import Layout
 
 _GAIN, _GAIN_SECONDS = 0.04, 1e-3  # samples move only to save this part of a step, and this long
+_URGENT_SECONDS = 0.1  # a saving that is taken on the evidence of a single step
 _PROBE_COST = 0.02  # the part of the run that may go to checking on an idle worker
 
 
@@ -71,7 +72,8 @@ class Balance:
         costs = self.costs
         better = quickest_split(self._batch_size, costs)
         now, then = (max(n * cost for n, cost in zip(p, costs, strict=True)) for p in (self.parts, better))
-        if now - then > max(_GAIN * now, _GAIN_SECONDS):
+        settled = max(map(len, self._costs)) >= 3
+        if now - then > max(_GAIN * now, _GAIN_SECONDS) and (settled or now - then > _URGENT_SECONDS):
             self.parts = better
 
 
@@ -104,7 +106,7 @@ class Audition:
 
     def observe(self, duration: float, computing: Sequence[float], updating: Sequence[float]) -> None:
         if self.trying_alone:
-            self._alone.append(computing[self._best] + sum(updating))
+            self._alone.append(computing[self._best] + updating[self._best] * len(updating))
         elif not self.over:
             self._together.append(duration)
             self._parts = self._balance.parts

@@ -36,6 +36,7 @@ class SharedNorms(TorchFunctionMode):
         self._rows = torch.zeros(team.size, 2 + 2 * width, dtype=torch.float64, device=HOST)
         self._piece: int | None = None  # the micro-batch; None outside a training step
         self._layer = 0
+        self._statistics: list[torch.Tensor] = []  # of this micro-batch, layer by layer
         self._warned = False
         self._hooks = []
         for index, layer in enumerate(self._layers):
@@ -43,11 +44,16 @@ class SharedNorms(TorchFunctionMode):
             self._hooks.append(layer.register_forward_hook(self._leave_layer, always_call=True))
 
     def begin(self, piece: int) -> None:
-        self._piece = piece
+        self._piece, self._statistics = piece, []
+
+    def backward(self) -> None:
+        """For a micro-batch with no loss of its own: its samples still shaped the other workers' losses."""
+        if reached := [statistics for statistics in self._statistics if statistics.requires_grad]:
+            torch.autograd.backward(reached, [torch.zeros_like(statistics) for statistics in reached])
 
     def finish(self) -> None:
         """Answer rounds until every worker has ended its backward passes."""
-        self._piece = None
+        self._piece, self._statistics = None, []
         self._meet(_DONE, self._rows.new_zeros(0))
 
     def close(self) -> None:
@@ -131,7 +137,8 @@ class SharedNorms(TorchFunctionMode):
         offset = own_mean - centre
         own = torch.cat([offset, own_var + offset**2]) * (n / total)
         summed = partial(self._sum, backward_key)
-        shift, variance = _Sum.apply(own, torch.cat([torch.zeros_like(centre), spread]), summed).chunk(2)
+        self._statistics.append(_Sum.apply(own, torch.cat([torch.zeros_like(centre), spread]), summed))
+        shift, variance = self._statistics[-1].chunk(2)
         scale = (variance - shift**2 + eps).rsqrt() * (1 if weight is None else weight)
         intercept = (0 if bias is None else bias) - shift * scale
         if running_mean is not None and running_var is not None:

@@ -94,6 +94,7 @@ class Checkpoints:
             body = {"format": _FORMAT, "version": VERSION, "step": step, "state": tree}
             body["tensors_sha256"] = _file_digest(partial / _TENSORS)
             (partial / _STATE).write_text(json.dumps(body | {"sha256": _body_digest(body)}))
+            shutil.copymode(partial / _STATE, partial / _TENSORS)  # safetensors ignores the umask
             for path in (partial / _TENSORS, partial / _STATE, partial):
                 _sync(path)
             replaced = [self._retire(final)] if final.exists() else []

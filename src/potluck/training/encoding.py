@@ -76,7 +76,7 @@ class _Encoder:
         self.tensors[name] = stored
         node: dict[str, Any] = {"tensor": name}
         if not tensor.is_contiguous():  # fused optimizers need state laid out as its parameter is
-            node["order"] = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+            node["order"] = np.argsort(np.negative(tensor.stride()), kind="stable").tolist()
         self._views[view] = (tensor, node)
         return node
 

@@ -6,9 +6,9 @@ bit-identical on devices that round differently.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import partial
-from typing import Any, NamedTuple
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from torch import nn
 
 from potluck.training.buffers import SharedBuffers
 from potluck.training.layout import plan_buckets
-from potluck.training.team import HOST, Team
+from potluck.training.team import HOST, Team, Transfer
 
 BUCKET_BYTES = 2 << 20
 SMALL_BYTES = 256 << 10  # a model whose gradients, from all other workers, fit in this is sent whole
@@ -24,7 +24,8 @@ SMALL_BYTES = 256 << 10  # a model whose gradients, from all other workers, fit 
 _UNUSED, _SPARSE, _DENSE, _LATE = 0, 1, 2, 4  # a worker's mark on a parameter
 
 
-class Report(NamedTuple):
+@dataclass(slots=True)
+class Report:
     """What each worker tells the others in a step."""
 
     total: float = 0.0
@@ -35,10 +36,16 @@ class Report(NamedTuple):
     save: float = 0.0
 
 
+_numbers = attrgetter(*(entry.name for entry in fields(Report)))
+
+
 class Exchange:
     """A lone worker's exchange, which has nothing to do."""
 
     whole_norm: Callable[[], float] | None = None
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        self._parameters = parameters
 
     def begin(self) -> None:
         """Before a step's first micro-batch."""
@@ -49,6 +56,10 @@ class Exchange:
     def combine(self, report: Report) -> list[Report]:
         """Leave each summed gradient with its owner and none elsewhere. Returns every worker's report."""
         return [report]
+
+    def any_gradient(self) -> bool:
+        """Whether any worker brought one to `combine`."""
+        return any(parameter.grad is not None for parameter in self._parameters)
 
     def share_weights(self) -> None:
         pass
@@ -61,7 +72,7 @@ def open_exchange(
     model: nn.Module, parameters: list[nn.Parameter], owners: list[int], team: Team, overlap: bool
 ) -> Exchange:
     if not team.connected:
-        return Exchange()
+        return Exchange(parameters)
     size = sum(parameter.nbytes for parameter in parameters)
     uniform = len({parameter.dtype for parameter in parameters}) == 1
     if uniform and size * (team.size - 1) <= SMALL_BYTES and team.wire == HOST:
@@ -80,9 +91,10 @@ class _TeamExchange(Exchange):
         team: Team,
         payload: int = 0,
     ) -> None:
-        self._parameters, self._owners, self._team = parameters, owners, team
+        super().__init__(parameters)
+        self._owners, self._team = owners, team
         self._buffers = SharedBuffers(model, team)
-        first = 8 * len(Report._fields)
+        first = 8 * len(fields(Report))
         middle = first + len(parameters)
         last = middle + len(self._buffers)
         start = _aligned(last)
@@ -94,13 +106,13 @@ class _TeamExchange(Exchange):
     def begin(self) -> None:
         self._buffers.remember()
 
+    def any_gradient(self) -> bool:
+        return bool(self._marks.any())
+
     def _swap_reports(self, report: Report, marks: Sequence[int]) -> list[Report]:
         rank = self._team.rank
-        self._reports[rank], self._marks[rank], self._buffer_marks[rank] = (
-            report,
-            marks,
-            self._buffers.marks(),
-        )
+        self._reports[rank] = _numbers(report)
+        self._marks[rank], self._buffer_marks[rank] = marks, self._buffers.marks()
         self._team.fill_rows(self._rows)
         return [Report(*row) for row in self._reports.tolist()]
 
@@ -142,7 +154,11 @@ class SmallExchange(_TeamExchange):
         reports = self._swap_reports(report, marks)
         torch.sum(self._gradients, dim=0, out=self._sum)
         for index, mark in enumerate(self._marks.max(axis=0).tolist()):
-            self._hand_over(index, self._summed[index], mark)
+            gradient = self._summed[index]
+            # A copy, since the optimizer may keep it past the next sum.
+            self._hand_over(
+                index, gradient.clone() if self._owners[index] == self._team.rank else gradient, mark
+            )
         return reports
 
     @torch.no_grad()
@@ -176,7 +192,7 @@ class BucketExchange(_TeamExchange):
             for indices in plan_buckets([parameter.nbytes for parameter in parameters], kinds, BUCKET_BYTES)
         ]
         self._armed = False
-        self._sent: list[tuple[torch.Tensor, Any]] = []  # a bucket's gradients, and their collective
+        self._sent: list[tuple[torch.Tensor, Transfer]] = []  # a bucket's gradients, and their collective
         self._own_marks = [_UNUSED] * len(parameters)
         self._hooks = [
             parameters[index].register_post_accumulate_grad_hook(partial(self._on_gradient, bucket, index))

@@ -6,15 +6,18 @@ from dataclasses import replace
 
 import torch
 
+from potluck.training.batchnorm import batch_norms
 from potluck.training.evaluation import is_out_of_memory
-from potluck.training.replica import TorchReplica
+from potluck.training.replica import Replica
 from potluck.training.samples import SampleStream
 
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 
-def check_halves(replica: TorchReplica, stream: SampleStream, places: range) -> None:
+def check_halves(replica: Replica, stream: SampleStream, places: range) -> None:
     """Warn if the loss of `places`, in eval mode, is not the weighted mean of its parts' losses."""
+    if any(layer.running_mean is None for layer in batch_norms(replica.model)):
+        return  # Such a layer mixes samples in eval mode too, and in training it is shared.
     settings = replica.settings
     replica.settings = replace(settings, precision=None)  # autocast's rounding would hide the difference
     try:
@@ -33,7 +36,7 @@ def check_halves(replica: TorchReplica, stream: SampleStream, places: range) -> 
         replica.settings = settings
 
 
-def _compare(replica: TorchReplica, stream: SampleStream, places: range) -> None:
+def _compare(replica: Replica, stream: SampleStream, places: range) -> None:
     def total(part: range, draw: int = 0) -> float:
         return replica.loss(stream.batch(part), len(part), ("halves", draw)).total
 

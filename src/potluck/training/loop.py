@@ -139,9 +139,8 @@ class Loop:
         places = range(progress.position, min(end, progress.position + self._settings.batch_size))
         trial = audition if audition is not None and audition.trying_alone else None
         parts = (trial or self._balance).divide(len(places))
-        loss, count, reports, updating = self._step(
-            number, places, parts, stop_requested(), began > self._save_after
-        )
+        done = self._step(number, places, parts, stop_requested(), began > self._save_after)
+        loss, count, reports, updating = done.loss, done.count, done.reports, done.updating
         now = time.perf_counter()
         duration, blocked = now - began, team.blocked - blocked
         computing = [report.computing for report in reports]

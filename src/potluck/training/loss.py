@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,7 +14,8 @@ from potluck.training.labels import LabelLoss, is_transformers_model
 LossFn = Callable[[Any, Any], Any]
 
 
-class Loss(NamedTuple):
+@dataclass(slots=True)
+class Loss:
     """One micro-batch's loss."""
 
     value: torch.Tensor  # as loss_fn gave it: a mean over the samples if `plain`, else a total
@@ -21,10 +23,14 @@ class Loss(NamedTuple):
     count: float
     plain: bool
 
+    @property
+    def has_gradient(self) -> bool:
+        # A mean over nothing, multiplied by its count of 0, is NaN, and so might its gradient be.
+        return self.value.requires_grad and bool(self.count or self.value.isfinite())
+
     def backward(self, divisor: float) -> None:
         """Add the gradient of `total / divisor`."""
-        # A mean over nothing, multiplied by its count of 0, is NaN, and so might its gradient be.
-        if self.value.requires_grad and (self.count or self.value.isfinite()):
+        if self.has_gradient:
             scale = (self.count if self.plain else 1) / divisor
             (self.value if scale == 1 else self.value * scale).backward()
 

@@ -50,7 +50,7 @@ class Progress:
 
 def identity(model: nn.Module, length: int, settings: Settings) -> dict[str, Any]:
     """What must be the same for one run to continue another. Starting weights need not be."""
-    parts = {name or "the top module": _kind(module) for name, module in model.named_modules()}
+    parts = {name or "the top module": type(module).__name__ for name, module in model.named_modules()}
     for name, parameter in model.named_parameters():
         dtype = str(parameter.dtype).removeprefix("torch.")
         parts[name] = f"{dtype} {list(parameter.shape)}{'' if parameter.requires_grad else ', frozen'}"
@@ -63,8 +63,10 @@ def identity(model: nn.Module, length: int, settings: Settings) -> dict[str, Any
     }
 
 
-def _kind(module: nn.Module) -> str:
-    return type(module).__name__
+def identity_in(state: Any, where: object) -> dict[str, Any]:
+    if not (isinstance(state, dict) and {"identity", "progress", "model", "update"} == state.keys()):
+        raise MismatchError(f"The checkpoint in {where} is not from potluck.train. Name another folder.")
+    return state["identity"]
 
 
 def differences(theirs: dict[str, Any], ours: dict[str, Any]) -> list[str]:

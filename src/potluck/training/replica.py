@@ -21,7 +21,16 @@ from potluck.training.settings import Settings
 
 
 class Replica(Protocol):
-    """All that the step, the loop and evaluation ask of a device, whatever its kind."""
+    """All that the step, the loop and evaluation ask of a device, whatever its kind.
+
+    Between workers, gradients and weights pass through `parameters`. A device that torch does not drive
+    keeps those as a mirror on the host, which it need not refresh while it works alone.
+    """
+
+    model: nn.Module
+    parameters: list[nn.Parameter]  # the trainable ones, in model order
+    device: torch.device  # where they are
+    settings: Settings
 
     @property
     def lr(self) -> float: ...
@@ -50,6 +59,10 @@ class Replica(Protocol):
     def optimizer_state(self) -> dict[str, Any]: ...
 
     def optimizer_bytes(self) -> int: ...
+
+    def load(self, weights: dict[str, Any], state: dict[str, Any], owned: Collection[int]) -> None: ...
+
+    def keep_state_of(self, owned: Collection[int]) -> None: ...
 
 
 class TorchReplica:
@@ -160,7 +173,7 @@ class TorchReplica:
                 self.optimizer.state.pop(parameter, None)
 
 
-def open_replica(model: nn.Module, loss_fn: LossFn, settings: Settings, device: str) -> TorchReplica:
+def open_replica(model: nn.Module, loss_fn: LossFn, settings: Settings, device: str) -> Replica:
     """The one place that picks a replica for a kind of device."""
     check_trainable_on(device)
     return TorchReplica(model, loss_fn, settings, device)

@@ -54,8 +54,8 @@ class Settings:
             raise ValueError(f"{name}= has nothing to evaluate. Give eval_data= too.")
         if isinstance(self.eval_data, Mapping) and not self.eval_data:
             raise ValueError("eval_data is empty. Give a data set, or a dict of named ones.")
-        for name, data in self.eval_sets.items():
-            check_data(data, "eval_data" if name is None else f"eval_data[{name!r}]")
+        for key, data in self.eval_sets.items():
+            check_data(data, "eval_data" if key is None else f"eval_data[{key!r}]")
         if not isinstance(self.checkpoint_dir, str | os.PathLike | None):
             raise TypeError(f"checkpoint_dir must be a folder's path, not {self.checkpoint_dir!r}.")
 

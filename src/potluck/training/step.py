@@ -3,7 +3,7 @@
 import math
 import time
 import warnings
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from potluck.errors import Error
 from potluck.training.batchnorm import SharedNorms, batch_norms
@@ -11,12 +11,13 @@ from potluck.training.evaluation import is_out_of_memory
 from potluck.training.exchange import Report, open_exchange
 from potluck.training.halves import check_halves
 from potluck.training.layout import Layout, assign_owners
-from potluck.training.replica import TorchReplica
+from potluck.training.replica import Replica
 from potluck.training.samples import SampleStream, pieces
 from potluck.training.team import HOST, Team
 
 
-class StepOutcome(NamedTuple):
+@dataclass(slots=True)
+class StepOutcome:
     loss: float
     count: float
     reports: list[Report]  # by rank
@@ -31,7 +32,7 @@ def own_part(places: range, parts: list[int], rank: int) -> range:
 class Step:
     """One worker's side of every step. Whatever the layout, the update is that of the whole batch."""
 
-    def __init__(self, replica: TorchReplica, stream: SampleStream, layout: Layout, team: Team) -> None:
+    def __init__(self, replica: Replica, stream: SampleStream, layout: Layout, team: Team) -> None:
         self._replica, self._stream, self._team = replica, stream, team
         self._seed = replica.settings.seed
         self.micro_batch_size = replica.settings.micro_batch_size
@@ -43,7 +44,7 @@ class Step:
         overlap = not (self.has_norms and team.wire != HOST)
         self._exchange = open_exchange(replica.model, replica.parameters, owners, team, overlap)
         self._said: set[str] = set()
-        self._plain, self._checked = False, False
+        self._plain = self._checked = self._looked_for_gradient = False
 
     def close(self) -> None:
         self._replica.clear_gradients()
@@ -52,7 +53,7 @@ class Step:
             self._norms.close()
 
     def __call__(self, number: int, places: range, parts: list[int], stop: bool, save: bool) -> StepOutcome:
-        """Train on `places`, of which each worker takes its part. `stop` and `save` go into the report."""
+        """Train on `places`, of which each worker takes its part. `stop` and `save` are reported."""
         replica, exchange = self._replica, self._exchange
         mine = own_part(places, parts, self._team.rank)
         while True:
@@ -66,13 +67,21 @@ class Step:
         loss = sum(report.total for report in reports) / count if count else 0.0
         if not math.isfinite(loss):
             raise Error(
-                f"The loss is {loss} at step {number}, so training ended there. Checkpoints hold only earlier "
-                "steps. Lower the learning rate, set max_norm=, or look for a bad sample."
+                f"The loss is {loss} at step {number}, so training ended there. Checkpoints hold only "
+                "earlier steps. Lower the learning rate, set max_norm=, or look for a bad sample."
             )
+        if not self._looked_for_gradient and count:
+            self._looked_for_gradient = True
+            if not exchange.any_gradient():
+                self._warn(
+                    "no gradient",
+                    f"Step {number} gave the model no gradient. loss_fn must use the model that it is given, "
+                    "which is a copy, and must not detach the loss.",
+                )
         if not self._checked:
             self._check_first_division(places, parts)
         if count == 0:
-            self._warn("empty", f"Step {number} has a count of 0. Such steps record 0 and change no weight.")
+            self._warn("empty", f"Step {number} has a count of 0. It records 0 and changes no weight.")
             replica.clear_gradients()
         began, blocked = time.perf_counter(), self._team.blocked
         replica.update(loss, divisor / count if count else 1.0, exchange.whole_norm)
@@ -99,6 +108,8 @@ class Step:
                     divisor = loss.count or divisor
                 if places is batches[-1]:
                     self._exchange.last_backward()
+                if self._norms is not None and not loss.has_gradient:
+                    self._norms.backward()
                 loss.backward(divisor)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):

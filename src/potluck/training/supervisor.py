@@ -1,5 +1,6 @@
 """Several workers on this machine: start them, and go on without any that is lost or not worth having."""
 
+import sys
 import tempfile
 import warnings
 from contextlib import ExitStack
@@ -47,10 +48,10 @@ def run_workers(
             ):
                 start.clear()
                 crew = Crew(channels, layout.devices, observer, warn, timeout)
-                lockstep = observer.on_step is not None
+                numerics, lockstep = Numerics.current(), observer.on_step is not None
                 for rank, threads in enumerate(layout.threads(torch.get_num_threads())):
                     crew.tell(
-                        rank, Orders(layout, parcel, state, store, threads, Numerics.current(), lockstep)
+                        rank, Orders(layout, parcel, state, store, threads, numerics, sys.argv, lockstep)
                     )
                 crew.watch()
             for name, summary in zip(names, crew.summaries, strict=True):

@@ -3,11 +3,14 @@
 The process groups are private objects, so torch.distributed's global state stays the caller's own.
 """
 
+import os
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,10 +19,19 @@ from potluck.errors import Error
 from potluck.training.encoding import from_bytes, to_bytes
 
 HOST = torch.device("cpu")
+_TASKS = Path("/proc/self/task")
 
 
 class LinkError(Error):
     """A collective failed, nearly always because another worker did."""
+
+
+class Transfer(NamedTuple):
+    """Messages on their way, and on an owner the parts that they will add to its total."""
+
+    works: list[Any]
+    total: Any = None
+    parts: Sequence[torch.Tensor] = ()
 
 
 class Team:
@@ -33,19 +45,24 @@ class Team:
         self.ticks = 0  # grows while the worker makes progress
         self._control: Any = None
         self._bulk: Any = None
+        self._others = [other for other in range(size) if other != rank]
+        self._tag = 0
+        # Room for incoming parts, by dtype and size. Fresh memory would cost a page fault every 4 KiB.
+        self._spares: dict[tuple[torch.dtype, int], list[torch.Tensor]] = defaultdict(list)
 
     def connect(self, store: dist.Store, interface: dict[str, str], timeout: float, gpu: str | None) -> None:
         """Join the others over gloo, and move gradients and weights by NCCL if `gpu` is given.
 
         There are two groups so that BatchNorm's messages need no fixed order among the gradients'.
         """
-        limit = timedelta(seconds=timeout)
+        limit, earlier = timedelta(seconds=timeout), _threads()
 
         def gloo(name: str) -> Any:
-            options = dist.ProcessGroupGloo._Options()
-            options._devices = [dist.ProcessGroupGloo.create_device(**interface)]  # type: ignore[attr-defined]
+            group: Any = dist.ProcessGroupGloo
+            options = group._Options()
+            options._devices = [group.create_device(**interface)]
             options._timeout = limit
-            return dist.ProcessGroupGloo(dist.PrefixStore(name, store), self.rank, self.size, options)  # type: ignore[call-overload,arg-type]
+            return group(dist.PrefixStore(name, store), self.rank, self.size, options)
 
         with self._blocking():
             self._control = gloo("control")
@@ -58,6 +75,7 @@ class Team:
                     dist.PrefixStore("bulk", store), self.rank, self.size, options
                 )
                 self.wire = torch.device(gpu)
+        _calm(_threads() - earlier)
 
     @property
     def connected(self) -> bool:
@@ -73,10 +91,9 @@ class Team:
 
         Direct messages take one hop, where gloo's own all-gather takes a ring of them and a thread.
         """
-        others = [rank for rank in range(self.size) if rank != self.rank]
         with self._blocking():
-            works = [self._control.recv([rows[rank]], rank, 0) for rank in others]
-            works += [self._control.send([rows[self.rank]], rank, 0) for rank in others]
+            works = [self._control.recv([rows[rank]], rank, 0) for rank in self._others]
+            works += [self._control.send([rows[self.rank]], rank, 0) for rank in self._others]
             for work in works:
                 work.wait()
 
@@ -92,7 +109,7 @@ class Team:
         """`source`'s nested state, on every worker."""
         if self.rank != source:
             return self._receive(source)
-        self._send(state, [rank for rank in range(self.size) if rank != source])
+        self._send(state, self._others)
         return state
 
     def collect(self, state: Any) -> list[Any]:
@@ -102,25 +119,50 @@ class Team:
         self._send(state, [0])
         return []
 
-    def reduce(self, tensor: torch.Tensor, owner: int) -> Any:
-        """Start summing into the owner's tensor. The others' are spoiled. Pass the result to `wait`."""
-        options = dist.ReduceOptions()
-        options.rootRank = owner
+    def reduce(self, tensor: torch.Tensor, owner: int) -> Transfer:
+        """Start summing a flat tensor into the owner's. Pass the result to `wait`."""
+        tensor = torch.view_as_real(tensor).flatten() if tensor.is_complex() else tensor
+        if self.wire != HOST:
+            with self._blocking():
+                return Transfer([self._bulk.reduce(tensor, owner)])
+        # gloo's own reduce takes three times as long as sending each part straight to the owner.
+        tag = self._next_tag()
+        if self.rank != owner:
+            with self._blocking():
+                return Transfer([self._bulk.send([tensor], owner, tag)])
+        spares = self._spares[tensor.dtype, len(tensor)]
+        parts = [spares.pop() if spares else torch.empty_like(tensor) for _ in self._others]
         with self._blocking():
-            return self._bulk.reduce([torch.view_as_real(tensor) if tensor.is_complex() else tensor], options)
+            works = [
+                self._bulk.recv([part], rank, tag) for part, rank in zip(parts, self._others, strict=True)
+            ]
+        return Transfer(works, tensor, parts)
 
-    def broadcast(self, tensor: torch.Tensor, owner: int) -> Any:
-        options = dist.BroadcastOptions()
-        options.rootRank = owner
+    def broadcast(self, tensor: torch.Tensor, owner: int) -> Transfer:
+        """Start copying the owner's flat tensor into the others'."""
+        tensor, tag = tensor.view(torch.uint8), self._next_tag()
         with self._blocking():
-            return self._bulk.broadcast([tensor.view(torch.uint8)], options)
+            if self.wire != HOST:
+                return Transfer([self._bulk.broadcast(tensor, owner)])
+            if self.rank != owner:
+                return Transfer([self._bulk.recv([tensor], owner, tag)])
+            return Transfer([self._bulk.send([tensor], rank, tag) for rank in self._others])
 
-    def wait(self, works: Iterable[Any]) -> None:
+    def wait(self, transfers: Iterable[Transfer]) -> None:
         with self._blocking():
-            for work in works:
-                work.wait()
+            for works, total, parts in transfers:
+                for work in works:
+                    work.wait()
+                for part in parts:  # in the order of ranks, so that a run repeats
+                    total.add_(part)
+                    self._spares[part.dtype, len(part)].append(part)
+                self.ticks += 1
             if self.wire != HOST:  # NCCL's wait holds up only the stream
                 torch.cuda.current_stream(self.wire).synchronize()
+
+    def _next_tag(self) -> int:
+        self._tag = (self._tag + 1) % 2**30
+        return self._tag
 
     @contextmanager
     def excuse(self) -> Iterator[None]:
@@ -163,3 +205,19 @@ class Team:
             message = torch.empty(int(length), dtype=torch.uint8, device=HOST)
             self._control.recv([message], source, 0).wait()
         return from_bytes(message.numpy().tobytes())
+
+
+def _threads() -> set[str]:
+    return set(os.listdir(_TASKS)) if _TASKS.is_dir() else set()
+
+
+def _calm(threads: set[str]) -> None:
+    """Keep gloo's socket threads from preempting the worker.
+
+    Woken while the worker holds a connection's lock, such a thread takes its core and spins on that lock for
+    a whole time slice. With no core to spare, that makes a small message about nine times slower.
+    """
+    for thread in threads:
+        with suppress(OSError):
+            if (_TASKS / thread / "comm").read_text().startswith("gloo_tcp"):
+                os.sched_setscheduler(int(thread), os.SCHED_BATCH, os.sched_param(0))

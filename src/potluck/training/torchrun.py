@@ -23,7 +23,7 @@ from potluck.training.layout import Layout
 from potluck.training.loop import Job, Outcome
 from potluck.training.models import load_weights
 from potluck.training.observer import Observer
-from potluck.training.progress import MismatchError, Progress, check_identity, differences
+from potluck.training.progress import MismatchError, Progress, check_identity, differences, identity_in
 from potluck.training.records import StepRecord
 from potluck.training.team import Team
 
@@ -161,5 +161,5 @@ def _common_start(job: Job, team: Team) -> dict[str, Any]:
     holder = steps.index(max(steps))
     checkpoint = job.checkpoints.latest() if team.rank == holder else None
     start = team.share(checkpoint and checkpoint.state, holder)
-    check_identity(start["identity"], job.identity, job.checkpoints.folder)
+    check_identity(identity_in(start, job.checkpoints.folder), job.identity, job.checkpoints.folder)
     return start

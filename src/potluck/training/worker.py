@@ -81,6 +81,7 @@ class Orders:
     store: str  # the file through which the workers find each other
     threads: int
     numerics: Numerics
+    argv: list[str]
     lockstep: bool  # wait for the caller's word after each step
 
 
@@ -171,6 +172,7 @@ def _train(orders: Orders, team: Team, line: _Line) -> None:
     device = layout.devices[team.rank]
     torch.set_num_threads(orders.threads)
     orders.numerics.apply()
+    sys.argv[:] = orders.argv
     if device != "cpu":
         torch.cuda.set_device(device)
     if team.size > 1:

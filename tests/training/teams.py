@@ -1,0 +1,60 @@
+"""Workers as threads with real gloo between them: no process to start, and every replica open to view."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+import torch.distributed as dist
+
+from potluck.training.checkpoints import Checkpoints
+from potluck.training.layout import Layout
+from potluck.training.loop import Job, Loop
+from potluck.training.loss import resolve_loss_fn
+from potluck.training.models import own_model
+from potluck.training.settings import Settings
+from potluck.training.team import Team
+
+
+class Snapshots:
+    def __init__(self, model):
+        self.model, self.states, self.records = model, [], []
+
+    def stop_requested(self):
+        return False
+
+    def report(self, record):
+        self.states.append({name: value.cpu().clone() for name, value in self.model.state_dict().items()})
+        self.records.append(record)
+        return False
+
+
+def train_in_threads(model, data, loss_fn, shares, devices=None, nccl=False, **options):
+    """Rank 0's model, outcome and records, having checked that all workers agree after every step.
+
+    `shares` may be a count of workers, whose shares are then measured.
+    """
+    size = shares if isinstance(shares, int) else len(shares)
+    layout = Layout(tuple(devices or ["cpu"] * size), None if isinstance(shares, int) else tuple(shares))
+    settings, store = Settings(**{"shuffle": False, **options}), dist.HashStore()
+    checkpoints = settings.checkpoint_dir and Checkpoints(settings.checkpoint_dir)
+
+    def work(rank):
+        team, owned = Team(rank, size), own_model(model, 0)
+        team.connect(store, {"hostname": "127.0.0.1"}, 60, layout.devices[rank] if nccl else None)
+        try:
+            latest = checkpoints and checkpoints.latest()
+            monitor = Snapshots(owned)
+            job = Job(owned, data, resolve_loss_fn(owned, loss_fn), settings, checkpoints)
+            return monitor, Loop(job, layout, team, latest.state if latest else {}).run(monitor)
+        finally:
+            team.close(cleanly=True)
+
+    with ThreadPoolExecutor(size) as pool:
+        futures = [pool.submit(work, rank) for rank in range(size)]
+    errors = [future.exception() for future in futures if future.exception()]
+    if errors:
+        raise min(errors, key=lambda error: "lost touch" in str(error))
+    (first, outcome), *others = (future.result() for future in futures)
+    for monitor, other in others:
+        torch.testing.assert_close(monitor.states, first.states, rtol=0, atol=0)
+        assert other.progress.losses == outcome.progress.losses
+    return first.model.cpu(), outcome, first.records
