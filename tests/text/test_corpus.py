@@ -91,7 +91,7 @@ BROKEN = {
     '{"text": "a", "TEXT": "b"}': "twice",
     '{"text": "a", "text": "b"}': "twice",
     '{"text": "\\ud83d"}': "surrogate",
-    '{"text": "a\0"}': "zero bytes",
+    '{"text": "a\0"}': "zero byte",
     '{"messages": "hi"}': "must be a list",
     '{"messages": [{"role": "user", "content": "hi"}]}': "nothing to train on",
     '{"messages": [{"role": "robot", "content": "hi"}]}': "in message 1, the role",

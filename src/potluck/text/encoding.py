@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from potluck.errors import Error
 from potluck.text.corpus import Passage, cut
 from potluck.text.records import Chat, Completion
@@ -19,8 +21,8 @@ _LAST_WORD = re.compile(r"\s\S+\s*\Z")
 class Encoded:
     """An example's tokens, or with `trained=None` a stretch of running text, all of which is trained on."""
 
-    tokens: list[int]
-    trained: list[bool] | None
+    tokens: np.ndarray  # int32
+    trained: np.ndarray | None  # bool
     records: int  # read so far
 
 
@@ -114,12 +116,11 @@ def _tail(text: str) -> str:
 def _encode_batch(batch: list[_Layout], tokenizer: Tokenizer) -> Iterator[Encoded]:
     encoded = _encode_spans([span for layout in batch for span in layout.spans], tokenizer)
     for layout in batch:
-        tokens, trained = list(layout.start), [False] * len(layout.start)
-        for span in layout.spans:
-            tokens += next(encoded)
-            trained += [span.trained] * (len(tokens) - len(trained))
-        trained += [True] * len(layout.end)
-        yield Encoded(tokens + layout.end, trained if layout.example else None, layout.records)
+        parts = [(layout.start, False), *((next(encoded), span.trained) for span in layout.spans)]
+        parts.append((layout.end, True))
+        tokens = np.concatenate([np.fromiter(part, np.int32, len(part)) for part, _ in parts])
+        trained = np.repeat([flag for _, flag in parts], [len(part) for part, _ in parts])
+        yield Encoded(tokens, trained if layout.example else None, layout.records)
 
 
 def _encode_spans(spans: list[_Span], tokenizer: Tokenizer) -> Iterator[list[int]]:

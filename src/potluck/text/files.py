@@ -72,7 +72,7 @@ def read_text(path: Path, encoding: str) -> Iterator[str]:
             ) from None
         if (zero := text.find("\0")) >= 0:
             line += text.count("\n", 0, zero)
-            raise Error(f"{path}, line {line}: text holds no zero bytes. Save the file as UTF-8 text.")
+            raise Error(f"{path}, line {line}: a zero byte is not text. Remove it, or save as UTF-8.")
         line += text.count("\n")
         yield text.removeprefix("\ufeff") if index == 0 else text
 

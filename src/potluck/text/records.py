@@ -135,7 +135,7 @@ def _message(message: Any) -> dict[str, Any]:
     fields = _fold_keys(message, ("role", "content", "tool_calls"))
     role = _string(fields, "role").strip().lower()
     if role not in _ROLES:
-        raise ValueError(f"the role {json.dumps(role[:40])} is none of {', '.join(_ROLES)}.")
+        raise ValueError(f"the role {role[:40]!r} is none of {', '.join(_ROLES)}.")
     if fields.get("tool_calls"):
         fields.setdefault("content", "")
     if isinstance(parts := fields.get("content"), list):

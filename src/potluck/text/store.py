@@ -130,14 +130,14 @@ def _write(
         offsets.write(bytes(8))
         for item in encode(corpus, tokenizer):
             if item.trained is None:
-                text.write(np.array(item.tokens, dtype).tobytes())
+                text.write(item.tokens.astype(dtype).tobytes())
                 text_tokens += len(item.tokens)
             else:
-                tokens = np.array(item.tokens, "<i4")
+                tokens = item.tokens
                 divided += len(tokens) - 1 > seq_len
                 longest = max(longest, len(tokens) - 1)
                 for piece in _pieces(np.where(item.trained, tokens, ~tokens), seq_len):
-                    examples.write(piece.tobytes())
+                    examples.write(piece.astype("<i4").tobytes())
                     count, example_tokens = count + 1, example_tokens + len(piece)
                     offsets.write(example_tokens.to_bytes(8, "little"))
             on_progress(item.records, corpus.records)

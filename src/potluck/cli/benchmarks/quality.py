@@ -24,7 +24,7 @@ def quality(
     ] = None,
     seeds: Annotated[int | None, typer.Option(min=1, help="[default: 2; 1 with --model]")] = None,
     steps: Annotated[int | None, typer.Option(min=1, help="[default: 1200; 80 with --model]")] = None,
-    batch_size: Annotated[int | None, typer.Option(min=1, help="[default: 32; 4 with --model]")] = None,
+    batch_size: Annotated[int | None, typer.Option(min=1, help="[default: 16; 4 with --model]")] = None,
     seq_len: Annotated[int | None, typer.Option(min=1, help="[default: 128; 64 with --model]")] = None,
     jobs: Annotated[
         int | None, typer.Option(min=1, help="Runs at a time.  [default: 1; more on a GPU]")
@@ -60,7 +60,7 @@ def quality(
         samples=samples,
         device=chosen,
         steps=steps or (80 if model else 1200),
-        batch_size=batch_size or (4 if model else 32),
+        batch_size=batch_size or (4 if model else 16),
     )
     seeds = seeds or (1 if model else 2)
     parameters = sum(parameter.numel() for parameter in bench.build_model(study.model, 0).parameters())
