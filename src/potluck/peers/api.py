@@ -5,6 +5,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,13 +13,12 @@ from torch import nn
 
 from potluck.peers import topologies
 from potluck.peers.links.cluster import ClusterLink, cluster_place, job_store
-from potluck.peers.links.local import LocalNetwork
 from potluck.peers.links.threaded import ThreadedLink
 from potluck.peers.links.tls import TlsLink, check_identity
-from potluck.peers.peer import Turns
 from potluck.peers.plan import Plan, make_plan
 from potluck.peers.records import PeerResult
-from potluck.peers.roster import read_roster, split_address
+from potluck.peers.roster import Roster, read_roster, split_address
+from potluck.peers.simulation import Simulation, numbered
 from potluck.training.interrupts import deferred_interrupt
 from potluck.training.loss import LossFn
 from potluck.training.models import own_model
@@ -57,20 +57,17 @@ def train(
             raise ValueError("The roster holds the topology. Leave topology= out.")
         if name is None or key is None:
             raise ValueError("With roster=, give this site's name= in it, and its key= file.")
-        sites = read_roster(roster)
+        sites = check_site(roster, name, key, listen)
         me, names, graph = sites.index(name), sites.names, sites.topology
-        check_identity(sites.sites[me], key)
-        if listen is not None:
-            split_address(listen)
     elif (place := cluster_place()) is None or any(value is not None for value in (name, key, listen)):
         raise ValueError(
             "Give roster=, name= and key=; or run under torchrun, with topology= alone. "
             "To try peers in one process, use peers.simulate."
         )
     else:
-        me, names = place[0], _numbered(place[1])
+        me, names = place[0], numbered(place[1])
         graph = topologies.topology("ring" if topology is None else topology, place[1])
-    with _run(plan) as (stack, stopping, finish):
+    with _run(plan) as (plan, finish), ExitStack() as stack:
         peer = plan.build(
             stack,
             own_model(model, plan.settings.seed),
@@ -78,21 +75,35 @@ def train(
             loss_fn,
             name=names[me],
             device=plan.devices[0],
-            stopping=stopping,
             subfolder="" if roster else names[me],
             quiet=roster is None and me > 0,
         )
         link: ThreadedLink
         if key is not None:
-            link = stack.enter_context(closing(tls := TlsLink(sites, me, key, peer.limit, plan.options.timeout)))
+            link = stack.enter_context(
+                closing(tls := TlsLink(sites, me, key, peer.limit, plan.options.timeout))
+            )
             tls.listen(listen)
         else:
-            link = stack.enter_context(closing(ClusterLink(job_store(), me, peer.limit, plan.options.timeout)))
+            link = stack.enter_context(
+                closing(ClusterLink(job_store(), me, peer.limit, plan.options.timeout))
+            )
         peer.attach(link, graph, names, me)
         for blocked in peer.run():
             if blocked:
                 link.wait(0.1)
         return finish(peer.result())
+
+
+def check_site(
+    roster: str | os.PathLike[str], name: str, key: str | os.PathLike[str], listen: str | None
+) -> Roster:
+    """The roster, if this machine can take part in it as `name`."""
+    sites = read_roster(roster)
+    check_identity(sites.sites[sites.index(name)], key)
+    if listen is not None:
+        split_address(listen)
+    return sites
 
 
 def simulate(
@@ -116,56 +127,29 @@ def simulate(
     [3.0, 3.0, 3.0]
     """
     plan = make_plan(**options)
-    if not isinstance(data, list | tuple) or not data:
-        raise (ValueError if isinstance(data, list | tuple) else TypeError)(
-            "data must be a list with one data set for each peer."
-        )
+    if not isinstance(data, list | tuple):
+        raise TypeError(f"data must be a list with one data set for each peer, not a {type(data).__name__}.")
     models = list(model) if isinstance(model, list | tuple) else [model] * len(data)
     if len(models) != len(data):
-        raise ValueError(f"There are {len(models)} models for {len(data)} data sets. Give one, or one for each.")
-    graph, names, network = topologies.topology(topology, len(data)), _numbered(len(data)), LocalNetwork()
-    with _run(plan) as (stack, stopping, finish):
-        peers = [
-            plan.build(
-                stack,
-                own_model(models[me], plan.settings.seed),
-                data[me],
-                loss_fn,
-                name=name,
-                device=plan.devices[me % len(plan.devices)],
-                stopping=stopping,
-                subfolder=name,
-                quiet=me > 0,
-            )
-            for me, name in enumerate(names)
-        ]
-        for me, peer in enumerate(peers):
-            peer.attach(network.join(me, peer.limit), graph, names, me)
-        runs = {me: peer.run() for me, peer in enumerate(peers)}
-        while runs:
-            take_turns(network, runs)
-        return finish([peer.result() for peer in peers])
-
-
-def take_turns(network: LocalNetwork, runs: dict[int, Turns]) -> None:
-    """Give each simulated peer one turn. Those that end leave `runs` and the network."""
-    network.tick()
-    for me, run in list(runs.items()):
-        if next(run, None) is None:
-            del runs[me]
-            network.links[me].close()
-
-
-def _numbered(count: int) -> tuple[str, ...]:
-    return tuple(f"peer-{place}" for place in range(count))
+        raise ValueError(
+            f"There are {len(models)} models for {len(data)} data sets. Give one, or one for each."
+        )
+    simulation = Simulation(topologies.topology(topology, len(data)))
+    with _run(plan) as (plan, finish), closing(simulation):
+        for me, own in enumerate(data):
+            simulation.add(me, plan, models[me], own, loss_fn)
+        return finish(list(simulation.finish().values()))
 
 
 @contextmanager
-def _run(plan: Plan) -> Iterator[tuple[ExitStack, Callable[[], bool], Callable[[Any], Any]]]:
-    """What every run is wrapped in. Gives its stack, whether to stop, and what to pass the result through."""
+def _run(plan: Plan) -> Iterator[tuple[Plan, Callable[[Any], Any]]]:
+    """Wraps every run. Gives a plan that signals stop too, and a function to pass the result through."""
     with ExitStack() as stack:
         for device in set(plan.devices):
             stack.enter_context(preserved_randomness(torch.device(device)))
+        if plan.devices[0] != "cpu":
+            stack.enter_context(torch.cuda.device(plan.devices[0]))
+        stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         interrupted = stack.enter_context(deferred_interrupt())
         terminated = stack.enter_context(_deferred_termination())
@@ -177,14 +161,17 @@ def _run(plan: Plan) -> Iterator[tuple[ExitStack, Callable[[], bool], Callable[[
                 raise interrupt
             return result
 
-        yield stack, lambda: plan.stop.is_set() or interrupted.is_set() or terminated.is_set(), finish
+        yield replace(plan, stops=(*plan.stops, interrupted, terminated)), finish
 
 
 @contextmanager
 def _deferred_termination() -> Iterator[threading.Event]:
     """An event that the first SIGTERM sets, unless the caller handles that signal."""
     received = threading.Event()
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+    if (
+        threading.current_thread() is not threading.main_thread()
+        or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
+    ):
         yield received
         return
 

@@ -86,7 +86,10 @@ class Averaging:
         self._news.announce(self._samples, tuple(contacts))
         self._news.advance()  # Before any sum, so that no peer has the sum without the edges behind it.
         if self._place[0] != self._news.changes:
-            self._place = self._news.changes, place_in_tree([f.neighbours for f in self._news.facts], self._mesh.me)
+            self._place = (
+                self._news.changes,
+                place_in_tree([f.neighbours for f in self._news.facts], self._mesh.me),
+            )
         place = self._place[1]
         # Without faults only the parent is asked, so that every run sends the same bytes.
         whole = place is not None and not place.absent and contacts.keys() == self._mesh.neighbours
@@ -112,7 +115,9 @@ class Averaging:
             self._take(payload, place.absent)
         else:
             self._sent = contacts[place.parent], place.label
-            self._mesh.send(self._sent[0], Message(Kind.SUM, 0, {"label": place.label, "weight": total}, payload))
+            self._mesh.send(
+                self._sent[0], Message(Kind.SUM, 0, {"label": place.label, "weight": total}, payload)
+            )
 
     def _take(self, payload: Tensor, absent: list[int]) -> None:
         self._state.write(self._state.codec.apply(payload))

@@ -31,7 +31,9 @@ def check_certificates(roster: Roster) -> list[Finding]:
     """What can be told from the roster alone."""
     problems = [(site, validity_problem(site)) for site in roster.sites]
     return [
-        Finding(site.name, site.address, "site", "expired" if problem else "ok", problem or "valid certificate")
+        Finding(
+            site.name, site.address, "site", "expired" if problem else "ok", problem or "valid certificate"
+        )
         for site, problem in problems
     ]
 
@@ -52,7 +54,9 @@ def check_links(
 
     def examine(peer: int) -> Finding:
         site = roster.sites[peer]
-        role = "this site" if peer == me else "neighbour" if peer in roster.topology.neighbours[me] else "spare"
+        role = (
+            "this site" if peer == me else "neighbour" if peer in roster.topology.neighbours[me] else "spare"
+        )
         if peer == me:
             if not refusal or _presented(site)[0] == site.der:
                 return Finding(name, site.address, role, "ok", "the key matches, and the port is open")
@@ -87,7 +91,10 @@ def _dial(link: TlsLink, peer: int, site: Site) -> tuple[str, str]:
     if certificate is None:
         return "unreachable", f"{failure}. Is {site.name} training or checking, and is its port open?"
     if certificate != site.der:
-        return "wrong certificate", "it shows a certificate that is not its own in this roster. Compare rosters."
+        return (
+            "wrong certificate",
+            "it shows a certificate that is not its own in this roster. Compare rosters.",
+        )
     if link.probe(peer).problem in ("", IDLE):  # It has just come up.
         return "ok", "each side accepts the other"
     return "wrong certificate", "it refuses this site's certificate. Send it the current roster."

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from potluck.peers.codecs import Codec, Plain, Quantised
-from potluck.peers.layout import Layout
+from potluck.peers.layout import Layout, copy_all
 from potluck.peers.options import Options
 from potluck.peers.rules import mixed, tracked
 from potluck.peers.wire import BadMessage
@@ -23,7 +23,7 @@ class Copy:
 
 @dataclass(eq=False)
 class Edge:
-    """One end of an edge. Forgetting it is the whole repair: the other end forgets the opposite correction."""
+    """One end of an edge. Forgetting it is the whole repair: the other end drops the opposite correction."""
 
     weight: float
     start: int  # The first step whose exchange it takes part in.
@@ -46,27 +46,30 @@ class Gossip:
         )
         self._value = torch.zeros(parts * layout.length, dtype=layout.dtype, device=layout.device)
         self._x, self._y = self._value[: layout.length], self._value[layout.length :]
+        self._scratch = torch.empty_like(self._x)
+        # Made once: for a small model, cutting a vector into views costs more than copying it.
+        self._x_parts, self._scratch_parts = layout.views(self._x), layout.views(self._scratch)
         self.restart()
 
     def restart(self) -> None:
         """Begin again from the parameters as they are now."""
-        self._x.copy_(self._layout.gather(self._parameters))
         self._residual: Tensor | None = None  # What a bf16 parameter could not hold of the mixed x.
+        self._read_weights()
         self._tracked_steps = 0
 
     def track(self, edges: Sequence[Edge], scale: float) -> None:
         """Replace each parameter's gradient g by y, for the optimizer to step on."""
         local = [p.grad.to_dense() if p.grad is not None else torch.zeros_like(p) for p in self._parameters]
-        gradient = self._layout.gather(local)
-        if scale != 1:
-            gradient *= scale
+        copy_all(self._scratch_parts, local)
+        gradient = self._scratch if scale == 1 else self._scratch.mul_(scale)
         y = tracked(gradient, (edge.correction for edge in edges if edge.correction is not None))
         self._tracked_steps += 1
         if self._tracked_steps == 1:
             self._y.copy_(y)
         else:  # Over local steps, the mean y is sent.
             self._y.lerp_(y, 1 / self._tracked_steps)
-        self._layout.scatter(y, local)
+        self._scratch.copy_(y)
+        copy_all(local, self._scratch_parts)
         for parameter, part in zip(self._parameters, local, strict=True):
             # A parameter that no peer uses keeps no gradient, and so escapes weight decay as on one device.
             if parameter.grad is not None or part.any():
@@ -75,7 +78,7 @@ class Gossip:
     def publish(self, edges: Sequence[Edge]) -> list[Tensor]:
         """This round's payload for each edge. Raises FloatingPointError rather than send a non-finite one."""
         if self._options.adapt_first:
-            self._x.copy_(self._stepped())
+            self._read_weights()
         fresh, payloads = Copy(), {}
         for edge in edges:
             edge.mine = edge.mine or fresh
@@ -91,7 +94,9 @@ class Gossip:
 
     def mix(self, edges: Sequence[Edge]) -> None:
         """Take each edge's update, and move x and the edge's correction towards the neighbour."""
-        x, n = self._x if self._options.adapt_first else self._stepped(), self._layout.length
+        if not self._options.adapt_first:
+            self._read_weights()
+        x, n = self._x, self._layout.length
         for edge in edges:
             theirs = edge.theirs.vector = self.codec.apply(edge.inbox.popleft(), edge.theirs.vector)
             assert edge.mine and edge.mine.vector is not None
@@ -101,7 +106,7 @@ class Gossip:
                 correction = torch.zeros_like(x) if edge.correction is None else edge.correction
                 edge.correction = mixed(correction, mine[n:], theirs[n:], edge.weight)
         self._x.copy_(x)
-        self._layout.scatter(x, self._parameters)
+        copy_all(self._parameters, self._x_parts)
         if not self._layout.uniform:
             self._residual = x - self._layout.gather(self._parameters)
 
@@ -115,7 +120,8 @@ class Gossip:
         ]
         return sum(distances) / len(distances) if distances else 0.0
 
-    def _stepped(self) -> Tensor:
-        """x, as the optimizer has left it."""
-        x = self._layout.gather(self._parameters)
-        return x if self._residual is None else x.add_(self._residual)
+    def _read_weights(self) -> None:
+        """Bring x to where the optimizer has moved the parameters."""
+        copy_all(self._x_parts, self._parameters)
+        if self._residual is not None:
+            self._x += self._residual

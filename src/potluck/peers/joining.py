@@ -95,7 +95,10 @@ class Joining:
                 self._agree(contact, talks)
 
     def _standing(self) -> Standing:
-        linked = any(c.open and (t.led_us or (c.edge and c.edge.theirs.vector is not None)) for c, t in self._talks.items())
+        linked = any(
+            c.open and (t.led_us or (c.edge and c.edge.theirs.vector is not None))
+            for c, t in self._talks.items()
+        )
         return Standing(self._step(), self._mesh.running, linked)
 
     def _choose_source(self) -> Contact | None:
@@ -118,13 +121,17 @@ class Joining:
         if not self._options.rule.descends:  # Consensus averages the weights that each peer brings.
             leaders = [contact for contact in leaders if others[contact].step > 0]
         mesh.running |= not leaders
-        return min(leaders, key=lambda c: (-others[c].linked, -others[c].step, self._rank(c.peer)), default=None)
+        return min(
+            leaders, key=lambda c: (-others[c].linked, -others[c].step, self._rank(c.peer)), default=None
+        )
 
     def _elders(self, mine: Standing, others: dict[Contact, Standing], slack: int) -> list[Contact]:
         """Among peers that all start now: those with a much later checkpoint, or nearer the first peer."""
         if mine.step:
             return [contact for contact, theirs in others.items() if theirs.step > mine.step + slack]
-        return [c for c, theirs in others.items() if theirs.step or self._rank(c.peer) < self._rank(self._mesh.me)]
+        return [
+            c for c, theirs in others.items() if theirs.step or self._rank(c.peer) < self._rank(self._mesh.me)
+        ]
 
     def _give_up_on(self, missing: frozenset[int], alone: bool) -> None:
         text = f"after {self._options.wait:g} s without {self.describe(missing)}"
@@ -138,7 +145,8 @@ class Joining:
     def describe(self, peers: frozenset[int]) -> str:
         problems = self._mesh.problems
         return ", ".join(
-            self._mesh.names[peer] + (f" ({problems[peer]})" if problems.get(peer) else "") for peer in sorted(peers)
+            self._mesh.names[peer] + (f" ({problems[peer]})" if problems.get(peer) else "")
+            for peer in sorted(peers)
         )
 
     def _greet(self, contact: Contact) -> None:
@@ -152,7 +160,9 @@ class Joining:
             raise Incompatible("".join(c if c.isprintable() else "?" for c in "; ".join(found)[:2000]))
         if message.get("name", str) != self._mesh.names[contact.peer]:
             raise BadMessage("it gave a name that is not its own")
-        standing = Standing(self._valid_step(message), message.get("running", bool), message.get("linked", bool))
+        standing = Standing(
+            self._valid_step(message), message.get("running", bool), message.get("linked", bool)
+        )
         self._talks[contact].standing, contact.greeted = standing, True
         self._mesh.problems.pop(contact.peer, None)
 
@@ -181,7 +191,9 @@ class Joining:
             if other.open and other is not contact and talks.fetch is None and (talks.our_offer or misled):
                 self._mesh.release(other)
         if step != self._step():
-            log.warning("%s joins %s at step %d.", *(self._mesh.names[p] for p in (self._mesh.me, contact.peer)), step)
+            log.warning(
+                "%s joins %s at step %d.", *(self._mesh.names[p] for p in (self._mesh.me, contact.peer)), step
+            )
         self._jump(step)
         assert source.standing
         source.led_us = source.standing.linked

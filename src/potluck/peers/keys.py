@@ -71,7 +71,9 @@ def read_key(path: str | os.PathLike[str], site: Site) -> bytes:
     try:
         key = pem.load_pem_private_key(text, password=None)
     except (ValueError, TypeError):
-        raise Error(f'{path} is not a private key. Give the file that "potluck peers keygen" wrote.') from None
+        raise Error(
+            f'{path} is not a private key. Give the file that "potluck peers keygen" wrote.'
+        ) from None
     if key.public_key() != _parsed(site).public_key():
         raise Error(
             f"{path} is not the key of {site.name}'s certificate in the roster. "

@@ -10,6 +10,15 @@ from torch import Tensor, nn
 from potluck.peers.codecs import Plain
 
 
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    with torch.no_grad():
+        if targets[0].is_cpu or len({tensor.dtype for tensor in (*targets, *sources)}) == 1:
+            torch._foreach_copy_(list(targets), list(sources))
+        else:  # The fused GPU kernel is for lists of one dtype.
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source)
+
+
 class Layout:
     """Where each of some tensors lies in a vector that is wide enough for all: float32, or float64."""
 
@@ -29,13 +38,8 @@ class Layout:
 
     def gather(self, tensors: Sequence[Tensor]) -> Tensor:
         vector = torch.empty(self.length, dtype=self.dtype, device=self.device)
-        with torch.no_grad():
-            torch._foreach_copy_(self.views(vector), list(tensors))
+        copy_all(self.views(vector), tensors)
         return vector
-
-    def scatter(self, vector: Tensor, tensors: Sequence[Tensor]) -> None:
-        with torch.no_grad():
-            torch._foreach_copy_(list(tensors), self.views(vector))
 
 
 class SharedState:
@@ -54,13 +58,15 @@ class SharedState:
             if not tensor.is_floating_point():
                 raise ValueError(f"{name} is {tensor.dtype}, and peers exchange only real floating point.")
         self._layout = Layout(self._tensors())
-        self.codec = Plain([(self._layout.dtype, self._layout.length)], self._layout.dtype, self._layout.device)
+        self.codec = Plain(
+            [(self._layout.dtype, self._layout.length)], self._layout.dtype, self._layout.device
+        )
 
     def read(self) -> Tensor:
         return self._layout.gather(self._tensors())
 
     def write(self, vector: Tensor) -> None:
-        self._layout.scatter(vector, self._tensors())
+        copy_all(self._tensors(), self._layout.views(vector))
 
     def digest(self) -> str:
         return _digest(self._tensors())

@@ -14,14 +14,34 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from potluck.errors import Error
 from potluck.training.checkpoints import Checkpoints
 from potluck.training.evaluation import eval_record, sum_loss
-from potluck.training.loss import LossFn
+from potluck.training.layout import Layout
+from potluck.training.loss import Loss, LossFn
 from potluck.training.progress import MismatchError, Progress, check_identity, identity
 from potluck.training.records import EvalRecord
 from potluck.training.replica import TorchReplica
-from potluck.training.samples import SampleStream, pieces
+from potluck.training.samples import SampleStream
 from potluck.training.settings import Settings
+from potluck.training.step import Step
+from potluck.training.team import Team
 
+# Without checkpoint_every: the least seconds between checkpoints, and the most of the run they may take.
+_SAVE_SECONDS, _SAVE_COST = 60.0, 0.05
 _HYPERPARAMETERS = ("lr", "momentum", "nesterov", "betas", "eps", "weight_decay", "maximize")
+
+
+class PeerReplica(TorchReplica):
+    """A replica whose gradients pass through `combine` on their way to the optimizer."""
+
+    name = ""
+    combine: Callable[[float], None] | None = None  # Takes their scale. None takes no step at all.
+
+    def loss(self, batch: Any, samples: int, key: tuple[int | str, ...]) -> Loss:
+        return super().loss(batch, samples, (*key, self.name))  # Each peer has its own dropout.
+
+    def update(self, loss: float, scale: float = 1.0, whole_norm: Callable[[], float] | None = None) -> None:
+        if self.combine:
+            self.combine(scale)
+            super().update(loss)
 
 
 class Learner:
@@ -32,19 +52,21 @@ class Learner:
     ) -> None:
         assert settings.steps is not None
         self.settings, self.steps, self.name, self.samples = settings, settings.steps, name, len(data)
-        self.replica = TorchReplica(model, loss_fn, settings, device)
+        self.replica = PeerReplica(model, loss_fn, settings, device)
+        self.replica.name = name
         self.progress = Progress()
         self.checkpoints = Checkpoints(settings.checkpoint_dir) if settings.checkpoint_dir else None
         self.resumed_from = self.bytes_before = 0
         self.averaged = False
         self._identity = identity(model, len(data), settings) | {"peer": name}
-        self._stream = SampleStream(
+        stream = SampleStream(
             data, seed=settings.seed, shuffle=settings.shuffle, collate_fn=settings.collate_fn
         )
+        self._step = Step(self.replica, stream, Layout((device,)), Team())
         groups, scheduler = self.replica.optimizer.param_groups, self.replica.scheduler
         self._first_groups = [copy.deepcopy({k: v for k, v in g.items() if k != "params"}) for g in groups]
         self._first_schedule = copy.deepcopy(scheduler.state_dict()) if scheduler else {}
-        self._began = time.perf_counter()
+        self.start_clock()
 
     @property
     def step(self) -> int:
@@ -65,40 +87,29 @@ class Learner:
 
     def start_clock(self) -> None:
         self._began = time.perf_counter() - self.progress.seconds
+        self._save_after = time.perf_counter() + _SAVE_SECONDS
 
     def seconds(self) -> float:
         self.progress.seconds = time.perf_counter() - self._began
         return self.progress.seconds
 
-    def take_step(self, combine: Callable[[], None] | None) -> float:
-        """One step on the next batch, whose count it returns. `combine` edits the gradients; None only looks."""
-        replica, size = self.replica, self.settings.batch_size
-        total = count = 0.0
-        for piece in pieces(range(self.step * size, (self.step + 1) * size), self.settings.micro_batch_size):
-            loss = replica.loss(self._stream.batch(piece), len(piece), (self.settings.seed, self.name, piece.start))
-            # The count is known ahead only for a whole batch; pieces are put right below.
-            divisor = (loss.count or 1) if len(piece) == size else size
-            if combine:
-                loss.backward(divisor)
-            total, count = total + loss.total, count + loss.count
-        if not math.isfinite(total):
-            raise self.diverged("loss", self.step + 1)
-        if combine:
-            if count and count != divisor:
-                for parameter in replica.parameters:
-                    if parameter.grad is not None:
-                        parameter.grad *= divisor / count
-            combine()
-            replica.update(total / (count or 1))
-            replica.clear_gradients()
-        self.progress.losses.append(total / (count or 1))
-        self.progress.position = self.step * size
-        self.averaged = False
-        return count
+    def take_step(self) -> float:
+        """One step on the next batch, whose count it returns."""
+        size = self.settings.batch_size
+        places = range(self.step * size, (self.step + 1) * size)
+        outcome = self._step(self.step + 1, places, [size], False, False)
+        self.progress.losses.append(outcome.loss)
+        self.progress.position, self.averaged = places.stop, False
+        return outcome.count
+
+    def checkpoint_due(self) -> bool:
+        if self.settings.checkpoint_every:
+            return self.step % self.settings.checkpoint_every == 0
+        return time.perf_counter() > self._save_after
 
     def diverged(self, what: str, step: int) -> Error:
         return Error(
-            f"{self.name}'s {what} at step {step} is not finite, so it has left the run. No neighbour was sent "
+            f"{self.name}'s {what} at step {step} is not finite, so it has left the run. No peer was sent "
             "such a value, and its checkpoints are intact. Check its data, lower the rate, or set max_norm=."
         )
 
@@ -123,7 +134,10 @@ class Learner:
         return self.progress.position % self.samples < self.settings.batch_size  # An epoch has ended.
 
     def evaluate(self, **metrics: float) -> EvalRecord:
-        sums = {name: sum_loss(self.replica, data, self.settings) for name, data in self.settings.eval_sets.items()}
+        sums = {
+            name: sum_loss(self.replica, data, self.settings)
+            for name, data in self.settings.eval_sets.items()
+        }
         record = eval_record(self.step, self.seconds(), sums)
         record = replace(record, metrics=record.metrics | metrics)
         earlier = self.progress.evaluations
@@ -135,16 +149,19 @@ class Learner:
     def save(self, bytes_sent: int) -> None:
         if self.checkpoints is None:
             return
+        began = time.perf_counter()
         if name := self.replica.spoiled():
             raise self.diverged(name, self.step)
         state = {
             "identity": self._identity,
             "progress": self.progress.state(),
             "model": self.replica.weights(),
-            "optimizer": self.replica.optimizer_state(),
+            "update": self.replica.optimizer_state(),
             "peer": {"bytes_sent": bytes_sent, "averaged": self.averaged},
         }
         self.checkpoints.save(self.step, state)
+        now = time.perf_counter()
+        self._save_after = now + max(_SAVE_SECONDS, (now - began) / _SAVE_COST)
 
     def resume(self) -> None:
         if self.checkpoints is None or (checkpoint := self.checkpoints.latest()) is None:
@@ -158,7 +175,7 @@ class Learner:
                 f"The checkpoint in {folder} is at step {checkpoint.step}, past steps={self.steps}. "
                 "Ask for more steps, or name another folder."
             )
-        self.replica.load(state["model"], state["optimizer"])
+        self.replica.load(state["model"], state["update"])
         self.progress = Progress.from_state(state["progress"])
         self.resumed_from, self.bytes_before = checkpoint.step, state["peer"]["bytes_sent"]
         self.averaged = state["peer"]["averaged"]

@@ -71,7 +71,9 @@ class Mesh:
                 self._on_probed(event)
             elif isinstance(event, Opened):
                 self._on_opened(event.connection)
-            elif (contact := self.contacts.get(event.connection.peer)) and contact.connection is event.connection:
+            elif (
+                contact := self.contacts.get(event.connection.peer)
+            ) and contact.connection is event.connection:
                 if isinstance(event, Received):
                     self._on_message(contact, event.message)
                 elif isinstance(event, Closed):

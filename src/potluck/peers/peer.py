@@ -50,6 +50,7 @@ class Peer:
         learner.resume()
         self._gossip = Gossip(learner.replica.parameters, options)
         self.limit = max(self._gossip.codec.size, self._state.codec.size)  # The largest honest payload.
+        learner.replica.combine = self._combine if options.rule.descends else None
         self._jumps = 0
         self._distance = 0.0
         self._saved = learner.step
@@ -100,14 +101,13 @@ class Peer:
         learner, last = self._learner, None
         while learner.step < learner.steps:
             began, rate = time.perf_counter(), learner.replica.lr
-            count = learner.take_step(self._combine if self._options.rule.descends else None)
+            count = learner.take_step()
             if learner.step == self._options.exchange_from(learner.step, learner.steps):
                 yield from self._exchange()
             last = self._record(time.perf_counter() - began, count, rate)
             if learner.step < learner.steps:
                 self._report(last, evaluate=learner.evaluation_due())
-                every = learner.settings.checkpoint_every
-                if every and learner.step % every == 0:
+                if learner.checkpoint_due():
                     self._save()
                 yield False
                 if self._stopping():
@@ -115,11 +115,14 @@ class Peer:
         if name := learner.replica.spoiled():
             raise learner.diverged(name, learner.step)
         self._distance = self._gossip.distance(self._mesh.edges)
-        yield from self._until(lambda: (self._averaging.reached or self._steady()) and self._averaging.advance())
-        self._mesh.leave()
+        yield from self._until(
+            lambda: (self._averaging.reached or self._steady()) and self._averaging.advance()
+        )
         learner.averaged = True
         if absent := self._absent():
-            log.warning("%s ends with a model that lacks the last weights of %s.", learner.name, ", ".join(absent))
+            log.warning(
+                "%s ends with a model that lacks the last weights of %s.", learner.name, ", ".join(absent)
+            )
         if last is None:
             learner.evaluate(distance=self._distance, bytes_sent=self.bytes_sent)
         try:
@@ -128,11 +131,10 @@ class Peer:
         finally:
             self._save()
 
-    def _combine(self) -> None:
-        scale = 1.0
+    def _combine(self, scale: float) -> None:
         if self._samples:
             counts = [facts.samples for facts in self._news.facts if facts.samples]
-            scale = self._samples * len(counts) / sum(counts)
+            scale *= self._samples * len(counts) / sum(counts)
         if self._options.rule.tracks:
             self._gossip.track(self._mesh.edges, scale)
         elif scale != 1:
@@ -154,7 +156,9 @@ class Peer:
         del payloads
 
         def late() -> frozenset[int]:
-            return frozenset(contact.peer for contact, edge in edges.items() if contact.open and not edge.inbox)
+            return frozenset(
+                contact.peer for contact, edge in edges.items() if contact.open and not edge.inbox
+            )
 
         yield from self._until(lambda: not late(), late)
         self._gossip.mix([edge for contact, edge in edges.items() if contact.open])
@@ -177,7 +181,9 @@ class Peer:
                 raise _Stopped
             if mesh.link.now() > remind_at:
                 peers = late() if late else mesh.neighbours - mesh.contacts.keys()
-                self._console.say(f"{self._learner.name} waits for {self._joining.describe(peers) or 'the others'}")
+                text = f"{self._learner.name} waits for {self._joining.describe(peers) or 'the others'}."
+                self._console.say(text)
+                log.info(text)
                 remind_at += 30
             yield True
 
@@ -191,7 +197,12 @@ class Peer:
 
     def _on_update(self, contact: Contact, message: Message) -> None:
         edge = contact.edge
-        if edge is None or message.step != edge.due or message.step > self._learner.steps or len(edge.inbox) > 1:
+        if (
+            edge is None
+            or message.step != edge.due
+            or message.step > self._learner.steps
+            or len(edge.inbox) > 1
+        ):
             raise BadMessage(f"it repeated an update, or sent one out of turn (for step {message.step})")
         self._gossip.codec.check(message.payload)
         edge.inbox.append(message.payload)
@@ -244,6 +255,7 @@ class Peer:
 
     def result(self) -> PeerResult:
         learner = self._learner
+        learner.replica.combine = None  # A cycle, which would keep the copies alive until a collection.
         self._console.say(f"{learner.name} sent {format_size(self.bytes_sent)} in {learner.step} steps")
         return PeerResult(
             model=learner.replica.model.cpu().eval(),

@@ -31,8 +31,11 @@ class Plan:
     eval_every: int | None
     devices: list[str]
     on_step: Callable[[PeerStep], object] | None
-    stop: threading.Event
+    stops: tuple[threading.Event, ...]
     verbose: bool | int
+
+    def stopping(self) -> bool:
+        return any(stop.is_set() for stop in self.stops)
 
     def build(
         self,
@@ -43,7 +46,6 @@ class Plan:
         *,
         name: str,
         device: str,
-        stopping: Callable[[], bool],
         subfolder: str = "",
         quiet: bool = False,
     ) -> Peer:
@@ -60,7 +62,9 @@ class Plan:
         learner = Learner(model, data, resolve_loss_fn(model, loss_fn), settings, device, name)
         if learner.checkpoints:
             stack.enter_context(learner.checkpoints.claimed())
-        return Peer(learner, self.options, Console(False if quiet else self.verbose), self.on_step, stopping)
+        return Peer(
+            learner, self.options, Console(False if quiet else self.verbose), self.on_step, self.stopping
+        )
 
 
 def make_plan(
@@ -77,7 +81,9 @@ def make_plan(
     for name in sorted(rest.keys() - ours - trainings):
         raise TypeError(f"Peers have no option {name}=.")
     if rest.get("epochs") is not None or rest.get("steps") is None:
-        raise ValueError("Give steps=, and not epochs=: peers step together, and their epochs differ in length.")
+        raise ValueError(
+            "Give steps=, and not epochs=: peers step together, and their epochs differ in length."
+        )
     if not (isinstance(shares, str) and shares == "auto"):
         raise ValueError("shares= divides a batch over devices, and a peer trains on one. Leave it out.")
     if on_step is not None and not callable(on_step):
@@ -87,9 +93,11 @@ def make_plan(
     Console(verbose)  # Checks it.
     settings = Settings(**{name: value for name, value in rest.items() if name in trainings})
     for name in settings.eval_sets.keys() & set(_OWN_METRICS):
-        raise ValueError(f"A peer's records have their own {name!r}. Give that set in eval_data another name.")
+        raise ValueError(
+            f"A peer's records have their own {name!r}. Give that set in eval_data another name."
+        )
     options = Options(**{name: value for name, value in rest.items() if name in ours})
-    return Plan(settings, options, eval_every, _devices(devices), on_step, stop or threading.Event(), verbose)
+    return Plan(settings, options, eval_every, _devices(devices), on_step, (stop,) if stop else (), verbose)
 
 
 def _devices(request: DeviceRequest) -> list[str]:

@@ -72,12 +72,16 @@ def read_roster(path: str | os.PathLike[str]) -> Roster:
 
 def _roster(table: dict[str, Any]) -> Roster:
     if table.get("version", VERSION) != VERSION:
-        raise ValueError(f"It has version {table['version']!r}, and this potluck reads {VERSION}. Upgrade it.")
+        raise ValueError(
+            f"It has version {table['version']!r}, and this potluck reads {VERSION}. Upgrade it."
+        )
     for key in sorted(table.keys() - {"version", "topology", "seed", "sites"}):
         raise ValueError(f"{key!r} is not a roster key. They are version, topology, seed and [[sites]].")
     entries = table.get("sites")
     if not isinstance(entries, list) or not entries:
-        raise ValueError('It has no [[sites]]. Add the entry that "potluck peers keygen" prints at each site.')
+        raise ValueError(
+            'It has no [[sites]]. Add the entry that "potluck peers keygen" prints at each site.'
+        )
     sites = tuple(_site(entry, place) for place, entry in enumerate(entries, 1))
     for what, values in {
         "name": [site.name for site in sites],

@@ -61,7 +61,9 @@ def topology(kind: Any, size: int | None = None, *, seed: int = 0) -> Topology:
         else:
             weights = _from_matrix(rows)
     if size is not None and len(weights) != size:
-        raise ValueError(f"The topology has {len(weights)} peers, but there are {size}. Give one of that size.")
+        raise ValueError(
+            f"The topology has {len(weights)} peers, but there are {size}. Give one of that size."
+        )
     return _connected(weights)
 
 
@@ -144,7 +146,9 @@ def _from_matrix(rows: list[list[Any]]) -> torch.Tensor:
         try:
             rows = [[float(weight) for weight in row] for row in rows]
         except (TypeError, ValueError):
-            raise TypeError("A mixing matrix holds numbers, and an edge is a pair of whole numbers.") from None
+            raise TypeError(
+                "A mixing matrix holds numbers, and an edge is a pair of whole numbers."
+            ) from None
     weights = torch.tensor(rows, dtype=torch.float64, device="cpu")
     for i, j in (~weights.isfinite() | (weights < 0)).nonzero().tolist():
         raise ValueError(
@@ -157,7 +161,9 @@ def _from_matrix(rows: list[list[Any]]) -> torch.Tensor:
         )
     for i, total in enumerate(weights.sum(1).tolist()):
         if abs(total - 1) > _TOLERANCE:
-            raise ValueError(f"The mixing matrix is not doubly stochastic: row {i} sums to {total:.7g}, not 1.")
+            raise ValueError(
+                f"The mixing matrix is not doubly stochastic: row {i} sums to {total:.7g}, not 1."
+            )
     return (weights + weights.T) / 2
 
 

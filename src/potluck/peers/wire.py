@@ -18,6 +18,7 @@ PROTOCOL = 1
 CHUNK = 2**20
 MAX_FIELDS = 2**22  # Bytes of JSON: enough for the layout of a model with 30,000 tensors.
 _MAGIC = b"PL"
+_NOTHING = np.empty(0, np.uint8)
 _HEADER = struct.Struct("<2sBBIQIQ")  # magic, protocol, kind, sequence, step, JSON bytes, payload bytes
 
 
@@ -85,7 +86,9 @@ def frame(message: Message, sequence: int) -> Frame:
     """`message`, as number `sequence` (from 0) in one direction of a connection."""
     text = json.dumps(message.fields, separators=(",", ":")).encode() if message.fields else b""
     payload = message.payload.numpy().data
-    header = _HEADER.pack(_MAGIC, PROTOCOL, message.kind, sequence % 2**32, message.step, len(text), len(payload))
+    header = _HEADER.pack(
+        _MAGIC, PROTOCOL, message.kind, sequence % 2**32, message.step, len(text), len(payload)
+    )
     return Frame(header + text, payload)
 
 
@@ -98,7 +101,7 @@ class Parser:
         self._header: tuple[Kind, int] | None = None
         self._text = bytearray()
         self._text_size = 0
-        self._payload = _no_bytes()
+        self._payload = _NOTHING
         self._filled = 0
 
     @property
@@ -118,14 +121,14 @@ class Parser:
         due = self._text_size - len(self._text)
         self._text += data[:due]
         data = data[due:]
-        if self._filled + len(data) > self._payload.numel():
+        if self._filled + len(data) > len(self._payload):
             raise BadMessage("it sent an oversized message: more bytes than its header announced")
-        self._payload.numpy()[self._filled : self._filled + len(data)] = np.frombuffer(data, np.uint8)
+        self._payload.data[self._filled : self._filled + len(data)] = data
         self._filled += len(data)
-        if len(self._text) < self._text_size or self._filled < self._payload.numel():
+        if len(self._text) < self._text_size or self._filled < len(self._payload):
             return None
-        message = Message(*self._header, _fields(self._text), self._payload)
-        self._header, self._payload = None, _no_bytes()
+        message = Message(*self._header, _fields(self._text), torch.from_numpy(self._payload))
+        self._header, self._payload = None, _NOTHING
         return message
 
     def _begin(self, data: memoryview) -> tuple[Kind, int]:
@@ -135,7 +138,7 @@ class Parser:
         if len(data) < _HEADER.size:
             raise BadMessage("it sent a truncated message")
         magic, _, kind, sequence, step, text_size, size = _HEADER.unpack_from(data)
-        if magic != _MAGIC or not min(Kind) <= kind <= max(Kind):
+        if magic != _MAGIC or not Kind.HELLO <= kind <= Kind.BYE:
             raise BadMessage("it sent something that is not a potluck message")
         if sequence != self._sequence % 2**32:
             raise BadMessage(f"it repeated or skipped a message: number {sequence} came for {self._sequence}")
@@ -143,7 +146,7 @@ class Parser:
             raise BadMessage(f"it sent an oversized message of {text_size + size:,} bytes")
         self._sequence += 1
         self._text, self._text_size = bytearray(), text_size
-        self._payload, self._filled = torch.empty(size, dtype=torch.uint8, device="cpu"), 0
+        self._payload, self._filled = np.empty(size, np.uint8), 0
         return Kind(kind), step
 
 

@@ -31,7 +31,11 @@ def cluster_place() -> tuple[int, int] | None:
 
 
 def job_store() -> dist.Store:
-    return dist.distributed_c10d._get_default_store() if dist.is_initialized() else next(dist.rendezvous("env://"))[0]
+    return (
+        dist.distributed_c10d._get_default_store()
+        if dist.is_initialized()
+        else next(dist.rendezvous("env://"))[0]
+    )
 
 
 class ClusterLink(ThreadedLink):

@@ -43,9 +43,11 @@ def check_identity(site: Site, key: str | os.PathLike[str]) -> bytes:
 
 
 class TlsLink(ThreadedLink):
-    """Any site in the roster may probe. Only a wanted one may connect, and the earlier in the roster dials."""
+    """Any site in the roster may probe. Only a wanted one may connect, and of two, the earlier one dials."""
 
-    def __init__(self, roster: Roster, me: int, key: str | os.PathLike[str], limit: int, timeout: float) -> None:
+    def __init__(
+        self, roster: Roster, me: int, key: str | os.PathLike[str], limit: int, timeout: float
+    ) -> None:
         self._grpc = require("grpc")
         self._sites = roster.sites
         self._key = check_identity(roster.sites[me], key)
@@ -57,7 +59,7 @@ class TlsLink(ThreadedLink):
         super().__init__(me, limit, timeout)
 
     def listen(self, address: str | None = None) -> None:
-        """Serve at `address`. By default that is the roster's; for a host name, its port on every interface."""
+        """Serve at `address`. By default the roster's, or for a host name, its port on every interface."""
         grpc = self._grpc
         host, port = split_address(address or self._sites[self.me].address)
         if address is None:
@@ -66,7 +68,9 @@ class TlsLink(ThreadedLink):
             "Probe": grpc.unary_unary_rpc_method_handler(self._answer_probe),
             "Exchange": grpc.stream_stream_rpc_method_handler(self._answer_exchange),
         }
-        server = grpc.server(self._handlers, [grpc.method_handlers_generic_handler(SERVICE, methods)], (), _OPTIONS)
+        server = grpc.server(
+            self._handlers, [grpc.method_handlers_generic_handler(SERVICE, methods)], (), _OPTIONS
+        )
         credentials = grpc.ssl_server_credentials(
             [(self._key, self._sites[self.me].certificate.encode())],
             root_certificates="".join(site.certificate for site in self._sites).encode(),
@@ -96,7 +100,9 @@ class TlsLink(ThreadedLink):
         if len(answer) != 3 or answer[0] != PROTOCOL:
             difference = f"the protocol version is {answer[0] if answer else 0} there and {PROTOCOL} here"
             return Probed(peer, alive=False, problem=Incompatible(difference))
-        return Probed(peer, alive=bool(answer[1]), wants_us=bool(answer[2]), problem="" if answer[1] else IDLE)
+        return Probed(
+            peer, alive=bool(answer[1]), wants_us=bool(answer[2]), problem="" if answer[1] else IDLE
+        )
 
     def connect(self, peer: int) -> None:
         if peer < self.me:
@@ -124,7 +130,11 @@ class TlsLink(ThreadedLink):
         credentials = self._grpc.ssl_channel_credentials(
             site.certificate.encode(), self._key, self._sites[self.me].certificate.encode()
         )
-        options = [*_OPTIONS, ("grpc.ssl_target_name_override", HOST_NAME), ("grpc.dns_enable_srv_queries", 0)]
+        options = [
+            *_OPTIONS,
+            ("grpc.ssl_target_name_override", HOST_NAME),
+            ("grpc.dns_enable_srv_queries", 0),
+        ]
         with self._grpc.secure_channel(f"dns:///{site.address}", credentials, options) as channel:
             self._channels.add(channel)
             try:

@@ -1,0 +1,15 @@
+import pytest
+
+from potluck.bench.peers_sites import children, free_addresses, write_roster
+
+
+@pytest.fixture
+def start():
+    """Starts a child process that is killed, by its id, when the test ends."""
+    with children() as start:
+        yield start
+
+
+@pytest.fixture
+def make_sites(tmp_path):
+    return lambda count, topology="ring": write_roster(tmp_path, free_addresses(count), topology)

@@ -1,0 +1,80 @@
+import json
+
+import pytest
+import torch
+from peers import sites
+from safetensors.torch import load_file
+
+from potluck.bench.peers_sites import free_addresses
+
+
+@pytest.fixture
+def begin(start, tmp_path):
+    return lambda line: start(sites.command, tmp_path, *line.split())
+
+
+def test_two_sites_go_from_keygen_to_one_model(begin, tmp_path):
+    entries = []
+    for name, address in zip("ab", free_addresses(2), strict=True):
+        status, entry, _ = begin(f"peers keygen {name} --address {address}").read()
+        assert status == 0 and "PRIVATE" not in entry
+        entries.append(entry)
+        (tmp_path / f"{name}.txt").write_text(f"Site {name} keeps these words to itself. " * 30)
+    (tmp_path / "roster.toml").write_text("".join(entries))
+    assert begin("peers check").read()[0] == 0
+    status, output, _ = begin("peers check --name a --json").read()
+    assert status == 1 and [row["status"] for row in json.loads(output)] == ["ok", "unreachable"]
+    assert [
+        child.read()[0] for child in [begin(f"peers check --name {name} --wait 60") for name in "ab"]
+    ] == [0, 0]
+
+    flags = "--steps 6 --seq-len 16 --batch-size 4 --eval-every 3 --devices cpu --plot --json"
+    for child in [
+        begin(f"peers train --name {name} --data {name}.txt --out {name} {flags}") for name in "ab"
+    ]:
+        status, output, errors = child.read()
+        assert status == 0, errors
+        assert json.loads(output)["steps"] == 6
+    torch.testing.assert_close(
+        *(load_file(tmp_path / name / "model.safetensors") for name in "ab"), rtol=0, atol=0
+    )
+    rows = [json.loads(line) for line in (tmp_path / "a/metrics.jsonl").read_text().splitlines()]
+    assert {"train", "eval", "distance", "bytes_sent", "seconds"} <= rows[-1].keys()
+    assert begin("peers plot a b --show distance --out both.png").read()[0] == 0
+    assert all((tmp_path / name).read_bytes()[1:4] == b"PNG" for name in ("both.png", "a/peers.png"))
+
+
+def test_simulate_tries_a_topology(begin, tmp_path):
+    (tmp_path / "text.txt").write_text("Words for three peers to share out. " * 30)
+    line = "peers simulate --peers 3 --topology star --data text.txt --out run --steps 3 --seq-len 16"
+    status, output, errors = begin(f"{line} --json").read()
+    assert status == 0, errors
+    report = json.loads(output)
+    assert report["spectral_gap"] == pytest.approx(1 / 3)
+    assert [row["neighbours"] for row in report["peers"]] == [2, 1, 1]
+    assert report["peers"][0]["bytes_sent"] > 1.5 * report["peers"][1]["bytes_sent"]
+    assert "held-out loss" in begin(line).read()[1]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("peers keygen a --address nowhere", "HOST:PORT"),
+        ("peers check", "Cannot read the roster"),
+        ("peers train --steps 3", "Give --roster and --name"),
+        ("peers train --name a --epochs 3", "not --epochs"),
+        ("peers simulate --bits 5", "--bits takes"),
+        ("peers simulate --topology mesh", "no topology named"),
+        ("peers plot .", "holds no peer's checkpoint"),
+        ("bench peers --cases speed", "--cases takes"),
+    ],
+)
+def test_a_mistake_prints_one_message_and_exits_2(begin, line, message):
+    status, _, errors = begin(line).read()
+    assert status == 2 and message in errors and errors.count("\n") == 1
+
+
+def test_64_peers_send_by_their_neighbours_and_converge_by_the_gap(begin):
+    status, output, errors = begin("bench peers --cases scale --json").read()
+    assert status == 0, errors
+    assert [row["met"] for row in json.loads(output)] == [True] * 6
