@@ -1,6 +1,6 @@
 """Write the part of the Vulkan registry that the backend calls, as `registry.json`.
 
-Every `Vk...` structure, `vk...` command and `VK_...` constant named in the backend's source is looked up in
+Every `Vk...` structure, `vk...` command and `VK_...` constant named in the backend or its tests is looked up in
 the `vulkan-object` package. Run this after naming a new one; `--check` only compares.
 """
 
@@ -13,6 +13,7 @@ from typing import Any
 from vulkan_object import get_vulkan_object
 
 BACKEND = Path(__file__).parents[1] / "src/potluck/backends/vulkan"
+TESTS = Path(__file__).parents[1] / "tests/backends/vulkan"
 SCALARS = {
     "char": "char",
     "float": "float",
@@ -29,7 +30,7 @@ SCALARS = {
 
 def extract() -> dict[str, Any]:
     registry = get_vulkan_object()
-    source = "\n".join(path.read_text() for path in BACKEND.glob("*.py"))
+    source = "\n".join(path.read_text() for path in [*BACKEND.glob("*.py"), *TESTS.glob("*.py")])
     names = sorted(set(re.findall(r"\b(?:Vk[A-Z]|vk[A-Z]|VK_)\w+", source)))
     values = {name: constant.value for name, constant in registry.constants.items()}
     values |= {field.name: field.value for enum in registry.enums.values() for field in enum.fields}

@@ -29,7 +29,7 @@ class Limits:
     shared_bytes: int = 16384
     groups: int = 65535  # Along one axis.
     allocation_bytes: int = 1 << 30
-    cooperative: bool = False  # 16 by 16 by 16 fp16 matrices with fp32 sums, in a subgroup.
+    cooperative: tuple[int, int, int] | None = None  # M, N and K of fp16 matrices with fp32 sums, in a subgroup.
     cooperative2: bool = False  # NVIDIA's matrices of a whole workgroup.
     software: bool = False
 
@@ -62,28 +62,23 @@ class Adapter:
 class Instance:
     """Lives as long as the process: drivers do not survive being loaded and unloaded again and again."""
 
-    def __init__(self, validate: bool) -> None:
+    def __init__(self) -> None:
         self.messages: list[str] = []  # From the validation layer.
         loader = Commands(None, "Vulkan")
-        layers, wanted = [], ["VK_KHR_portability_enumeration"]
-        if validate:
-            found = enumerate_all(loader.vkEnumerateInstanceLayerProperties, vk.VkLayerProperties)
-            if _VALIDATION_LAYER not in (layer.layerName.decode() for layer in found):
-                raise Error("Validation was asked for, but is not installed. Install vulkan-validationlayers.")
-            layers, wanted = [_VALIDATION_LAYER], [*wanted, "VK_EXT_debug_utils"]
+        # The loader switches the layer on. We only listen to it.
+        validate = _VALIDATION_LAYER in os.environ.get("VK_INSTANCE_LAYERS", "")
+        wanted = ["VK_KHR_portability_enumeration", *["VK_EXT_debug_utils"] * validate]
         offered = enumerate_all(loader.vkEnumerateInstanceExtensionProperties, vk.VkExtensionProperties, None)
         extensions = sorted({extension.extensionName.decode() for extension in offered}.intersection(wanted))
         info = vk.VkInstanceCreateInfo(
             flags=vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR * (wanted[0] in extensions),
             pApplicationInfo=vk.VkApplicationInfo(apiVersion=VULKAN_1_3),
-            enabledLayerCount=len(layers),
-            ppEnabledLayerNames=strings(layers),
             enabledExtensionCount=len(extensions),
             ppEnabledExtensionNames=strings(extensions),
         )
         self.handle = create(loader.vkCreateInstance, info, None)
         self.call = Commands(self.handle, "Vulkan")
-        if validate:
+        if "VK_EXT_debug_utils" in extensions:
             self._listen()
         handles = enumerate_all(self.call.vkEnumeratePhysicalDevices, ctypes.c_void_p, self.handle)
         order = list(_TYPES.values())
@@ -115,14 +110,11 @@ def instance() -> Instance:
     """Raises `Error`, saying what to install, where there is no loader or no driver."""
     with _lock:
         if not _instance:
-            validate = os.environ.get("POTLUCK_VULKAN_VALIDATE") == "1"
             try:
-                _instance.append(Instance(validate))
+                _instance.append(Instance())
             except OSError as error:
                 raise Error(f"This machine has no Vulkan loader. {INSTALL}") from error
             except Error as error:
-                if "returned VK_ERROR" not in str(error):
-                    raise
                 raise Error(f"This machine has no working Vulkan driver. {INSTALL}") from error
         return _instance[0]
 
@@ -199,9 +191,8 @@ def _describe(call: Commands, handle: int) -> Adapter:
         "subgroup shuffles": p11.subgroupSupportedOperations & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT,
         "subgroups of 4 to 128": 4 <= p11.subgroupSize <= 128,
     }
-    cooperative = bool(
-        matrices.cooperativeMatrix and v12.shaderFloat16 and v12.vulkanMemoryModelDeviceScope and _has_16_cubed(call, handle)
-    )
+    has_matrices = matrices.cooperativeMatrix and v12.shaderFloat16 and v12.vulkanMemoryModelDeviceScope
+    cooperative = _matrix_shape(call, handle) if has_matrices else None
     limits = Limits(
         subgroup=p11.subgroupSize,
         threads=min(basic.limits.maxComputeWorkGroupInvocations, basic.limits.maxComputeWorkGroupSize[0]),
@@ -233,11 +224,10 @@ def _describe(call: Commands, handle: int) -> Adapter:
     return Adapter(handle, name, kind, driver, uuid, lacks, limits, extensions, fixes_subgroup, basic.vendorID, slot)
 
 
-def _has_16_cubed(call: Commands, handle: int) -> bool:
+def _matrix_shape(call: Commands, handle: int) -> tuple[int, int, int] | None:
     half, single = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
-    wanted = (16, 16, 16, half, half, single, single, vk.VK_SCOPE_SUBGROUP_KHR)
+    wanted = (half, half, single, single, vk.VK_SCOPE_SUBGROUP_KHR)
     query = call.vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR
-    return any(
-        (m.MSize, m.NSize, m.KSize, m.AType, m.BType, m.CType, m.ResultType, m.scope) == wanted
-        for m in enumerate_all(query, vk.VkCooperativeMatrixPropertiesKHR, handle)
-    )
+    offered = enumerate_all(query, vk.VkCooperativeMatrixPropertiesKHR, handle)
+    shapes = [(m.MSize, m.NSize, m.KSize) for m in offered if (m.AType, m.BType, m.CType, m.ResultType, m.scope) == wanted]
+    return max((shape for shape in shapes if set(shape) <= {8, 16}), default=None)

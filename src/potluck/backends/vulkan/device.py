@@ -241,9 +241,9 @@ def _requests(adapter: Adapter) -> tuple[list[str], Any]:
             bufferDeviceAddress=1,
             storageBuffer8BitAccess=1,
             timelineSemaphore=1,
-            shaderFloat16=limits.cooperative,
-            vulkanMemoryModel=limits.cooperative,
-            vulkanMemoryModelDeviceScope=limits.cooperative,
+            shaderFloat16=bool(limits.cooperative),
+            vulkanMemoryModel=bool(limits.cooperative),
+            vulkanMemoryModelDeviceScope=bool(limits.cooperative),
         ),
     ]
     if adapter.fixes_subgroup:

@@ -71,13 +71,16 @@ class Attention:
         batch, heads, queries, depth = self.operands[0].shape
         keys, value_depth = self.operands[2].shape[2:]
         threads, rows = self.shape(limits)
+        lanes, loads = power_of_two(ceil_div(value_depth, 4)), 1 if limits.software else 16
         constants: dict[str, float] = {
             "HEADS": heads,
             "KEYS": keys,
             "DEPTH": depth,
             "VALUE_DEPTH": value_depth,
             "ROWS": rows,
-            "LANES": power_of_two(ceil_div(value_depth, 4)),
+            "LANES": lanes,
+            "KEY_LOADS": math.gcd(ceil_div(depth, 4), loads),
+            "VALUE_LOADS": min(lanes, loads, 8),
             "SCALE": self.scale,
             "CAUSAL": self.causal,
             "MASKED": len(self.operands) == 4,

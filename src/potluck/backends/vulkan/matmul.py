@@ -31,10 +31,14 @@ def plain_tiling(m: int, n: int, k: int, quads_m: int, quads_n: int) -> Tiling:
     return Tiling("matmul", threads, m, n, k, {"QUADS_M": quads_m, "QUADS_N": quads_n}, 8 * k * (m + n + 4))
 
 
-def cooperative_tiling(m: int, n: int, k: int, blocks_m: int, blocks_n: int, stages: int, subgroup: int) -> Tiling:
-    threads = m * n // (256 * blocks_m * blocks_n) * subgroup
+def cooperative_tiling(m: int, n: int, k: int, own_m: int, own_n: int, stages: int, limits: Limits) -> Tiling:
+    """Each subgroup sums `own_m` by `own_n` of the tile."""
+    assert limits.cooperative
+    block_m, block_n, block_k = limits.cooperative
+    threads = m * n // (own_m * own_n) * limits.subgroup
     shared = stages * 2 * sum(max(rows * (k + 8), k * (rows + 8)) for rows in (m, n))
-    constants = {"BLOCKS_M": blocks_m, "BLOCKS_N": blocks_n, "STAGES": stages}
+    constants = {"BLOCKS_M": own_m // block_m, "BLOCKS_N": own_n // block_n, "STAGES": stages}
+    constants |= {"BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": block_k}
     return Tiling("matmul_cooperative", threads, m, n, k, constants, shared)
 
 
@@ -95,9 +99,9 @@ class Product:
         yield plain_tiling(32, 32, 8 if limits.software else 16, 1, 1)
 
     def cooperative_tilings(self, program: Program, limits: Limits) -> Iterator[Tiling]:
-        shapes = [(128, 128, 32, 4, 4, 2), (128, 128, 32, 4, 4, 1), (64, 64, 64, 2, 2, 2), (64, 64, 32, 2, 2, 1)]
-        for shape in [*shapes, (32, 32, 32, 1, 1, 1), (32, 32, 64, 1, 1, 1), (32, 32, 128, 1, 1, 1)]:
-            tiling = cooperative_tiling(*shape, limits.subgroup)
+        shapes = [(128, 128, 32, 64, 64, 2), (128, 128, 32, 64, 64, 1), (64, 64, 64, 32, 32, 2), (64, 64, 32, 32, 32, 1)]
+        for shape in [*shapes, (32, 32, 32, 16, 16, 1), (32, 32, 64, 16, 16, 1), (32, 32, 128, 16, 16, 1)]:
+            tiling = cooperative_tiling(*shape, limits)
             if min(tiling.m, tiling.n) * tiling.k % (8 * tiling.threads) == 0:
                 yield tiling
 
@@ -125,5 +129,5 @@ class Product:
             threads, run = fitting_threads(2 * wanted_threads, limits), 1
             members = threads // (4 if batch * n < 4096 else 16)
             columns = threads // members * 4
-        unroll = min(loads, ceil_div(k, members * run))
+        unroll = min(1 if limits.software else max(1, loads // power_of_two(m // 2)), ceil_div(k, members * run))
         return Tiling("matvec", threads, m, columns, unroll * members * run, {"MEMBERS": members, "UNROLL": unroll})

@@ -16,6 +16,8 @@ layout(constant_id = 215) const uint LANES = 1;  // Threads across a value: a po
 layout(constant_id = 216) const float SCALE = 1.0;
 layout(constant_id = 217) const bool CAUSAL = false;
 layout(constant_id = 218) const bool MASKED = false;
+layout(constant_id = 260) const uint KEY_LOADS = 1;  // In flight in each thread. Divides a key's quads.
+layout(constant_id = 261) const uint VALUE_LOADS = 1;  // A power of two, up to LANES.
 
 // SHARING is the number of query heads that read one head of the operand.
 #define OPERAND(X, id) \
@@ -81,11 +83,13 @@ void main() {
             atomicMax(key_end, key + 1);
             float dots[ROWS];
             [[unroll]] for (uint r = 0; r < ROWS; r++) dots[r] = 0.0;
-            [[unroll]] for (uint i = 0; i < QUADS; i++) {
-                vec4 part = LOAD4(K, k, key, i, DEPTH);
-                [[unroll]] for (uint r = 0; r < ROWS; r++) {
-                    vec4 query = queries[r * QUADS + i];
-                    dots[r] = fma(query.x, part.x, fma(query.y, part.y, fma(query.z, part.z, fma(query.w, part.w, dots[r]))));
+            [[dont_unroll]] for (uint first = 0; first < QUADS; first += KEY_LOADS) {
+                [[unroll]] for (uint i = 0; i < KEY_LOADS; i++) {
+                    vec4 part = LOAD4(K, k, key, first + i, DEPTH);
+                    [[unroll]] for (uint r = 0; r < ROWS; r++) {
+                        vec4 query = queries[r * QUADS + first + i];
+                        dots[r] = fma(query.x, part.x, fma(query.y, part.y, fma(query.z, part.z, fma(query.w, part.w, dots[r]))));
+                    }
                 }
             }
             [[unroll]] for (uint r = 0; r < ROWS; r++) scores[r] += dots[r];
@@ -104,9 +108,9 @@ void main() {
             weights[r * THREADS + thread] = scores[r] == -INFINITY ? 0.0 : exponential(scores[r] - best);
         }
         barrier();
-        // Four values are in flight at a time. Past `keys` the weights are 0, and the last value repeats.
-        for (uint first = team * 4; first < keys; first += TEAMS * 4) {
-            [[unroll]] for (uint i = 0; i < 4; i++) {
+        // Past `keys` the weights are 0, and the last value repeats.
+        for (uint first = team * VALUE_LOADS; first < keys; first += TEAMS * VALUE_LOADS) {
+            [[unroll]] for (uint i = 0; i < VALUE_LOADS; i++) {
                 vec4 part = LOAD4(V, v, first_key + min(first + i, keys - 1), min(lane, VALUE_QUADS - 1), VALUE_DEPTH);
                 [[unroll]] for (uint r = 0; r < ROWS; r++) {
                     float weight = weights[r * THREADS + first + i];
@@ -116,13 +120,14 @@ void main() {
         }
     }
 
-    // Team r adds up row r.
+    // Team r adds up row r. Rows shift through sums[0], since many unrolled barriers stall a compiler.
     vec4 sum = vec4(0);
     float total = 0.0;
-    [[unroll]] for (uint r = 0; r < ROWS; r++) {
+    [[dont_unroll]] for (uint r = 0; r < ROWS; r++) {
         barrier();
-        partial_sums[thread] = sums[r];
-        if (lane == 0) partial_totals[team] = totals[r];
+        partial_sums[thread] = sums[0];
+        if (lane == 0) partial_totals[team] = totals[0];
+        [[unroll]] for (uint i = 1; i < ROWS; i++) sums[i - 1] = sums[i], totals[i - 1] = totals[i];
         barrier();
         if (team == r)
             for (uint i = 0; i < TEAMS; i++) sum += partial_sums[i * LANES + lane], total += partial_totals[i];

@@ -12,15 +12,18 @@
 #include "matrices.glsl"
 
 layout(constant_id = 202) const uint SUBGROUP = 32;
-layout(constant_id = 270) const uint BLOCKS_M = 1;  // A subgroup sums BLOCKS_M by BLOCKS_N blocks of 16 by 16.
+layout(constant_id = 270) const uint BLOCKS_M = 1;  // A subgroup sums BLOCKS_M by BLOCKS_N blocks.
 layout(constant_id = 271) const uint BLOCKS_N = 1;
 layout(constant_id = 272) const uint STAGES = 2;
+layout(constant_id = 273) const uint BLOCK_M = 16;  // The device's own shape: 8 or 16 each way.
+layout(constant_id = 274) const uint BLOCK_N = 16;
+layout(constant_id = 275) const uint BLOCK_K = 16;
 
 const uint LOADS_A = TILE_M * TILE_K / 8 / THREADS, LOADS_B = TILE_N * TILE_K / 8 / THREADS;
 // A line has one word to spare, so that eight lines start in different banks.
 const uint LINE_A = (A_ALONG_K ? TILE_K : TILE_M) / 8 + 1, LINE_B = (B_ALONG_K ? TILE_K : TILE_N) / 8 + 1;
 const uint SIZE_A = LINE_A * (A_ALONG_K ? TILE_M : TILE_K), SIZE_B = LINE_B * (B_ALONG_K ? TILE_N : TILE_K);
-const uint SPILL = 16 * 5;  // Words through which a subgroup hands one block of sums to the program.
+const uint QUADS = BLOCK_N / 4, SPILL = BLOCK_M * (QUADS + 1);  // Words through which a subgroup hands one block of sums to the program.
 const uint TILE_WORDS = STAGES * (SIZE_A + SIZE_B), SPILL_WORDS = THREADS / SUBGROUP * SPILL;
 const int ORDER_A = A_ALONG_K ? gl_CooperativeMatrixLayoutRowMajor : gl_CooperativeMatrixLayoutColumnMajor;
 const int ORDER_B = B_ALONG_K ? gl_CooperativeMatrixLayoutColumnMajor : gl_CooperativeMatrixLayoutRowMajor;
@@ -70,14 +73,14 @@ void publish(uint stage) {
     barrier();
 }
 
-#define Sums coopmat<float, gl_ScopeSubgroup, 16, 16, gl_MatrixUseAccumulator>
+#define Sums coopmat<float, gl_ScopeSubgroup, BLOCK_M, BLOCK_N, gl_MatrixUseAccumulator>
 
 void main() {
     load_program();
     if (group_index() >= groups) return;
     locate_tile();
-    const uint SUBGROUPS_M = TILE_M / 16 / BLOCKS_M;
-    uint own_m = gl_SubgroupID % SUBGROUPS_M * BLOCKS_M * 16, own_n = gl_SubgroupID / SUBGROUPS_M * BLOCKS_N * 16;
+    const uint SUBGROUPS_M = TILE_M / BLOCK_M / BLOCKS_M;
+    uint own_m = gl_SubgroupID % SUBGROUPS_M * BLOCKS_M * BLOCK_M, own_n = gl_SubgroupID / SUBGROUPS_M * BLOCKS_N * BLOCK_N;
 
     Sums sums[BLOCKS_M * BLOCKS_N];
     [[unroll]] for (uint i = 0; i < BLOCKS_M * BLOCKS_N; i++) sums[i] = Sums(0.0);
@@ -85,13 +88,13 @@ void main() {
     publish(0);
     [[dont_unroll]] for (uint tile = 0; tile < TILES_K; tile++) {
         fetch(min(tile + 1, TILES_K - 1) * TILE_K);
-        [[unroll]] for (uint k = 0; k < TILE_K; k += 16) {
-            coopmat<float16_t, gl_ScopeSubgroup, 16, 16, gl_MatrixUseA> a;
-            coopmat<float16_t, gl_ScopeSubgroup, 16, 16, gl_MatrixUseB> b[BLOCKS_N];
+        [[unroll]] for (uint k = 0; k < TILE_K; k += BLOCK_K) {
+            coopmat<float16_t, gl_ScopeSubgroup, BLOCK_M, BLOCK_K, gl_MatrixUseA> a;
+            coopmat<float16_t, gl_ScopeSubgroup, BLOCK_K, BLOCK_N, gl_MatrixUseB> b[BLOCKS_N];
             [[unroll]] for (uint j = 0; j < BLOCKS_N; j++)
-                coopMatLoad(b[j], tiles, slot(tile % STAGES, B, own_n + j * 16, k), LINE_B, ORDER_B);
+                coopMatLoad(b[j], tiles, slot(tile % STAGES, B, own_n + j * BLOCK_N, k), LINE_B, ORDER_B);
             [[unroll]] for (uint i = 0; i < BLOCKS_M; i++) {
-                coopMatLoad(a, tiles, slot(tile % STAGES, A, own_m + i * 16, k), LINE_A, ORDER_A);
+                coopMatLoad(a, tiles, slot(tile % STAGES, A, own_m + i * BLOCK_M, k), LINE_A, ORDER_A);
                 [[unroll]] for (uint j = 0; j < BLOCKS_N; j++)
                     sums[i * BLOCKS_N + j] = coopMatMulAdd(a, b[j], sums[i * BLOCKS_N + j]);
             }
@@ -101,13 +104,13 @@ void main() {
 
     uint spill = gl_SubgroupID * SPILL;
     [[unroll]] for (uint i = 0; i < BLOCKS_M * BLOCKS_N; i++) {
-        coopMatStore(sums[i], tiles, spill, SPILL / 16, gl_CooperativeMatrixLayoutRowMajor);
+        coopMatStore(sums[i], tiles, spill, QUADS + 1, gl_CooperativeMatrixLayoutRowMajor);
         subgroupBarrier();
-        for (uint round = 0; round < (64 + SUBGROUP - 1) / SUBGROUP; round++) {
+        for (uint round = 0; round < (BLOCK_M * QUADS + SUBGROUP - 1) / SUBGROUP; round++) {
             uint quad = round * SUBGROUP + gl_SubgroupInvocationID;
-            if (SUBGROUP > 64 && quad >= 64) break;
-            vec4 four = uintBitsToFloat(tiles[spill + quad / 4 * (SPILL / 16) + quad % 4]);
-            finish_row4(first_m + own_m + i / BLOCKS_N * 16 + quad / 4, first_n + own_n + i % BLOCKS_N * 16 + quad % 4 * 4, four);
+            if (SUBGROUP > BLOCK_M * QUADS && quad >= BLOCK_M * QUADS) break;
+            vec4 four = uintBitsToFloat(tiles[spill + quad / QUADS * (QUADS + 1) + quad % QUADS]);
+            finish_row4(first_m + own_m + i / BLOCKS_N * BLOCK_M + quad / QUADS, first_n + own_n + i % BLOCKS_N * BLOCK_N + quad % QUADS * 4, four);
         }
         subgroupBarrier();
     }

@@ -13,6 +13,8 @@ layout(constant_id = 271) const uint UNROLL = 1;  // Loads of B in flight in eac
 const uint COLUMNS = B_ALONG_K ? 1 : 4, TEAMS = THREADS / MEMBERS, SPACING = B_ALONG_K ? 1 : TEAMS;
 const uint RUN = B_ALONG_K ? TILE_K / UNROLL / MEMBERS : 1;  // Along K in one load: 1, 4 or 8.
 
+shared vec4 partials[THREADS];
+
 void load_run(uint side, uint row, uint k, out vec4 low, out vec4 high) {
     uint type = side == A ? A_TYPE : B_TYPE;
     high = vec4(0);
@@ -55,11 +57,22 @@ void main() {
         }
     }
 
-    // Every member learns every total, so each finishes a row of its own.
+    // Member m finishes row m. Rows shift through sums[0], since many unrolled barriers stall a compiler.
+    const uint GAP = SPACING > SUBGROUP ? SPACING : SUBGROUP, SPAN = MEMBERS * SPACING;
     vec4 own = vec4(0);
-    [[unroll]] for (uint m = 0; m < TILE_M; m++) {
-        vec4 total = B_ALONG_K ? vec4(dot(sums[m], vec4(1))) : sums[m];
-        [[unroll]] for (uint i = 0; i < COLUMNS; i++) total[i] = team_sum(total[i], MEMBERS, SPACING);
+    [[dont_unroll]] for (uint m = 0; m < TILE_M; m++) {
+        vec4 total = B_ALONG_K ? vec4(dot(sums[0], vec4(1))) : sums[0];
+        [[unroll]] for (uint i = 1; i < TILE_M; i++) sums[i - 1] = sums[i];
+        [[unroll]] for (uint i = 0; i < COLUMNS; i++)
+            total[i] = team_sum(total[i], min(SPAN, GAP) / SPACING, SPACING);
+        if (SPAN > GAP) {
+            if (m > 0) barrier();
+            partials[thread] = total;
+            barrier();
+            total = vec4(0);
+            if (member == m)
+                for (uint i = 0; i < SPAN / GAP; i++) total += partials[thread / SPAN * SPAN + thread % SPACING + i * GAP];
+        }
         if (member == m) own = total;
     }
     if (member < TILE_M && first_m + member < count && n < N)
