@@ -9,6 +9,7 @@ from potluck.backends.interface import IN_PLACE, Op
 from potluck.graph.builder import VIEWS
 from potluck.hardware.rates import Rates
 
+_UNKNOWN = 1e-3  # Seconds, for a custom operation.
 _LOOKUPS = {"embedding", "index", "index_select", "gather"}
 
 
@@ -28,6 +29,8 @@ def flops(op: Op) -> int:
 def seconds(op: Op, rates: Rates) -> float:
     if op.target in VIEWS:
         return 0.0
+    if getattr(op.target, "namespace", "") != "aten":
+        return _UNKNOWN
     if op.target in IN_PLACE:
         moved = 2 * op.inputs[-1].nbytes
     elif getattr(op.target, "_opname", "") in _LOOKUPS:

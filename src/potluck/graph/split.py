@@ -25,7 +25,7 @@ class Run:
 
 def split(graph: Graph, placement: Placement, parallel: bool = True) -> list[Run]:
     """In an order that can run. Each device keeps the graph's order, and is sent a value only once."""
-    groups = _groups(graph, placement)
+    groups = _groups(graph, placement, parallel)
     if parallel:
         groups = _cut_where_others_wait(groups, placement)
     maker = {value: i for i, ops in enumerate(groups) for op in ops for value in op.outputs}
@@ -49,7 +49,7 @@ def split(graph: Graph, placement: Placement, parallel: bool = True) -> list[Run
     return runs
 
 
-def _groups(graph: Graph, placement: Placement) -> list[list[Op]]:
+def _groups(graph: Graph, placement: Placement, parallel: bool) -> list[list[Op]]:
     """An operation joins its device's latest round, or starts the round after those that it waits for."""
     made: dict[Value, tuple[int, int]] = {}
     latest: dict[int, int] = {}
@@ -61,13 +61,18 @@ def _groups(graph: Graph, placement: Placement) -> list[list[Op]]:
         groups.setdefault(key := (latest[device], device), []).append(op)
         made.update(dict.fromkeys(op.outputs, key))
     awaited = {made[v] for op in graph.ops for v in op.inputs if v in made and made[v][1] != placement[op]}
+    costly = {value for value in graph.inputs if value.dtype.is_floating_point}
+    costly.update(value for value in graph.weights if len(value.shape) > 1)
+    for op in graph.ops:
+        costly.update(() if costly.isdisjoint(op.inputs) else op.outputs)
     ordered = []
     postponed: dict[int, list[Op]] = {}
     for key in sorted(groups, key=lambda key: key[0]):
-        ops = postponed.pop(key[1], []) + groups[key]
-        # Starting early is not worth a split if no one waits for the little that it does.
-        brief = len(ops) < 100 and sum(cost.seconds(op, NOMINAL) for op in ops) < _WORTH_A_SPLIT
-        if brief and key not in awaited and key[0] < latest[key[1]]:
+        ops = postponed.pop(key[1], [])
+        ops += groups[key]
+        # Masks and positions that no one else waits for are not worth a split of their own.
+        early = parallel and any(not costly.isdisjoint(op.inputs) for op in groups[key])
+        if not early and key not in awaited and key[0] < latest[key[1]]:
             postponed[key[1]] = ops
         else:
             ordered.append(ops)

@@ -43,7 +43,7 @@ def schedule(
     options.check_model(model, max_batch, max_length)
     if not isinstance(parallel, bool):
         raise TypeError(f"parallel must be True or False, not {parallel!r}.")
-    ids, cast = resolve_devices(devices), options.check_dtype(dtype)
+    ids, cast = resolve_devices(devices, vulkan=True), options.check_dtype(dtype)
     limits = options.memory_limits(memory, len(ids))
     layout = WholeOperations(options.check_placement(placement, model, ids), parallel)
     sources = sources_for(model, weights)

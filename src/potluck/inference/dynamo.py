@@ -53,7 +53,7 @@ def _engine(options: Mapping[str, Any] | None) -> Engine:
     given = options or {}
     if unknown := [key for key in given if key not in _OPTIONS]:
         raise ValueError(f"The potluck backend takes the options {', '.join(_OPTIONS)}, not {unknown[0]!r}.")
-    ids = resolve_devices(given.get("devices", "auto"))
+    ids = resolve_devices(given.get("devices", "auto"), vulkan=True)
     layout = _BesideOtherGraphs(WholeOperations({}, given.get("parallel", True)), options)
     return Engine(
         Machine(ids, memory_limits(given.get("memory"), len(ids))), layout, Sources(), None, _GRAPHS

@@ -93,7 +93,7 @@ def replica_groups(
 ) -> tuple[list[list[str]], list[int | None]]:
     """Each replica's devices, and the memory limits of them all."""
     if isinstance(replicas, str) and replicas.strip().lower() == "auto":
-        ids = resolve_devices(devices)
+        ids = resolve_devices(devices, vulkan=True)
         limits = memory_limits(memory, len(ids))
         room = capacities(ids, limits)
         chosen = smallest_groups(room, weight_bytes)
@@ -112,7 +112,7 @@ def replica_groups(
         raise ValueError(
             f"replicas={replicas!r} has no device in it, or in one replica. Give lists, {example}."
         )
-    groups = [resolve_devices(group) for group in replicas]
+    groups = [resolve_devices(group, vulkan=True) for group in replicas]
     if max(map(len, groups)) > _LARGEST_GROUP:
         raise ValueError(f"A replica can have at most {_LARGEST_GROUP} devices.")
     sizes = zip(by_replica(memory, groups, "memory"), groups, strict=True)

@@ -79,7 +79,7 @@ class Replicas:
         total = max(1, sum(value.nbytes for value in graph.weights))
         ceilings = [machine.limits[device] / total for device in group]
         shares = self._chosen.get(r) or _within(speeds, ceilings)
-        for _ in range(8):
+        for attempt in range(8):
             result = divided(shares)
             excess = assemble(*result, machine, parallel=True).excess(machine)
             if not any(excess[device] for device in group):
@@ -87,7 +87,9 @@ class Replicas:
                 break
             for i, device in enumerate(group):
                 if excess[device]:
-                    ceilings[i] = max(0.0, min(ceilings[i], shares[i]) - 1.1 * excess[device] / total - 0.002)
+                    ceilings[i] = max(
+                        0.0, min(ceilings[i], shares[i]) - 1.1 * excess[device] / total - 0.002 * 2**attempt
+                    )
             if sum(ceilings) < 1:
                 break
             shares = _within(speeds, ceilings)

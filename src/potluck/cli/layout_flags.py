@@ -1,0 +1,15 @@
+"""The flags that `generate` and `plan` share."""
+
+from typing import Annotated
+
+import typer
+
+Model = Annotated[str, typer.Option(help="A model's folder, or its name on the Hugging Face Hub.")]
+Devices = Annotated[str | None, typer.Option(help='Devices to put whole layers on, such as "vulkan:0,cpu".')]
+Replicas = Annotated[
+    str | None,
+    typer.Option(help='Groups that each hold the model, divided: "vulkan:0+vulkan:1,cuda:0", or "auto".'),
+]
+Shares = Annotated[str | None, typer.Option(help='How a group divides the weights, such as "3,1".')]
+Memory = Annotated[str | None, typer.Option(help='A limit for every device, or for each: "300MiB,none".')]
+Dtype = Annotated[str, typer.Option(help="fp32, fp16 or bf16. auto is fp32 on CPUs, and else as stored.")]

@@ -1,0 +1,118 @@
+"""A language model by name, on its devices: what `potluck generate` and `potluck plan` do."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from potluck.graph.plan import Plan
+from potluck.hardware.devices import resolve_devices
+from potluck.inference.api import schedule, shard
+from potluck.inference.options import check_dtype
+from potluck.inference.program import Program
+from potluck.text.decoding_streams import Stopwatch, TextStream, continuation
+from potluck.text.meta import meta_model, weights_folder
+from potluck.text.models import PretrainedTokenizer, context_length, load_model, load_tokenizer
+from potluck.text.records import Chat
+
+DEFAULT_CONTEXT = 2048
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The flags that choose a layout, as typed."""
+
+    model: str
+    devices: str | None = None
+    replicas: str | None = None
+    shares: str | None = None
+    memory: str | None = None
+    dtype: str = "auto"
+
+    def _dtype(self) -> torch.dtype | None:
+        """For "auto": float32 if all devices are CPUs, which are slow at 16 bits, and else as stored."""
+        if self.dtype != "auto":
+            return check_dtype(self.dtype)
+        named = self.replicas if self.replicas not in (None, "auto") else self.devices
+        ids = resolve_devices((named or "auto").replace("+", ","), vulkan=True)
+        return torch.float32 if set(ids) == {"cpu"} else None
+
+    def _program(self, model: Any, **options: Any) -> Program:
+        devices = self.devices or "auto"
+        if self.replicas is None and self.shares is None:
+            return schedule(model, devices, memory=self.memory, **options)
+        if self.replicas is None:  # Shares divide the weights, so the devices make one replica.
+            return shard(model, [devices], shares=self.shares or "auto", memory=self.memory, **options)
+        return shard(
+            model, self.replicas, devices=devices, shares=self.shares or "auto", memory=self.memory, **options
+        )
+
+    def plan(self, batch: int, context: int | None) -> tuple[Plan, int]:
+        """One decoding step's plan, from the configuration alone, and the context that it is for."""
+        model = meta_model(self.model, self._dtype())
+        most = context_length(model.config)
+        context = context or min(most or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
+        if most and context > most:
+            raise ValueError(f"--context {context} is more than the {most} tokens that {self.model} reads.")
+        with self._program(model, max_length=context) as program:
+            return program._generator.plan(batch, context), context
+
+    def generate(
+        self,
+        prompts: Sequence[str],
+        *,
+        chat: bool,
+        max_new_tokens: int,
+        write: Callable[[str], None] | None,
+        **sampling: Any,
+    ) -> "Generated":
+        """With `write`, the first prompt's text streams to it. Generation ends where the context does."""
+        model, tokenizer = meta_model(self.model, self._dtype()), load_tokenizer(self.model)
+        rows = [_encode(tokenizer, prompt, chat) for prompt in prompts]
+        longest, most = max(map(len, rows)), context_length(model.config)
+        if most and longest >= most:
+            raise ValueError(f"A prompt has {longest} tokens, but the model's context is {most}. Shorten it.")
+        ends = model.generation_config.eos_token_id
+        ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
+        pad = min(ends, default=0)
+        ids = torch.tensor([[pad] * (longest - len(row)) + row for row in rows])
+        mask = torch.tensor([[0] * (longest - len(row)) + [1] * len(row) for row in rows])
+        folder = weights_folder(self.model)
+        watch = TextStream(tokenizer, write) if write else Stopwatch()
+        with self._program(
+            model if folder else load_model(self.model, dtype=model.dtype), weights=folder
+        ) as program:
+            tokens = program.generate(
+                ids,
+                mask,
+                max_new_tokens=min(max_new_tokens, most - longest) if most else max_new_tokens,
+                eos_token_id=sorted(ends) or None,
+                pad_token_id=pad,
+                streamer=watch,
+                **sampling,
+            )
+        new = tokens[:, longest:].tolist()
+        counts = [next((i + 1 for i, token in enumerate(row) if token in ends), len(row)) for row in new]
+        texts = [
+            continuation(tokenizer, row[-4:], more[:n])
+            for row, more, n in zip(rows, new, counts, strict=True)
+        ]
+        return Generated(texts, sum(counts), watch.steps_per_second * sum(counts) / max(counts))
+
+
+@dataclass(frozen=True)
+class Generated:
+    texts: list[str]
+    tokens: int
+    tokens_per_second: float
+
+
+def _encode(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
+    plain = PretrainedTokenizer(tokenizer)
+    if chat and tokenizer.chat_template:
+        return plain.encode([plain.render(Chat([{"role": "user", "content": prompt}]), invite_reply=True)])[0]
+    tokens = plain.start + plain.encode([prompt])[0] or plain.end
+    if not tokens:
+        raise ValueError("A prompt is empty, and this model has no token to start from. Give it some text.")
+    return tokens

@@ -1,0 +1,151 @@
+"""Layouts that mix kinds of device. Vulkan runs on whatever driver is there, a software one too."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from inference import tiny_models
+from inference.tiny_models import assert_same, eager, inputs_for, llama, mlp, text, weight_bytes
+from torch import nn
+
+import potluck
+
+GPU = pytest.param("cuda:0", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(params=["vulkan:0", GPU])
+def device(request):
+    return request.param
+
+
+def test_a_model_runs_across_a_gpu_and_the_cpu_within_their_limits(device):
+    model, limit = llama(), int(0.75 * weight_bytes(llama()))
+    with potluck.schedule(model, devices=[device, "cpu"], memory=limit) as program:
+        plan = program.reserve(**text())
+        for _ in range(2):
+            assert_same(program(**text()), eager(model, **text()))
+    assert all(0 < peak <= limit for peak in plan.peak_bytes)
+    assert not plan.fallbacks
+
+
+def test_later_calls_allocate_nothing_and_never_overwrite_earlier_outputs(device, monkeypatch):
+    model, inputs = mlp(), torch.randn(4, 3, 64)
+    with potluck.schedule(model, devices=[device, device], placement={"1": 1}) as program:
+        assert len(program.reserve(inputs[0]).splits) == 3
+        for name in ("allocate", "bind"):
+            monkeypatch.setattr(type(program._engine.machine.backends[0]), name, None)
+        outputs = [program(x) for x in inputs]
+    assert_same(outputs, [eager(model, x) for x in inputs])
+
+
+def test_shapes_take_turns_in_one_arena_from_several_threads(device):
+    model, inputs = mlp(depth=2), [torch.randn(rows, 64) for rows in (1, 40, 3) * 8]
+    expected = [eager(model, x) for x in inputs]
+    with (
+        potluck.shard(
+            model, replicas=[[device, "cpu"], [device]], shares=[[1, 1], [1]], batch_shares=[1, 1]
+        ) as program,
+        ThreadPoolExecutor(4) as pool,
+    ):
+        assert_same(list(pool.map(program, inputs)), expected)
+
+
+def test_what_a_device_lacks_runs_on_the_cpu_and_the_plan_says_so(device):
+    def model(x):
+        whole = (x * 4).long()
+        lacking = torch.linalg.inv(x.double()) if device.startswith("vulkan") else whole @ whole
+        return lacking.float() + x
+
+    x = torch.eye(4) + torch.rand(4, 4) / 10
+    with potluck.schedule(model, devices=device) as program:
+        plan = program.plan(x)
+        assert_same(program(x), model(x))
+    assert plan.devices == [device, "cpu"]
+    assert {split.device for split in plan.splits} == {0, 1}
+    assert plan.fallbacks
+    assert f"on cpu, since {device} lacks it" in str(plan)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_kinds_of_device_mix_in_one_group_and_generate_the_models_tokens(device, name):
+    model = getattr(tiny_models, name)()
+    with potluck.shard(model, replicas=[[device, "cpu", device]], shares=[1, 1, 1]) as program:
+        expected = model.generate(**text(), max_new_tokens=6, pad_token_id=0)
+        for _ in range(2):
+            assert program.generate(**text(), max_new_tokens=6, pad_token_id=0).tolist() == expected.tolist()
+        assert not program._generator.plan(2, 13).fallbacks
+
+
+def test_auto_shares_follow_the_measured_speeds(device):
+    program = potluck.shard(mlp(1024, 1), replicas=[[device, "cpu"]])
+    held, rates = program.plan(torch.ones(4096, 1024)).weight_bytes, program._engine.machine.measured
+    assert (held[0] >= held[1]) == (rates[0].flops > rates[1].flops) or abs(held[0] - held[1]) < 0.4 * sum(
+        held
+    )
+
+
+EXITS = """
+import os, sys, torch, potluck
+model, x = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 32)), torch.ones(2, 32)
+def make():
+    program = potluck.shard(model, replicas=[[sys.argv[1], "cpu"], ["cpu"]], shares=[[1, 1], [1]], batch_shares=[1, 1])
+    assert torch.allclose(program(x), model(x), atol=1e-5)
+    return program
+make().close()
+make()
+still_open = make()
+still_open.cycle = still_open
+"""
+
+
+def test_a_process_exits_cleanly_with_programs_closed_collected_and_open(device):
+    done = subprocess.run([sys.executable, "-c", EXITS, device], capture_output=True, text=True, timeout=240)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "vit"])
+def test_cuda_splits_replay_as_graphs_on_new_data(name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    model = getattr(tiny_models, name)()
+    with potluck.schedule(model, devices="cuda:0") as program:
+        for home in ("cpu", "cuda:0", "cuda:0"):
+            inputs = {key: tensor.roll(int(home != "cpu"), 0) for key, tensor in inputs_for(model).items()}
+            found = program(**{key: tensor.to(home) for key, tensor in inputs.items()})[0]
+            assert found.device == torch.device(home)
+            assert_same(found.cpu(), eager(model, **inputs)[0])
+        assert len(program._engine.machine.backends[0].graphs) == 1
+
+
+@pytest.mark.gpu
+def test_an_operation_that_cannot_be_in_a_cuda_graph_still_runs_and_says_so():
+    x = torch.eye(4) + torch.rand(4, 4) / 10
+    with potluck.schedule(torch.linalg.inv, devices="cuda:0") as program:
+        with pytest.warns(UserWarning, match="cannot be a CUDA graph"):
+            program(x)
+        assert_same(program(2 * x), torch.linalg.inv(2 * x))
+    assert torch.randn(4, device="cuda").isfinite().all()
+
+
+@pytest.mark.gpu
+def test_closing_gives_cuda_memory_back():
+    model, x = nn.Linear(8192, 8192), torch.ones(2, 8192)
+    before = torch.cuda.memory_allocated()
+    with potluck.schedule(model, devices="cuda:0") as program:
+        program(x)
+        assert torch.cuda.memory_allocated() - before > model.weight.nbytes
+    assert torch.cuda.memory_allocated() - before < model.weight.nbytes / 4  # cuBLAS keeps a workspace.
+
+
+@pytest.mark.gpu
+def test_cuda_vulkan_and_the_cpu_share_one_model_that_lives_on_cuda():
+    model = mlp(256).cuda()
+    x = torch.randn(8, 256, device="cuda")
+    with potluck.shard(model, replicas=[["cuda:0", "vulkan:0", "cpu"], ["vulkan:0", "cuda:0"]]) as program:
+        assert_same(program(x), eager(model, x))
+    with potluck.schedule(
+        model, devices="cuda:0,vulkan:0,cpu", placement={"0": 0, "1": 1, "2": 2}
+    ) as program:
+        assert_same(program(x), eager(model, x))
