@@ -306,3 +306,24 @@ def test_only_a_plain_loss_that_is_no_mean_over_samples_warns():
     with warnings.catch_warnings(action="error"):
         potluck.train(toy.mlp(), toy.points(), per_target, **options)
         potluck.train(toy.mlp(), toy.points(), noisy, micro_batch_size=6, **options)
+
+
+def test_an_optimizer_with_a_function_among_its_options_resumes(tmp_path):
+    def optimizer(parameters):
+        built = toy.sgd([{"params": parameters, "note": print}])
+        built.register_step_pre_hook(lambda self, *_: self.param_groups[0]["note"] and None)
+        return built
+
+    options = {"batch_size": 5, "optimizer": optimizer}
+    for steps in (2, 4):
+        trained, outcome, _ = train_in_threads(
+            toy.mlp(),
+            toy.points(),
+            toy.squared_error,
+            [1, 1],
+            steps=steps,
+            checkpoint_dir=tmp_path,
+            **options,
+        )
+    expected = toy.plain_loop(toy.mlp(), toy.points(), toy.squared_error, steps=4, **options)
+    toy.assert_same(trained, outcome.progress.losses, expected)

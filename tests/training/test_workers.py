@@ -1,5 +1,6 @@
 """Whole runs on worker processes. Starting them takes seconds, so each run is asked several questions."""
 
+import datetime
 import os
 import random
 import re
@@ -263,3 +264,35 @@ def test_auto_leaves_out_a_slow_device_and_says_why(tmp_path, monkeypatch, capsy
     )
     alone = potluck.train(toy.mlp(), toy.points(), toy.squared_error, steps=15, devices="cpu", **options)
     toy.assert_same(result.model, result.loss_history, (alone.model, alone.loss_history))
+
+
+def test_state_that_no_checkpoint_can_hold_stops_no_run_that_asked_for_none():
+    class Dated(nn.Linear):
+        trained = None
+
+        def get_extra_state(self):
+            return datetime.date(2001, 2, 3)
+
+        def set_extra_state(self, state):
+            self.trained = state
+
+    def optimizer(parameters):
+        def annotate(self, *_):
+            for state in self.state.values():
+                state["note"] = print
+
+        built = potluck.AdamW4bit(parameters)
+        built.register_step_post_hook(annotate)
+        return built
+
+    with pytest.warns(UserWarning, match=r"a checkpoint cannot hold.*Training goes on"):
+        result = potluck.train(
+            Dated(4, 2).double(),
+            toy.points(),
+            toy.squared_error,
+            steps=3,
+            optimizer=optimizer,
+            devices="cpu,cpu",
+            checkpoint_every=1,
+        )
+    assert len(result.loss_history) == 3 and result.model.trained == datetime.date(2001, 2, 3)

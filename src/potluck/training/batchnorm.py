@@ -116,10 +116,11 @@ class SharedNorms(TorchFunctionMode):
         axes, shape = [0, *range(2, x.dim())], [-1] + [1] * (x.dim() - 2)
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
         n = x.numel() // x.shape[1]
-        if n:
-            own_var, own_mean = (part.double() for part in torch.var_mean(wide, axes, correction=0))
-        else:
-            own_var = own_mean = wide.sum(axes).double()
+        # Moments about this worker's own mean lose no digits, and autograd keeps only `deviations`.
+        pivot = wide.detach().sum(axes) / max(n, 1)
+        deviations = wide - pivot.view(shape)
+        first, second = (power.sum(axes).double() / max(n, 1) for power in (deviations, deviations.square()))
+        own_mean, own_var = pivot + first, second - first**2
 
         met = self._meet(forward_key, torch.cat([own_mean.new_tensor([n]), own_mean, own_var]).detach())
         total = met[:, 0].sum().item()
@@ -140,12 +141,12 @@ class SharedNorms(TorchFunctionMode):
         self._statistics.append(_Sum.apply(own, torch.cat([torch.zeros_like(centre), spread]), summed))
         shift, variance = self._statistics[-1].chunk(2)
         scale = (variance - shift**2 + eps).rsqrt() * (1 if weight is None else weight)
-        intercept = (0 if bias is None else bias) - shift * scale
+        intercept = (0 if bias is None else bias) + (pivot - centre - shift) * scale
         if running_mean is not None and running_var is not None:
             running_mean.lerp_(centre.to(running_mean.dtype), momentum)
             running_var.lerp_((spread * (total / (total - 1))).to(running_var.dtype), momentum)
-        centre, scale, intercept = (part.to(wide.dtype).view(shape) for part in (centre, scale, intercept))
-        return torch.addcmul(intercept, wide - centre, scale).to(x.dtype)
+        scale, intercept = (part.to(wide.dtype).view(shape) for part in (scale, intercept))
+        return torch.addcmul(intercept, deviations, scale).to(x.dtype)
 
     def _sum(self, key: float, values: torch.Tensor) -> torch.Tensor:
         return self._meet(key, values).sum(0).to(values.device)

@@ -3,6 +3,7 @@
 import builtins
 import json
 import os
+import pickle
 import signal
 import socket
 import struct
@@ -171,8 +172,10 @@ class Crew:
                 self._tell_all(("word", self._observer.report(body)))
             case "warning":
                 self._warn(body[0], getattr(builtins, body[1]))
-            case "weight":
-                self.weights |= from_bytes(body)
+            case "tensor":
+                self.weights[body[0]] = from_bytes(body[1])
+            case "extra":
+                self.weights[body[0]] = pickle.loads(body[1])
             case "outcome":
                 self.outcome = self.outcome or body
             case "failure" if body.secondhand:

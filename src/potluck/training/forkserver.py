@@ -3,6 +3,7 @@
 It is a fresh interpreter, so the caller's script is not run again, and the caller may have used CUDA.
 """
 
+import gc
 import json
 import os
 import select
@@ -20,10 +21,13 @@ def main() -> NoReturn:
     sys.path[:] = orders["path"]
     workers: list[int] = []
     try:
+        gc.disable()  # Imports make much that lasts, and collecting it again and again is wasted time.
         for name in orders["imports"]:
             import_module(name)
         from potluck.training.worker import work
 
+        gc.freeze()
+        gc.enable()
         for rank, channel in enumerate(orders["channels"]):
             if (pid := os.fork()) == 0:
                 try:

@@ -22,7 +22,7 @@ from potluck.training.replica import open_replica
 from potluck.training.samples import SampleStream
 from potluck.training.settings import Settings
 from potluck.training.step import Step, own_part
-from potluck.training.team import Team
+from potluck.training.team import LinkError, Team
 
 # Without checkpoint_every: the least seconds between checkpoints, and the most of the run they may take.
 _SAVE_SECONDS, _SAVE_COST = 60.0, 0.05
@@ -192,31 +192,32 @@ class Loop:
             )
 
     def _save(self) -> None:
-        checkpoints, progress = self._job.checkpoints, self._progress
-        if checkpoints is None:
+        if self._job.checkpoints is None:
             return
         began = time.perf_counter()
         self._check_weights()
-        with self._team.excuse():
-            parts = self._team.collect(self.replica.optimizer_state())
-        if parts:
-            update = parts[0]
-            entries = {
-                key: entry for part in parts for key, entry in part["optimizer"]["state"].items() if entry
-            }
-            update["optimizer"] = update["optimizer"] | {"state": dict(sorted(entries.items()))}
-            state = {
-                "identity": self._identity,
-                "progress": progress.state(),
-                "model": self.replica.weights(),
-                "update": update,
-            }
-            try:
-                with self._team.excuse():
-                    checkpoints.save(progress.step, state)
-            except Error as error:
-                if self._settings.checkpoint_dir is not None:
-                    raise
-                warnings.warn(f"{error} Training goes on, but a lost worker would cost more.", stacklevel=2)
+        try:
+            self._write(self._job.checkpoints)
+        except (Error, TypeError) as error:
+            if self._settings.checkpoint_dir is not None or isinstance(error, LinkError):
+                raise
+            # Nobody asked for this checkpoint, so its failure should not end the run.
+            warnings.warn(f"{error} Training goes on, but a lost worker would cost more.", stacklevel=2)
         now = time.perf_counter()
         self._save_after = now + max(_SAVE_SECONDS, (now - began) / _SAVE_COST)
+
+    def _write(self, checkpoints: Checkpoints) -> None:
+        """Rank 0 joins the owners' optimizer states into the one that a lone worker would have."""
+        parts = self._team.collect(self.replica.optimizer_state())
+        if not parts or None in parts:
+            return
+        entries = {key: entry for part in parts for key, entry in part["optimizer"]["state"].items() if entry}
+        optimizer = parts[0]["optimizer"] | {"state": dict(sorted(entries.items()))}
+        state = {
+            "identity": self._identity,
+            "progress": self._progress.state(),
+            "model": self.replica.weights(),
+            "update": parts[0] | {"optimizer": optimizer},
+        }
+        with self._team.excuse():
+            checkpoints.save(self._progress.step, state)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, Protocol
 
 import torch
@@ -124,13 +124,13 @@ class TorchReplica:
     def optimizer_state(self) -> dict[str, Any]:
         """The optimizer's and the scheduler's state. Entries are numbered alike on every worker."""
         scheduler = self.scheduler.state_dict() if self.scheduler else {}
+        optimizer = self.optimizer.state_dict()
         return {
             "kind": type(self.optimizer).__name__,
             "first_rates": self._first_rates,
-            "optimizer": self.optimizer.state_dict(),
+            "optimizer": optimizer | {"param_groups": list(map(_storable, optimizer["param_groups"]))},
             "scheduler_kind": type(self.scheduler).__name__ if self.scheduler else None,
-            # Functions are left out: the scheduler's factory makes them again.
-            "scheduler": {key: value for key, value in scheduler.items() if _storable(value)},
+            "scheduler": _storable(scheduler),
         }
 
     def optimizer_bytes(self) -> int:
@@ -162,7 +162,10 @@ class TorchReplica:
             keys = [key for group in saved["param_groups"] for key in group["params"]]
             others = {key for key, is_mine in zip(keys, held, strict=False) if not is_mine}
             saved = saved | {"state": {k: v for k, v in saved["state"].items() if k not in others}}
+        fresh = self.optimizer.param_groups
         self.optimizer.load_state_dict(saved)
+        for group, before in zip(self.optimizer.param_groups, fresh, strict=True):
+            group.update({key: before[key] for key in before.keys() - group.keys()})
         if self.scheduler is not None:
             self.scheduler.load_state_dict(self.scheduler.state_dict() | state["scheduler"])
 
@@ -225,9 +228,11 @@ def _not_finite(model: nn.Module) -> list[str]:
     return [name for name, p in model.named_parameters() if p.requires_grad and not finite(p.detach())]
 
 
-def _storable(value: Any) -> bool:
-    try:
-        encode(value)
-    except TypeError:
-        return False
-    return True
+def _storable(options: dict[str, Any]) -> dict[str, Any]:
+    """Functions and such are left out of a checkpoint, since the user's factory makes them again."""
+    kept = {}
+    for key, value in options.items():
+        with suppress(TypeError):
+            encode(value)
+            kept[key] = value
+    return kept

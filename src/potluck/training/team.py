@@ -76,6 +76,8 @@ class Team:
                 )
                 self.wire = torch.device(gpu)
         _calm(_threads() - earlier)
+        if gpu is not None:  # NCCL takes its memory at first use, which must not be a backward pass.
+            self.wait([self.broadcast(torch.zeros(1, device=self.wire), 0)])
 
     @property
     def connected(self) -> bool:
@@ -113,10 +115,17 @@ class Team:
         return state
 
     def collect(self, state: Any) -> list[Any]:
-        """Every worker's nested state on rank 0, by rank, and nothing elsewhere."""
+        """Every worker's nested state on rank 0, by rank, and nothing elsewhere.
+
+        A worker whose state cannot be encoded gives None, and raises the TypeError itself.
+        """
         if self.rank == 0:
             return [state, *map(self._receive, range(1, self.size))]
-        self._send(state, [0])
+        try:
+            self._send(state, [0])
+        except TypeError:
+            self._send(None, [0])
+            raise
         return []
 
     def reduce(self, tensor: torch.Tensor, owner: int) -> Transfer:

@@ -2,6 +2,7 @@
 
 import builtins
 import os
+import pickle
 import queue
 import signal
 import sys
@@ -192,7 +193,10 @@ def _train(orders: Orders, team: Team, line: _Line) -> None:
     team.excused = True
     if team.rank == 0 and not outcome.left_out:
         for name, value in loop.replica.weights().items():
-            line.send("weight", to_bytes({name: value}))
+            if isinstance(value, torch.Tensor):
+                line.send("tensor", (name, to_bytes(value)))
+            else:  # from a module's get_extra_state
+                line.send("extra", (name, pickle.dumps(value)))
     line.send("outcome", outcome if team.rank == 0 else None)
 
 

@@ -46,7 +46,9 @@ def train(
     rows: list[Row] = []
     for name in cases:
         print(f"Timing {name}...", file=sys.stderr, flush=True)
-        rows += run(name, chosen, model, rounds, steps)
+        for row in run(name, chosen, model, rounds, steps):
+            print(f"  {row.case}: {row.ours:.4g} against {row.theirs:.4g} {row.unit}", file=sys.stderr)
+            rows.append(row)
     if json:
         print_json([{**asdict(row), "ratio": row.ratio, "devices": chosen} for row in rows])
         return
