@@ -20,17 +20,20 @@ def text(tmp_path):
     return tmp_path / "data.txt"
 
 
-def test_runs_differ_only_in_what_they_name_also_in_parallel(text):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_runs_differ_only_in_what_they_name(text, device):
     shape = Shape(32, width=64, hidden=128, layers=1)
     samples = word_samples(text, vocabulary=32, seq_len=8)
-    study = quality.Study(model=shape, samples=samples, device="cpu", steps=12, batch_size=4)
-    (row,) = quality.compare(study, [3e-3], 2, jobs=2, on_run=lambda run, loss: None)
+    study = quality.Study(model=shape, samples=samples, device=device, steps=12, batch_size=4)
+    (row,) = quality.compare(study, [3e-3], 2, on_run=lambda run, loss: None)
     assert row.losses["log"][1] == pytest.approx(
         quality.train_once(study, quality.Run(3e-3, "log", 1)), abs=1e-4
     )
+    on_cpu = quality.train_once(replace(study, device="cpu"), quality.Run(3e-3, "fp32", 0))
+    assert row.losses["fp32"][0] == pytest.approx(on_cpu, rel=0.01)  # A GPU computes in bf16.
     assert len({loss for losses in row.losses.values() for loss in losses}) == 6
     # The first update comes from unrounded moments, so it is the same if the weights and the batch are.
-    (row,) = quality.compare(replace(study, steps=1), [3e-3], 1, jobs=1, on_run=lambda run, loss: None)
+    (row,) = quality.compare(replace(study, steps=1), [3e-3], 1, on_run=lambda run, loss: None)
     assert [row.excess("log"), row.excess("classic")] == pytest.approx([0, 0], abs=1e-5)
 
 

@@ -26,9 +26,6 @@ def quality(
     steps: Annotated[int | None, typer.Option(min=1, help="[default: 1200; 80 with --model]")] = None,
     batch_size: Annotated[int | None, typer.Option(min=1, help="[default: 16; 4 with --model]")] = None,
     seq_len: Annotated[int | None, typer.Option(min=1, help="[default: 128; 64 with --model]")] = None,
-    jobs: Annotated[
-        int | None, typer.Option(min=1, help="Runs at a time.  [default: 1; more on a GPU]")
-    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Compare held-out loss under fp32 AdamW and AdamW4bit's two formats.
@@ -75,7 +72,7 @@ def quality(
     def report(run: bench.Run, loss: float) -> None:
         print(f"rate {run.lr:g}, {run.state}, seed {run.seed}: {loss:.4f}", file=sys.stderr, flush=True)
 
-    rows = bench.compare(study, rates, seeds, jobs=jobs or bench.default_jobs(study), on_run=report)
+    rows = bench.compare(study, rates, seeds, on_run=report)
     passed = all(row.passed for row in rows)
     if as_json:
         table = [
