@@ -12,7 +12,6 @@ from torch import nn
 from training import toy_models as toy
 
 import potluck
-from potluck.training import choice
 from potluck.training.checkpoints import Checkpoints
 
 
@@ -286,11 +285,3 @@ def test_memory_that_halving_cannot_find_is_an_error(model, data, message):
 def test_a_wrong_argument_is_named(options, kind, message):
     with pytest.raises(kind, match=message):
         train(**{"steps": 1, **options})
-
-
-def test_a_vulkan_device_is_refused_by_name_and_passed_over_otherwise(monkeypatch, capsys):
-    monkeypatch.setattr(choice, "resolve_devices", lambda request: ["vulkan:0"])
-    with pytest.raises(potluck.Error, match="vulkan:0 can run models, but cannot train them"):
-        train(steps=1, devices="vulkan:0")
-    assert train(steps=1, devices="auto", verbose=True).devices[0].device == "cpu"
-    assert "Leaving out vulkan:0" in capsys.readouterr().out

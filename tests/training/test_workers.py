@@ -230,7 +230,7 @@ def test_losing_every_worker_is_an_error_that_leaves_the_checkpoint(tmp_path):
 
 def test_auto_leaves_out_a_slow_device_and_says_why(tmp_path, monkeypatch, capsys):
     """Two CPU workers stand for two cards. The second is slow even with nothing to do."""
-    monkeypatch.setattr(choice, "resolve_devices", lambda request: ["cpu", "cpu"])
+    monkeypatch.setattr(choice, "resolve_devices", lambda request, vulkan: ["cpu", "cpu"])
 
     slow = []
 

@@ -81,7 +81,7 @@ def train(
         batch_size: Samples in a step, over all devices together.
         steps: How long to train. Give either this or `epochs`.
         epochs: Passes over the data. The last step may be short.
-        devices: "auto", a count, or ids such as "cuda:0,cpu". Each mention is a worker.
+        devices: "auto", a count, or ids such as "cuda:0,vulkan:1,cpu". Each mention is a worker.
         shares: The ratio in which the workers divide a batch, or "auto" to follow their speeds.
         lr: The rate of the default optimizer, `AdamW4bit` at 1e-3.
         optimizer: A function from the trainable parameters, in model order, to an optimizer.
@@ -127,10 +127,10 @@ def train(
     if not real_number("worker_timeout", worker_timeout) > 0:
         raise ValueError(f"worker_timeout must be above 0 seconds, not {worker_timeout}.")
     observer = Observer(on_step, stop, Console(verbose))
-    layout = None if under_torchrun() else choose_layout(devices, shares, observer.console.say)
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         owned = own_model(model, settings.seed)
+        layout = None if under_torchrun() else choose_layout(devices, shares, observer.console.say, owned)
         checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir)
         job = Job(owned, data, resolve_loss_fn(owned, loss_fn), settings, checkpoints)
         interrupted = stack.enter_context(deferred_interrupt())

@@ -50,6 +50,8 @@ class Console:
                 f"{part.exchanging:.2f} s exchanging, {part.waiting:.2f} s waiting, "
                 f"{format_size(part.optimizer_bytes)} of optimizer state"
             )
+            if part.fallbacks:
+                self.say(f"{part.device} lacks these, so they ran on the CPU: {', '.join(part.fallbacks)}")
 
 
 def describe_step(record: StepRecord) -> str:

@@ -1,7 +1,7 @@
 """The loss over held-out data, with each sample counted once."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,12 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def sum_loss(
-    replica: Replica, data: Any, settings: Settings, places: range | None = None, size: int | None = None
+    replica: Replica,
+    data: Any,
+    settings: Settings,
+    places: range | None = None,
+    size: int | None = None,
+    after_batch: Callable[[], None] = lambda: None,
 ) -> tuple[float, float]:
     """The total and the count over `data`, or over `places` of it, in eval mode and batches of `size`."""
     stream = SampleStream(data, seed=settings.seed, shuffle=False, collate_fn=settings.collate_fn)
@@ -38,6 +43,7 @@ def sum_loss(
                 size = len(piece) // 2
                 continue
             total, count, left = total + loss.total, count + loss.count, left[len(piece) :]
+            after_batch()
     return total, count
 
 

@@ -267,6 +267,8 @@ class BucketExchange(_TeamExchange):
         for bucket in self._buckets:
             if self._travels_as_is(bucket, bucket.parameters[0]):
                 flat = bucket.parameters[0].detach().view(-1)
+                if bucket.owner != self._team.rank:  # A message leaves no mark, and a mirror looks for one.
+                    torch.autograd.graph.increment_version(flat)
             else:
                 flat = self._staging(bucket)
                 if bucket.owner == self._team.rank:

@@ -6,18 +6,18 @@ from typing import Any
 import torch
 
 from potluck.errors import Error
-from potluck.training.layout import Layout
+from potluck.training.layout import Layout, torch_device
 from potluck.training.loop import Job, Loop, Monitor, Outcome
 from potluck.training.randomness import preserved_randomness
 from potluck.training.team import Team
 
 
 def run_inline(job: Job, layout: Layout, team: Team, start: dict[str, Any], monitor: Monitor) -> Outcome:
-    device = torch.device(layout.devices[team.rank])
+    device = torch_device(layout.devices[team.rank])
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext(), preserved_randomness(device):
         try:
             return Loop(job, layout, team, start).run(monitor)
         except Exception as error:
             if not isinstance(error, Error):
-                error.add_note(f"Raised while training on {device}.")
+                error.add_note(f"Raised while training on {layout.devices[team.rank]}.")
             raise

@@ -8,6 +8,8 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from potluck.training.models import evaluating
+
 _IGNORED = -100
 
 
@@ -25,6 +27,22 @@ class LabelLoss:
 
     def __init__(self) -> None:
         self._shifts: bool | None = None
+
+    def prepare(self, model: nn.Module, batch: Any) -> None:
+        """Watch one labelled sample ahead of a capture, in which targets have no values to compare."""
+        labels = batch.get("labels") if isinstance(batch, Mapping) else None
+        if self._shifts is None and isinstance(labels, torch.Tensor) and not labels.is_floating_point():
+            row = int((labels != _IGNORED).reshape(len(labels), -1).any(1).int().argmax())
+            sample = {
+                key: value[row : row + 1] if getattr(value, "shape", ())[:1] == labels.shape[:1] else value
+                for key, value in batch.items()
+            }
+            # With no label in the whole batch, any will do.
+            if not (sample["labels"] != _IGNORED).any():
+                sample["labels"] = torch.zeros_like(sample["labels"])
+                sample["labels"][..., 0] = _IGNORED if labels.dim() > 1 else 0
+            with evaluating(model):
+                self(model, sample)
 
     def __call__(self, model: nn.Module, batch: Any) -> Any:
         if not isinstance(batch, Mapping):

@@ -3,8 +3,19 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
 # Until it is measured, a GPU is taken to be this many times as fast as a CPU worker.
 _GPU_SPEED = 16.0
+
+
+def is_vulkan(device: str) -> bool:
+    return device.startswith("vulkan")
+
+
+def torch_device(device: str) -> torch.device:
+    """Where a worker's torch tensors are. A Vulkan device has its mirror on the host."""
+    return torch.device("cpu" if is_vulkan(device) else device)
 
 
 @dataclass(frozen=True)
@@ -20,8 +31,8 @@ class Layout:
 
     @property
     def distinct_gpus(self) -> bool:
-        """Whether NCCL can serve, which refuses CPUs, and two workers on one GPU."""
-        return "cpu" not in self.devices and len(set(self.devices)) == len(self.devices)
+        """Whether NCCL can serve, which takes only CUDA devices, and one worker on each."""
+        return len({device for device in self.devices if device.startswith("cuda")}) == len(self.devices)
 
     def keeping(self, ranks: Sequence[int]) -> "Layout":
         shares = self.shares and tuple(self.shares[rank] for rank in ranks)

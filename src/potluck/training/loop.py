@@ -3,6 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -13,8 +14,9 @@ from potluck.errors import Error
 from potluck.hardware.shares import divide
 from potluck.training.balance import Audition, Balance
 from potluck.training.checkpoints import Checkpoints
+from potluck.training.choice import check_norms
 from potluck.training.evaluation import eval_record, sum_loss
-from potluck.training.layout import Layout
+from potluck.training.layout import Layout, is_vulkan
 from potluck.training.loss import LossFn
 from potluck.training.progress import Progress, identity
 from potluck.training.records import DeviceSummary, EvalRecord, StepRecord
@@ -66,14 +68,20 @@ class Loop:
         self._job, self._layout, self._team = job, layout, team
         self._settings = settings = job.settings
         self._identity = job.identity
-        self.replica = open_replica(job.model, job.loss_fn, settings, layout.devices[team.rank])
+        check_norms(job.model, layout.devices)
+        device = layout.devices[team.rank]
+        self.replica = open_replica(job.model, job.loss_fn, settings, device, shared=team.connected)
         stream = SampleStream(
             job.data, seed=settings.seed, shuffle=settings.shuffle, collate_fn=settings.collate_fn
         )
         self._step = Step(self.replica, stream, layout, team)
         self._progress = Progress.from_state(start["progress"]) if start else Progress()
         if start:
-            self.replica.load(start["model"], start["update"], self._step.owned)
+            try:
+                self.replica.load(start["model"], start["update"], self._step.owned)
+            except BaseException:
+                self.replica.close()
+                raise
             start.clear()
         self.replica.keep_state_of(self._step.owned)
         self._balance = Balance(layout, settings.batch_size)
@@ -90,6 +98,15 @@ class Loop:
         return DeviceSummary(device, self._samples, *times, optimizer_bytes)
 
     def run(self, monitor: Monitor) -> Outcome:
+        with closing(self.replica):
+            stopped = self._train(monitor)
+            self._check_weights()
+            devices = self._summaries()
+        held = sum(part.optimizer_bytes for part in devices)
+        return Outcome(self._progress, devices, held, stopped, {} if stopped else self._left_out)
+
+    def _train(self, monitor: Monitor) -> bool:
+        """True if the run was stopped before its last step."""
         progress, settings = self._progress, self._settings
         last, end = progress.horizon(settings, len(self._job.data))
         named, stop = settings.checkpoint_dir is not None, False
@@ -109,25 +126,21 @@ class Loop:
                         break
         finally:
             self._step.close()
-        self._check_weights()
+        return progress.step < last and stop
+
+    def _summaries(self) -> tuple[DeviceSummary, ...]:
         own = self.summary(self.replica.optimizer_bytes())
         rows = self._team.gather(
             [own.samples, own.computing, own.exchanging, own.waiting, own.optimizer_bytes]
         )
-        devices = tuple(
-            DeviceSummary(device, int(samples), computing, exchanging, waiting, int(held))
-            for device, (samples, computing, exchanging, waiting, held) in zip(
-                self._layout.devices, rows, strict=True
+        summaries = []
+        for rank, device in enumerate(self._layout.devices):
+            samples, computing, exchanging, waiting, held = rows[rank]
+            fallbacks = self._team.share(self.replica.fallbacks, rank) if is_vulkan(device) else ()
+            summaries.append(
+                DeviceSummary(device, int(samples), computing, exchanging, waiting, int(held), fallbacks)
             )
-        )
-        stopped = progress.step < last and stop
-        return Outcome(
-            progress,
-            devices,
-            sum(part.optimizer_bytes for part in devices),
-            stopped,
-            {} if stopped else self._left_out,
-        )
+        return tuple(summaries)
 
     def _advance(
         self, last: int, end: int, stop_requested: Callable[[], bool]
@@ -177,7 +190,7 @@ class Loop:
         own: list[float] = []
         for data in sets.values():
             places = own_part(range(len(data)), divide(len(data), parts), team.rank)
-            own += sum_loss(self.replica, data, settings, places, size)
+            own += sum_loss(self.replica, data, settings, places, size, team.tick)
         sums = [sum(column) for column in zip(*team.gather(own), strict=True)]
         progress.seconds = time.perf_counter() - self._origin
         by_name = {name: sums[2 * index : 2 * index + 2] for index, name in enumerate(sets)}

@@ -62,14 +62,25 @@ def compute_loss(
             returned = loss_fn(model, batch)
     else:
         returned = loss_fn(model, batch)
+    value, count = read_returned(returned)
+    return counted(value, value.item(), None if count is None else float(count), samples)
+
+
+def read_returned(returned: Any) -> tuple[torch.Tensor, Any]:
+    """What `loss_fn` gave, as a mean and None, or as a total and a count, which is a tensor or a number."""
     if not (isinstance(returned, tuple | list) and len(returned) == 2):
-        value = _scalar(returned, "loss")
-        return Loss(value, value.item() * samples, samples, plain=True)
-    value = _scalar(returned[0], "total")
-    count = float(returned[1]) if isinstance(returned[1], Real) else _scalar(returned[1], "count").item()
+        return _scalar(returned, "loss"), None
+    total, count = returned
+    is_number = isinstance(count, Real | torch.SymInt | torch.SymFloat)
+    return _scalar(total, "total"), count if is_number else _scalar(count, "count").detach()
+
+
+def counted(value: torch.Tensor, total: float, count: float | None, samples: int) -> Loss:
+    """The loss for `read_returned`'s pair, where `total` is `value` as a number."""
+    if count is None:
+        return Loss(value, total * samples, samples, plain=True)
     if not 0 <= count < math.inf:
         raise ValueError(f"loss_fn returned a count of {count}. A count is finite, and 0 or more.")
-    total = value.item()
     return Loss(value, 0.0 if count == 0 and math.isnan(total) else total, count, plain=False)
 
 

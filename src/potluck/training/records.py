@@ -41,6 +41,7 @@ class DeviceSummary:
     exchanging: float
     waiting: float
     optimizer_bytes: int
+    fallbacks: tuple[str, ...] = ()  # operations that a Vulkan device lacks, and that ran on the CPU
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,15 +3,15 @@
 import warnings
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, suppress
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from potluck.errors import Error
 from potluck.training.encoding import encode
+from potluck.training.layout import is_vulkan
 from potluck.training.loss import Loss, LossFn, compute_loss
 from potluck.training.models import evaluating, load_weights, trainable
 from potluck.training.progress import MismatchError
@@ -20,53 +20,12 @@ from potluck.training.samples import to_device
 from potluck.training.settings import Settings
 
 
-class Replica(Protocol):
-    """All that the step, the loop and evaluation ask of a device, whatever its kind.
+class Replica:
+    """All that the step, the loop and evaluation ask of a device. It takes the model over.
 
-    Between workers, gradients and weights pass through `parameters`. A device that torch does not drive
-    keeps those as a mirror on the host, which it need not refresh while it works alone.
+    This class serves the devices that torch drives. For any other, a subclass keeps `model`, `parameters`
+    (the trainable ones, in model order) and `optimizer` as a mirror on the host.
     """
-
-    model: nn.Module
-    parameters: list[nn.Parameter]  # the trainable ones, in model order
-    device: torch.device  # where they are
-    settings: Settings
-
-    @property
-    def lr(self) -> float: ...
-
-    def loss(self, batch: Any, samples: int, key: tuple[int | str, ...]) -> Loss:
-        """A micro-batch's loss, with randomness seeded by `key`. Its `backward` adds the gradients."""
-
-    def clear_gradients(self) -> None: ...
-
-    def synchronize(self) -> None:
-        """Wait for the device, so that its work can be timed."""
-
-    def update(self, loss: float, scale: float, whole_norm: Callable[[], float] | None) -> None:
-        """Multiply the gradients by `scale`, clip them, and step the optimizer and the scheduler.
-
-        `whole_norm` gives the norm before scaling, where other workers hold some of the gradients.
-        """
-
-    def evaluating(self) -> AbstractContextManager[None]: ...
-
-    def spoiled(self) -> str | None:
-        """The name of a parameter that training has left not finite."""
-
-    def weights(self) -> dict[str, Any]: ...
-
-    def optimizer_state(self) -> dict[str, Any]: ...
-
-    def optimizer_bytes(self) -> int: ...
-
-    def load(self, weights: dict[str, Any], state: dict[str, Any], owned: Collection[int]) -> None: ...
-
-    def keep_state_of(self, owned: Collection[int]) -> None: ...
-
-
-class TorchReplica:
-    """A replica on the CPU or a GPU that torch drives. It takes the model over."""
 
     def __init__(self, model: nn.Module, loss_fn: LossFn, settings: Settings, device: str) -> None:
         self.device = torch.device(device)
@@ -85,37 +44,61 @@ class TorchReplica:
     def lr(self) -> float:
         return float(self.optimizer.param_groups[0].get("lr", 0.0))
 
+    @property
+    def fallbacks(self) -> tuple[str, ...]:
+        """The operations that the device lacks, and that ran on the CPU."""
+        return ()
+
     def loss(self, batch: Any, samples: int, key: tuple[int | str, ...]) -> Loss:
+        """A micro-batch's loss, with randomness seeded by `key`."""
         batch = to_device(batch, self.device)
         reseed(*key, device=self.device)
         return compute_loss(self._loss_fn, self.model, batch, samples, self.device, self.settings.precision)
+
+    def backward(self, loss: Loss, divisor: float) -> None:
+        """Add the gradient of the latest loss's `total / divisor`. A step has one divisor."""
+        loss.backward(divisor)
+
+    def finish_gradients(self, wait: bool) -> None:
+        """After a step's last micro-batch. With `wait` the device is idle afterwards, and can be timed."""
+        if wait and self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+
+    def holds_gradients(self) -> bool:
+        """Whether the device has gradients that `parameters` do not show."""
+        return False
 
     def clear_gradients(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
 
-    def synchronize(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.current_stream(self.device).synchronize()
-
     def update(self, loss: float, scale: float = 1.0, whole_norm: Callable[[], float] | None = None) -> None:
+        """Multiply the gradients by `scale`, clip them, and step the optimizer and the scheduler.
+
+        `whole_norm` gives the norm before scaling, where other workers hold some of the gradients.
+        """
         max_norm = self.settings.max_norm
         if max_norm is not None and whole_norm is not None:
             scale *= min(max_norm / (whole_norm() * scale + 1e-6), 1.0)  # as clip_grad_norm_
-        if scale != 1 and (gradients := [p.grad for p in self.parameters if p.grad is not None]):
-            torch._foreach_mul_(gradients, scale)
-        if max_norm is not None and whole_norm is None:
-            nn.utils.clip_grad_norm_(self.parameters, max_norm)
-        self.optimizer.step()
+            max_norm = None
+        self._descend(scale, max_norm)
         if isinstance(self.scheduler, ReduceLROnPlateau):
             self.scheduler.step(loss)
         elif self.scheduler is not None:
             self.scheduler.step()
 
+    def _descend(self, scale: float, max_norm: float | None) -> None:
+        if scale != 1 and (gradients := [p.grad for p in self.parameters if p.grad is not None]):
+            torch._foreach_mul_(gradients, scale)
+        if max_norm is not None:
+            nn.utils.clip_grad_norm_(self.parameters, max_norm)
+        self.optimizer.step()
+
     def evaluating(self) -> AbstractContextManager[None]:
         return evaluating(self.model)
 
     def spoiled(self) -> str | None:
+        """The name of a parameter that training has left not finite."""
         return next((name for name in _not_finite(self.model) if name not in self._unbounded), None)
 
     def weights(self) -> dict[str, Any]:
@@ -175,20 +158,32 @@ class TorchReplica:
             if index not in owned:
                 self.optimizer.state.pop(parameter, None)
 
-
-def open_replica(model: nn.Module, loss_fn: LossFn, settings: Settings, device: str) -> Replica:
-    """The one place that picks a replica for a kind of device."""
-    check_trainable_on(device)
-    return TorchReplica(model, loss_fn, settings, device)
+    def close(self) -> None:
+        """Release the device. `weights()` stays as `spoiled()` or `weights()` last saw them."""
 
 
-def can_train_on(device: str) -> bool:
-    return device.partition(":")[0] in ("cpu", "cuda")
+TorchReplica = Replica
 
 
-def check_trainable_on(device: str) -> None:
-    if not can_train_on(device):
-        raise Error(f'{device} can run models, but cannot train them. Train on "cpu" or "cuda:N".')
+def open_replica(
+    model: nn.Module,
+    loss_fn: LossFn,
+    settings: Settings,
+    device: str,
+    *,
+    shared: bool = False,
+    on_host: bool = False,
+) -> Replica:
+    """The one place that picks a replica for a kind of device.
+
+    With `shared`, gradients and weights pass through `parameters` in every step, for other workers. With
+    `on_host` the optimizer works on those too, so the caller may change any of them in place between steps.
+    """
+    if is_vulkan(device):
+        from potluck.training.vulkan_replica import VulkanReplica
+
+        return VulkanReplica(model, loss_fn, settings, device, shared, on_host)
+    return Replica(model, loss_fn, settings, device)
 
 
 def build_optimizer(parameters: list[nn.Parameter], settings: Settings) -> Optimizer:

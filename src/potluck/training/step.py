@@ -3,6 +3,7 @@
 import math
 import time
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from potluck.errors import Error
@@ -30,11 +31,24 @@ def own_part(places: range, parts: list[int], rank: int) -> range:
 
 
 class Step:
-    """One worker's side of every step. Whatever the layout, the update is that of the whole batch."""
+    """One worker's side of every step. Whatever the layout, the update is that of the whole batch.
 
-    def __init__(self, replica: Replica, stream: SampleStream, layout: Layout, team: Team) -> None:
+    A peer gives its `name`, for dropout of its own, and an `update(loss, scale)` in place of the replica's.
+    """
+
+    def __init__(
+        self,
+        replica: Replica,
+        stream: SampleStream,
+        layout: Layout,
+        team: Team,
+        *,
+        name: str | None = None,
+        update: Callable[[float, float], None] | None = None,
+    ) -> None:
         self._replica, self._stream, self._team = replica, stream, team
-        self._seed = replica.settings.seed
+        self._device, self._update = layout.devices[team.rank], update
+        self._seed, self._salt = replica.settings.seed, () if name is None else (name,)
         self.micro_batch_size = replica.settings.micro_batch_size
         self.has_norms = bool(batch_norms(replica.model))
         owners = assign_owners([parameter.numel() for parameter in replica.parameters], layout.speeds)
@@ -72,7 +86,7 @@ class Step:
             )
         if not self._looked_for_gradient and count:
             self._looked_for_gradient = True
-            if not exchange.any_gradient():
+            if not (exchange.any_gradient() or replica.holds_gradients()):
                 self._warn(
                     "no gradient",
                     f"Step {number} gave the model no gradient. loss_fn must use the model that it is given, "
@@ -84,7 +98,11 @@ class Step:
             self._warn("empty", f"Step {number} has a count of 0. It records 0 and changes no weight.")
             replica.clear_gradients()
         began, blocked = time.perf_counter(), self._team.blocked
-        replica.update(loss, divisor / count if count else 1.0, exchange.whole_norm)
+        scale = divisor / count if count else 1.0
+        if self._update is None:
+            replica.update(loss, scale, exchange.whole_norm)
+        else:
+            self._update(loss, scale)
         updating = time.perf_counter() - began - (self._team.blocked - blocked)
         exchange.share_weights()
         replica.clear_gradients()
@@ -102,7 +120,7 @@ class Step:
             try:
                 if self._norms is not None:
                     self._norms.begin(index)
-                key = (self._seed, "step", number, places.start)
+                key = (self._seed, "step", number, places.start, *self._salt)
                 loss = replica.loss(self._stream.batch(places), len(places), key)
                 if len(batches) == team.size == 1:
                     divisor = loss.count or divisor
@@ -110,7 +128,7 @@ class Step:
                     self._exchange.last_backward()
                 if self._norms is not None and not loss.has_gradient:
                     self._norms.backward()
-                loss.backward(divisor)
+                replica.backward(loss, divisor)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -118,6 +136,7 @@ class Step:
                 repeat = True
                 break
             total, count, self._plain = total + loss.total, count + loss.count, loss.plain
+            team.tick()
         if self.has_norms and len(batches) > 1:
             self._warn(
                 "norms",
@@ -126,12 +145,11 @@ class Step:
             )
         if self._norms is not None:
             self._norms.finish()
-        if team.size > 1:
-            replica.synchronize()
+        replica.finish_gradients(wait=team.size > 1)
         return total, count, divisor, repeat
 
     def _halve(self, size: int, error: BaseException) -> None:
-        device = self._replica.device
+        device = self._device
         if self.has_norms:
             raise Error(
                 f"{device} ran out of memory on {size} samples, and smaller micro-batches would change "

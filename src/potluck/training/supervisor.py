@@ -14,7 +14,7 @@ from potluck.errors import Error
 from potluck.training.checkpoints import Checkpoints
 from potluck.training.crew import Crew, started
 from potluck.training.labels import is_transformers_model
-from potluck.training.layout import Layout
+from potluck.training.layout import Layout, is_vulkan
 from potluck.training.loop import Job, Outcome
 from potluck.training.models import load_weights
 from potluck.training.observer import Observer
@@ -44,7 +44,7 @@ def run_workers(
             store = str(scratch / f"store-{len(names)}")
             with (
                 packed(start) as state,
-                started(len(names), [parcel, state], _imports(job), scratch) as channels,
+                started(len(names), [parcel, state], _imports(job, layout), scratch) as channels,
             ):
                 start.clear()
                 crew = Crew(channels, layout.devices, observer, warn, timeout)
@@ -82,10 +82,11 @@ def run_workers(
             names = [names[rank] for rank in kept]
 
 
-def _imports(job: Job) -> list[str]:
+def _imports(job: Job, layout: Layout) -> list[str]:
     """What the workers would each import anyway. torch's own optimizers and transformers need dynamo."""
     foreign = job.settings.optimizer is not None or is_transformers_model(job.model)
-    return ["torch", "potluck.optim.adamw", *["torch._dynamo"] * foreign]
+    captures = ["potluck.training.vulkan_replica"] * any(map(is_vulkan, layout.devices))
+    return ["torch", "potluck.optim.adamw", *["torch._dynamo"] * (foreign or bool(captures)), *captures]
 
 
 def _added(earlier: DeviceSummary, later: DeviceSummary | None) -> DeviceSummary:

@@ -169,6 +169,9 @@ class Team:
             if self.wire != HOST:  # NCCL's wait holds up only the stream
                 torch.cuda.current_stream(self.wire).synchronize()
 
+    def tick(self) -> None:
+        self.ticks += 1
+
     def _next_tag(self) -> int:
         self._tag = (self._tag + 1) % 2**30
         return self._tag

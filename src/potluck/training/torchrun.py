@@ -57,10 +57,10 @@ def run_under_torchrun(
     team = Team(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     if team.rank > 0:
         observer.console = Console(False)
-    device = _own_device(devices, team)
+    device = _own_device(devices, job, team)
     explicit = None if is_auto(shares) else check_shares(shares, team.size)
     store = _fresh_store(team)
-    card = "" if device == "cpu" else str(torch.cuda.get_device_properties(device).uuid)
+    card = str(torch.cuda.get_device_properties(device).uuid) if device.startswith("cuda") else ""
     store.set(f"device/{team.rank}", f"{device} {card}")
     ids, cards = zip(
         *(store.get(f"device/{rank}").decode().split(" ") for rank in range(team.size)), strict=True
@@ -79,9 +79,9 @@ def run_under_torchrun(
         return run_inline(job, Layout(ids, explicit), team, start, _Monitor(observer)), first
 
 
-def _own_device(request: DeviceRequest, team: Team) -> str:
+def _own_device(request: DeviceRequest, job: Job, team: Team) -> str:
     local, neighbours = int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", team.size))
-    devices = choose_devices(request, lambda _: None)
+    devices = choose_devices(request, lambda _: None, job.model, alone=team.size == 1)
     if is_auto(request) or is_count(request) or len(set(devices)) == 1 or len(devices) == neighbours:
         return devices[local % len(devices)]
     if len(devices) == team.size:

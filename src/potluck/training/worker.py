@@ -11,7 +11,7 @@ import time
 import traceback
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -21,7 +21,7 @@ import torch.distributed as dist
 from potluck.errors import Error
 from potluck.training.encoding import to_bytes
 from potluck.training.layout import Layout
-from potluck.training.loop import Job, Loop
+from potluck.training.loop import Loop
 from potluck.training.parcel import unpack
 from potluck.training.records import StepRecord
 from potluck.training.team import LinkError, Team
@@ -174,19 +174,13 @@ def _train(orders: Orders, team: Team, line: _Line) -> None:
     torch.set_num_threads(orders.threads)
     orders.numerics.apply()
     sys.argv[:] = orders.argv
-    if device != "cpu":
+    if device.startswith("cuda"):
         torch.cuda.set_device(device)
     if team.size > 1:
         # A file and loopback, since torch's TCPStore would listen on every interface.
         store = dist.FileStore(orders.store, team.size)
         team.connect(store, {"hostname": "127.0.0.1"}, _NEVER, device if layout.distinct_gpus else None)
-    job: Job = unpack(orders.job)
-
-    def loss_fn(model: Any, batch: Any) -> Any:
-        team.ticks += 1
-        return job.loss_fn(model, batch)
-
-    loop = Loop(replace(job, loss_fn=loss_fn), layout, team, unpack(orders.start))
+    loop = Loop(unpack(orders.job), layout, team, unpack(orders.start))
     line.loop = loop
     outcome = loop.run(line)
     _flush()
