@@ -6,7 +6,7 @@ from typing import Any
 
 from potluck.backends.interface import IN_PLACE, Lowering, Op, Split, Temporary, Value
 from potluck.backends.vulkan.adapters import Limits
-from potluck.backends.vulkan.dispatch import Dispatch
+from potluck.backends.vulkan.dispatch import TYPES, Dispatch
 from potluck.backends.vulkan.fusion import fuse
 from potluck.backends.vulkan.nodes import Node, Unsupported, constant, node, require
 from potluck.backends.vulkan.ops import RULES
@@ -22,7 +22,8 @@ class Code:
 
 
 def supports(op: Op, limits: Limits) -> bool:
-    if op.name not in RULES or any(v.nbytes > limits.allocation_bytes for v in (*op.inputs, *op.outputs)):
+    values = (*op.inputs, *op.outputs)
+    if op.name not in RULES or any(v.dtype not in TYPES or v.nbytes > limits.allocation_bytes for v in values):
         return False
     try:
         _rewrite(op, lambda value: node("input", [], value.shape, value.dtype))

@@ -10,6 +10,8 @@ _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 def rule(names: str) -> Callable[[_Rule], _Rule]:
     """Register a function for overloads such as "add.Tensor relu", where no overload means the default one.
 
+    A name is ATen's unless it starts with "potluck.".
+
     It receives the first output's `Value`, then every argument in the schema's order, with tensors as nodes.
     It returns a node for each output, which is then cast and reshaped or broadcast to fit, or raises
     `Unsupported`. It is not called when every output is empty.
@@ -17,7 +19,8 @@ def rule(names: str) -> Callable[[_Rule], _Rule]:
 
     def register(function: _Rule) -> _Rule:
         for name in names.split():
-            RULES[f"aten.{name}" if "." in name else f"aten.{name}.default"] = function
+            full = name if name.startswith("potluck.") else f"aten.{name}"
+            RULES[full if full.count(".") == 2 else f"{full}.default"] = function
         return function
 
     return register

@@ -25,3 +25,5 @@ const uint OP_SQRT = 33, OP_RSQRT = 34, OP_SIN = 35, OP_COS = 36, OP_TANH = 37, 
 const uint OP_FLOOR = 39, OP_CEIL = 40, OP_TRUNC = 41, OP_ROUND = 42;
 // A float as a 32-bit integer of the same order, with NaN on top.
 const uint OP_ORDER = 43;
+// A random float in [0, 1), from an element's index and a 64-bit key.
+const uint OP_UNIFORM = 44;

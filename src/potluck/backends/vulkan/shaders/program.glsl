@@ -84,6 +84,7 @@ int64_t apply_integer(uint op, int64_t a, int64_t b, uint size) {
 
 // `whole` says that the arguments are integers. `word` is the step's immediate.
 Number apply(uint op, bool whole, uint word, Number a, Number b, Number c) {
+    if (op == OP_UNIFORM) return Number(uniform_random(a.n, b.n), 0);
     if (op == OP_ORDER) return Number(0, isnan(a.f) ? 0x7FFFFFFF : floatBitsToInt(abs(a.f)) * (a.f < 0.0 ? -1 : 1));
     if (op >= OP_DIV) return Number(apply_float(op, a.f, b.f), 0);
     if (op >= OP_AND) return Number(0, apply_integer(op, a.n, b.n, word));

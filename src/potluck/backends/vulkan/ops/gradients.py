@@ -1,0 +1,1 @@
+"""Backward operations, and the forward ones that only training has."""
