@@ -1,4 +1,7 @@
-"""Compile the Vulkan backend's GLSL to the SPIR-V that ships with it. `--check` only compares."""
+"""Compile the Vulkan backend's GLSL to the SPIR-V that ships with it.
+
+Given a shader's name, only that one is compiled. `--check` only compares.
+"""
 
 import shutil
 import subprocess
@@ -27,8 +30,9 @@ def compile_shader(source: Path) -> bytes:
 def main() -> None:
     if not shutil.which("glslang") or GLSLANG not in subprocess.getoutput("glslang --version"):
         sys.exit(f"This needs glslang {GLSLANG}. {INSTALL}")
-    fresh = {f"{source.stem}.spv": compile_shader(source) for source in (BACKEND / "shaders").glob("*.comp")}
-    shipped = {path.name: path.read_bytes() for path in (BACKEND / "spirv").glob("*.spv")}
+    name = next((argument for argument in sys.argv[1:] if argument != "--check"), "*")
+    fresh = {f"{path.stem}.spv": compile_shader(path) for path in (BACKEND / "shaders").glob(f"{name}.comp")}
+    shipped = {path.name: path.read_bytes() for path in (BACKEND / "spirv").glob(f"{name}.spv")}
     stale = sorted(name for name in fresh | shipped if fresh.get(name) != shipped.get(name))
     if stale and "--check" in sys.argv:
         sys.exit(f"{', '.join(stale)}: not what the source compiles to. Run tools/vulkan_shaders.py.")

@@ -79,7 +79,10 @@ class Program:
             table += [step.op | step.whole << 6 | sum(arg << 8 * i for i, arg in enumerate(step.args, 1)), word]
 
         write = "WRITE_ACCUMULATE" if self.accumulate else "WRITE_PLAIN" if self.target is None else "WRITE_SCATTER"
+        used = sum({1 << step.op for step in self.term.steps})
         common = {
+            "USED_LOW": used & 0xFFFFFFFF,
+            "USED_HIGH": used >> 32,
             "RANK": len(sizes),
             "INPUTS": inputs,
             "STEPS": len(self.term.steps),

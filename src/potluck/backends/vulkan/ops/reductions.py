@@ -112,7 +112,8 @@ def _standardized(x: Node, axes: Sequence[int], eps: float) -> tuple[Node, Node,
 
 @rule("native_layer_norm")
 def layer_norm(out: Value, x: Node, shape: list[int], weight: Node | None, bias: Node | None, eps: float) -> tuple[Node, ...]:
-    normal, mean, scale = _standardized(x, range(-len(shape), 0), eps)
+    # Each result has nodes of its own, or one that training keeps would force the centred rows into memory.
+    normal, mean, scale = (_standardized(x, range(-len(shape), 0), eps)[i] for i in range(3))
     return _affine(normal, weight, bias, shape), mean, scale
 
 

@@ -11,7 +11,8 @@ float exact_fmod(float a, float b) {
     if (abs(a) < abs(b)) return a;
     int high, low;
     uint64_t rest = uint(frexp(abs(a), high) * 16777216.0), divisor = uint(frexp(abs(b), low) * 16777216.0);
-    for (int shift = high - low; shift >= 0; shift -= 32) rest = (rest << min(shift, 32)) % max(divisor, 1ul);
+    [[unroll]] for (int done = 0; done < 280; done += 40)  // Exponents differ by less than 280.
+        if (done <= high - low) rest = (rest << min(high - low - done, 40)) % max(divisor, 1ul);
     return sign(a) * ldexp(float(uint(rest)) * (1.0 / 16777216.0), low);
 }
 
@@ -30,7 +31,7 @@ float logarithm(float x, float d) {
 }
 
 float power(float a, float b) {
-    if (b == 0.0 || a == 1.0) return 1.0;
+    if (b == 0.0 || a == 1.0 || (a == -1.0 && abs(b) == INFINITY)) return 1.0;
     float size = exponential(b * logarithm(abs(a), abs(a) - 1.0));
     if (!(a < 0.0)) return size;
     return b != floor(b) && a != -INFINITY ? NAN : fract(b * 0.5) == 0.5 ? -size : size;

@@ -77,8 +77,12 @@ void main() {
         publish(~tile & 1);
     }
 
-    [[unroll]] for (uint i = 0; i < QUADS_M * 4 * QUADS_N; i++) {
-        uint row = i / QUADS_N;
-        finish_row4(first_m + (row / 4 * THREADS_M + quad_m) * 4 + row % 4, first_n + (i % QUADS_N * THREADS_N + quad_n) * 4, sums[i]);
+    // A block's rows shift through its first, so that the program is compiled a quarter as often.
+    [[dont_unroll]] for (uint row = 0; row < 4; row++) {
+        [[unroll]] for (uint block = 0; block < QUADS_M * QUADS_N; block++) {
+            uint i = block / QUADS_N, j = block % QUADS_N, first = i * 4 * QUADS_N + j;
+            finish_row4(first_m + (i * THREADS_M + quad_m) * 4 + row, first_n + (j * THREADS_N + quad_n) * 4, sums[first]);
+            [[unroll]] for (uint next = 1; next < 4; next++) sums[first + (next - 1) * QUADS_N] = sums[first + next * QUADS_N];
+        }
     }
 }

@@ -3,6 +3,7 @@
 // A program is a list of steps held in specialization constants (see program.py). The loops below
 // interpret it, and since every trip count, code and stride is a constant, the driver unrolls and
 // folds them into straight code. Every kernel ends in `finish`, so any can have a fused epilogue.
+// No step may hold a loop of unknown length: Mesa's drivers would then leave the whole interpreter rolled.
 
 #include "functions.glsl"
 
@@ -21,6 +22,11 @@ layout(constant_id = 183) const uint WIDTH = 1;  // Neighbours that one call com
 layout(constant_id = 184) const uint RESULT = 0;  // The step whose value is written.
 layout(constant_id = 185) const uint WRITE = WRITE_PLAIN;
 layout(constant_id = 186) const uint TARGET = 0;  // The step that gives a scatter's offset.
+layout(constant_id = 187) const uint USED_LOW = 0;  // A bit for each code among the steps.
+layout(constant_id = 188) const uint USED_HIGH = 0;
+
+// The driver drops unused codes before it unrolls anything, and so compiles many times faster.
+#define IS(code) (((code < 32 ? USED_LOW : USED_HIGH) >> code % 32 & 1u) != 0 && op == code)
 
 uint table[FIRST_STEP + 2 * MAX_STEPS];
 Number reduced[2];  // Set by a kernel that reduces.
@@ -52,59 +58,64 @@ Number combine(uint op, Number a, Number b) {
     return Number(a.f < b.f || isnan(a.f) ? a.f : b.f, min(a.n, b.n));
 }
 
-float apply_float(uint op, float a, float b) {
-    if (op == OP_DIV) return divide(a, b);
-    if (op == OP_FMOD) return exact_fmod(a, b);
-    if (op == OP_POW) return power(a, b);
-    if (op == OP_EXP) return exponential(a);
-    if (op == OP_EXPM1) return exponential_minus_one(a);
-    if (op == OP_LOG || op == OP_LOG1P) return logarithm(op == OP_LOG ? a : a + 1.0, op == OP_LOG ? a - 1.0 : a);
-    if (op == OP_SQRT) return sqrt(a);
-    if (op == OP_RSQRT) return inversesqrt(a);
-    if (op == OP_SIN || op == OP_COS) return sine(a, op - OP_SIN);
-    if (op == OP_TANH) return hyperbolic_tangent(a);
-    if (op == OP_ERF) return error_function(a);
-    return op == OP_FLOOR ? floor(a) : op == OP_CEIL ? ceil(a) : op == OP_TRUNC ? trunc(a) : roundEven(a);
+// An address has no bounds, so a bad index is reported and then replaced.
+int64_t checked(int64_t index, uint size) {
+    bool inside = uint64_t(index) < size;
+    if (!inside) Word(address[FAULT]).value = FAULT_INDEX;
+    return inside ? index : 0l;
 }
 
-int64_t apply_integer(uint op, int64_t a, int64_t b, uint size) {
-    if (op == OP_AND) return a & b;
-    if (op == OP_OR) return a | b;
-    if (op == OP_XOR) return a ^ b;
-    if (op == OP_QUOTIENT) {
-        if (b == 0) Word(address[FAULT]).value = FAULT_DIVISION;
-        return b == -1 ? -a : a / (b == 0 ? 1l : b);
-    }
-    // An address has no bounds, so a bad index is reported and then replaced.
-    if (op == OP_WRAP && a < 0) a += size;
-    bool inside = uint64_t(a) < size;
-    if (!inside) Word(address[FAULT]).value = FAULT_INDEX;
-    return inside ? a : 0l;
+int64_t quotient(int64_t a, int64_t b) {
+    if (b == 0) Word(address[FAULT]).value = FAULT_DIVISION;
+    return b == -1 ? -a : a / (b == 0 ? 1l : b);
 }
 
 // `whole` says that the arguments are integers. `word` is the step's immediate.
 Number apply(uint op, bool whole, uint word, Number a, Number b, Number c) {
-    if (op == OP_UNIFORM) return Number(uniform_random(a.n, b.n), 0);
-    if (op == OP_ORDER) return Number(0, isnan(a.f) ? 0x7FFFFFFF : floatBitsToInt(abs(a.f)) * (a.f < 0.0 ? -1 : 1));
-    if (op >= OP_DIV) return Number(apply_float(op, a.f, b.f), 0);
-    if (op >= OP_AND) return Number(0, apply_integer(op, a.n, b.n, word));
-    if (op == OP_REDUCED) return reduced[word & 1u];
-    if (op == OP_CONSTANT) return Number(uintBitsToFloat(word), int(word));
-    if (op == OP_HIGH) return Number(0, int64_t(packUint2x32(uvec2(uint(a.n), word))));
-    if (op == OP_FETCH) {
-        uint type = word >> 3;
-        return decode(type, load_bits(element(address[word & 7u], type, int(a.n)), size_of(type)));
-    }
-    if (op == OP_SUB) return Number(a.f - b.f, a.n - b.n);
-    if (op == OP_ABS) return Number(abs(a.f), abs(a.n));
-    if (op == OP_NEG) return Number(-a.f, -a.n);
-    if (op == OP_WHERE) return Number(a.n != 0 ? b.f : c.f, a.n != 0 ? b.n : c.n);
-    if (op == OP_EQ || op == OP_NE) return Number(0, int((whole ? a.n == b.n : a.f == b.f) == (op == OP_EQ)));
-    if (op == OP_LT) return Number(0, int(whole ? a.n < b.n : a.f < b.f));
-    if (op == OP_LE) return Number(0, int(whole ? a.n <= b.n : a.f <= b.f));
-    if (op == OP_CONVERT) return Number(float(a.n), int64_t(a.f));
-    if (op == OP_NARROW) return Number(word == F16 ? round_half(a.f) : round_bfloat(a.f), narrow_integer(word, int(a.n)));
-    return combine(op, a, b);
+    Number y = Number(0, 0);
+    if (IS(OP_REDUCED)) y = (word & 1u) == 0 ? reduced[0] : reduced[1];
+    if (IS(OP_CONSTANT)) y = Number(uintBitsToFloat(word), int(word));
+    if (IS(OP_HIGH)) y.n = int64_t(packUint2x32(uvec2(uint(a.n), word)));
+    if (IS(OP_FETCH)) y = decode(word >> 3, load_bits(element(address[word & 7u], word >> 3, int(a.n)), size_of(word >> 3)));
+    if (IS(OP_ADD)) y = combine(OP_ADD, a, b);
+    if (IS(OP_MUL)) y = combine(OP_MUL, a, b);
+    if (IS(OP_MAX)) y = combine(OP_MAX, a, b);
+    if (IS(OP_MIN)) y = combine(OP_MIN, a, b);
+    if (IS(OP_SUB)) y = Number(a.f - b.f, a.n - b.n);
+    if (IS(OP_ABS)) y = Number(abs(a.f), abs(a.n));
+    if (IS(OP_NEG)) y = Number(-a.f, -a.n);
+    if (IS(OP_WHERE)) y = Number(a.n != 0 ? b.f : c.f, a.n != 0 ? b.n : c.n);
+    if (IS(OP_EQ)) y.n = int(whole ? a.n == b.n : a.f == b.f);
+    if (IS(OP_NE)) y.n = int(whole ? a.n != b.n : a.f != b.f);
+    if (IS(OP_LT)) y.n = int(whole ? a.n < b.n : a.f < b.f);
+    if (IS(OP_LE)) y.n = int(whole ? a.n <= b.n : a.f <= b.f);
+    if (IS(OP_CONVERT)) y = Number(float(a.n), int64_t(a.f));
+    if (IS(OP_NARROW)) y = Number(word == F16 ? round_half(a.f) : round_bfloat(a.f), narrow_integer(word, int(a.n)));
+    if (IS(OP_AND)) y.n = a.n & b.n;
+    if (IS(OP_OR)) y.n = a.n | b.n;
+    if (IS(OP_XOR)) y.n = a.n ^ b.n;
+    if (IS(OP_QUOTIENT)) y.n = quotient(a.n, b.n);
+    if (IS(OP_CHECK)) y.n = checked(a.n, word);
+    if (IS(OP_WRAP)) y.n = checked(a.n < 0 ? a.n + word : a.n, word);
+    if (IS(OP_DIV)) y.f = divide(a.f, b.f);
+    if (IS(OP_FMOD)) y.f = exact_fmod(a.f, b.f);
+    if (IS(OP_POW)) y.f = power(a.f, b.f);
+    if (IS(OP_EXP)) y.f = exponential(a.f);
+    if (IS(OP_EXPM1)) y.f = exponential_minus_one(a.f);
+    if (IS(OP_LOG)) y.f = logarithm(a.f, a.f - 1.0);
+    if (IS(OP_LOG1P)) y.f = logarithm(a.f + 1.0, a.f);
+    if (IS(OP_SQRT)) y.f = sqrt(a.f);
+    if (IS(OP_RSQRT)) y.f = inversesqrt(a.f);
+    if (IS(OP_SIN) || IS(OP_COS)) y.f = sine(a.f, op - OP_SIN);
+    if (IS(OP_TANH)) y.f = hyperbolic_tangent(a.f);
+    if (IS(OP_ERF)) y.f = error_function(a.f);
+    if (IS(OP_FLOOR)) y.f = floor(a.f);
+    if (IS(OP_CEIL)) y.f = ceil(a.f);
+    if (IS(OP_TRUNC)) y.f = trunc(a.f);
+    if (IS(OP_ROUND)) y.f = roundEven(a.f);
+    if (IS(OP_ORDER)) y.n = isnan(a.f) ? 0x7FFFFFFF : floatBitsToInt(abs(a.f)) * (a.f < 0.0 ? -1 : 1);
+    if (IS(OP_UNIFORM)) y.f = uniform_random(a.n, b.n);
+    return y;
 }
 
 // Runs the first `steps` steps on WIDTH elements from `index`, and leaves step `result` in `results`.
