@@ -49,7 +49,8 @@ def main() -> None:
     devices = potluck.list_devices()
     for device in devices:
         print(f"{device.id}: {device.name}, {device.memory_total / 2**30:.1f} GiB")
-    ids = sorted((device.id for device in devices), key=lambda name: not name.startswith("vulkan"))
+    vulkan = [device for device in devices if device.kind == "vulkan"]
+    ids = [device.id for device in [d for d in vulkan if d.type != "software"] or vulkan or devices]
     two = (ids * 2)[:2]  # A device that is named twice makes two workers.
     torch.manual_seed(0)
 

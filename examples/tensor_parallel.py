@@ -6,7 +6,12 @@ import time
 import torch
 
 import potluck
-from potluck.hardware.devices import resolve_devices
+
+
+def gpus() -> list[str]:
+    """CUDA's cards, or else Vulkan's, so that no card is taken twice."""
+    devices = [device for device in potluck.list_devices() if device.type != "software"]
+    return [d.id for d in devices if d.kind == "cuda"] or [d.id for d in devices if d.kind == "vulkan"]
 
 
 def main() -> None:
@@ -14,7 +19,7 @@ def main() -> None:
     parser.add_argument("--force-2x2", action="store_true", help="two replicas of two workers on one device")
     force = parser.parse_args().force_2x2
 
-    best = resolve_devices("auto", vulkan=True)  # The GPUs, each once, or else the CPU.
+    best = gpus() or ["cpu"]
     if force:
         replicas = [[best[0]] * 2] * 2
     elif len(best) >= 4:

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -75,7 +76,7 @@ def test_kinds_of_device_mix_in_one_group_and_generate_the_models_tokens(device,
         expected = model.generate(**text(), max_new_tokens=6, pad_token_id=0)
         for _ in range(2):
             assert program.generate(**text(), max_new_tokens=6, pad_token_id=0).tolist() == expected.tolist()
-        assert not program._generator.plan(2, 13).fallbacks
+        assert not program.plan_generation(2, 13).fallbacks
 
 
 def test_auto_shares_follow_the_measured_speeds(device):
@@ -86,23 +87,17 @@ def test_auto_shares_follow_the_measured_speeds(device):
     )
 
 
-EXITS = """
-import os, sys, torch, potluck
-model, x = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 32)), torch.ones(2, 32)
-def make():
-    program = potluck.shard(model, replicas=[[sys.argv[1], "cpu"], ["cpu"]], shares=[[1, 1], [1]], batch_shares=[1, 1])
-    assert torch.allclose(program(x), model(x), atol=1e-5)
-    return program
-make().close()
-make()
-still_open = make()
-still_open.cycle = still_open
-"""
-
-
-def test_a_process_exits_cleanly_with_programs_closed_collected_and_open(device):
-    done = subprocess.run([sys.executable, "-c", EXITS, device], capture_output=True, text=True, timeout=240)
-    assert (done.returncode, done.stderr) == (0, "")
+def test_processes_exit_cleanly_with_programs_closed_collected_and_open(device):
+    command = [
+        sys.executable,
+        "-W",
+        "ignore::DeprecationWarning",
+        Path(__file__).with_name("exits.py"),
+        device,
+        "3",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=240)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "0\n" * 3, "")
 
 
 @pytest.mark.gpu
@@ -117,6 +112,33 @@ def test_cuda_splits_replay_as_graphs_on_new_data(name, monkeypatch):
             assert found.device == torch.device(home)
             assert_same(found.cpu(), eager(model, **inputs)[0])
         assert len(program._engine.machine.backends[0].graphs) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(3))
+def test_cuda_workers_copy_directly_and_never_overwrite_what_a_slow_one_has_yet_to_read(seed, monkeypatch):
+    model, inputs = mlp(256, 6), torch.randn(12, 5, 256, device="cuda")
+    expected = [eager(model, x.cpu()).cuda() for x in inputs]
+    layouts = [
+        potluck.shard(model, replicas=[["cuda:0"] * 3]),
+        potluck.schedule(model, devices=["cuda:0"] * 3, placement={str(i): i % 3 for i in range(6)}),
+    ]
+    for program in layouts:
+        with program:
+            program(inputs[0])
+            backends = program._engine.machine.backends
+            downloads, download = [], type(backends[0]).download
+            with monkeypatch.context() as patch:
+                patch.setattr(
+                    type(backends[0]), "download", lambda *a: (downloads.append(1), download(*a))[1]
+                )  # noqa: B023
+                found = []
+                for x in inputs:
+                    with backends[seed].stream:
+                        torch.cuda._sleep(5_000_000)
+                    found.append(program(x))
+            assert_same(found, expected)
+            assert len(downloads) == len(inputs)
 
 
 @pytest.mark.gpu

@@ -97,7 +97,7 @@ def test_other_decoders_generate_the_same_tokens_when_divided(build):
 def test_the_cache_is_divided_with_the_heads_and_counts_against_the_limit():
     def caches(replica, **options):
         program = potluck.shard(llama(), replicas=[replica], max_length=480, **options)
-        return program._generator.plan(1, 480).cache_bytes
+        return program.plan_generation(1, 480).cache_bytes
 
     whole = 2 * 2 * 3 * 8 * 512 * 4
     assert caches(["cpu"]) == [whole]
@@ -110,7 +110,7 @@ def test_generation_follows_pins_and_shares_its_weights_with_plain_calls():
     with potluck.schedule(llama(), devices="cpu,cpu", placement={"model.layers.1": 1}) as program:
         held = program.reserve(**text()).weight_bytes
         assert_same_tokens(program, llama(), text(), max_new_tokens=4)
-        plan = program._generator.plan(2, 16)
+        plan = program.plan_generation(2, 16)
     assert plan.weight_bytes == held
     assert plan.cache_bytes[0] == plan.cache_bytes[1] > 0
 
@@ -139,3 +139,21 @@ def test_wrong_prompts_and_options_get_clear_errors(prompts, options, error, wor
 def test_only_language_models_generate():
     with pytest.raises(TypeError, match="causal language model"):
         potluck.schedule(mlp(), devices="cpu").generate(**text())
+
+
+def test_with_max_length_a_plan_counts_the_caches_and_reserve_allocates_them(monkeypatch):
+    plain = potluck.schedule(llama(), devices="cpu").plan(**text())
+    with potluck.schedule(llama(), devices="cpu", max_batch=2, max_length=480) as program:
+        plan = program.reserve(**text())
+        assert plan == program.plan(**text())
+        assert plan.cache_bytes == program.plan_generation(2).cache_bytes == [2 * 2 * 2 * 3 * 8 * 512 * 4]
+        assert plan.peak_bytes[0] >= plain.peak_bytes[0] + plan.cache_bytes[0]
+        monkeypatch.setattr(Engine, "capture", None)
+        assert_same_tokens(program, llama(), text(), max_new_tokens=4)
+
+
+def test_a_program_refuses_to_run_inside_its_own_generate(program):
+    processors = transformers.LogitsProcessorList([lambda ids, scores: program(ids).logits[:, -1]])
+    with pytest.raises(potluck.Error, match="inside its own generate"):
+        program.generate(**text(), max_new_tokens=2, logits_processor=processors)
+    assert_same_tokens(program, llama(), text(), max_new_tokens=2)

@@ -131,6 +131,14 @@ class Replay(ABC):
     def __call__(self) -> None:
         """Queue one run. Allocates nothing on a Vulkan device."""
 
+    def pull(self, value: Value, region: Region, maker: "Replay", origin: Region) -> None:
+        """Begin every run by waiting for the latest run of `maker`, and copying what it left in `origin`.
+
+        Only for a maker on a backend that this one `reaches`. The scheduler leaves `origin` alone until the
+        maker's backend has waited for this replay or a later one, through `pull` or `Backend.follow`.
+        """
+        raise NotImplementedError
+
     @abstractmethod
     def close(self) -> None:
         """Release what `bind` made, once queued runs have finished."""
@@ -199,6 +207,14 @@ class Backend(ABC):
         That function is called at most once, from any thread, possibly after many later calls, and
         not at all if the call fails elsewhere. No other call may wait for it to be called.
         """
+
+    def reaches(self, other: "Backend") -> bool:
+        """Whether replays can `pull` from another worker, so that the host never waits for a copy. Pure."""
+        return False
+
+    def follow(self, other: "Backend") -> None:
+        """Make later work wait for all that is queued on a worker that `reaches` this one."""
+        raise NotImplementedError
 
     def discard(self, region: Region) -> None:  # noqa: B027
         """A hint that nothing will read what the region now holds."""

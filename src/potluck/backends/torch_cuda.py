@@ -89,6 +89,13 @@ class CudaBackend(Backend):
 
         return arrive
 
+    def reaches(self, other: Backend) -> bool:
+        return isinstance(other, CudaBackend)
+
+    def follow(self, other: Backend) -> None:
+        assert isinstance(other, CudaBackend)
+        self.stream.wait_stream(other.stream)
+
     def synchronize(self) -> None:
         self.stream.synchronize()
 
@@ -112,21 +119,38 @@ class _Graph(Replay):
         self._inputs = [backend.view(regions[value], value) for value in split.inputs]
         self._outputs = [backend.view(regions[value], value) for value in split.outputs]
         self._graph: torch.cuda.CUDAGraph | None = None
+        self._pulls: list[tuple[torch.cuda.Event, torch.Tensor, torch.Tensor]] = []
+        self._done: torch.cuda.Event | None = None  # Recorded after each run, if another worker pulls.
         self._recordable = bool(split.outputs and any(value.numel for value in split.outputs)) or any(
             op.target in IN_PLACE for op in split.ops
         )
 
+    def pull(self, value: Value, region: Region, maker: Replay, origin: Region) -> None:
+        assert isinstance(maker, _Graph)
+        maker._done = maker._done or torch.cuda.Event()
+        self._pulls.append(
+            (maker._done, self._backend.view(region, value), maker._backend.view(origin, value))
+        )
+
     def __call__(self) -> None:
-        with self._backend.stream:
+        with (stream := self._backend.stream):
+            for made, target, source in self._pulls:
+                made.wait(stream)
+                target.copy_(source, non_blocking=True)
             if self._graph is not None:
                 self._graph.replay()
-                return
-            try:
-                self._run()
-                if self._recordable:
-                    self._record()
-            except torch.OutOfMemoryError as error:
-                raise self._backend.exhausted() from error
+            else:
+                self._run_and_record()
+            if self._done is not None:
+                self._done.record(stream)
+
+    def _run_and_record(self) -> None:
+        try:
+            self._run()
+            if self._recordable:
+                self._record()
+        except torch.OutOfMemoryError as error:
+            raise self._backend.exhausted() from error
 
     def _run(self) -> None:
         for target, result in zip(self._outputs, self._function(*self._inputs), strict=True):
@@ -163,4 +187,4 @@ class _Graph(Replay):
             self._graph.reset()
         for region in self._regions:
             self._backend._views.pop(region, None)
-        self._graph, self._inputs, self._outputs = None, [], []
+        self._graph, self._inputs, self._outputs, self._pulls = None, [], [], []

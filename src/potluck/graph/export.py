@@ -20,7 +20,7 @@ from potluck.backends.interface import aten
 from potluck.errors import Error
 from potluck.graph.nested import Form, flatten
 
-_EXPORTING = threading.RLock()  # torch.export patches torch and the model while it runs.
+TRACING = threading.RLock()  # torch.export patches torch and the model while it runs.
 _OURS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<")
 ADVICE = 'torch.compile(model, backend="potluck", options={"devices": ...}) runs such code between graphs.'
 ON_VALUES = "a branch, a number or a shape depends on a tensor's values"
@@ -36,7 +36,7 @@ def export(
 ) -> tuple[torch.export.ExportedProgram, dict[str, Any], Form]:
     """A program that writes to nothing, the model's own tensors by its names, and the form of the result."""
     flat = _Flat(model, form)
-    with _EXPORTING, torch.no_grad():
+    with TRACING, torch.no_grad():
         own: dict[str, Any] = dict(flat.named_parameters(remove_duplicate=False))
         own |= flat.named_buffers(remove_duplicate=False)
         with _standing_in(flat, tensors, dtype) as (examples, originals):
@@ -140,27 +140,27 @@ def _standing_in(
 
 def _export(flat: _Flat, examples: Sequence[torch.Tensor]) -> torch.export.ExportedProgram:
     try:
-        with _quietly():
+        with quietly():
             program = torch.export.export(flat, tuple(examples), strict=False)
             if _writes_or_casts(program.graph_module):
                 program = program.run_decompositions({})
     except Exception as error:
         frames = [(f.filename, f.lineno, f.line) for f in traceback.extract_tb(error.__traceback__)]
         if isinstance(error, TypeError) and (
-            Path(frames[-1][0]).parent == Path(__file__).parent or not _at(frames)
+            Path(frames[-1][0]).parent == Path(__file__).parent or not place_of(frames)
         ):
             raise TypeError(str(error)) from None  # The arguments do not fit, or the result is no container.
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         if "DataDependent" in type(error).__name__ or "data-dependent" in reason:
             reason = ON_VALUES
         raise CaptureError(
-            f"The model cannot be captured{_at(frames)}: {reason.rstrip('.')}. {ADVICE}"
+            f"The model cannot be captured{place_of(frames)}: {reason.rstrip('.')}. {ADVICE}"
         ) from error
     return program
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """When export fails it logs the failure and prints half a graph, which would bury our message."""
     loggers = [
         logging.getLogger(name)
@@ -182,7 +182,7 @@ def _quietly() -> Iterator[None]:
             logger.disabled = state
 
 
-def _at(frames: Sequence[tuple[str, Any, str | None]]) -> str:
+def place_of(frames: Sequence[tuple[str, Any, str | None]]) -> str:
     """The innermost line of the user's own code, or else of a library's."""
     theirs = [frame for frame in frames if not frame[0].startswith(_OURS)]
     libraries = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))

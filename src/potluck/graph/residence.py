@@ -1,7 +1,7 @@
 """What is on the devices: weights, caches, an arena that all shapes share, and the bound schedules."""
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -102,6 +102,10 @@ class Residence:
                     homes.setdefault(weight, []).append(device)
         return homes
 
+    def adopt(self, device: int, regions: Mapping[Weight, Region]) -> None:
+        """Let caches lie in memory that the caller owns. They are never zeroed or freed here."""
+        self._holdings[device].regions |= regions
+
     def reserve(self, *schedules: Schedule) -> list[list[Step]]:
         """Make these ready together. That may undo earlier reservations, and lose their caches."""
         if not all(schedule in self._bound for schedule in schedules):
@@ -164,6 +168,11 @@ class Residence:
         last = {
             (v, run.device): run for run in schedule.runs for v in (*run.split.inputs, *run.split.outputs)
         }
+        makers = {value: i for i, run in enumerate(schedule.runs) for value in run.downloads}
+        by_host = {
+            value for run in schedule.runs for value in run.uploads if (value, run) not in schedule.direct
+        }
+        by_host.update(schedule.graph.outputs)
         steps: list[Step] = []
         try:
             for run in schedule.runs:
@@ -171,12 +180,16 @@ class Residence:
                 own = {value: regions[run.device][value] for value in (*run.split.inputs, *run.split.outputs)}
                 scratch = [region(run.device, spot) for spot in memory.scratch[run]]
                 replay = backend.bind(schedule.lowerings[run], own, scratch)
-                uploads = [(value, own[value]) for value in run.uploads]
-                downloads = [(value, regions[run.device][value]) for value in run.downloads]
+                uploads = [(v, own[v]) for v in run.uploads if (v, run) not in schedule.direct]
+                downloads = [(v, regions[run.device][v]) for v in run.downloads if v in by_host]
+                pulls = {v: steps[makers[v]] for v in run.uploads if (v, run) in schedule.direct}
                 dead = [
                     own[value] for value in own if value in memory.spots and last[value, run.device] is run
                 ]
-                steps.append(Step(run.device, backend, uploads, replay, downloads, dead))
+                sources = {step.backend for step in pulls.values()}
+                steps.append(Step(run.device, backend, uploads, replay, downloads, dead, sources))
+                for value, step in pulls.items():
+                    replay.pull(value, own[value], step.replay, regions[step.device][value])
         except BaseException:
             for step in steps:
                 step.replay.close()

@@ -3,7 +3,7 @@
 import contextlib
 import queue
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +22,7 @@ class Step:
     replay: Replay
     downloads: Sequence[tuple[Value, Region]]
     dead: Sequence[Region]
+    pulls_from: Collection[Backend] = ()
 
 
 def send(backend: Backend, region: Region, tensor: torch.Tensor) -> None:
@@ -116,6 +117,7 @@ class Route:
         self.readers: dict[Value, int] = {}
         for value in (*dict.fromkeys(graph.outputs), *(value for step in steps for value, _ in step.uploads)):
             self.readers[value] = self.readers.get(value, 0) + 1
+        self.lenders = {(source, step.backend) for step in steps for source in step.pulls_from}
         self.own: list[Step] = []
         self.lanes: dict[int, list[Step]] = {}
         apart = parallel and any(map(_independent, steps, steps[1:]))
@@ -153,6 +155,9 @@ class Executor:
             mail.abandon()
             wait(futures)
             raise
+        finally:
+            for lender, reader in route.lenders:  # The next call reuses the memory that this one pulls from.
+                lender.follow(reader)
         results: dict[Value, torch.Tensor] = {}
         return [
             results[value].clone() if value in results else results.setdefault(value, mail.take(value))

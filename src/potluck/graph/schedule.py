@@ -1,6 +1,6 @@
 """A placed graph, split, lowered and allocated: all that running it needs, and nothing on a device yet."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from potluck.backends.interface import IN_PLACE, Backend, Lowering, Op, Temporary, Value
@@ -36,6 +36,7 @@ class Schedule:
     memory: Sequence[Memory]
     fallbacks: Mapping[Op, int]  # With the device that lacks each.
     parallel: bool
+    direct: Collection[tuple[Value, Run]]  # The uploads that a run pulls from another device by itself.
 
     def homes(self) -> dict[Weight, list[int]]:
         homes: dict[Weight, list[int]] = {}
@@ -52,15 +53,46 @@ def assemble(graph: Graph, wanted: Mapping[Op, int], machine: Machine, parallel:
     placement = {op: machine.runs(op, wanted[op]) for op in graph.ops}
     runs = split(graph, placement, parallel)
     lowerings = {run: machine.backends[run.device].lower(run.split) for run in runs}
+    direct, lent = _direct(runs, machine.backends)
     memory = [
-        _memory(graph, {run: lowerings[run] for run in runs if run.device == device}, backend)
+        _memory(graph, {run: lowerings[run] for run in runs if run.device == device}, lent, backend)
         for device, backend in enumerate(machine.backends)
     ]
     fallbacks = {op: wanted[op] for op in graph.ops if placement[op] != wanted[op]}
-    return Schedule(graph, runs, lowerings, memory, fallbacks, parallel)
+    return Schedule(graph, runs, lowerings, memory, fallbacks, parallel, direct)
 
 
-def _memory(graph: Graph, lowerings: Mapping[Run, Lowering], backend: Backend) -> Memory:
+def _direct(
+    runs: Sequence[Run], backends: Sequence[Backend]
+) -> tuple[set[tuple[Value, Run]], dict[Run, list[Value]]]:
+    """The uploads that are pulled, and for each run the values that others may be pulling while it runs.
+
+    A device learns that a value has been read when it pulls from the run that read it, or a later one.
+    """
+    makers = {value: (i, run.device) for i, run in enumerate(runs) for value in run.downloads}
+    direct = set()
+    unread: list[list[tuple[Value, int, int]]] = [[] for _ in backends]  # With the reader's device and run.
+    for i, run in enumerate(runs):
+        for value in run.uploads:
+            if value in makers and backends[run.device].reaches(backends[makers[value][1]]):
+                direct.add((value, run))
+                unread[makers[value][1]].append((value, run.device, i))
+    lent: dict[Run, list[Value]] = {}
+    seen = [[-1] * len(backends) for _ in backends]
+    for i, run in enumerate(runs):
+        own = seen[run.device]
+        # The run's own pulls do not count yet: its other uploads land before they are waited for.
+        unread[run.device] = [entry for entry in unread[run.device] if own[entry[1]] < entry[2]]
+        lent[run] = [value for value, _, _ in unread[run.device] if makers[value][0] < i]
+        for value in run.uploads:
+            if (value, run) in direct:
+                own[makers[value][1]] = max(own[makers[value][1]], makers[value][0])
+    return direct, lent
+
+
+def _memory(
+    graph: Graph, lowerings: Mapping[Run, Lowering], lent: Mapping[Run, Sequence[Value]], backend: Backend
+) -> Memory:
     """Time is counted in the device's steps. What enters or leaves a split lives through all of it."""
     stored: dict[Value, Weight] = {}
     spans: dict[Value, tuple[int, int]] = {}
@@ -72,7 +104,7 @@ def _memory(graph: Graph, lowerings: Mapping[Run, Lowering], backend: Backend) -
         for op in run.split.ops:
             if op.target in IN_PLACE:
                 stored[op.outputs[0]] = stored[op.inputs[0]]
-        for value in (*run.split.inputs, *run.split.outputs):
+        for value in (*run.split.inputs, *run.split.outputs, *lent[run]):
             if value not in stored:
                 spans[value] = spans.get(value, (now, end))[0], end
         lives += [Temporary(life.nbytes, now + life.first, now + life.last) for life in lowering.temporaries]

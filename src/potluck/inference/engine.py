@@ -43,20 +43,27 @@ class Engine:
         self._remembered: OrderedDict[Hashable, Any] = OrderedDict()
         self._lock = threading.RLock()
         self._process = os.getpid()
+        self._generating = False
         self._release = weakref.finalize(
             self, _release, self._process, self._lock, self._executor, self._residence, machine
         )
 
     @contextlib.contextmanager
-    def using(self) -> Iterator[None]:
-        """Calls take turns, since they share the devices' memory."""
+    def using(self, alone: bool = False) -> Iterator[None]:
+        """Calls take turns, since they share the devices' memory. With `alone`, none may nest in this one."""
         if os.getpid() != self._process:
             raise Error("A program does not survive a fork. Make it in the process that calls it.")
         with self._lock, plainly():
             if not self._release.alive:
                 raise Error("This program is closed. Make another with potluck.schedule or potluck.shard.")
+            if self._generating:  # Another shape could take the place of the caches.
+                raise Error("A program cannot be used from inside its own generate. Make a second program.")
             self._residence.refresh()
-            yield
+            self._generating = alone
+            try:
+                yield
+            finally:
+                self._generating = False
 
     def remembered(self, key: Hashable, make: Callable[[], T]) -> T:
         if (found := self._remembered.get(key)) is None:

@@ -31,16 +31,26 @@ class Generator:
         self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None, **options: Any
     ) -> torch.Tensor:
         decoding.Step(self.model)  # Refuses a model that cannot generate, before its options are read.
-        with self.engine.using():
+        with self.engine.using(alone=True):
             return decoding.generate(
                 self.model, self._begin, input_ids, attention_mask, self.max_length, **options
             )
 
-    def plan(self, batch: int, length: int) -> Plan:
+    def plan(self, batch: int, length: int, reserve: bool = False) -> Plan:
         """The plan of one decoding step, with the peak memory of reading the prompt if that is higher."""
+        decoding.Step(self.model)
+        self._check_batch(batch)
+        decoding.check_length(self.model, length, self.max_length, f"{length} tokens")
         with self.engine.using():
-            prefill, decode = map(self.engine.describe, self._steps(batch, self._slots(length), greedy=True))
+            steps = self._steps(batch, self._slots(length), greedy=True)
+            if reserve:
+                self.engine.reserve(*steps)
+            prefill, decode = map(self.engine.describe, steps)
         return replace(decode, peak_bytes=list(map(max, prefill.peak_bytes, decode.peak_bytes)))
+
+    def _check_batch(self, batch: int) -> None:
+        if self.max_batch and batch > self.max_batch:
+            raise ValueError(f"There are {batch} prompts, but this program's max_batch is {self.max_batch}.")
 
     def _slots(self, length: int) -> int:
         """Attention reads every slot, so unless max_length fixes their number it doubles as needed."""
@@ -51,8 +61,7 @@ class Generator:
 
     def _begin(self, mask: torch.Tensor, new: int, greedy: bool) -> decoding.Advance:
         batch, prompt = mask.shape
-        if self.max_batch and batch > self.max_batch:
-            raise ValueError(f"There are {batch} prompts, but this program's max_batch is {self.max_batch}.")
+        self._check_batch(batch)
         slots, padding = self._slots(prompt + new), -prompt % CHUNK
         prefill, decode = steps = self._steps(batch, slots, greedy)
         self.engine.reserve(*steps)

@@ -26,7 +26,11 @@ DTYPES |= {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 def check_model(model: Any, max_batch: Any, max_length: Any) -> None:
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"model must be an nn.Module or a function of tensors, not {model!r:.80}.")
-    for name, count in (("max_batch", max_batch), ("max_length", max_length)):
+    check_counts(max_batch=max_batch, max_length=max_length)
+
+
+def check_counts(**counts: Any) -> None:
+    for name, count in counts.items():
         if count is not None and type(count) is not int:
             raise TypeError(f"{name} must be a whole number, not {count!r}.")
         if count is not None and count < 1:

@@ -56,7 +56,7 @@ class Setup:
         if most and context > most:
             raise ValueError(f"--context {context} is more than the {most} tokens that {self.model} reads.")
         with self._program(model, max_length=context) as program:
-            return program._generator.plan(batch, context), context
+            return program.plan_generation(batch), context
 
     def generate(
         self,

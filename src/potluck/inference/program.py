@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -13,6 +14,9 @@ from potluck.inference.batch_dims import batch_axes
 from potluck.inference.engine import Engine
 from potluck.inference.generation import Generator
 from potluck.inference.layouts import Arranged
+from potluck.inference.options import check_counts
+from potluck.text.decoding import can_generate
+from potluck.text.models import context_length
 
 
 class Program:
@@ -48,16 +52,28 @@ class Program:
             return captured.result.fill(results)
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
-        """Where this call would run, and in how much memory. Nothing is uploaded or allocated."""
+        """Where this call would run, and in how much memory. Nothing is uploaded or allocated.
+
+        With `max_length`, a language model's plan counts the caches that `generate` would keep as well.
+        """
         with self._engine.using():
-            return self._engine.describe(self._prepare(args, kwargs)[2])
+            tensors, _, arranged = self._prepare(args, kwargs)
+            return self._with_caches(self._engine.describe(arranged), tensors, reserve=False)
+
+    def plan_generation(self, batch_size: int = 1, length: int | None = None) -> Plan:
+        """One step of `generate`, for prompts and answers of `length` tokens together, or of `max_length`."""
+        if (length := self._generator.max_length if length is None else length) is None:
+            raise ValueError("plan_generation needs a length, since this program has no max_length.")
+        check_counts(batch_size=batch_size, length=length)
+        return self._generator.plan(batch_size, length)
 
     def reserve(self, *args: Any, **kwargs: Any) -> Plan:
         """Capture, upload and allocate for calls of this shape, ahead of the first."""
         with self._engine.using():
-            arranged = self._prepare(args, kwargs)[2]
+            tensors, _, arranged = self._prepare(args, kwargs)
+            plan = self._with_caches(self._engine.describe(arranged), tensors, reserve=True)
             self._engine.reserve(arranged)
-            return self._engine.describe(arranged)
+            return plan
 
     def generate(
         self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, **options: Any
@@ -80,6 +96,17 @@ class Program:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _with_caches(self, plan: Plan, tensors: list[torch.Tensor], reserve: bool) -> Plan:
+        generator = self._generator
+        if not (generator.max_length and tensors and can_generate(self._model)):
+            return plan
+        length = min(generator.max_length, context_length(generator.model.config) or generator.max_length)
+        step = generator.plan(generator.max_batch or len(tensors[0]), length, reserve)
+        caches, peaks = ([*column, 0][: len(plan.devices)] for column in (step.cache_bytes, step.peak_bytes))
+        # Where a call does not fit beside the caches, it takes their place.
+        together = map(min, map(sum, zip(plan.peak_bytes, caches, strict=True)), plan.limit_bytes)
+        return replace(plan, cache_bytes=caches, peak_bytes=list(map(max, together, peaks)))
 
     def _prepare(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -105,7 +105,6 @@ def generate(
         key for key in options if key not in _PASSED_ON and not hasattr(model.generation_config, key)
     ]:
         raise TypeError(f"generate takes the options of transformers' GenerationConfig, not {unknown[0]}.")
-    context = context_length(model.config)
 
     def loop(
         _: Any,
@@ -119,12 +118,7 @@ def generate(
         if (config.num_beams or 1) > 1 or config.return_dict_in_generate:
             raise ValueError("generate decodes greedily or by sampling, and returns only the tokens.")
         prompt, new = tokens.shape[1], config.max_length - tokens.shape[1]
-        for most, what in ((context, "the model's context"), (limit, "this program's max_length")):
-            if most and prompt + new > most:
-                raise ValueError(
-                    f"The prompt's {prompt} tokens and {new} new ones are too long for {what} of {most}. "
-                    "Shorten the prompt, or ask for fewer new tokens."
-                )
+        check_length(model, prompt + new, limit, f"The prompt's {prompt} tokens and {new} new ones")
         mask = inputs.get("attention_mask")
         greedy = not config.do_sample and not logits_processor
         advance = begin(torch.ones_like(tokens) if mask is None else mask, new, greedy)
@@ -160,6 +154,23 @@ def generate(
     finally:
         if streamer is not None:  # Also on failure, or a thread that reads the stream would wait for ever.
             streamer.end()
+
+
+def check_length(model: Any, length: int, limit: int | None, subject: str) -> None:
+    limits = {"the model's context": context_length(model.config), "this program's max_length": limit}
+    for what, most in limits.items():
+        if most and length > most:
+            raise ValueError(
+                f"{subject} are too long for {what} of {most}. Shorten the prompt, or ask for fewer new tokens."
+            )
+
+
+def can_generate(model: Any) -> bool:
+    try:
+        Step(model)
+    except (TypeError, Error):
+        return False
+    return True
 
 
 def _check_prompt(model: Any, input_ids: Any, mask: Any) -> None:

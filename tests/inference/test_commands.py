@@ -1,0 +1,144 @@
+"""`potluck generate`, `potluck plan`, their benchmarks, and the examples."""
+
+import json
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from text.tiny_models import save_gpt2
+
+from potluck.bench import scheduler
+from potluck.cli.app import main
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["potluck", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_gpt2(tmp_path_factory.mktemp("model"), n_positions=64, initializer_range=0.5)
+
+
+def continued(folder, prompt, count):
+    """What transformers itself writes after a prompt."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer(prompt, return_tensors="pt").input_ids
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    tokens = model.generate(ids, max_new_tokens=count, do_sample=False)
+    return tokenizer.decode(tokens[0, ids.shape[1] :], skip_special_tokens=True)
+
+
+def test_generate_streams_the_text_of_a_model_that_train_wrote(command, tmp_path):
+    options = ["--devices", "cpu", "--seq-len", "32", "--batch-size", "4", "--steps", "30"]
+    assert command("train", *options, "--out", tmp_path)[0] == 0
+    status, out, err = command("generate", "--model", tmp_path, "--devices", "cpu", "The ")
+    assert (status, out) == (0, continued(tmp_path, "The ", 28) + "\n")  # It stops at the context's end.
+    assert re.fullmatch(r"28 tokens, [\d.]+ tokens/s\n", err)
+
+
+def test_a_file_of_prompts_runs_as_one_batch_on_replicas(command, folder, tmp_path):
+    prompts = ["the cat", "a small red bird sees the", "dog"]
+    (tmp_path / "prompts").write_text("\n".join(prompts) + "\n\n")
+    options = ["--replicas", "cpu+cpu,cpu+cpu", "--shares", "3,1", "--max-new-tokens", 8, "--json"]
+    status, out, _ = command("generate", "--model", folder, "--prompts", tmp_path / "prompts", *options)
+    assert status == 0
+    assert json.loads(out)["outputs"] == [{"prompt": p, "text": continued(folder, p, 8)} for p in prompts]
+
+
+def test_the_chat_template_applies_unless_it_is_turned_off(command, folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0]['content'] }} sees the red")
+    for flag, prompt in (("--chat", "a cat sees the red"), ("--no-chat", "a cat")):
+        _, out, _ = command("generate", "--model", tmp_path, "a cat", "--max-new-tokens", 8, flag, "--json")
+        assert json.loads(out)["outputs"][0]["text"] == continued(folder, prompt, 8)
+    assert continued(folder, "a cat", 8) != continued(folder, "a cat sees the red", 8)
+
+
+def test_plan_needs_only_the_configuration(command, folder, tmp_path):
+    shutil.copy(folder / "config.json", tmp_path)
+    options = ["--model", tmp_path, "--replicas", "cpu+cpu", "--batch-size", 4, "--context", 64]
+    plan = json.loads(command("plan", *options, "--json")[1])
+    assert plan["devices"] == ["cpu", "cpu"]
+    assert plan["cache_bytes"] == [2 * 4 * 16 * (64 + 32) * 4] * 2
+    assert plan["one_device_is_faster"]
+    status, out, _ = command("plan", *options, "--dtype", "fp16")
+    assert status == 0
+    assert re.search(r"0  cpu .* 24.0 KiB .*Estimated speed: .*One device would be faster", out, re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["generate"], "Give a prompt"),
+        (["generate", "--prompts", "nowhere.txt"], "nowhere.txt"),
+        (["generate", "cat " * 100], "context is 64"),
+        (["generate", "cat", "--devices", "tpu"], "not a device"),
+        (["generate", "cat", "--devices", "cpu", "--memory", "10KiB"], "is missing"),
+        (["generate", "cat", "--dtype", "int4"], "dtype must be"),
+        (["plan", "--replicas", "cpu+cpu", "--shares", "1,2,3"], "3 entries for 2"),
+        (["plan", "--replicas", "cpu+,cpu"], "not a device"),
+        (["plan", "--devices", "cpu", "--replicas", "cpu"], "either devices or replicas"),
+        (["plan", "--context", "65"], "more than the 64"),
+    ],
+)
+def test_a_mistake_prints_one_message(command, folder, arguments, words):
+    status, out, err = command(*arguments, "--model", folder)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert words in err
+
+
+def test_the_generation_benchmark_measures_every_cpu_row(command):
+    options = ["--device", "cpu", "--model", "tiny", "--tokens", 4, "--rounds", 1, "--json"]
+    status, out, _ = command("bench", "generate", *options)
+    rows = json.loads(out)
+    assert (status, [row["unit"] for row in rows]) == (0, ["tokens/s", "ms/token", "rows/s", "MiB"])
+    assert all(row["ours"] > 0 and row["theirs"] > 0 for row in rows)
+
+
+def test_the_scheduler_benchmark_measures_a_forward_pass_and_planning():
+    rows = [scheduler.forward("tiny", "cpu", rounds=1), *scheduler.planning(40)]
+    assert [(row.unit, row.ratio > 0) for row in rows] == [("ms", True), ("s", True), ("s", True)]
+
+
+def errors(out):
+    return [float(error) for error in re.findall(r"argest error: (\S+)", out)]
+
+
+def test_the_multi_backend_example_runs_on_vulkan_and_exits_cleanly():
+    done = subprocess.run([sys.executable, EXAMPLES / "multi_backend.py"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert [len(at_work.split()) for at_work in re.findall(r"at work: (vulkan.*)\)", done.stdout)][2::2] == [
+        2,
+        2,
+    ]
+    assert done.stdout.count("GFLOPS") == 2
+    assert len(errors(done.stdout)) == 5
+    assert max(errors(done.stdout)) < 2e-3
+
+
+@pytest.mark.parametrize("flags", [[], ["--force-2x2"]])
+def test_the_tensor_parallel_example_holds_w_once_in_each_group(flags, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["tensor_parallel.py", *flags])
+    with torch.random.fork_rng(devices=[]):
+        runpy.run_path(str(EXAMPLES / "tensor_parallel.py"), run_name="__main__")
+    out = capsys.readouterr().out
+    assert "W takes 4.00 MiB across a group" in out
+    assert not flags or out.count("W takes 2.00 MiB on") == 4
+    assert errors(out)[0] < 1e-3
