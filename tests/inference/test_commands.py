@@ -113,7 +113,7 @@ def test_the_generation_benchmark_measures_every_cpu_row(command):
 
 
 def test_the_scheduler_benchmark_measures_a_forward_pass_and_planning():
-    rows = [scheduler.forward("tiny", "cpu", rounds=1), *scheduler.planning(40)]
+    rows = [scheduler.forward("tiny", "cpu", rounds=1), *scheduler.planning(120)]
     assert [(row.unit, row.ratio > 0) for row in rows] == [("ms", True), ("s", True), ("s", True)]
 
 

@@ -12,6 +12,7 @@ from inference.tiny_models import assert_same, eager, inputs_for, llama, mlp, te
 from torch import nn
 
 import potluck
+from potluck.backends.torch_cuda import CudaBackend
 
 GPU = pytest.param("cuda:0", marks=pytest.mark.gpu)
 
@@ -115,30 +116,26 @@ def test_cuda_splits_replay_as_graphs_on_new_data(name, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(3))
-def test_cuda_workers_copy_directly_and_never_overwrite_what_a_slow_one_has_yet_to_read(seed, monkeypatch):
-    model, inputs = mlp(256, 6), torch.randn(12, 5, 256, device="cuda")
-    expected = [eager(model, x.cpu()).cuda() for x in inputs]
-    layouts = [
-        potluck.shard(model, replicas=[["cuda:0"] * 3]),
-        potluck.schedule(model, devices=["cuda:0"] * 3, placement={str(i): i % 3 for i in range(6)}),
-    ]
-    for program in layouts:
-        with program:
-            program(inputs[0])
-            backends = program._engine.machine.backends
-            downloads, download = [], type(backends[0]).download
-            with monkeypatch.context() as patch:
-                patch.setattr(
-                    type(backends[0]), "download", lambda *a: (downloads.append(1), download(*a))[1]
-                )  # noqa: B023
-                found = []
-                for x in inputs:
-                    with backends[seed].stream:
-                        torch.cuda._sleep(5_000_000)
-                    found.append(program(x))
-            assert_same(found, expected)
-            assert len(downloads) == len(inputs)
+@pytest.mark.parametrize("slow", range(3))
+@pytest.mark.parametrize("divided", [False, True])
+def test_cuda_workers_copy_directly_and_overwrite_nothing_that_a_slow_one_has_yet_to_read(
+    divided, slow, monkeypatch
+):
+    model, inputs, devices = mlp(256, 6), torch.randn(12, 5, 256, device="cuda"), ["cuda:0"] * 3
+    pins = {str(i): i % 3 for i in range(6)}
+    downloads, download, found = [], CudaBackend.download, []
+    monkeypatch.setattr(CudaBackend, "download", lambda *call: (downloads.append(1), download(*call))[1])
+    with (
+        potluck.shard(model, [devices])
+        if divided
+        else potluck.schedule(model, devices, placement=pins) as program
+    ):
+        for x in inputs:
+            with program._engine.machine.backends[slow].stream:
+                torch.cuda._sleep(5_000_000)
+            found.append(program(x))
+    assert_same(found, [eager(model, x.cpu()).cuda() for x in inputs])
+    assert len(downloads) == len(inputs)
 
 
 @pytest.mark.gpu

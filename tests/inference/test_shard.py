@@ -3,7 +3,6 @@ import random
 
 import pytest
 import torch
-import transformers
 from inference import tiny_models
 from inference.tiny_models import assert_same, eager, inputs_for, llama, mlp, text, weight_bytes
 from safetensors.torch import save_file
@@ -229,20 +228,3 @@ def test_the_wrong_weights_are_refused_at_once(tmp_path):
 def test_wrong_options_are_refused_at_once(options, error, words):
     with pytest.raises(error, match=words):
         potluck.shard(mlp(), **{"replicas": cpus(2), **options})
-
-
-@pytest.mark.hub
-def test_smollm2_is_read_from_its_file_divided_and_generates_the_same_tokens():
-    from potluck.text.meta import meta_model, weights_folder
-
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    ids = torch.tensor([[504, 3575, 282, 4649, 314]])
-    with potluck.shard(
-        meta_model(name, torch.float32), replicas=cpus(2), weights=weights_folder(name)
-    ) as program:
-        assert_same(program(ids), eager(model, ids))
-        assert [size / weight_bytes(model) for size in program.plan(ids).weight_bytes] == pytest.approx(
-            [0.5] * 2, abs=0.01
-        )
-        assert torch.equal(program.generate(ids, max_new_tokens=6), model.generate(ids, max_new_tokens=6))

@@ -161,7 +161,8 @@ def check_length(model: Any, length: int, limit: int | None, subject: str) -> No
     for what, most in limits.items():
         if most and length > most:
             raise ValueError(
-                f"{subject} are too long for {what} of {most}. Shorten the prompt, or ask for fewer new tokens."
+                f"{subject} are too long for {what} of {most}. "
+                "Shorten the prompt, or ask for fewer new tokens."
             )
 
 
