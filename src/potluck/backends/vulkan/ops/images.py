@@ -6,10 +6,10 @@ from typing import Any
 
 from potluck.backends.interface import Value
 from potluck.backends.vulkan.matmul import Product
-from potluck.backends.vulkan.nodes import Node, arithmetic, compare, coordinate, gather, node, position, reduce, require, resized, where
+from potluck.backends.vulkan.nodes import Node, Operand, arithmetic, compare, coordinate, gather, node, position, reduce, require, resized, where
 from potluck.backends.vulkan.ops.reductions import first_largest
 from potluck.backends.vulkan.ops.rules import rule
-from potluck.backends.vulkan.views import View
+from potluck.backends.vulkan.views import Shape, View
 
 Sizes = int | Sequence[int]
 
@@ -70,11 +70,16 @@ def _windows(out: Value, x: Node, size: Sizes, stride: Sizes, padding: Sizes, di
     return places
 
 
-def _read(x: Node, places: Sequence[Node]) -> tuple[Node, Node]:
-    """The nearest pixels, and whether they are the ones asked for."""
+def _nearest(x: Node, places: Sequence[Node]) -> tuple[list[Node], Node]:
+    """The indices of the nearest pixels, and whether they are the ones asked for."""
     y, z = (arithmetic("MIN", arithmetic("MAX", at, 0), size - 1) for at, size in zip(places, x.shape[-2:], strict=True))
     leading = [coordinate(y.shape, axis) for axis in range(x.rank - 2)]
-    return gather(x, [*leading, y, z]), compare("EQ", y, places[0]) & compare("EQ", z, places[1])
+    return [*leading, y, z], compare("EQ", y, places[0]) & compare("EQ", z, places[1])
+
+
+def _read(x: Node, places: Sequence[Node]) -> tuple[Node, Node]:
+    indices, inside = _nearest(x, places)
+    return gather(x, indices), inside
 
 
 @rule("max_pool2d_with_indices")
@@ -87,20 +92,97 @@ def max_pool(out: Value, x: Node, size: Sizes, stride: Sizes, padding: Sizes, di
     return reduce("MAX", pixels, [-2, -1]), first_largest(pixels, places, [-2, -1])
 
 
-@rule("avg_pool2d")
-def average_pool(
-    out: Value, x: Node, size: Sizes, stride: Sizes, padding: Sizes, ceil: bool, count_padding: bool, divisor: int | None
+def _covering(
+    out: Value, grad: Node, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes
+) -> tuple[list[Node], Node]:
+    """For each pixel, the rows and columns of the few windows that may hold it, and which of those span it.
+
+    Gradients are gathered from these, since a scatter would add them in no fixed order.
+    """
+    require(grad.numel)
+    steps = _pair(stride or size)
+    spans = [gap * (taps - 1) + 1 for taps, gap in zip(_pair(size), _pair(dilation), strict=True)]
+    space = (*out.shape, *(-(-span // step) for span, step in zip(spans, steps, strict=True)))
+    windows, spanned = [], []
+    for axis, step, pad, span in zip((-4, -3), steps, _pair(padding), spans, strict=True):
+        pixel = coordinate(space, axis) + pad
+        windows.append(arithmetic("QUOTIENT", pixel, step) - coordinate(space, axis + 2))
+        spanned.append(pixel - windows[-1] * step < span)
+    return windows, spanned[0] & spanned[1]
+
+
+@rule("max_pool2d_with_indices_backward")
+def max_pool_backward(
+    out: Value,
+    grad: Node,
+    x: Node,
+    size: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    ceil: bool,
+    chosen: Node,
 ) -> Node:
-    require(x.is_float)
-    places = _windows(out, x, size, stride, padding, 1)
-    pixels, inside = _read(x, places)
-    total = reduce("ADD", where(inside, pixels, 0.0), [-2, -1])
+    windows, _ = _covering(out, grad, size, stride, padding, dilation)
+    places, inside = _nearest(grad, windows)
+    space = inside.shape
+    pixel = position(space, [*[0] * (x.rank - 2), x.shape[-1], 1, 0, 0])
+    won = inside & compare("EQ", gather(chosen, places), pixel)
+    return reduce("ADD", where(won, gather(grad, places), 0.0), [-2, -1])
+
+
+def _divisor(
+    shape: Shape,
+    x: Node,
+    size: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    ceil: bool,
+    count_padding: bool,
+    divisor: int | None,
+) -> Operand:
+    """What the sum of each window is divided by, in a result of this shape."""
     if divisor or (count_padding and not ceil):
-        return total / (divisor or math.prod(_pair(size)))
-    if count_padding:
-        row, column = (at < n + pad for at, n, pad in zip(places, x.shape[-2:], _pair(padding), strict=True))
-        inside = row & column
-    return total / reduce("ADD", inside, [-2, -1])
+        return divisor or math.prod(_pair(size))
+    lengths = []
+    for axis, taps, step, pad in zip((-2, -1), _pair(size), _pair(stride or size), _pair(padding), strict=True):
+        start, beyond = coordinate(shape[-2:], axis) * step - pad, pad * count_padding
+        lengths.append(arithmetic("MIN", start + taps, x.shape[axis] + beyond) - arithmetic("MAX", start, -beyond))
+    return lengths[0] * lengths[1]
+
+
+@rule("avg_pool2d")
+def average_pool(out: Value, x: Node, size: Sizes, stride: Sizes, padding: Sizes, *counting: Any) -> Node:
+    require(x.is_float)
+    pixels, inside = _read(x, _windows(out, x, size, stride, padding, 1))
+    total = reduce("ADD", where(inside, pixels, 0.0), [-2, -1]).reshape(out.shape)
+    return total / _divisor(out.shape, x, size, stride, padding, *counting)
+
+
+@rule("avg_pool2d_backward")
+def average_pool_backward(
+    out: Value, grad: Node, x: Node, size: Sizes, stride: Sizes, padding: Sizes, *counting: Any
+) -> Node:
+    windows, spanned = _covering(out, grad, size, stride, padding, 1)
+    shares, inside = _read(grad / _divisor(grad.shape, x, size, stride, padding, *counting), windows)
+    return reduce("ADD", where(inside & spanned, shares, 0.0), [-2, -1])
+
+
+@rule("_adaptive_avg_pool2d_backward")
+def adaptive_average_pool_backward(out: Value, grad: Node, x: Node) -> Node:
+    """Each axis in turn. Input j lies in a few outputs' windows, from number floor(j * m / n) on."""
+    require(grad.numel)
+    for axis in (x.rank - 1, x.rank - 2):
+        n, m = x.shape[axis], grad.shape[axis]
+        space = resized(grad.shape, axis, n, m // n + 2)
+        window = arithmetic("QUOTIENT", coordinate(space, axis) * m, n) + coordinate(space, axis + 1)
+        start, end = arithmetic("QUOTIENT", window * n, m), arithmetic("QUOTIENT", window * n + (n + m - 1), m)
+        indices = [coordinate(space, each + (each > axis)) for each in range(x.rank)]
+        indices[axis] = arithmetic("MIN", window, m - 1)
+        holds = compare("LE", start, coordinate(space, axis))
+        total = reduce("ADD", where(holds, gather(grad, indices) / (end - start), 0.0), [axis + 1])
+        grad = total.reshape(resized(grad.shape, axis, n))
+    return grad
 
 
 @rule("_adaptive_avg_pool2d")

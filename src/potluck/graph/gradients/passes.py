@@ -1,0 +1,32 @@
+"""From a captured step to a schedule for one device, with the CPU for what that device lacks."""
+
+from collections.abc import Collection, Sequence
+
+from potluck.graph.decompose import decompose
+from potluck.graph.gradients.products import tune_products
+from potluck.graph.gradients.recompute import recompute
+from potluck.graph.gradients.stores import fetching_for_the_host, with_stores
+from potluck.graph.ir import Graph, Weight
+from potluck.graph.machine import Machine
+from potluck.graph.schedule import DoesNotFit, Schedule, assemble
+
+
+def schedule_step(
+    graph: Graph,
+    gradients: Sequence[Weight],
+    adding: Collection[Weight],
+    changed: Sequence[Weight],
+    machine: Machine,
+    halves: bool,
+) -> Schedule:
+    """The graph is a `Capture`'s. The schedule returns only its first output, and stores the others."""
+    supports = machine.backends[0].supports
+    graph = decompose(graph, supports)
+    graph = tune_products(graph, halves, supports)
+    graph = recompute(graph)
+    graph = with_stores(graph, gradients, adding, changed)
+    graph = fetching_for_the_host(graph, supports)
+    schedule = assemble(graph, dict.fromkeys(graph.ops, 0), machine, parallel=True)
+    if schedule.excess(machine)[0]:
+        raise DoesNotFit(schedule, machine)
+    return schedule
