@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 import potluck
+from potluck.hardware.devices import resolve_devices
 
 STEPS = 100
 
@@ -23,6 +24,11 @@ def loss_fn(model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
     return functional.mse_loss(model(inputs), targets)
 
 
+def every_gpu() -> list[str]:
+    """CUDA's cards, then the real ones that only Vulkan drives."""
+    return [device for device in resolve_devices("auto", vulkan=True) if device != "cpu"]
+
+
 def check(promise: str, kept: bool) -> bool:
     print(f"{'PASS' if kept else 'FAIL'}  {promise}")
     return kept
@@ -33,7 +39,7 @@ def main() -> int:
     inputs = torch.randn(128, 4)
     data = TensorDataset(inputs, inputs @ torch.randn(4, 2) + 0.1 * torch.randn(128, 2))
     default_device = torch.get_default_device()
-    gpus = [device.id for device in potluck.list_devices() if device.kind == "cuda"]
+    gpus = every_gpu()
 
     checks, final_losses = [], []
     for replicas, devices in ((1, 1), (2, 2), (len(gpus), gpus) if len(gpus) >= 2 else (4, ["cpu"] * 4)):

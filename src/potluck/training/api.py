@@ -5,6 +5,7 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from potluck.graph.export import CaptureError
 from potluck.hardware.devices import DeviceRequest
 from potluck.training.checkpoints import Checkpoints
-from potluck.training.choice import choose_layout
+from potluck.training.choice import choose_layout, is_auto, is_count
 from potluck.training.console import Console
 from potluck.training.inline import run_inline
 from potluck.training.interrupts import deferred_interrupt
@@ -140,8 +142,16 @@ def train(
         else:
             if checkpoints is not None:
                 stack.enter_context(checkpoints.claimed())
-            outcome, first = _run_here(job, layout, observer, worker_timeout)
-        owned.cpu().eval()
+            try:
+                outcome, first = _run_here(job, layout, observer, worker_timeout)
+            except CaptureError as error:
+                if not (is_auto(devices) or is_count(devices)):
+                    raise
+                reason = str(error).rstrip(".")
+                layout = choose_layout(devices, shares, observer.console.say, obstacle=reason)
+                job = replace(job, model=own_model(model, settings.seed))
+                outcome, first = _run_here(job, layout, observer, worker_timeout)
+        job.model.cpu().eval()
     last, _ = outcome.progress.horizon(settings, len(data))
     if first > last:
         warnings.warn(
@@ -150,7 +160,7 @@ def train(
         )
     observer.console.summary(outcome.devices)
     result = Result(
-        model=owned,
+        model=job.model,
         loss_history=outcome.progress.losses,
         eval_history=outcome.progress.evaluations,
         optimizer_bytes=outcome.optimizer_bytes,

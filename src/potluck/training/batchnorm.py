@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
@@ -13,6 +14,14 @@ from torch.overrides import TorchFunctionMode
 from potluck.training.team import HOST, Team
 
 _DONE = float("inf")
+
+MEETING = "potluck.meet.default"
+_OPEN: "WeakValueDictionary[int, SharedNorms]" = WeakValueDictionary()  # An operation can hold only a number.
+_LIBRARY = torch.library.Library("potluck", "FRAGMENT")
+_LIBRARY.define("meet(Tensor values, Tensor? after, int norms, int layer, bool backward) -> Tensor")
+_LIBRARY.impl("meet", lambda values, after, norms, *where: _OPEN[norms].answer(*where, values), "CPU")
+_LIBRARY.impl("meet", lambda values, *_: torch.empty_like(values), "Meta")
+_MEET = torch.ops.potluck.meet.default
 
 
 def batch_norms(model: nn.Module) -> list[nn.modules.batchnorm._BatchNorm]:
@@ -28,9 +37,13 @@ class SharedNorms(TorchFunctionMode):
     layer, answers the rounds that it has no part in, so no path through the model can hang the others.
     """
 
-    def __init__(self, model: nn.Module, team: Team) -> None:
+    def __init__(self, model: nn.Module, team: Team, captured: bool) -> None:
+        """In a `captured` model each meeting is an operation that only the CPU has, which cuts the graph."""
         super().__init__()
-        self._team = team
+        self._team, self._captured = team, captured
+        self._unit = 1.0  # this worker's gradients over the others'
+        self._last: torch.Tensor | None = None
+        _OPEN[id(self)] = self
         self._layers = batch_norms(model)
         width = max(layer.num_features for layer in self._layers)
         self._rows = torch.zeros(team.size, 2 + 2 * width, dtype=torch.float64, device=HOST)
@@ -43,8 +56,9 @@ class SharedNorms(TorchFunctionMode):
             self._hooks.append(layer.register_forward_pre_hook(partial(self._enter_layer, index)))
             self._hooks.append(layer.register_forward_hook(self._leave_layer, always_call=True))
 
-    def begin(self, piece: int) -> None:
-        self._piece, self._statistics = piece, []
+    def begin(self, piece: int, divisor: float) -> None:
+        self._piece, self._statistics, self._last = piece, [], None
+        self._unit = divisor if self._captured else 1.0  # A captured graph differentiates the total.
 
     def backward(self) -> None:
         """For a micro-batch with no loss of its own: its samples still shaped the other workers' losses."""
@@ -106,40 +120,31 @@ class SharedNorms(TorchFunctionMode):
         momentum: float,
         eps: float,
     ) -> torch.Tensor:
-        assert self._piece is not None
-        # Keys rise in the order of execution: micro-batches, then layers forwards, then layers backwards.
-        span = 2 * len(self._layers)
-        forward_key, backward_key = (
-            self._piece * span + self._layer,
-            (self._piece + 1) * span - 1 - self._layer,
-        )
         axes, shape = [0, *range(2, x.dim())], [-1] + [1] * (x.dim() - 2)
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
         n = x.numel() // x.shape[1]
         # Moments about this worker's own mean lose no digits, and autograd keeps only `deviations`.
         pivot = wide.detach().sum(axes) / max(n, 1)
         deviations = wide - pivot.view(shape)
-        first, second = (power.sum(axes).double() / max(n, 1) for power in (deviations, deviations.square()))
+        exact = wide.dtype if self._captured else torch.float64
+        first, second = (power.sum(axes).to(exact) / max(n, 1) for power in (deviations, deviations.square()))
         own_mean, own_var = pivot + first, second - first**2
 
-        met = self._meet(forward_key, torch.cat([own_mean.new_tensor([n]), own_mean, own_var]).detach())
-        total = met[:, 0].sum().item()
-        if total == 0:
-            return x
-        if total == 1:
-            raise ValueError("BatchNorm needs more than 1 value a channel, and the whole batch has only 1.")
-        portions, (means, variances) = met[:, :1] / total, met[:, 1:].chunk(2, dim=1)
-        centre = (portions * means).sum(0)
-        spread = (portions * (variances + (means - centre) ** 2)).sum(0)
-        centre, spread = centre.to(x.device), spread.to(x.device)
+        moments = torch.cat([own_mean.new_full((1,), n), own_mean, own_var]).detach()
+        pooled = self._exchange(self._layer, False, moments)
+        total, (centre, spread) = pooled[0], pooled[1:].chunk(2)
 
         # The same sums as a function of this worker's samples, for autograd. Taken about the centre they
         # lose no digits, and the centre counts as a constant, since the variance is stationary there.
         offset = own_mean - centre
-        own = torch.cat([offset, own_var + offset**2]) * (n / total)
-        summed = partial(self._sum, backward_key)
-        self._statistics.append(_Sum.apply(own, torch.cat([torch.zeros_like(centre), spread]), summed))
-        shift, variance = self._statistics[-1].chunk(2)
+        own = torch.cat([offset, own_var + offset**2]) * (moments[0] / total.clamp(min=1))
+        summed = partial(self._exchange, self._layer, True)
+        statistics = _Sum.apply(own, torch.cat([torch.zeros_like(centre), spread]), summed)
+        if not self._captured:
+            self._statistics.append(statistics)
+            if n == 0 and total == 0:
+                return x
+        shift, variance = statistics.chunk(2)
         scale = (variance - shift**2 + eps).rsqrt() * (1 if weight is None else weight)
         intercept = (0 if bias is None else bias) + (pivot - centre - shift) * scale
         if running_mean is not None and running_var is not None:
@@ -148,8 +153,29 @@ class SharedNorms(TorchFunctionMode):
         scale, intercept = (part.to(wide.dtype).view(shape) for part in (scale, intercept))
         return torch.addcmul(intercept, deviations, scale).to(x.dtype)
 
-    def _sum(self, key: float, values: torch.Tensor) -> torch.Tensor:
-        return self._meet(key, values).sum(0).to(values.device)
+    def _exchange(self, layer: int, backward: bool, values: torch.Tensor) -> torch.Tensor:
+        if not self._captured:
+            return self.answer(layer, backward, values)
+        # Each meeting reads the last one's result, so that no pass over the graph can change their order.
+        self._last = _MEET(values.detach(), self._last, id(self), layer, backward)
+        return self._last
+
+    def answer(self, layer: int, backward: bool, values: torch.Tensor) -> torch.Tensor:
+        """Forwards, the whole batch's count, mean and variance for this worker's. Backwards, a sum."""
+        assert self._piece is not None
+        # Keys rise in the order of execution: micro-batches, then layers forwards, then layers backwards.
+        span = 2 * len(self._layers)
+        if backward:
+            key = (self._piece + 1) * span - 1 - layer
+            return (self._meet(key, values / self._unit).sum(0) * self._unit).to(values)
+        met = self._meet(self._piece * span + layer, values)
+        total = met[:, :1].sum(0)
+        if total == 1:
+            raise ValueError("BatchNorm needs more than 1 value a channel, and the whole batch has only 1.")
+        portions, (means, variances) = met[:, :1] / total.clamp(min=1), met[:, 1:].chunk(2, dim=1)
+        centre = (portions * means).sum(0)
+        spread = (portions * (variances + (means - centre) ** 2)).sum(0)
+        return torch.cat([total, centre, spread]).to(values)
 
 
 class _Sum(torch.autograd.Function):

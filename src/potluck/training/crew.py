@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from potluck.errors import Error
+from potluck.graph.export import CaptureError
 from potluck.training.encoding import from_bytes
 from potluck.training.loop import Outcome
 from potluck.training.observer import Observer
@@ -188,7 +189,8 @@ class Crew:
         worker = f"Worker {rank} on {self._devices[rank]}"
         kind = getattr(builtins, failure.kind)
         simple = issubclass(kind, Exception) and not issubclass(kind, UnicodeError | BaseExceptionGroup)
-        bases = (Error, kind) if simple and kind is not Exception else (Error,)
+        ours = CaptureError if failure.uncapturable else Error
+        bases = (ours, kind) if simple and kind is not Exception else (ours,)
         error_class = type("WorkerError", bases, {"__str__": Exception.__str__, "__module__": "potluck"})
         if not failure.ours:
             return error_class(f"{worker} failed with {failure.message}\n\n{failure.trace}")

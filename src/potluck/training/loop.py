@@ -14,7 +14,6 @@ from potluck.errors import Error
 from potluck.hardware.shares import divide
 from potluck.training.balance import Audition, Balance
 from potluck.training.checkpoints import Checkpoints
-from potluck.training.choice import check_norms
 from potluck.training.evaluation import eval_record, sum_loss
 from potluck.training.layout import Layout, is_vulkan
 from potluck.training.loss import LossFn
@@ -68,7 +67,6 @@ class Loop:
         self._job, self._layout, self._team = job, layout, team
         self._settings = settings = job.settings
         self._identity = job.identity
-        check_norms(job.model, layout.devices)
         device = layout.devices[team.rank]
         self.replica = open_replica(job.model, job.loss_fn, settings, device, shared=team.connected)
         stream = SampleStream(

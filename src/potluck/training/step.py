@@ -11,7 +11,7 @@ from potluck.training.batchnorm import SharedNorms, batch_norms
 from potluck.training.evaluation import is_out_of_memory
 from potluck.training.exchange import Report, open_exchange
 from potluck.training.halves import check_halves
-from potluck.training.layout import Layout, assign_owners
+from potluck.training.layout import Layout, assign_owners, is_vulkan
 from potluck.training.replica import Replica
 from potluck.training.samples import SampleStream, pieces
 from potluck.training.team import HOST, Team
@@ -53,7 +53,8 @@ class Step:
         self.has_norms = bool(batch_norms(replica.model))
         owners = assign_owners([parameter.numel() for parameter in replica.parameters], layout.speeds)
         self.owned = {index for index, owner in enumerate(owners) if owner == team.rank}
-        self._norms = SharedNorms(replica.model, team) if self.has_norms and team.connected else None
+        shares_norms = self.has_norms and team.connected
+        self._norms = SharedNorms(replica.model, team, is_vulkan(self._device)) if shares_norms else None
         # A pending NCCL kernel can stall the device, and so a worker that another awaits in a BatchNorm.
         overlap = not (self.has_norms and team.wire != HOST)
         self._exchange = open_exchange(replica.model, replica.parameters, owners, team, overlap)
@@ -119,7 +120,7 @@ class Step:
         for index, places in enumerate(batches):
             try:
                 if self._norms is not None:
-                    self._norms.begin(index)
+                    self._norms.begin(index, divisor)
                 key = (self._seed, "step", number, places.start, *self._salt)
                 loss = replica.loss(self._stream.batch(places), len(places), key)
                 if len(batches) == team.size == 1:

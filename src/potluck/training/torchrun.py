@@ -81,7 +81,7 @@ def run_under_torchrun(
 
 def _own_device(request: DeviceRequest, job: Job, team: Team) -> str:
     local, neighbours = int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", team.size))
-    devices = choose_devices(request, lambda _: None, job.model, alone=team.size == 1)
+    devices = choose_devices(request, lambda _: None, job.model)
     if is_auto(request) or is_count(request) or len(set(devices)) == 1 or len(devices) == neighbours:
         return devices[local % len(devices)]
     if len(devices) == team.size:

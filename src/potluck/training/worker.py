@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 from potluck.errors import Error
+from potluck.graph.export import CaptureError
 from potluck.training.encoding import to_bytes
 from potluck.training.layout import Layout
 from potluck.training.loop import Loop
@@ -93,6 +94,7 @@ class Failure:
     trace: str
     ours: bool  # a potluck.Error, whose message says it all
     secondhand: bool  # another worker's fault
+    uncapturable: bool
 
 
 class _Line:
@@ -161,9 +163,8 @@ def work(rank: int, descriptor: int) -> None:
         ours = isinstance(error, Error)
         message = str(error) if ours else f"{type(error).__name__}: {error}"
         _flush()
-        line.send(
-            "failure", Failure(_builtin(type(error)), message, trace, ours, isinstance(error, LinkError))
-        )
+        causes = isinstance(error, LinkError), isinstance(error, CaptureError)
+        line.send("failure", Failure(_builtin(type(error)), message, trace, ours, *causes))
     team.excused = True
     threading.Event().wait()
 
