@@ -114,7 +114,7 @@ class VulkanAdamW:
         for (param, state), form, pair in zip(states.items(), forms, pairs, strict=True):
             own = [next(regions) for _ in pair]
             for region, tensor in zip(own, pair, strict=True):
-                self._backend.upload(region, tensor)
+                self._backend.upload(region, tensor.cpu())
             self._states[param] = _State(form, int(state["step"]), own, [tensor.to("meta") for tensor in pair])
         self._backend.synchronize()
 
