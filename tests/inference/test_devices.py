@@ -80,6 +80,26 @@ def test_kinds_of_device_mix_in_one_group_and_generate_the_models_tokens(device,
         assert not program.plan_generation(2, 13).fallbacks
 
 
+@pytest.mark.parametrize(
+    ("layout", "ahead"),
+    [
+        (lambda model, device: potluck.schedule(model, device), True),
+        (lambda model, device: potluck.shard(model, [[device, device]]), True),
+        (lambda model, device: potluck.schedule(model, [device] * 2, placement={"model.layers.1": 1}), None),
+        (lambda model, device: potluck.shard(model, [[device], [device]]), False),
+    ],
+    ids=["one device", "shards", "layers apart", "replicas"],
+)
+def test_greedy_steps_run_ahead_of_the_host_where_they_can_and_give_the_same_tokens(device, layout, ahead):
+    model = llama()
+    ends = model.generate(**text(2, 40), max_new_tokens=4, pad_token_id=0)[[0, 1], [41, 43]].tolist()
+    with layout(model, device) as program:
+        for length, options in ((40, {"eos_token_id": ends}), (5, {}), (5, {"max_new_tokens": 1})):
+            options = {**text(2, length), "max_new_tokens": 8, "pad_token_id": 0, **options}
+            assert program.generate(**options).tolist() == model.generate(**options).tolist()
+        assert ahead in (None, program._generator._steps(2, 288, greedy=True).feed_themselves)
+
+
 def test_auto_shares_follow_the_measured_speeds(device):
     program = potluck.shard(mlp(1024, 1), replicas=[[device, "cpu"]])
     held, rates = program.plan(torch.ones(4096, 1024)).weight_bytes, program._engine.machine.measured

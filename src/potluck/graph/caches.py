@@ -6,7 +6,7 @@ import torch
 
 from potluck.backends.interface import Op, Value, aten
 from potluck.errors import Error
-from potluck.graph.builder import Builder
+from potluck.graph.builder import Builder, begin_copy
 from potluck.graph.ir import Graph, Weight, substitute
 
 # A step is captured once, with caches of this many slots. It is a prime and larger than any real size,
@@ -46,6 +46,19 @@ def with_caches(graph: Graph, slots: Value, length: int, greedy: bool) -> Graph:
     if greedy:
         result = builder.one(aten.argmax.default, (result, -1), result.shape[:-1], torch.int64)
     return builder.graph([new[value] for value in graph.inputs], [result])
+
+
+def feeding_itself(graph: Graph) -> Graph:
+    """A greedy step that keeps its choice on the devices. A step of one token reads it there, as its input."""
+    builder, new = begin_copy(graph)
+    tokens, (chosen,) = graph.inputs[0], graph.outputs
+    kept = builder.weight(Weight("token", (*chosen.shape, 1), chosen.dtype))
+    if tokens.shape == kept.shape:
+        new[tokens] = kept
+    for op in graph.ops:
+        new.update(zip(op.outputs, builder.copy(op, new), strict=True))
+    builder.one(aten.copy_.default, (kept, builder.view(new[chosen], kept.shape)), kept.shape, kept.dtype)
+    return builder.graph(graph.inputs, [new[chosen]])
 
 
 def _fills_a_cache(op: Op, slots: Value) -> bool:

@@ -138,6 +138,10 @@ class Executor:
         self._workers: dict[int, _Worker] = {}
 
     def run(self, route: Route, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return self.start(route, tensors)()
+
+    def start(self, route: Route, tensors: Sequence[torch.Tensor]) -> Callable[[], list[torch.Tensor]]:
+        """Queue a call. The function returned waits for its outputs, and later calls may start before that."""
         mail = _Mail(route.readers)
         for value, tensor in zip(route.graph.inputs, tensors, strict=True):
             mail.post(value, tensor)
@@ -159,7 +163,7 @@ class Executor:
             for lender, reader in route.lenders:  # The next call reuses the memory that this one pulls from.
                 lender.follow(reader)
         results: dict[Value, torch.Tensor] = {}
-        return [
+        return lambda: [
             results[value].clone() if value in results else results.setdefault(value, mail.take(value))
             for value in route.graph.outputs
         ]

@@ -45,6 +45,16 @@ class Schedule:
                 homes.setdefault(weight, []).append(device)
         return homes
 
+    def writes_every_cache(self) -> bool:
+        """Whether each device that holds a cache writes to it too. If not, it would read a stale copy."""
+        written = {
+            (self.memory[run.device].stored[op.outputs[0]], run.device)
+            for run in self.runs
+            for op in run.split.ops
+            if op.target in IN_PLACE
+        }
+        return all((w, d) in written for w, devices in self.homes().items() if w.is_cache for d in devices)
+
     def excess(self, machine: Machine) -> list[int]:
         return [max(0, own.peak - limit) for own, limit in zip(self.memory, machine.limits, strict=True)]
 

@@ -79,6 +79,7 @@ class _BesideOtherGraphs:
 
     layout: WholeOperations
     options: object  # Held, so that no other object takes its id.
+    replicas = 1
 
     def arrange(self, graph: Graph, axes: BatchAxes | None, machine: Machine, homes: Homes) -> Arranged:
         rest = copy.copy(machine)

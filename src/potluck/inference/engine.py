@@ -36,7 +36,7 @@ class Engine:
         dtype: torch.dtype | None,
         shapes: int = SHAPES,
     ) -> None:
-        self.machine = machine
+        self.machine, self.replicas = machine, layout.replicas
         self._layout, self._sources, self._dtype, self._shapes = layout, sources, dtype, shapes
         self._residence = Residence(machine, shapes)
         self._executor = Executor()
@@ -93,15 +93,17 @@ class Engine:
             routes.append(arranged.route)
         return routes
 
-    def run(
+    def start(
         self, arranged: Arranged, tensors: Sequence[torch.Tensor], device: torch.device
-    ) -> list[torch.Tensor]:
+    ) -> Callable[[], list[torch.Tensor]]:
+        """Queue a call. The function returned waits for its results, and puts them on `device`."""
         (route,) = self.reserve(arranged)
         inputs = [
             tensor if tensor.dtype == value.dtype else tensor.to(value.dtype)
             for tensor, value in zip(arranged.scatter(tensors), route.graph.inputs, strict=True)
         ]
-        return arranged.gather(self._executor.run(route, inputs), device)
+        results = self._executor.start(route, inputs)
+        return lambda: arranged.gather(results(), device)
 
     def close(self) -> None:
         self._release()

@@ -1,12 +1,14 @@
 """Generation: a prompt goes in by chunks of one size and then a token at a time, so two graphs serve all."""
 
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from potluck.errors import Error
-from potluck.graph.caches import PLACEHOLDER_SLOTS, with_caches
+from potluck.graph.caches import PLACEHOLDER_SLOTS, feeding_itself, with_caches
 from potluck.graph.ir import Graph
 from potluck.graph.nested import flatten
 from potluck.graph.plan import Plan
@@ -18,6 +20,15 @@ CHUNK = 32  # Tokens of a prompt that go in together.
 _FEWEST_SLOTS = 256
 _BATCH_AXES = (0, 0, None, 0)  # Of a step's inputs.
 _CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class _Steps:
+    prefill: Arranged
+    decode: Arranged
+    feed_themselves: (
+        bool  # The chosen token stays on the devices, so a step can be queued before it is known.
+    )
 
 
 @dataclass(frozen=True)
@@ -44,8 +55,8 @@ class Generator:
         with self.engine.using():
             steps = self._steps(batch, self._slots(length), greedy=True)
             if reserve:
-                self.engine.reserve(*steps)
-            prefill, decode = map(self.engine.describe, steps)
+                self.engine.reserve(steps.prefill, steps.decode)
+            prefill, decode = map(self.engine.describe, (steps.prefill, steps.decode))
         return replace(decode, peak_bytes=list(map(max, prefill.peak_bytes, decode.peak_bytes)))
 
     def _check_batch(self, batch: int) -> None:
@@ -63,48 +74,62 @@ class Generator:
         batch, prompt = mask.shape
         self._check_batch(batch)
         slots, padding = self._slots(prompt + new), -prompt % CHUNK
-        prefill, decode = steps = self._steps(batch, slots, greedy)
-        self.engine.reserve(*steps)
+        steps = self._steps(batch, slots, greedy)
+        self.engine.reserve(steps.prefill, steps.decode)
         real = torch.ones(batch, slots, dtype=torch.bool)
         real[:, : padding + prompt] = torch.nn.functional.pad(mask.bool(), (padding, 0))
         positions = (real.cumsum(1) - 1).clamp(min=0)
         every, filled = torch.arange(slots), 0
+        queued: deque[Callable[[], list[torch.Tensor]]] = deque()
 
-        def run(step: Arranged, tokens: torch.Tensor) -> torch.Tensor:
+        def start(step: Arranged, tokens: torch.Tensor) -> None:
             nonlocal filled
-            start, filled = filled, filled + tokens.shape[1]
-            return self.engine.run(
-                step, [tokens, positions[:, start:filled], every[start:filled], real], _CPU
-            )[0]
+            first, filled = filled, filled + tokens.shape[1]
+            inputs = [tokens, positions[:, first:filled], every[first:filled], real]
+            queued.append(self.engine.start(step, inputs, _CPU))
 
         def advance(tokens: torch.Tensor) -> torch.Tensor:
-            if filled:
-                return run(decode, tokens)
-            *earlier, last = torch.nn.functional.pad(tokens, (padding, 0)).split(CHUNK, dim=1)
-            for chunk in earlier:
-                run(prefill, chunk)
-            return run(prefill, last)
+            if not filled:
+                for chunk in torch.nn.functional.pad(tokens, (padding, 0)).split(CHUNK, dim=1):
+                    if queued:
+                        queued.pop()()
+                    start(steps.prefill, chunk)
+            elif not queued:
+                start(steps.decode, tokens)
+            if steps.feed_themselves and filled < padding + prompt + new - 1:
+                start(steps.decode, tokens[:, :1])  # The device works on while the host handles a token.
+            return queued.popleft()()[0]
 
         return advance
 
-    def _steps(self, batch: int, slots: int, greedy: bool) -> tuple[Arranged, Arranged]:
-        def arrange() -> tuple[Arranged, Arranged]:
-            graphs = self.engine.remembered(
+    def _steps(self, batch: int, slots: int, greedy: bool) -> _Steps:
+        def arrange() -> _Steps:
+            captured = self.engine.remembered(
                 ("steps", batch), lambda: [self._capture(batch, n) for n in (CHUNK, 1)]
             )
-            chunk, token = (with_caches(graph, graph.inputs[2], slots, greedy) for graph in graphs)
-            prefill = self.engine.arrange(chunk, _BATCH_AXES)
-            decode = self.engine.arrange(token, _BATCH_AXES, prefill.schedule.homes())
-            caches = [
-                {w: at for w, at in step.schedule.homes().items() if w.is_cache} for step in (prefill, decode)
-            ]
-            if caches[0] != caches[1]:
-                raise Error(
-                    "This model's cache cannot be laid out alike for prompts and new tokens. Use one device."
-                )
-            return prefill, decode
+            graphs = [with_caches(graph, graph.inputs[2], slots, greedy) for graph in captured]
+            machine = self.engine.machine
+            queues = not any(backend.blocking for backend in machine.backends[: machine.asked])
+            ahead = greedy and queues and 1 in (batch, self.engine.replicas)
+            if ahead and (steps := self._arrange(*map(feeding_itself, graphs))):
+                return _Steps(*steps, feed_themselves=True)
+            if steps := self._arrange(*graphs):
+                return _Steps(*steps, feed_themselves=False)
+            raise Error(
+                "This model's cache cannot be laid out alike for prompts and new tokens. Use one device."
+            )
 
         return self.engine.remembered(("generation", batch, slots, greedy), arrange)
+
+    def _arrange(self, chunk: Graph, token: Graph) -> tuple[Arranged, Arranged] | None:
+        """None unless both steps keep each cache up to date, on the same devices."""
+        prefill = self.engine.arrange(chunk, _BATCH_AXES)
+        decode = self.engine.arrange(token, _BATCH_AXES, prefill.schedule.homes())
+        first, second = (
+            {weight: devices for weight, devices in step.schedule.homes().items() if weight.is_cache}
+            for step in (prefill, decode)
+        )
+        return (prefill, decode) if first == second and decode.schedule.writes_every_cache() else None
 
     def _capture(self, batch: int, count: int) -> Graph:
         tokens = torch.zeros(batch, count, dtype=torch.int64)

@@ -41,6 +41,10 @@ class Arranged:
 
 
 class Layout(Protocol):
+    @property
+    def replicas(self) -> int:
+        """Among how many a batch is divided."""
+
     def arrange(self, graph: Graph, axes: BatchAxes | None, machine: Machine, homes: Homes) -> Arranged:
         """A layout that fits, or `DoesNotFit`. Weights stay in their homes where they can."""
 
@@ -49,6 +53,7 @@ class Layout(Protocol):
 class WholeOperations:
     pins: Mapping[str, int]
     parallel: bool
+    replicas = 1
 
     def arrange(self, graph: Graph, axes: BatchAxes | None, machine: Machine, homes: Homes) -> Arranged:
         devices = {module: self._pin(module) for module in {op.module for op in graph.ops}}

@@ -44,9 +44,9 @@ class Program:
             if any(tensor.is_meta for tensor in tensors):
                 raise ValueError("An input is on the meta device, so it can be planned for but not run.")
             inputs = [*tensors, *captured.buffers]
-            results = self._engine.run(
+            results = self._engine.start(
                 arranged, inputs, tensors[0].device if tensors else torch.device("cpu")
-            )
+            )()
             for i in reversed(captured.changed):
                 inputs[i].copy_(results.pop())
             return captured.result.fill(results)

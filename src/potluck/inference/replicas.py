@@ -31,6 +31,10 @@ class Replicas:
     batch_shares: Shares | None
     _chosen: dict[int, Shares] = field(default_factory=dict)
 
+    @property
+    def replicas(self) -> int:
+        return len(self.groups)
+
     def arrange(self, graph: Graph, axes: BatchAxes | None, machine: Machine, homes: Homes) -> Arranged:
         whole = graph
         if machine.asked > 1:
