@@ -134,7 +134,7 @@ INLINE void move_parameters(const Coefficients *c, char *param, const char *grad
             block->m[i] = m = m * inverse;
             divisor = muladd(inverse, c->eps, c->unbias2);
         } else {
-            divisor = muladd(LANES == 16 ? v * inverse_root(v) : root(v), c->unbias2, c->eps);
+            divisor = muladd(v * inverse_root(v), c->unbias2, c->eps);
         }
         m_max = larger_magnitude(m_max, m);
         int64_t at = i * LANES * width(dtype);
