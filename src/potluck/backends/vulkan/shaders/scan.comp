@@ -20,16 +20,20 @@ Number load(int offset) { return decode(TYPE, load_bits(element(address[OPERANDS
 void main() {
     uint row = group_index(), thread = gl_LocalInvocationIndex;
     if (row >= groups) return;
-    uint start = row / GAP * GAP * LENGTH + row % GAP, first = thread * SHARE, end = min(first + SHARE, LENGTH);
-    Number identity = PRODUCT ? Number(1, 1) : Number(0, 0), total = identity;
-    for (uint i = first; i < end; i++) total = combine(total, load(int(start + i * GAP)));
+    uint start = row / GAP * GAP * LENGTH + row % GAP, first = thread * SHARE;
+    // Mesa 22 crashes on a constant choice between two structures.
+    Number identity = Number(PRODUCT ? 1.0 : 0.0, PRODUCT ? 1l : 0l), total = identity;
+    for (uint i = 0; i < SHARE; i++)
+        if (first + i < LENGTH) total = combine(total, load(int(start + (first + i) * GAP)));
     floats[thread] = total.f;
     integers[thread] = total.n;
     barrier();
     total = identity;
-    for (uint i = 0; i < thread && first < end; i++) total = combine(total, Number(floats[i], integers[i]));
-    for (uint i = first; i < end; i++) {
-        total = combine(total, load(int(start + i * GAP)));
-        store_bits(element(address[OUTPUT], TYPE, int(start + i * GAP)), size_of(TYPE), encode(TYPE, total));
+    for (uint i = 0; i < thread; i++) total = combine(total, Number(floats[i], integers[i]));
+    for (uint i = 0; i < SHARE; i++) {
+        if (first + i >= LENGTH) continue;
+        int offset = int(start + (first + i) * GAP);
+        total = combine(total, load(offset));
+        store_bits(element(address[OUTPUT], TYPE, offset), size_of(TYPE), encode(TYPE, total));
     }
 }
