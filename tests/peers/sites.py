@@ -42,6 +42,16 @@ def report_learning(report, me, site):
     report(learn(me, **site))
 
 
+def learn_on(report, me, site, device):
+    """One of two peers. Reports its device, its score on the other's class, and its weights."""
+    model = torch.nn.Sequential(torch.nn.Linear(8, 512), torch.nn.Dropout(0.1), torch.nn.Linear(512, 4))
+    options = LEARN | {"steps": 40, "eval_every": 40, "local_steps": 1, "devices": device}
+    result = peers.train(model, blobs(me), classify, **options | site)
+    inputs, labels = blobs(1 - me).tensors
+    right = (result.model(inputs).argmax(1) == labels).float().mean().item()
+    report((result.devices[0].device, right, summary(result)["weights"]))
+
+
 def descend(report, me, site, options):
     """A quadratic. Reports each change of neighbours as a list of numbers, and last a dict.
 

@@ -191,6 +191,14 @@ def test_a_stopped_peer_leaves_within_a_step_with_its_work_saved(tmp_path):
     assert_one_model_at_optimum(results, [0, 1, 2])
 
 
+def test_a_finished_run_remembers_whose_weights_it_lacks(tmp_path):
+    run = Scripted("ring", 3, steps=6, checkpoint_dir=tmp_path).start(0, 1, 2)
+    run.until(2)
+    run.kill(1)
+    run.finish()
+    assert Scripted("ring", 3, steps=6, checkpoint_dir=tmp_path).start(0).finish()[0].absent == ("peer-1",)
+
+
 def poison(payload):
     payload = payload.clone()
     payload[:8] = 0xFF  # NaN, as a float64 or as bf16 scales.
@@ -245,7 +253,7 @@ def test_no_well_formed_message_crashes_a_peer(seed):
     for kind in Kind:
         run = Scripted("ring", 2, steps=6, wait=1).start(0, 1)
         run.turns(draw.randint(4, 12))
-        if connection := run.network.links[1].connections.get(0):
+        if 1 in run.runs and (connection := run.network.links[1].connections.get(0)):
             payload = torch.zeros(draw.choice([0, 7, 34, 48]), dtype=torch.uint8)
             connection.send(
                 Message(kind, draw.choice([0, 3, 2**60]), {n: draw.choice(values) for n in names}, payload)

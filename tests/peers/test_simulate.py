@@ -14,6 +14,7 @@ from torch import nn
 
 import potluck
 from potluck import peers
+from potluck.peers import codecs
 
 BOWLS = [bowl(peer) for peer in range(4)]
 BLOBS = [blobs(label) for label in range(4)]
@@ -54,6 +55,17 @@ def test_unquantised_sgd_is_the_textbook_recursion(algorithm, topology, options)
 )
 def test_tracking_reaches_the_pooled_optimum(options):
     assert error(on_bowls(steps=251, **options)[0], range(4)) < 1e-9
+
+
+@pytest.mark.parametrize("options", [{}, {"bits": None}, {"local_steps": 2, "weighting": "samples"}])
+def test_a_model_of_many_slices_trains_as_in_one(options, monkeypatch):
+    def weights():
+        data = [blobs(0, 10), blobs(1), blobs(2)]
+        return peers.simulate(network, data, classify, steps=6, lr=0.01, **LEARN | options)[0].params
+
+    whole = weights()
+    monkeypatch.setattr(codecs, "SLICE", codecs.BLOCK)
+    torch.testing.assert_close(weights(), whole, rtol=0, atol=0)
 
 
 def test_gradient_descent_stops_short_of_the_optimum():
@@ -97,6 +109,16 @@ def test_micro_batches_of_a_counted_loss_make_the_same_update():
         for size in (None, 3)
     )
     torch.testing.assert_close(cut.params, whole.params)
+
+
+@pytest.mark.parametrize("optimizer", [sgd(2.0), lambda parameters: torch.optim.SparseAdam(parameters, 0.1)])
+def test_sparse_gradients_reach_rows_that_only_another_peer_uses(optimizer):
+    def loss(model, rows):
+        return (model(rows) - rows[:, None]).square().mean()
+
+    options = QUIET | {"steps": 170, "optimizer": optimizer}
+    results = peers.simulate(lambda: nn.Embedding(3, 8, sparse=True), [[0], [1], [2]], loss, **options)
+    assert (results[0].model.weight - torch.arange(3)[:, None]).abs().max() < 0.05
 
 
 def build(dtype):
@@ -228,6 +250,7 @@ def test_records_run_from_step_0_through_each_epoch_and_are_saved(tmp_path):
         assert records[-1].metrics[name] == pytest.approx(
             classify(first.model, data.tensors).item(), rel=1e-5
         )
+    assert [(part.device, part.samples) for part in first.devices] == [("cpu", 7 * 8)]
     assert records[-1].loss == records[-1].metrics["validation"]
     assert records[0].metrics["distance"] == 0 < records[1].metrics["distance"]
     assert records[-1].metrics["bytes_sent"] == first.bytes_sent
@@ -240,6 +263,27 @@ def test_records_run_from_step_0_through_each_epoch_and_are_saved(tmp_path):
     assert [record.step for record in more.eval_history] == [0, 3, 6, 7, 10, 12]
     with pytest.raises(potluck.Error, match="past steps=3"):
         peers.simulate(network, BLOBS, classify, steps=3, **options)
+
+
+def test_eval_samples_limits_the_training_loss_to_an_even_spread():
+    data = list(torch.arange(100.0))
+    options = QUIET | {"steps": 1, "eval_samples": 4, "lr": 0.0}
+    [result] = peers.simulate(Point, [data], lambda model, batch: model.x.sum() + batch.mean(), **options)
+    assert result.eval_history[0].metrics["train"] == (0 + 25 + 50 + 75) / 4
+
+
+def test_a_stop_does_not_wait_for_a_long_evaluation(tmp_path):
+    stop, evaluated = threading.Event(), []
+
+    def loss(model, batch):
+        if not model.training and model.x.any():
+            evaluated.append(stop.set())
+        return bowl_loss(model, batch)
+
+    options = QUIET | {"steps": 9, "eval_every": 3, "stop": stop, "checkpoint_dir": tmp_path}
+    [result] = peers.simulate(Point, [bowl(0, 50)], loss, **options)
+    assert result.stopped and len(evaluated) == 1 and [r.step for r in result.eval_history] == [0]
+    assert (tmp_path / "peer-0/step-00000003").is_dir()
 
 
 @pytest.mark.parametrize("how", ["stop", signal.SIGINT, signal.SIGTERM])
@@ -293,7 +337,9 @@ def test_a_diverging_peer_raises_before_it_sends_a_non_finite_value(caplog):
         ({"topology": [(0, 1), (2, 3)]}, ValueError, "disconnected"),
         ({"data": BOWLS[0]}, TypeError, "one data set for each peer"),
         ({"data": [BOWLS[0], []]}, ValueError, "empty"),
-        ({"devices": "vulkan:0"}, potluck.Error, "cannot train on a Vulkan device"),
+        ({"eval_samples": 0}, ValueError, "eval_samples must be 1 or more"),
+        ({"on_step": 3}, TypeError, "on_step must be a function"),
+        ({"devices": "cuda:99"}, potluck.Error, "cuda:99 was asked for"),
     ],
 )
 def test_a_wrong_option_is_refused_with_the_remedy(options, kind, reason):

@@ -10,6 +10,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import grpc
+import numpy as np
 import pytest
 import torch
 from peers.problems import QUIET, Point, bowl, bowl_loss
@@ -18,7 +19,8 @@ import potluck
 from potluck import peers
 from potluck.peers.check import check_links
 from potluck.peers.keys import issue
-from potluck.peers.links.interface import Closed, Opened, Received
+from potluck.peers.links import threaded
+from potluck.peers.links.interface import Closed, Opened, Probed, Received
 from potluck.peers.links.tls import SERVICE, TlsLink
 from potluck.peers.roster import Site, read_roster
 from potluck.peers.wire import CHUNK, Kind, Message, frame
@@ -41,8 +43,8 @@ def open_link():
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("potluck-link")]
 
 
-def next_event(link, kind):
-    deadline = time.monotonic() + 60
+def next_event(link, kind, patience=60):
+    deadline = time.monotonic() + patience
     while not isinstance(event := link.poll(), kind):
         assert time.monotonic() < deadline
         link.wait(0.1)
@@ -192,6 +194,32 @@ def connected(make_sites, open_link, limit):
     near, far = (open_link(site, wanted={1 - me}, limit=limit) for me, site in enumerate(make_sites(2)))
     near.seek({1}, {1})
     return near, far, next_event(near, Opened).connection
+
+
+def test_a_message_of_over_2_gib_passes(make_sites, open_link):
+    size = 2**31 + 12345
+    _, far, connection = connected(make_sites, open_link, size)
+    payload = torch.from_numpy(np.zeros(size, np.uint8))  # Pages that are only read take no memory.
+    marks = torch.tensor([0, CHUNK, 2**31 - 1, 2**31, size - 1])
+    payload[marks] = torch.arange(1, 6, dtype=torch.uint8)
+    assert connection.send(Message(Kind.STATE, payload=payload)) == size + 28
+    received = next_event(far, Received | Closed, patience=250).message.payload
+    assert received[marks].tolist() == [1, 2, 3, 4, 5] and np.count_nonzero(received.numpy()) == 5
+
+
+def test_a_site_that_was_long_away_is_knocked_at_seldom_and_dialled_when_it_returns(
+    make_sites, open_link, monkeypatch
+):
+    sites = make_sites(2)
+    near = open_link(sites[0], wanted={1})
+    near.seek({1}, {1})
+    next_event(near, Probed)
+    monkeypatch.setattr(threaded, "_SLOWEST_KNOCK", 3600)
+    near._changed -= 36_000
+    time.sleep(1.5)
+    assert len(list(iter(near.poll, None))) <= 1
+    open_link(sites[1], wanted={0}).seek({0}, {0})
+    assert next_event(near, Opened).connection.peer == 1
 
 
 def test_a_flood_cannot_make_the_inbox_grow(make_sites, open_link):

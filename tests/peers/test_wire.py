@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from potluck.peers.codecs import BLOCK, Plain, Quantised
+from potluck.peers.codecs import BLOCK, SLICE, Plain, Quantised
 from potluck.peers.wire import CHUNK, BadMessage, Kind, Message, Parser, frame
 
 CPU = torch.device("cpu")
@@ -61,7 +61,7 @@ def test_fuzzed_input_gives_a_finite_update_or_a_refusal_and_nothing_else():
     draw, outcomes = random.Random(0), {"refused": 0, "applied": 0}
     codecs = [Quantised(bits, 70, torch.float32, CPU) for bits in (4, 8)]
     codecs.append(Plain([(torch.bfloat16, 3), (torch.float32, 67)], torch.float32, CPU))
-    payloads = [codec.encode(torch.linspace(-3, 3, 70), None) for codec in codecs]
+    payloads = [codec.publish(torch.linspace(-3, 3, 70), None)[0] for codec in codecs]
     for _ in range(6000):
         codec, payload = draw.choice(list(zip(codecs, payloads, strict=True)))
         data = bytearray(next(frame(Message(Kind.UPDATE, 1, {"a": [1.5, "b"]}, payload), 0).chunks()))
@@ -94,7 +94,7 @@ def reference_quantise(gap, bits):
 
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("length", [1, 64, 65, 1000, 4096 * BLOCK + 3])
+@pytest.mark.parametrize("length", [1, 64, 65, 1000, SLICE + 3])
 def test_the_quantiser_equals_its_reference_and_its_copy_closes_in(bits, dtype, length):
     generator = torch.Generator().manual_seed(length)
     value = torch.randn(length, generator=generator, dtype=dtype) * torch.logspace(
@@ -102,13 +102,15 @@ def test_the_quantiser_equals_its_reference_and_its_copy_closes_in(bits, dtype, 
     )
     value[64:128] = 0
     codec = Quantised(bits, length, dtype, CPU)
-    payload = codec.encode(value, None)
+    payload, mine = codec.publish(value, None)
     codec.check(payload)
     assert len(payload) == -(-length // 64) * (2 + 8 * bits)
     copy = codec.apply(payload, None)
     assert torch.equal(copy, reference_quantise(value, bits))
     for _ in range(4):
-        copy = codec.apply(codec.encode(value, copy), copy)
+        payload, mine = codec.publish(value, mine)
+        copy = codec.apply(payload, copy)
+        assert torch.equal(mine, copy)
     assert (copy - value).abs().max() <= 2e-6 * value.abs().max()
 
 
@@ -133,4 +135,4 @@ def test_an_update_of_protocol_1_reads_and_writes_as_it_did():
     message = Parser(codec.size).feed(stored)
     assert (message.kind, message.step) == (Kind.UPDATE, 3)
     assert (codec.apply(message.payload, None) - value).abs().max() < 0.51
-    assert next(frame(Message(Kind.UPDATE, 3, payload=codec.encode(value, None)), 0).chunks()) == stored
+    assert next(frame(Message(Kind.UPDATE, 3, payload=codec.publish(value, None)[0]), 0).chunks()) == stored

@@ -2,10 +2,8 @@
 
 import os
 import signal
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,14 +13,13 @@ from potluck.peers import topologies
 from potluck.peers.links.cluster import ClusterLink, cluster_place, job_store
 from potluck.peers.links.threaded import ThreadedLink
 from potluck.peers.links.tls import TlsLink, check_identity
-from potluck.peers.plan import Plan, make_plan
+from potluck.peers.plan import Plan, make_plan, working_on
 from potluck.peers.records import PeerResult
 from potluck.peers.roster import Roster, read_roster, split_address
 from potluck.peers.simulation import Simulation, numbered
-from potluck.training.interrupts import deferred_interrupt
+from potluck.training.interrupts import deferred_interrupt, interruption
 from potluck.training.loss import LossFn
 from potluck.training.models import own_model
-from potluck.training.randomness import preserved_randomness
 
 Model = nn.Module | Callable[[], nn.Module]
 
@@ -43,7 +40,7 @@ def train(
 
     Between sites give `roster`, this site's `name` in it, and its `key` file. Under torchrun give `topology`.
     The options are `potluck.train`'s, without `epochs` and `shares`, and `algorithm`, `bits`, `local_steps`,
-    `weighting`, `adapt_first`, `timeout` and `wait`.
+    `weighting`, `adapt_first`, `eval_samples`, `timeout` and `wait`.
 
     >>> result = train(  # doctest: +SKIP
     ...     model, data, loss_fn, roster="roster.toml", name="lab-a", key="lab-a.key", steps=1000
@@ -67,14 +64,16 @@ def train(
     else:
         me, names = place[0], numbered(place[1])
         graph = topologies.topology("ring" if topology is None else topology, place[1])
-    with _run(plan) as (plan, finish), ExitStack() as stack:
+    with _run(plan) as finish, ExitStack() as stack:
+        owned = own_model(model, plan.settings.seed)
+        stack.enter_context(working_on(device := plan.device_for(owned, 0)))
         peer = plan.build(
             stack,
-            own_model(model, plan.settings.seed),
+            owned,
             data,
             loss_fn,
             name=names[me],
-            device=plan.devices[0],
+            device=device,
             subfolder="" if roster else names[me],
             quiet=roster is None and me > 0,
         )
@@ -135,52 +134,26 @@ def simulate(
             f"There are {len(models)} models for {len(data)} data sets. Give one, or one for each."
         )
     simulation = Simulation(topologies.topology(topology, len(data)))
-    with _run(plan) as (plan, finish), closing(simulation):
+    with _run(plan) as finish, closing(simulation):
         for me, own in enumerate(data):
             simulation.add(me, plan, models[me], own, loss_fn)
         return finish(list(simulation.finish().values()))
 
 
 @contextmanager
-def _run(plan: Plan) -> Iterator[tuple[Plan, Callable[[Any], Any]]]:
-    """Wraps every run. Gives a plan that signals stop too, and a function to pass the result through."""
-    with ExitStack() as stack:
-        for device in set(plan.devices):
-            stack.enter_context(preserved_randomness(torch.device(device)))
-        if plan.devices[0] != "cpu":
-            stack.enter_context(torch.cuda.device(plan.devices[0]))
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        interrupted = stack.enter_context(deferred_interrupt())
-        terminated = stack.enter_context(_deferred_termination())
+def _run(plan: Plan) -> Iterator[Callable[[Any], Any]]:
+    """Wraps every run, which signals then stop too. Gives a function to pass the result through."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        deferred_interrupt() as interrupted,
+        deferred_interrupt(signal.SIGTERM) as terminated,
+    ):
 
         def finish(result: Any) -> Any:
             if interrupted.is_set():
-                interrupt = KeyboardInterrupt()
-                interrupt.result = result  # type: ignore[attr-defined]
-                raise interrupt
+                raise interruption(result)
             return result
 
-        yield replace(plan, stops=(*plan.stops, interrupted, terminated)), finish
-
-
-@contextmanager
-def _deferred_termination() -> Iterator[threading.Event]:
-    """An event that the first SIGTERM sets, unless the caller handles that signal."""
-    received = threading.Event()
-    if (
-        threading.current_thread() is not threading.main_thread()
-        or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
-    ):
-        yield received
-        return
-
-    def handle(number: int, frame: object) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        received.set()
-
-    signal.signal(signal.SIGTERM, handle)
-    try:
-        yield received
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        plan.observer.stops.extend([interrupted, terminated])
+        yield finish

@@ -1,6 +1,6 @@
 """How a vector becomes a payload, and how a payload updates the public copy of that vector.
 
-Sender and receiver both call `apply` with the same payload, so their copies are equal to the bit.
+The sender's `publish` and the receiver's `apply` make copies that are equal to the bit.
 """
 
 import math
@@ -14,7 +14,14 @@ from torch import Tensor
 from potluck.peers.wire import BadMessage
 
 BLOCK = 64
-_SLICE = 4096 * BLOCK  # Bounds the temporaries, and keeps them in the cache.
+SLICE = 4096 * BLOCK  # Elements worked on at once. It bounds the temporaries, and keeps them in the cache.
+_GPU_SLICES = 64  # A GPU takes so many at once, or its time would go on launches.
+
+
+def slices(length: int, device: torch.device) -> list[slice]:
+    """A vector's stretches, each of whole blocks but the last."""
+    size = SLICE if device.type == "cpu" else _GPU_SLICES * SLICE
+    return [slice(start, min(start + size, length)) for start in range(0, length, size)]
 
 
 class Codec(Protocol):
@@ -22,8 +29,11 @@ class Codec(Protocol):
     def size(self) -> int:
         """The bytes in every payload."""
 
-    def encode(self, value: Tensor, copy: Tensor | None) -> Tensor:
-        """The bytes, on the CPU, that bring `copy` close to `value`. A new edge has no copy yet."""
+    def publish(self, value: Tensor, copy: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The bytes, on the CPU, that bring `copy` close to `value`, and what `apply` makes of them.
+
+        A new edge has no copy yet. An old copy's memory may be reused.
+        """
 
     def check(self, payload: Tensor) -> None:
         """Raise BadMessage unless `payload` is safe to apply."""
@@ -44,7 +54,11 @@ class Plain:
     def size(self) -> int:
         return sum(dtype.itemsize * count for dtype, count in self.runs)
 
-    def encode(self, value: Tensor, copy: Tensor | None = None) -> Tensor:
+    def publish(self, value: Tensor, copy: Tensor | None) -> tuple[Tensor, Tensor]:
+        payload = self.encode(value)
+        return payload, self.apply(payload)
+
+    def encode(self, value: Tensor) -> Tensor:
         payload = torch.empty(self.size, dtype=torch.uint8, device="cpu")
         for target, source in zip(self._parts(payload), self._stretches(value), strict=True):
             target.copy_(source)
@@ -92,52 +106,56 @@ class Quantised:
     def size(self) -> int:
         return self._blocks * (2 + BLOCK * self.bits // 8)
 
-    def encode(self, value: Tensor, copy: Tensor | None) -> Tensor:
+    def publish(self, value: Tensor, copy: Tensor | None) -> tuple[Tensor, Tensor]:
         payload = torch.empty(self.size, dtype=torch.uint8, device=self.device)
-        top = 2 ** (self.bits - 1) - 1
-        for where, scales, codes in self._slices(payload):
-            gap = value[where].clone() if copy is None else value[where] - copy[where]
-            if len(gap) % BLOCK:
-                gap = torch.nn.functional.pad(gap, (0, -len(gap) % BLOCK))
-            gap = gap.view(-1, BLOCK)
+        copy, top = self._blank() if copy is None else copy, 2 ** (self.bits - 1) - 1
+        for where, public, scales, codes in self._slices(payload, copy):
+            gap = torch.empty_like(public)
+            filled = where.stop - where.start
+            torch.sub(value[where], copy[where], out=gap.view(-1)[:filled])
+            if filled % BLOCK:
+                gap[-1, filled % BLOCK :] = 0
             # The margin outweighs the rounding to bf16, so no code passes `top`. The floor keeps scales
             # normal, which every device treats alike, and a zero block from dividing by zero.
             scales.copy_(gap.abs().amax(1, keepdim=True).mul_((1 + 2**-8) / top).clamp_(min=2.0**-126))
-            levels = gap.div_(scales.to(self.dtype)).round_()
+            wide = scales.to(self.dtype)
+            levels = gap.div_(wide).round_()
+            public.addcmul_(levels, wide)
             if self.bits == 4:
                 levels = torch.add(levels[:, : BLOCK // 2], levels[:, BLOCK // 2 :], alpha=16).add_(8 * 17)
-            codes.copy_(levels.to(torch.int32))
-        return payload.cpu()
+            codes.copy_(levels.to(torch.int16))
+        return payload.cpu(), copy
 
     def check(self, payload: Tensor) -> None:
         _check_size(payload, self.size)
         # As integers, this bounds the scales to [0, 2^119), where no code times its scale overflows.
-        low, high = payload[: 2 * self._blocks].view(torch.int16).aminmax()
-        if int(low) < 0 or int(high) >= (127 + 119) << 7:
+        if payload.numpy()[: 2 * self._blocks].view("<u2").max() >= (127 + 119) << 7:
             raise BadMessage("it sent a non-finite value")
 
     def apply(self, payload: Tensor, copy: Tensor | None) -> Tensor:
-        if copy is None:
-            copy = torch.zeros(self._blocks * BLOCK, dtype=self.dtype, device=self.device)[: self.length]
-        whole = copy.as_strided((self._blocks * BLOCK,), (1,))  # With the last block's padding.
-        for where, scales, codes in self._slices(payload.to(self.device)):
+        copy = self._blank() if copy is None else copy
+        for _, public, scales, codes in self._slices(payload.to(self.device), copy):
             if self.bits == 4:
                 codes = torch.cat([codes & 15, codes >> 4], 1).sub_(8)
             # A code times a bf16 scale is exact, so fused and unfused devices round the sum alike.
-            levels = codes.view(torch.int8).to(self.dtype)
-            whole[where].view(-1, BLOCK).addcmul_(levels, scales.to(self.dtype))
+            public.addcmul_(codes.view(torch.int8).to(self.dtype), scales.to(self.dtype))
         return copy
 
     @property
     def _blocks(self) -> int:
         return -(-self.length // BLOCK)
 
-    def _slices(self, payload: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    def _blank(self) -> Tensor:
+        return torch.zeros(self._blocks * BLOCK, dtype=self.dtype, device=self.device)[: self.length]
+
+    def _slices(self, payload: Tensor, copy: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+        """Each stretch, and its rows of the copy (padded to whole blocks), the scales and the codes."""
         scales = payload[: 2 * self._blocks].view(torch.bfloat16).view(-1, 1)
         codes = payload[2 * self._blocks :].view(self._blocks, -1)
-        for start in range(0, self.length, _SLICE):
-            rows = slice(start // BLOCK, (start + _SLICE) // BLOCK)
-            yield slice(start, start + _SLICE), scales[rows], codes[rows]
+        blocks = copy.as_strided((self._blocks, BLOCK), (BLOCK, 1))
+        for where in slices(self.length, self.device):
+            rows = slice(where.start // BLOCK, -(-where.stop // BLOCK))
+            yield where, blocks[rows], scales[rows], codes[rows]
 
 
 def _check_size(payload: Tensor, size: int) -> None:

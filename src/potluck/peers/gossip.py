@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from potluck.peers.codecs import Codec, Plain, Quantised
+from potluck.peers.codecs import Codec, Plain, Quantised, slices
 from potluck.peers.layout import Layout, copy_all
 from potluck.peers.options import Options
-from potluck.peers.rules import mixed, tracked
+from potluck.peers.rules import pull, tracked
 from potluck.peers.wire import BadMessage
 
 
@@ -46,9 +46,12 @@ class Gossip:
         )
         self._value = torch.zeros(parts * layout.length, dtype=layout.dtype, device=layout.device)
         self._x, self._y = self._value[: layout.length], self._value[layout.length :]
-        self._scratch = torch.empty_like(self._x)
+        # One step's y. Over local steps the mean y is sent, so it then needs room of its own.
+        self._latest = self._y if options.local_steps == 1 else torch.empty_like(self._y)
         # Made once: for a small model, cutting a vector into views costs more than copying it.
-        self._x_parts, self._scratch_parts = layout.views(self._x), layout.views(self._scratch)
+        self._x_parts = layout.views(self._x)
+        self._latest_parts = layout.views(self._latest) if options.rule.tracks else []
+        self._slices = slices(layout.length, layout.device)
         self.restart()
 
     def restart(self) -> None:
@@ -60,16 +63,17 @@ class Gossip:
     def track(self, edges: Sequence[Edge], scale: float) -> None:
         """Replace each parameter's gradient g by y, for the optimizer to step on."""
         local = [p.grad.to_dense() if p.grad is not None else torch.zeros_like(p) for p in self._parameters]
-        copy_all(self._scratch_parts, local)
-        gradient = self._scratch if scale == 1 else self._scratch.mul_(scale)
-        y = tracked(gradient, (edge.correction for edge in edges if edge.correction is not None))
+        copy_all(self._latest_parts, local)
+        corrections = [edge.correction for edge in edges if edge.correction is not None]
+        for where in self._slices:
+            gradient = self._latest[where]
+            gradient.copy_(
+                tracked(gradient if scale == 1 else gradient * scale, (c[where] for c in corrections))
+            )
         self._tracked_steps += 1
-        if self._tracked_steps == 1:
-            self._y.copy_(y)
-        else:  # Over local steps, the mean y is sent.
-            self._y.lerp_(y, 1 / self._tracked_steps)
-        self._scratch.copy_(y)
-        copy_all(local, self._scratch_parts)
+        if self._latest is not self._y:
+            self._y.lerp_(self._latest, 1 / self._tracked_steps)
+        copy_all(local, self._latest_parts)
         for parameter, part in zip(self._parameters, local, strict=True):
             # A parameter that no peer uses keeps no gradient, and so escapes weight decay as on one device.
             if parameter.grad is not None or part.any():
@@ -83,12 +87,11 @@ class Gossip:
         for edge in edges:
             edge.mine = edge.mine or fresh
             if edge.mine not in payloads:
-                payloads[edge.mine] = payload = self.codec.encode(self._value, edge.mine.vector)
+                payloads[edge.mine], edge.mine.vector = self.codec.publish(self._value, edge.mine.vector)
                 try:
-                    self.codec.check(payload)
+                    self.codec.check(payloads[edge.mine])
                 except BadMessage:
                     raise FloatingPointError from None
-                edge.mine.vector = self.codec.apply(payload, edge.mine.vector)
         self._tracked_steps = 0
         return [payloads[edge.mine] for edge in edges if edge.mine]
 
@@ -96,19 +99,21 @@ class Gossip:
         """Take each edge's update, and move x and the edge's correction towards the neighbour."""
         if not self._options.adapt_first:
             self._read_weights()
-        x, n = self._x, self._layout.length
+        n = self._layout.length
         for edge in edges:
-            theirs = edge.theirs.vector = self.codec.apply(edge.inbox.popleft(), edge.theirs.vector)
+            edge.theirs.vector = self.codec.apply(edge.inbox.popleft(), edge.theirs.vector)
             assert edge.mine and edge.mine.vector is not None
-            mine = edge.mine.vector
-            x = mixed(x, mine[:n], theirs[:n], edge.weight)
-            if self._options.rule.tracks:
-                correction = torch.zeros_like(x) if edge.correction is None else edge.correction
-                edge.correction = mixed(correction, mine[n:], theirs[n:], edge.weight)
-        self._x.copy_(x)
+            if edge.correction is None and self._options.rule.tracks:
+                edge.correction = torch.zeros_like(self._y)
+            mine, theirs = edge.mine.vector.view(-1, n), edge.theirs.vector.view(-1, n)  # Rows x and y.
+            for where in self._slices:
+                pulls = pull(mine[:, where], theirs[:, where], edge.weight)
+                self._x[where].add_(pulls[0])
+                if edge.correction is not None:
+                    edge.correction[where].add_(pulls[1])
         copy_all(self._parameters, self._x_parts)
         if not self._layout.uniform:
-            self._residual = x - self._layout.gather(self._parameters)
+            self._residual = self._layout.gather(self._parameters).neg_().add_(self._x)
 
     def distance(self, edges: Sequence[Edge]) -> float:
         """The mean Euclidean distance to the neighbours' weights, as last exchanged."""

@@ -20,10 +20,8 @@ def keygen(name: str, address: str, key: str | os.PathLike[str], *, days: int = 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     site = keygen("lab-a", "a.example.org:7400", f"{folder}/lab-a.key")
-    >>> print(site.entry()[:26])
-    [[sites]]
-    name = "lab-a"
-    <BLANKLINE>
+    >>> site.entry().splitlines()[:3]
+    ['[[sites]]', 'name = "lab-a"', 'address = "a.example.org:7400"']
     """
     check_name(name)
     split_address(address)

@@ -9,39 +9,24 @@ from dataclasses import replace
 from typing import Any
 
 from torch import nn
+from torch.optim import SparseAdam
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from potluck.errors import Error
 from potluck.training.checkpoints import Checkpoints
 from potluck.training.evaluation import eval_record, sum_loss
 from potluck.training.layout import Layout
-from potluck.training.loss import Loss, LossFn
+from potluck.training.loss import LossFn
+from potluck.training.pace import SavePace
 from potluck.training.progress import MismatchError, Progress, check_identity, identity
 from potluck.training.records import EvalRecord
-from potluck.training.replica import TorchReplica
+from potluck.training.replica import open_replica
 from potluck.training.samples import SampleStream
 from potluck.training.settings import Settings
 from potluck.training.step import Step
 from potluck.training.team import Team
 
-# Without checkpoint_every: the least seconds between checkpoints, and the most of the run they may take.
-_SAVE_SECONDS, _SAVE_COST = 60.0, 0.05
 _HYPERPARAMETERS = ("lr", "momentum", "nesterov", "betas", "eps", "weight_decay", "maximize")
-
-
-class PeerReplica(TorchReplica):
-    """A replica whose gradients pass through `combine` on their way to the optimizer."""
-
-    name = ""
-    combine: Callable[[float], None] | None = None  # Takes their scale. None takes no step at all.
-
-    def loss(self, batch: Any, samples: int, key: tuple[int | str, ...]) -> Loss:
-        return super().loss(batch, samples, (*key, self.name))  # Each peer has its own dropout.
-
-    def update(self, loss: float, scale: float = 1.0, whole_norm: Callable[[], float] | None = None) -> None:
-        if self.combine:
-            self.combine(scale)
-            super().update(loss)
 
 
 class Learner:
@@ -52,17 +37,20 @@ class Learner:
     ) -> None:
         assert settings.steps is not None
         self.settings, self.steps, self.name, self.samples = settings, settings.steps, name, len(data)
-        self.replica = PeerReplica(model, loss_fn, settings, device)
-        self.replica.name = name
+        self.device = device
+        self.replica = open_replica(model, loss_fn, settings, device, on_host=True)
+        # Takes the gradients' scale, and changes them on their way to the optimizer. None takes no step.
+        self.combine: Callable[[float], None] | None = None
         self.progress = Progress()
         self.checkpoints = Checkpoints(settings.checkpoint_dir) if settings.checkpoint_dir else None
         self.resumed_from = self.bytes_before = 0
         self.averaged = False
+        self.absent: tuple[str, ...] = ()  # The peers that the average lacks.
         self._identity = identity(model, len(data), settings) | {"peer": name}
         stream = SampleStream(
             data, seed=settings.seed, shuffle=settings.shuffle, collate_fn=settings.collate_fn
         )
-        self._step = Step(self.replica, stream, Layout((device,)), Team())
+        self._step = Step(self.replica, stream, Layout((device,)), Team(), name=name, update=self._update)
         groups, scheduler = self.replica.optimizer.param_groups, self.replica.scheduler
         self._first_groups = [copy.deepcopy({k: v for k, v in g.items() if k != "params"}) for g in groups]
         self._first_schedule = copy.deepcopy(scheduler.state_dict()) if scheduler else {}
@@ -87,7 +75,7 @@ class Learner:
 
     def start_clock(self) -> None:
         self._began = time.perf_counter() - self.progress.seconds
-        self._save_after = time.perf_counter() + _SAVE_SECONDS
+        self._pace = SavePace()
 
     def seconds(self) -> float:
         self.progress.seconds = time.perf_counter() - self._began
@@ -99,13 +87,27 @@ class Learner:
         places = range(self.step * size, (self.step + 1) * size)
         outcome = self._step(self.step + 1, places, [size], False, False)
         self.progress.losses.append(outcome.loss)
-        self.progress.position, self.averaged = places.stop, False
+        self.progress.position, self.averaged, self.absent = places.stop, False, ()
         return outcome.count
+
+    def _update(self, loss: float, scale: float) -> None:
+        if self.combine is None:
+            return
+        self.combine(scale)
+        if isinstance(self.replica.optimizer, SparseAdam):  # It takes nothing else, and a tracker is dense.
+            for parameter in self.replica.parameters:
+                if parameter.grad is not None and not parameter.grad.is_sparse:
+                    parameter.grad = parameter.grad.to_sparse(1)
+        self.replica.update(loss)
+
+    def close(self) -> None:
+        self.combine = None  # A cycle, which would keep the copies alive until a collection.
+        self.replica.close()
 
     def checkpoint_due(self) -> bool:
         if self.settings.checkpoint_every:
             return self.step % self.settings.checkpoint_every == 0
-        return time.perf_counter() > self._save_after
+        return self._pace.due
 
     def diverged(self, what: str, step: int) -> Error:
         return Error(
@@ -133,9 +135,9 @@ class Learner:
             return self.step % self.settings.eval_every == 0
         return self.progress.position % self.samples < self.settings.batch_size  # An epoch has ended.
 
-    def evaluate(self, **metrics: float) -> EvalRecord:
+    def evaluate(self, after_batch: Callable[[], None], **metrics: float) -> EvalRecord:
         sums = {
-            name: sum_loss(self.replica, data, self.settings)
+            name: sum_loss(self.replica, data, self.settings, after_batch=after_batch)
             for name, data in self.settings.eval_sets.items()
         }
         record = eval_record(self.step, self.seconds(), sums)
@@ -149,7 +151,6 @@ class Learner:
     def save(self, bytes_sent: int) -> None:
         if self.checkpoints is None:
             return
-        began = time.perf_counter()
         if name := self.replica.spoiled():
             raise self.diverged(name, self.step)
         state = {
@@ -157,11 +158,10 @@ class Learner:
             "progress": self.progress.state(),
             "model": self.replica.weights(),
             "update": self.replica.optimizer_state(),
-            "peer": {"bytes_sent": bytes_sent, "averaged": self.averaged},
+            "peer": {"bytes_sent": bytes_sent, "averaged": self.averaged, "absent": list(self.absent)},
         }
-        self.checkpoints.save(self.step, state)
-        now = time.perf_counter()
-        self._save_after = now + max(_SAVE_SECONDS, (now - began) / _SAVE_COST)
+        with self._pace.saving():
+            self.checkpoints.save(self.step, state)
 
     def resume(self) -> None:
         if self.checkpoints is None or (checkpoint := self.checkpoints.latest()) is None:
@@ -178,7 +178,7 @@ class Learner:
         self.replica.load(state["model"], state["update"])
         self.progress = Progress.from_state(state["progress"])
         self.resumed_from, self.bytes_before = checkpoint.step, state["peer"]["bytes_sent"]
-        self.averaged = state["peer"]["averaged"]
+        self.averaged, self.absent = state["peer"]["averaged"], tuple(state["peer"].get("absent", ()))
 
 
 def _spelled(value: Any) -> str:

@@ -14,6 +14,7 @@ class Options:
     local_steps: int = 1
     weighting: str = "equal"
     adapt_first: bool | None = None
+    eval_samples: int | None = None
     timeout: float = 20.0
     wait: float = 1800.0
 
@@ -23,6 +24,8 @@ class Options:
         if self.bits is not None and whole_number("bits", self.bits, least=None) not in (4, 8):
             raise ValueError(f"bits must be 4, 8, or None for the parameters' own dtype, not {self.bits!r}.")
         object.__setattr__(self, "local_steps", whole_number("local_steps", self.local_steps))
+        if self.eval_samples is not None:
+            object.__setattr__(self, "eval_samples", whole_number("eval_samples", self.eval_samples))
         if self.weighting not in ("equal", "samples"):
             raise ValueError(f'weighting must be "equal" or "samples", not {self.weighting!r}.')
         if self.weighting == "samples" and not self.rule.descends:

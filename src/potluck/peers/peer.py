@@ -22,7 +22,8 @@ from potluck.peers.options import Options
 from potluck.peers.records import PeerResult, PeerStep
 from potluck.peers.topologies import Topology
 from potluck.peers.wire import BadMessage, Kind, Message
-from potluck.training.console import Console
+from potluck.training.observer import Observer
+from potluck.training.records import DeviceSummary, EvalRecord
 
 Turns = Generator[bool, None, None]  # Yields True when blocked, and False to let others have a turn.
 
@@ -36,24 +37,23 @@ class _Jumped(Exception):
 
 
 class Peer:
-    def __init__(
-        self,
-        learner: Learner,
-        options: Options,
-        console: Console,
-        on_step: Callable[[PeerStep], object] | None,
-        stopping: Callable[[], bool],
-    ) -> None:
-        self._learner, self._options, self._console = learner, options, console
-        self._on_step, self._stopping = on_step, stopping
+    def __init__(self, learner: Learner, options: Options, observer: Observer) -> None:
+        self._learner, self._options, self._observer = learner, options, observer
+        self._console = observer.console
         self._state = SharedState(learner.replica.model)
         learner.resume()
         self._gossip = Gossip(learner.replica.parameters, options)
         self.limit = max(self._gossip.codec.size, self._state.codec.size)  # The largest honest payload.
-        learner.replica.combine = self._combine if options.rule.descends else None
+        learner.combine = self._combine if options.rule.descends else None
         self._jumps = 0
         self._distance = 0.0
         self._saved = learner.step
+        self._taken, self._computing, self._exchanging, self._waiting = (
+            0,
+            0.0,
+            0.0,
+            0.0,
+        )  # Steps, then seconds.
 
     def attach(self, link: Link, topology: Topology, names: Sequence[str], me: int) -> None:
         learner, options = self._learner, self._options
@@ -87,14 +87,15 @@ class Peer:
                         started = True
                         learner.start_clock()
                         if not learner.progress.evaluations:
-                            learner.evaluate(distance=0.0, bytes_sent=self.bytes_sent)
+                            self._evaluate()
+                            self._heed_stop()
                     return (yield from self._train())
                 except _Jumped:
                     continue
         except _Stopped:
             self._mesh.leave()  # First, so that no neighbour waits for the disk.
             if self._saved != learner.step or self._averaging.reached:
-                learner.averaged = self._averaging.reached
+                self._note_average()
                 self._save()
 
     def _train(self) -> Turns:
@@ -102,6 +103,7 @@ class Peer:
         while learner.step < learner.steps:
             began, rate = time.perf_counter(), learner.replica.lr
             count = learner.take_step()
+            self._taken, self._computing = self._taken + 1, self._computing + time.perf_counter() - began
             if learner.step == self._options.exchange_from(learner.step, learner.steps):
                 yield from self._exchange()
             last = self._record(time.perf_counter() - began, count, rate)
@@ -110,26 +112,33 @@ class Peer:
                 if learner.checkpoint_due():
                     self._save()
                 yield False
-                if self._stopping():
-                    raise _Stopped
+                self._heed_stop()
         if name := learner.replica.spoiled():
             raise learner.diverged(name, learner.step)
         self._distance = self._gossip.distance(self._mesh.edges)
         yield from self._until(
             lambda: (self._averaging.reached or self._steady()) and self._averaging.advance()
         )
-        learner.averaged = True
-        if absent := self._absent():
-            log.warning(
-                "%s ends with a model that lacks the last weights of %s.", learner.name, ", ".join(absent)
-            )
-        if last is None:
-            learner.evaluate(distance=self._distance, bytes_sent=self.bytes_sent)
+        self._note_average()
         try:
-            if last is not None:
+            if last is None:
+                self._evaluate()
+            else:
                 self._report(replace(last, bytes_sent=self.bytes_sent), evaluate=True)
         finally:
             self._save()
+
+    def _note_average(self) -> None:
+        learner = self._learner
+        learner.averaged = self._averaging.reached
+        learner.absent = tuple(self._mesh.names[peer] for peer in self._averaging.absent)
+        if learner.absent:
+            lacking = ", ".join(learner.absent)
+            log.warning("%s ends with a model that lacks the last weights of %s.", learner.name, lacking)
+
+    def _heed_stop(self) -> None:
+        if self._observer.stop_requested():
+            raise _Stopped
 
     def _combine(self, scale: float) -> None:
         if self._samples:
@@ -144,7 +153,9 @@ class Peer:
 
     def _exchange(self) -> Turns:
         """Send x and y on every edge, wait for the same from each that survives, and mix."""
+        began = time.perf_counter()
         yield from self._until(self._steady)
+        ready = time.perf_counter()
         step = self._joining.exchanged = self._learner.step
         edges = {c: c.edge for c in self._mesh.linked if c.edge and c.edge.start <= step}
         try:
@@ -160,8 +171,12 @@ class Peer:
                 contact.peer for contact, edge in edges.items() if contact.open and not edge.inbox
             )
 
+        sent = time.perf_counter()
         yield from self._until(lambda: not late(), late)
+        received = time.perf_counter()
         self._gossip.mix([edge for contact, edge in edges.items() if contact.open])
+        self._waiting += ready - began + received - sent
+        self._exchanging += sent - ready + time.perf_counter() - received
 
     def _until(self, done: Callable[[], bool], late: Callable[[], frozenset[int]] | None = None) -> Turns:
         """Serve the network until `done`."""
@@ -177,8 +192,7 @@ class Peer:
                 raise _Jumped
             if done():
                 return
-            if self._stopping():
-                raise _Stopped
+            self._heed_stop()
             if mesh.link.now() > remind_at:
                 peers = late() if late else mesh.neighbours - mesh.contacts.keys()
                 text = f"{self._learner.name} waits for {self._joining.describe(peers) or 'the others'}."
@@ -233,38 +247,46 @@ class Peer:
             bytes_sent=self.bytes_sent,
         )
 
+    def _evaluate(self) -> EvalRecord | None:
+        """None if a stop cut it short: a peer that is asked to leave does not finish a long evaluation."""
+        learner = self._learner
+        distance = self._distance if learner.averaged else self._gossip.distance(self._mesh.edges)
+        try:
+            return learner.evaluate(self._heed_stop, distance=distance, bytes_sent=self.bytes_sent)
+        except _Stopped:
+            return None
+
     def _report(self, record: PeerStep, evaluate: bool) -> None:
         shown = record
-        if evaluate:
-            distance = self._distance if self._learner.averaged else self._gossip.distance(self._mesh.edges)
-            evaluation = self._learner.evaluate(distance=distance, bytes_sent=self.bytes_sent)
+        if evaluate and (evaluation := self._evaluate()):
             record = replace(record, evaluation=evaluation)
             metrics = dict(evaluation.metrics)
             metrics["MB sent"] = metrics.pop("bytes_sent") / 1e6
             shown = replace(record, evaluation=replace(evaluation, metrics=metrics))
         self._console.step(shown)
-        if self._on_step:
-            self._on_step(record)
+        if self._observer.on_step:
+            self._observer.on_step(record)
 
     def _save(self) -> None:
         self._learner.save(self.bytes_sent)
         self._saved = self._learner.step
 
-    def _absent(self) -> tuple[str, ...]:
-        return tuple(self._mesh.names[peer] for peer in self._averaging.absent)
-
     def result(self) -> PeerResult:
         learner = self._learner
-        learner.replica.combine = None  # A cycle, which would keep the copies alive until a collection.
+        replica, samples = learner.replica, self._taken * learner.settings.batch_size
+        times = self._computing, self._exchanging, self._waiting
+        summary = DeviceSummary(learner.device, samples, *times, replica.optimizer_bytes(), replica.fallbacks)
+        self._console.summary([summary])
         self._console.say(f"{learner.name} sent {format_size(self.bytes_sent)} in {learner.step} steps")
         return PeerResult(
             model=learner.replica.model.cpu().eval(),
             loss_history=learner.progress.losses,
             eval_history=learner.progress.evaluations,
-            optimizer_bytes=learner.replica.optimizer_bytes(),
+            optimizer_bytes=summary.optimizer_bytes,
+            devices=(summary,),
             stopped=not (learner.averaged and learner.step == learner.steps),
             resumed_from=learner.resumed_from,
             peer=learner.name,
             bytes_sent=self.bytes_sent,
-            absent=self._absent(),
+            absent=learner.absent,
         )

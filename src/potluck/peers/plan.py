@@ -2,22 +2,26 @@
 
 import os
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
+from torch.utils.data import Subset
 
-from potluck.errors import Error
-from potluck.hardware.devices import DeviceRequest, resolve_devices
+from potluck.hardware.devices import DeviceRequest
 from potluck.peers.learner import Learner
 from potluck.peers.options import Options
 from potluck.peers.peer import Peer
-from potluck.peers.records import PeerStep
+from potluck.training.choice import choose_devices, is_auto
 from potluck.training.console import Console
+from potluck.training.layout import is_vulkan, torch_device
 from potluck.training.loss import LossFn, resolve_loss_fn
+from potluck.training.observer import Observer
+from potluck.training.randomness import preserved_randomness
 from potluck.training.samples import check_data
 from potluck.training.settings import Settings
 
@@ -29,13 +33,16 @@ class Plan:
     settings: Settings
     options: Options
     eval_every: int | None
-    devices: list[str]
-    on_step: Callable[[PeerStep], object] | None
-    stops: tuple[threading.Event, ...]
-    verbose: bool | int
+    request: DeviceRequest
+    devices: list[str]  # What the request comes to, for a model that any device trains.
+    observer: Observer
 
-    def stopping(self) -> bool:
-        return any(stop.is_set() for stop in self.stops)
+    def device_for(self, model: nn.Module, place: int) -> str:
+        """The device of this process's peer number `place`."""
+        devices = self.devices
+        if any(map(is_vulkan, devices)):  # One that was not named is left out if it cannot train the model.
+            devices = _devices(self.request, model)
+        return devices[place % len(devices)]
 
     def build(
         self,
@@ -49,22 +56,31 @@ class Plan:
         subfolder: str = "",
         quiet: bool = False,
     ) -> Peer:
-        """A peer that takes `model` over. Its checkpoint folder stays claimed until `stack` closes."""
+        """A peer that takes `model` over. It holds its device and checkpoints until `stack` closes."""
         check_data(data)
         named = {"eval" if key is None else key: value for key, value in self.settings.eval_sets.items()}
         folder = self.settings.checkpoint_dir
         settings = replace(
             self.settings,
-            eval_data=named | {"train": data},
+            eval_data=named | {"train": _spread(data, self.options.eval_samples)},
             eval_every=self.eval_every,
             checkpoint_dir=folder and Path(folder) / subfolder,
         )
         learner = Learner(model, data, resolve_loss_fn(model, loss_fn), settings, device, name)
+        stack.enter_context(closing(learner))
         if learner.checkpoints:
             stack.enter_context(learner.checkpoints.claimed())
-        return Peer(
-            learner, self.options, Console(False if quiet else self.verbose), self.on_step, self.stopping
-        )
+        observer = Observer(self.observer.on_step, None, Console(False) if quiet else self.observer.console)
+        observer.stops = self.observer.stops
+        return Peer(learner, self.options, observer)
+
+
+@contextmanager
+def working_on(device: str) -> Iterator[None]:
+    """Make `device` the current one, and leave the caller's random state as it was."""
+    place = torch_device(device)
+    with preserved_randomness(place), torch.cuda.device(place.index if place.type == "cuda" else -1):
+        yield
 
 
 def make_plan(
@@ -72,7 +88,7 @@ def make_plan(
     devices: DeviceRequest = "auto",
     shares: Any = "auto",
     eval_every: int | None = None,
-    on_step: Callable[[PeerStep], object] | None = None,
+    on_step: Callable[[Any], object] | None = None,
     stop: threading.Event | None = None,
     verbose: bool | int = True,
     **rest: Any,
@@ -84,27 +100,25 @@ def make_plan(
         raise ValueError(
             "Give steps=, and not epochs=: peers step together, and their epochs differ in length."
         )
-    if not (isinstance(shares, str) and shares == "auto"):
+    if not is_auto(shares):
         raise ValueError("shares= divides a batch over devices, and a peer trains on one. Leave it out.")
-    if on_step is not None and not callable(on_step):
-        raise TypeError(f"on_step must be a function of one record, not {on_step!r}.")
-    if stop is not None and not hasattr(stop, "is_set"):
-        raise TypeError(f"stop must be a threading.Event, not {stop!r}.")
-    Console(verbose)  # Checks it.
+    observer = Observer(on_step, stop, Console(verbose))
     settings = Settings(**{name: value for name, value in rest.items() if name in trainings})
     for name in settings.eval_sets.keys() & set(_OWN_METRICS):
         raise ValueError(
             f"A peer's records have their own {name!r}. Give that set in eval_data another name."
         )
     options = Options(**{name: value for name, value in rest.items() if name in ours})
-    return Plan(settings, options, eval_every, _devices(devices), on_step, (stop,) if stop else (), verbose)
+    return Plan(settings, options, eval_every, devices, _devices(devices), observer)
 
 
-def _devices(request: DeviceRequest) -> list[str]:
-    refusal = Error('A peer cannot train on a Vulkan device. Give devices="cpu" or "cuda:N".')
-    if "vulkan" in str(request).lower():
-        raise refusal
-    devices = [device for device in resolve_devices(request) if not device.startswith("vulkan")] or ["cpu"]
-    if isinstance(request, str) and request.strip().lower() == "auto":
-        return [devices[int(os.environ.get("LOCAL_RANK", 0)) % len(devices)]]
-    return devices
+def _devices(request: DeviceRequest, model: nn.Module | None = None) -> list[str]:
+    devices = choose_devices(request, lambda text: None, model)
+    return [devices[int(os.environ.get("LOCAL_RANK", 0)) % len(devices)]] if is_auto(request) else devices
+
+
+def _spread(data: Any, count: int | None) -> Any:
+    """At most `count` samples, evenly spaced."""
+    if count is None or count >= len(data):
+        return data
+    return Subset(data, [place * len(data) // count for place in range(count)])

@@ -8,7 +8,7 @@ from torch import nn
 
 from potluck.peers.links.local import LocalNetwork
 from potluck.peers.peer import Peer, Turns
-from potluck.peers.plan import Plan
+from potluck.peers.plan import Plan, working_on
 from potluck.peers.records import PeerResult
 from potluck.peers.topologies import Topology
 from potluck.training.loss import LossFn
@@ -24,7 +24,8 @@ class Simulation:
         self.topology, self.names, self.network = topology, numbered(len(topology)), LocalNetwork()
         self.peers: dict[int, Peer] = {}
         self.runs: dict[int, Turns] = {}  # Of the peers that have not ended.
-        self._stacks: dict[int, ExitStack] = {}
+        self._stacks: dict[int, ExitStack] = {}  # What each peer holds until it ends.
+        self._devices = ExitStack()
 
     def add(
         self,
@@ -34,14 +35,17 @@ class Simulation:
         data: Any,
         loss_fn: LossFn | None,
     ) -> None:
+        owned = own_model(model, plan.settings.seed)
+        device = plan.device_for(owned, me)
+        self._devices.enter_context(working_on(device))
         self._stacks[me] = ExitStack()
         peer = self.peers[me] = plan.build(
             self._stacks[me],
-            own_model(model, plan.settings.seed),
+            owned,
             data,
             loss_fn,
             name=self.names[me],
-            device=plan.devices[me % len(plan.devices)],
+            device=device,
             subfolder=self.names[me],
             quiet=me > 0,
         )
@@ -67,6 +71,7 @@ class Simulation:
     def close(self) -> None:
         for stack in self._stacks.values():
             stack.close()
+        self._devices.close()
 
     def _end(self, me: int) -> None:
         del self.runs[me]

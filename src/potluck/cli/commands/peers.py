@@ -29,6 +29,9 @@ LocalStepsFlag = Annotated[int, typer.Option(metavar="N", min=1, help="Steps bet
 WeightingFlag = Annotated[
     str, typer.Option(metavar="NAME", help="Weigh sites as equal, or by their samples.")
 ]
+EvalSamplesFlag = Annotated[
+    int, typer.Option(metavar="N", min=1, help="Samples of its own text on which a peer records its loss.")
+]
 _TOPOLOGIES = "ring, complete, star, torus, exponential or random."
 
 
@@ -123,6 +126,7 @@ def train(
     bits: BitsFlag = "4",
     local_steps: LocalStepsFlag = 1,
     weighting: WeightingFlag = "equal",
+    eval_samples: EvalSamplesFlag = 64,
     timeout: Annotated[float, typer.Option(metavar="S", help="Silence after which a peer is dropped.")] = 20,
     wait: Annotated[
         float, typer.Option(metavar="S", help="How long to wait for neighbours to start.")
@@ -145,9 +149,19 @@ def train(
     from potluck.peers.links.cluster import cluster_place
     from potluck.recipes.peer_jobs import draw_peer_curves
 
-    own = _peer_options(options, algorithm, bits, local_steps, weighting, timeout=timeout, wait=wait)
+    own = _peer_options(
+        options,
+        algorithm,
+        bits,
+        local_steps,
+        weighting,
+        eval_samples=eval_samples,
+        timeout=timeout,
+        wait=wait,
+    )
     if roster is None and name is None and (place := cluster_place()):
-        own["topology"] = peers.topology(topology or "ring", place[1])
+        own["topology"] = peers.topology(topology or "ring", place[1], seed=options.seed)
+        own["seed"] = options.seed + place[0]  # Ranks that read one file must not all take the same batches.
         options = replace(options, out=options.out and options.out / f"peer-{place[0]}")
     elif name is None:
         raise ValueError(
@@ -181,6 +195,7 @@ def simulate(
     bits: BitsFlag = "4",
     local_steps: LocalStepsFlag = 1,
     weighting: WeightingFlag = "equal",
+    eval_samples: EvalSamplesFlag = 64,
     as_json: JsonFlag = False,
 ) -> None:
     """Try a topology on this machine. Each peer gets its own stretch of the text.
@@ -199,7 +214,7 @@ def simulate(
     from potluck.recipes.peer_jobs import simulate_job
 
     options = options if options.steps or options.epochs else replace(options, steps=40)
-    own = _peer_options(options, algorithm, bits, local_steps, weighting)
+    own = _peer_options(options, algorithm, bits, local_steps, weighting, eval_samples=eval_samples)
     graph = read_roster(roster).topology if roster else peers.topology(topology, count, seed=options.seed)
     with job_display(sys.stderr if as_json else sys.stdout) as display, prepare_job(options, display) as job:
         display.begin(job, optimizer_kernels(job))

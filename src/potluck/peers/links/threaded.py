@@ -1,5 +1,6 @@
 """What the links between processes share: bounded queues, heartbeats, and knocking at absent peers."""
 
+import math
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -11,7 +12,9 @@ from typing import Any
 from potluck.peers.links.interface import Closed, Event, Opened, Probed, Received
 from potluck.peers.wire import MAX_FIELDS, BadMessage, Frame, Message, Parser, frame
 
-_KNOCK_EVERY = 0.2
+# Seconds between knocks: a tenth of the time since anything changed, within these bounds. Each knock is a
+# name look-up and a TLS handshake, and a site may be away for hours.
+_QUICKEST_KNOCK, _SLOWEST_KNOCK = 0.2, 3.0
 # Peers move in lockstep, so an honest one is never more than two rounds and a state ahead or behind.
 _MAX_PAYLOADS = 6
 _MAX_MESSAGES = 1024
@@ -122,6 +125,7 @@ class ThreadedLink(ABC):
         self.closed = threading.Event()
         self._watched: Set[int] = frozenset()
         self._knockers: set[int] = set()
+        self._changed = time.monotonic()
         self._threads: list[threading.Thread] = []
         self._ready: Event | None = None
         self.spawn(self._watch_silence)
@@ -139,9 +143,14 @@ class ThreadedLink(ABC):
 
     def seek(self, wanted: Set[int], watched: Set[int]) -> None:
         self.wanted, self._watched = frozenset(wanted), frozenset(watched)
+        self.hurry()
         for peer in watched - self._knockers:
             self._knockers.add(peer)
             self.spawn(self._knock, peer)
+
+    def hurry(self) -> None:
+        """Something has changed, so knock often again."""
+        self._changed = time.monotonic()
 
     def wait(self, seconds: float) -> None:
         """Sleep until an event is ready, or for `seconds`."""
@@ -194,15 +203,18 @@ class ThreadedLink(ABC):
             self._threads = [*(other for other in self._threads if other.is_alive()), thread]
 
     def _knock(self, peer: int) -> None:
+        knocked = -math.inf
         while not self.closed.is_set():
-            if peer in self._watched and peer not in self.streams:
-                answer = self.probe(peer)
+            due = knocked + min((time.monotonic() - self._changed) / 10, _SLOWEST_KNOCK)
+            if peer in self._watched and peer not in self.streams and time.monotonic() >= due:
+                knocked, answer = time.monotonic(), self.probe(peer)
                 with self.lock:
                     if peer not in self.streams:  # Else the answer is already out of date.
                         self.events.put(answer)
                 if answer.wants_us and peer in self.wanted and peer not in self.streams:
+                    self.hurry()
                     self.connect(peer)
-            self.closed.wait(_KNOCK_EVERY)
+            self.closed.wait(_QUICKEST_KNOCK)
 
     def _watch_silence(self) -> None:
         while not self.closed.wait(min(0.5, self.timeout / 5)):

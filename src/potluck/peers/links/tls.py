@@ -152,6 +152,8 @@ class TlsLink(ThreadedLink):
         peer = self._caller(context)
         if self.closed.is_set():
             context.abort(self._grpc.StatusCode.UNAVAILABLE, "This peer is leaving.")
+        if peer in self.wanted:  # It is back, and may be waiting for us to dial.
+            self.hurry()
         return bytes([PROTOCOL, bool(self.wanted), peer in self.wanted])
 
     def _answer_exchange(self, chunks: Iterator[bytes], context: Any) -> Iterator[bytes]:
