@@ -1,4 +1,5 @@
 import copy
+import functools
 import random
 
 import pytest
@@ -62,6 +63,12 @@ def test_more_devices_than_heads_and_a_share_of_nothing():
 def test_a_tiny_share_still_gets_some_of_each_layer():
     plan = checked(mlp(), (torch.randn(2, 64),), cpus(2), shares=[1000, 1])
     assert sum(split.ops.count("aten.linear.default") for split in plan.splits if split.device == 1) == 4
+
+
+def test_many_weights_that_cannot_be_divided_are_each_stored_once():
+    experts = [torch.randn(4, 128, 128) / 12 for _ in range(60)]
+    plan = checked(lambda x: functools.reduce(torch.bmm, experts, x), (torch.randn(4, 1, 128),), cpus(2))
+    assert plan.weight_bytes == pytest.approx([30 * experts[0].nbytes] * 2, rel=0.04)
 
 
 def test_an_id_outside_a_divided_embedding_still_fails():

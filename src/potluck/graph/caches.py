@@ -49,7 +49,7 @@ def with_caches(graph: Graph, slots: Value, length: int, greedy: bool) -> Graph:
 
 
 def feeding_itself(graph: Graph) -> Graph:
-    """A greedy step that keeps its choice on the devices. A step of one token reads it there, as its input."""
+    """A greedy step that keeps its choice on the devices, where a step of one token reads its input."""
     builder, new = begin_copy(graph)
     tokens, (chosen,) = graph.inputs[0], graph.outputs
     kept = builder.weight(Weight("token", (*chosen.shape, 1), chosen.dtype))

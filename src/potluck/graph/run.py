@@ -141,7 +141,7 @@ class Executor:
         return self.start(route, tensors)()
 
     def start(self, route: Route, tensors: Sequence[torch.Tensor]) -> Callable[[], list[torch.Tensor]]:
-        """Queue a call. The function returned waits for its outputs, and later calls may start before that."""
+        """Queue a call. The function returned waits for its outputs; later calls may start before that."""
         mail = _Mail(route.readers)
         for value, tensor in zip(route.graph.inputs, tensors, strict=True):
             mail.post(value, tensor)

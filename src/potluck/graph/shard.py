@@ -19,7 +19,7 @@ from potluck.graph.ir import Graph, is_random
 from potluck.graph.labels import Division, Labels, can_localise, localise, take
 from potluck.graph.owners import deal, families
 
-_HEAVY = 1 << 20  # Bytes. An indivisible weight this large, and a 50th of the model, is stored only once.
+_HEAVY = 1 << 18  # Bytes. A smaller weight is never worth the transfers that storing it once would cost.
 
 
 def shard(graph: Graph, shares: Sequence[float]) -> tuple[Graph, dict[Op, int]]:
@@ -48,20 +48,31 @@ def shard(graph: Graph, shares: Sequence[float]) -> tuple[Graph, dict[Op, int]]:
 
 
 def _stored_once(graph: Graph, found: Columns, shares: Sequence[float]) -> tuple[dict[Op, int], np.ndarray]:
-    least = max(_HEAVY, sum(value.nbytes for value in graph.weights) // 50)
+    """Weights that cannot be divided are copied to each device, smallest first, up to a 50th of the model.
+
+    The rest have one home each, where their operations run. Also gives the bytes that each device is owed.
+    """
+    reads = [
+        (op, value)
+        for op in graph.ops
+        if op not in found.makes and not any(v in found.rows or v in found.columns for v in op.inputs)
+        for value in op.inputs
+        if value in graph.weights and not graph.weights[value].is_cache
+    ]
+    smallest = sorted(dict.fromkeys(value for _, value in reads), key=lambda value: value.nbytes)
+    totals = itertools.accumulate(value.nbytes for value in smallest)
+    spare = sum(value.nbytes for value, weight in graph.weights.items() if not weight.is_cache) // 50
+    heavy = {v for v, total in zip(smallest, totals, strict=True) if total > spare and v.nbytes >= _HEAVY}
     homes: dict[Value, int] = {}
     alone: dict[Op, int] = {}
     owed = np.zeros(len(shares))
-    for op in graph.ops:
-        if op in found.makes or any(value in found.rows or value in found.columns for value in op.inputs):
-            continue
-        for value in op.inputs:
-            if value in graph.weights and value.nbytes >= least and not graph.weights[value].is_cache:
-                if value not in homes:
-                    owed += np.array(shares) / sum(shares) * value.nbytes
-                    homes[value] = alone.get(op, int(owed.argmax()))
-                    owed[homes[value]] -= value.nbytes
-                alone.setdefault(op, homes[value])
+    for op, value in reads:
+        if value in heavy:
+            if value not in homes:
+                owed += np.array(shares) / sum(shares) * value.nbytes
+                homes[value] = alone.get(op, int(owed.argmax()))
+                owed[homes[value]] -= value.nbytes
+            alone.setdefault(op, homes[value])
     return alone, owed
 
 
