@@ -96,3 +96,13 @@ def test_nccl_serves_only_distinct_gpus_and_cpu_workers_divide_the_cores():
     assert [Layout(devices).distinct_gpus for devices in layouts] == [True, False, False]
     assert [Layout(devices).threads(8) for devices in layouts] == [[4, 4], [4, 4], [1, 7]]
     assert Layout(("cpu",) * 3).threads(2) == [1, 1, 1]
+
+
+def test_the_time_to_prepare_a_new_size_does_not_count_against_a_vulkan_device():
+    balance, prepared = Balance(Layout(("vulkan:0", "cuda:0")), 32), set()
+    for step in range(12):
+        parts = balance.divide(32 - step * (step < 6))
+        balance.observe(parts, [0.01 * parts[0] + 5 * (parts[0] not in prepared), 0.03 * parts[1]])
+        prepared.add(parts[0])
+        assert balance.parts[0] >= 16
+    assert balance.parts == [24, 8]

@@ -151,6 +151,7 @@ def test_data_is_shared_warnings_arrive_and_a_stop_needs_no_callback(tmp_path):
 def test_an_exception_arrives_with_its_traceback_and_device(tmp_path):
     def choke_on_one(model, batch):
         if len(batch[0]) == 1:
+            (tmp_path / "raised").write_text(str(time.time()))
             raise KeyError("no such column")
         time.sleep(3600)
 
@@ -161,6 +162,7 @@ def test_an_exception_arrives_with_its_traceback_and_device(tmp_path):
             toy.mlp(), toy.points(), noting(tmp_path, choke_on_one), batch_size=3, steps=2, devices="cpu,cpu"
         )
     assert isinstance(caught.value, KeyError)
+    assert time.time() - float((tmp_path / "raised").read_text()) < 10
 
 
 def test_killed_frozen_and_stuck_workers_are_dropped_and_the_result_is_undisturbed(tmp_path):

@@ -19,7 +19,7 @@ from potluck.training.checkpoints import Checkpoints
 from potluck.training.choice import choose_layout, is_auto, is_count
 from potluck.training.console import Console
 from potluck.training.inline import run_inline
-from potluck.training.interrupts import deferred_interrupt
+from potluck.training.interrupts import deferred_interrupt, interruption
 from potluck.training.layout import Layout
 from potluck.training.loop import Job, Outcome
 from potluck.training.loss import LossFn, resolve_loss_fn
@@ -169,9 +169,7 @@ def train(
         devices=outcome.devices,
     )
     if interrupted.is_set():
-        interrupt = KeyboardInterrupt()
-        interrupt.result = result  # type: ignore[attr-defined]
-        raise interrupt
+        raise interruption(result)
     return result
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import median_low
 
 from potluck.hardware.shares import divide
-from potluck.training.layout import Layout
+from potluck.training.layout import Layout, is_vulkan
 
 _GAIN, _GAIN_SECONDS = 0.04, 1e-3  # samples move only to save this part of a step, and this long
 _URGENT_SECONDS = 0.1  # a saving that is taken on the evidence of a single step
@@ -35,7 +35,8 @@ class Balance:
         self._speeds = layout.speeds
         self.parts = divide(batch_size, self._speeds)
         self._costs: list[deque[float]] = [deque(maxlen=5) for _ in layout.devices]  # seconds a sample
-        self._warm = [False] * len(layout.devices)
+        self._captures = list(map(is_vulkan, layout.devices))
+        self._warm: set[tuple[int, int]] = set()
         self._idle = [0.0] * len(layout.devices)  # seconds since the worker last had a sample
 
     @property
@@ -62,11 +63,13 @@ class Balance:
             return
         for rank, (part, taken) in enumerate(zip(parts, seconds, strict=True)):
             self._idle[rank] = 0.0 if part else self._idle[rank] + max(seconds)
-            if part and self._warm[rank]:  # A first step pays for allocation and for loading kernels.
+            # A first step pays for allocation and for loading kernels, and with a captured graph each size's.
+            size = rank, part if self._captures[rank] else min(part, 1)
+            if part and size in self._warm:
                 if not self.parts[rank]:
                     self._costs[rank].clear()  # A probe replaces times from long ago.
                 self._costs[rank].append(max(taken, 1e-9) / part)
-            self._warm[rank] |= part > 0
+            self._warm.add(size)
         if not any(self._costs):
             return
         costs = self.costs

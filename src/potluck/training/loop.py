@@ -17,6 +17,7 @@ from potluck.training.checkpoints import Checkpoints
 from potluck.training.evaluation import eval_record, sum_loss
 from potluck.training.layout import Layout, is_vulkan
 from potluck.training.loss import LossFn
+from potluck.training.pace import SavePace
 from potluck.training.progress import Progress, identity
 from potluck.training.records import DeviceSummary, EvalRecord, StepRecord
 from potluck.training.replica import open_replica
@@ -24,9 +25,6 @@ from potluck.training.samples import SampleStream
 from potluck.training.settings import Settings
 from potluck.training.step import Step, own_part
 from potluck.training.team import LinkError, Team
-
-# Without checkpoint_every: the least seconds between checkpoints, and the most of the run they may take.
-_SAVE_SECONDS, _SAVE_COST = 60.0, 0.05
 
 
 @dataclass(frozen=True)
@@ -88,7 +86,7 @@ class Loop:
         self._left_out: dict[int, str] = {}
         self._samples, self._computing, self._exchanging, self._waiting = 0, 0.0, 0.0, 0.0
         self._origin = time.perf_counter() - self._progress.seconds
-        self._save_after = time.perf_counter() + _SAVE_SECONDS
+        self._pace = SavePace()
 
     def summary(self, optimizer_bytes: int = 0) -> DeviceSummary:
         device = self._layout.devices[self._team.rank]
@@ -150,7 +148,7 @@ class Loop:
         places = range(progress.position, min(end, progress.position + self._settings.batch_size))
         trial = audition if audition is not None and audition.trying_alone else None
         parts = (trial or self._balance).divide(len(places))
-        done = self._step(number, places, parts, stop_requested(), began > self._save_after)
+        done = self._step(number, places, parts, stop_requested(), self._pace.due)
         loss, count, reports, updating = done.loss, done.count, done.reports, done.updating
         now = time.perf_counter()
         duration, blocked = now - began, team.blocked - blocked
@@ -205,17 +203,18 @@ class Loop:
     def _save(self) -> None:
         if self._job.checkpoints is None:
             return
-        began = time.perf_counter()
         self._check_weights()
+        with self._pace.saving():
+            self._try_writing(self._job.checkpoints)
+
+    def _try_writing(self, checkpoints: Checkpoints) -> None:
         try:
-            self._write(self._job.checkpoints)
+            self._write(checkpoints)
         except (Error, TypeError) as error:
             if self._settings.checkpoint_dir is not None or isinstance(error, LinkError):
                 raise
             # Nobody asked for this checkpoint, so its failure should not end the run.
             warnings.warn(f"{error} Training goes on, but a lost worker would cost more.", stacklevel=2)
-        now = time.perf_counter()
-        self._save_after = now + max(_SAVE_SECONDS, (now - began) / _SAVE_COST)
 
     def _write(self, checkpoints: Checkpoints) -> None:
         """Rank 0 joins the owners' optimizer states into the one that a lone worker would have."""

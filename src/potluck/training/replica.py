@@ -162,9 +162,6 @@ class Replica:
         """Release the device. `weights()` stays as `spoiled()` or `weights()` last saw them."""
 
 
-TorchReplica = Replica
-
-
 def open_replica(
     model: nn.Module,
     loss_fn: LossFn,

@@ -185,7 +185,7 @@ class _Objective:
         if count is None:
             return value * samples, value.detach()
         if not isinstance(count, torch.Tensor):
-            count = torch.scalar_tensor(count, dtype=torch.float32)
+            count = torch.scalar_tensor(count, dtype=torch.float32, device="cpu")
         return value, value.detach(), count.reshape(())
 
 
