@@ -1,5 +1,6 @@
 """Take the tensors out of nested arguments and results, and put others in their places."""
 
+import collections
 import copy
 import dataclasses
 import enum
@@ -69,6 +70,11 @@ def _form(item: Any, tensors: list[torch.Tensor]) -> Form:
         values, context = node.flatten_fn(item)
         children = tuple(_form(child, tensors) for child in values)
         return Form(kind, repr(context), children, lambda values: node.unflatten_fn(values, context))
+    if isinstance(item, collections.UserDict):  # Such as what a tokenizer returns.
+        blank = _with(item, ["data"], [{}])
+        return Form(
+            kind, None, (_form(dict(item.data), tensors),), lambda values: _with(blank, ["data"], values)
+        )
     if dataclasses.is_dataclass(item) or kind is types.SimpleNamespace:
         names = list(vars(item)) if hasattr(item, "__dict__") else [f.name for f in dataclasses.fields(item)]
         children = tuple(_form(getattr(item, name), tensors) for name in names)
