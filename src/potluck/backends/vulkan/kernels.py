@@ -98,6 +98,9 @@ class Attention:
         keys, value_depth = self.operands[2].shape[2:]
         lanes = power_of_two(ceil_div(value_depth, 4))
         few = batch * heads * queries <= 256
+        if limits.software:  # Where barriers cost the most, and so do threads with no key.
+            threads = fitting_threads(max(lanes, min(4 * lanes * power_of_two(queries), 32)), limits)
+            return threads, min(threads // lanes, power_of_two(queries), 8)
         threads = fitting_threads(max(lanes, min(512, power_of_two(keys)) if few else 128, 64), limits)
         rows = min(threads // lanes, power_of_two(queries), 8, power_of_two(batch * heads * queries // 512))
         while rows > 1 and 4 * (rows * (depth + 3 + threads + threads // limits.subgroup) + 8 * threads) > limits.shared_bytes:

@@ -1,5 +1,14 @@
 // Functions that GLSL lacks, leaves undefined at the edges, or computes too roughly to match torch.
 
+// Mesa 22 gets a signed comparison of a widened integer with a constant wrong.
+bool less(int64_t a, int64_t b) { return (uint64_t(a) ^ 1ul << 63) < (uint64_t(b) ^ 1ul << 63); }
+
+// Unless it is precise, a driver takes infinity times a constant 0 for 0.
+float multiply(float a, float b) {
+    precise float product = a * b;
+    return product;
+}
+
 // The hardware's quotient may be 2.5 units off, which would make floor(6 / 3) wrong.
 float divide(float a, float b) {
     precise float q = a / b, better = q + fma(-q, b, a) / b;

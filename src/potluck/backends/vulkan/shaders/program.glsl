@@ -53,7 +53,7 @@ int offset_of(uint operand) {
 // The steps that also combine the elements of a reduction.
 Number combine(uint op, Number a, Number b) {
     if (op == OP_ADD) return Number(a.f + b.f, a.n + b.n);
-    if (op == OP_MUL) return Number(a.f * b.f, a.n * b.n);
+    if (op == OP_MUL) return Number(multiply(a.f, b.f), a.n * b.n);
     if (op == OP_MAX) return Number(a.f > b.f || isnan(a.f) ? a.f : b.f, max(a.n, b.n));
     return Number(a.f < b.f || isnan(a.f) ? a.f : b.f, min(a.n, b.n));
 }
@@ -87,8 +87,8 @@ Number apply(uint op, bool whole, uint word, Number a, Number b, Number c) {
     if (IS(OP_WHERE)) y = Number(a.n != 0 ? b.f : c.f, a.n != 0 ? b.n : c.n);
     if (IS(OP_EQ)) y.n = int(whole ? a.n == b.n : a.f == b.f);
     if (IS(OP_NE)) y.n = int(whole ? a.n != b.n : a.f != b.f);
-    if (IS(OP_LT)) y.n = int(whole ? a.n < b.n : a.f < b.f);
-    if (IS(OP_LE)) y.n = int(whole ? a.n <= b.n : a.f <= b.f);
+    if (IS(OP_LT)) y.n = int(whole ? less(a.n, b.n) : a.f < b.f);
+    if (IS(OP_LE)) y.n = int(whole ? !less(b.n, a.n) : a.f <= b.f);
     if (IS(OP_CONVERT)) y = Number(float(a.n), int64_t(a.f));
     if (IS(OP_NARROW)) y = Number(word == F16 ? round_half(a.f) : round_bfloat(a.f), narrow_integer(word, int(a.n)));
     if (IS(OP_AND)) y.n = a.n & b.n;
@@ -96,7 +96,7 @@ Number apply(uint op, bool whole, uint word, Number a, Number b, Number c) {
     if (IS(OP_XOR)) y.n = a.n ^ b.n;
     if (IS(OP_QUOTIENT)) y.n = quotient(a.n, b.n);
     if (IS(OP_CHECK)) y.n = checked(a.n, word);
-    if (IS(OP_WRAP)) y.n = checked(a.n < 0 ? a.n + word : a.n, word);
+    if (IS(OP_WRAP)) y.n = checked(less(a.n, 0l) ? a.n + word : a.n, word);
     if (IS(OP_DIV)) y.f = divide(a.f, b.f);
     if (IS(OP_FMOD)) y.f = exact_fmod(a.f, b.f);
     if (IS(OP_POW)) y.f = power(a.f, b.f);
