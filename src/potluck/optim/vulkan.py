@@ -68,7 +68,11 @@ class VulkanAdamW:
         if not places:
             return
         fingerprint = (places, max_norm is None, [(len(group["params"]), group["codes"]) for group in groups])
-        if self._plan is None or self._plan.fingerprint[0] is not places or self._plan.fingerprint != fingerprint:
+        if (
+            self._plan is None
+            or self._plan.fingerprint[0] is not places
+            or self._plan.fingerprint != fingerprint
+        ):
             self._drop_plan()
             self._plan = self._prepare(groups, places, max_norm is not None, fingerprint)
         plan = self._plan
@@ -109,13 +113,17 @@ class VulkanAdamW:
 
     def _admit(self, states: Mapping[Tensor, Mapping[str, Any]]) -> None:
         forms = [next(form for form, keys in KEYS.items() if keys[0] in state) for state in states.values()]
-        pairs = [[state[key] for key in KEYS[form]] for state, form in zip(states.values(), forms, strict=True)]
+        pairs = [
+            [state[key] for key in KEYS[form]] for state, form in zip(states.values(), forms, strict=True)
+        ]
         regions = iter(allocate_regions(self._backend, [tensor.nbytes for pair in pairs for tensor in pair]))
         for (param, state), form, pair in zip(states.items(), forms, pairs, strict=True):
             own = [next(regions) for _ in pair]
             for region, tensor in zip(own, pair, strict=True):
                 self._backend.upload(region, tensor.cpu())
-            self._states[param] = _State(form, int(state["step"]), own, [tensor.to("meta") for tensor in pair])
+            self._states[param] = _State(
+                form, int(state["step"]), own, [tensor.to("meta") for tensor in pair]
+            )
         self._backend.synchronize()
 
     def _prepare(
@@ -162,7 +170,12 @@ class VulkanAdamW:
         tables = [_table(rows, tile) for rows in updates.values()]
         tables += [_table(rows, _NORM_TILE) for rows in norms.values()]
         sums = sum(len(owners) for _, owners in tables[len(updates) :])
-        sizes = [_CLIPPING.size + rules * RULE.size, 4, 4 * sums, *(t.nbytes for pair in tables for t in pair)]
+        sizes = [
+            _CLIPPING.size + rules * RULE.size,
+            4,
+            4 * sums,
+            *(t.nbytes for pair in tables for t in pair),
+        ]
         rule_region, factor, sum_region, *rest = regions = allocate_regions(self._backend, sizes)
         for region, tensor in zip(rest, (t for pair in tables for t in pair), strict=True):
             self._backend.upload(region, tensor)
@@ -173,13 +186,24 @@ class VulkanAdamW:
         stepping: list[Launch] = []
         for i, (dtype, codes) in enumerate(updates):
             constants = {"TILE": tile, "TYPE": TYPES[dtype], "LOG": codes == "log", "LANES": lanes}
-            stepping.append((Kernel("adamw", threads, tuple(constants.items())), operands[i], len(tables[i][1]), 0))
+            stepping.append(
+                (Kernel("adamw", threads, tuple(constants.items())), operands[i], len(tables[i][1]), 0)
+            )
         summing: list[Launch] = []
         offset = sum_region.offset
         for i, dtype in enumerate(norms, len(updates)):
             tiles = len(tables[i][1])
-            kernel = Kernel("gradient_norm", fitting_threads(256, limits), (("TILE", _NORM_TILE), ("TYPE", TYPES[dtype])))
-            summing.append((kernel, operands[i] | {CODES["OUTPUT"]: Region(sum_region.block, offset, 4 * tiles)}, tiles, 0))
+            kernel = Kernel(
+                "gradient_norm", fitting_threads(256, limits), (("TILE", _NORM_TILE), ("TYPE", TYPES[dtype]))
+            )
+            summing.append(
+                (
+                    kernel,
+                    operands[i] | {CODES["OUTPUT"]: Region(sum_region.block, offset, 4 * tiles)},
+                    tiles,
+                    0,
+                )
+            )
             offset += 4 * tiles
         last = Kernel("gradient_norm", fitting_threads(1024, limits), (("LAST", True),))
         clipping = [summing, [(last, shared | {CODES["OUTPUT"]: factor}, 1, sums)]] if norms else []
@@ -194,6 +218,8 @@ def _table(rows: Sequence[Sequence[int]], tile: int) -> tuple[Tensor, Tensor]:
     """The shader's rows, and the row that each tile belongs to."""
     tiles = [-(-row[4] // tile) for row in rows]
     firsts = np.cumsum([0, *tiles])
-    packed = b"".join(_ROW.pack(*row[:5], first, *row[5:], 0) for row, first in zip(rows, firsts, strict=False))
+    packed = b"".join(
+        _ROW.pack(*row[:5], first, *row[5:], 0) for row, first in zip(rows, firsts, strict=False)
+    )
     owners = np.repeat(np.arange(len(rows), dtype=np.int32), tiles)
     return torch.frombuffer(bytearray(packed), dtype=torch.uint8), torch.from_numpy(owners)

@@ -16,7 +16,9 @@ class VulkanTwin:
         self._optimizer, self._backend, self.shader = optimizer, backend, VulkanAdamW(backend)
         params = [param for group in optimizer.param_groups for param in group["params"]]
         self._regions = allocate_regions(backend, [param.nbytes for param in params for _ in "pg"])
-        self._homes = dict(zip(params, zip(self._regions[::2], self._regions[1::2], strict=True), strict=True))
+        self._homes = dict(
+            zip(params, zip(self._regions[::2], self._regions[1::2], strict=True), strict=True)
+        )
         self._places: dict[Tensor, tuple[Region, Region]] = {}
         vars(optimizer)["_update"] = self._round_trip  # A copy of the optimizer leaves this behind.
 
@@ -36,7 +38,8 @@ class VulkanTwin:
         read_into(self._backend, ((regions[0], param) for param, regions in self._places.items()))
         for param, state in self.shader.download_state().items():
             self._optimizer.state[param] = {
-                key: value.to(param.device) if isinstance(value, Tensor) else value for key, value in state.items()
+                key: value.to(param.device) if isinstance(value, Tensor) else value
+                for key, value in state.items()
             }
 
     def close(self) -> None:

@@ -19,6 +19,7 @@ from potluck.graph.export import CaptureError
 from potluck.graph.gradients.capture import Function
 from potluck.graph.gradients.captures import Captures
 from potluck.graph.gradients.passes import schedule_step
+from potluck.graph.gradients.text import TextWasRead, without_text
 from potluck.graph.ir import Weight
 from potluck.graph.machine import Machine
 from potluck.graph.nested import Form, flatten
@@ -70,6 +71,7 @@ class Resident:
         ]
         self.captures = Captures(model, weights)
         self._ready: OrderedDict[Hashable, _Ready] = OrderedDict()
+        self._reading_text: set[Function] = set()
         self._holding: frozenset[int] = frozenset()
         self._places: dict[frozenset[int], dict[Tensor, tuple[Region, Region]]] = {}
 
@@ -99,9 +101,15 @@ class Resident:
             raise CaptureError(f"The batch cannot go to {self._backend.id}. {error}") from error
         shapes = tuple([(tensor.shape, tensor.dtype) for tensor in tensors])
         modes = tuple([module.training for module in self._modules])
-        key = (function, form, shapes, modes, precision, self._holding if gradients else None)
-        if (ready := self._ready.get(key)) is None:
-            ready = self._ready[key] = self._prepare(function, form, tensors, gradients, precision)
+        rest = (function, shapes, modes, precision, self._holding if gradients else None)
+        if (ready := self._ready.get(key := (form, rest))) is None and function not in self._reading_text:
+            ready = self._ready.get(key := (form := without_text(form), rest))
+        if ready is None:
+            try:
+                ready = self._ready[key] = self._prepare(function, form, tensors, gradients, precision)
+            except TextWasRead:
+                self._reading_text.add(function)
+                return self.run(function, batch, seed=seed, gradients=gradients, precision=precision)
             if len(self._ready) > _SHAPES:
                 self._ready.popitem(last=False)
         self._ready.move_to_end(key)
@@ -118,7 +126,12 @@ class Resident:
         return tuple(results.tolist())
 
     def _prepare(
-        self, function: Function, form: Form, tensors: Sequence[Tensor], gradients: bool, precision: str | None
+        self,
+        function: Function,
+        form: Form,
+        tensors: Sequence[Tensor],
+        gradients: bool,
+        precision: str | None,
     ) -> _Ready:
         captured, graph = self.captures.graph(function, form, tensors, self._parameters if gradients else ())
         targets = [self._gradients[i] for i in captured.reached]
@@ -140,7 +153,9 @@ class Resident:
     def download_gradients(self) -> None:
         """Set each parameter's `grad` to a new tensor, or to None if no run has reached it."""
         pairs = []
-        for index, (parameter, region) in enumerate(zip(self._parameters, self._gradient_regions, strict=True)):
+        for index, (parameter, region) in enumerate(
+            zip(self._parameters, self._gradient_regions, strict=True)
+        ):
             parameter.grad = torch.empty_like(parameter) if index in self._holding else None
             pairs += [] if parameter.grad is None else [(region, parameter.grad)]
         read_into(self._backend, pairs)

@@ -35,7 +35,9 @@ def give_gradients(params):
 @pytest.mark.parametrize("codes", ["log", "classic"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_the_shader_equals_the_reference_at_every_size(on_device, dtype, codes):
-    params = [torch.randn(size).to(dtype) for size in [0, (), 1, 127, 129, 4095, 4096, 4097, 6271, (300, 257)]]
+    params = [
+        torch.randn(size).to(dtype) for size in [0, (), 1, 127, 129, 4095, 4096, 4097, 6271, (300, 257)]
+    ]
     on_device(optimizer := AdamW4bit(params, lr=1e-2, codes=codes))
     total = Agreement()
     for _ in range(4):

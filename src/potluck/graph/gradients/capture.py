@@ -63,21 +63,29 @@ class Capture:
         if not all(guard.xreplace(sizes) for guard in self.guards):
             return None
         builder = Builder()
-        known: dict[Any, Any] = {value: builder.weight(weight) for value, weight in self.graph.weights.items()}
+        known: dict[Any, Any] = {
+            value: builder.weight(weight) for value, weight in self.graph.weights.items()
+        }
 
         def fit(item: Any) -> Any:
             if isinstance(item, list | tuple):
                 return [fit(each) for each in item]
             if isinstance(item, sympy.Basic) and item not in known:
                 number = item.xreplace(sizes)
-                known[item] = int(number) if number.is_Integer else float(number) if number.is_number else bool(number)
+                known[item] = (
+                    int(number) if number.is_Integer else float(number) if number.is_number else bool(number)
+                )
             return known[item] if isinstance(item, Value | sympy.Basic) else item
 
-        known |= {value: Value(value.name, tuple(fit(value.shape)), value.dtype) for value in self.graph.inputs}
+        known |= {
+            value: Value(value.name, tuple(fit(value.shape)), value.dtype) for value in self.graph.inputs
+        }
         for op in self.graph.ops:
             results = [(tuple(fit(value.shape)), value.dtype) for value in op.outputs]
             options = {key: fit(item) for key, item in op.kwargs.items()}
-            known.update(zip(op.outputs, builder.call(op.target, fit(op.args), options, results), strict=True))
+            known.update(
+                zip(op.outputs, builder.call(op.target, fit(op.args), options, results), strict=True)
+            )
         return builder.graph(fit(self.graph.inputs), fit(self.graph.outputs))
 
 
@@ -102,7 +110,9 @@ def capture(
     symbols = {name: _symbol(shapes, f"size{i}", size) for i, (name, size) in enumerate(symbols.items())}
     with TRACING, _explained(), _tracing(bool(parameters)), fakes:
         batch = [
-            torch.empty([symbols.get(varying.get((i, axis)), n) for axis, n in enumerate(t.shape)], dtype=t.dtype)
+            torch.empty(
+                [symbols.get(varying.get((i, axis)), n) for axis, n in enumerate(t.shape)], dtype=t.dtype
+            )
             for i, t in enumerate(tensors)
         ]
         seed = torch.empty((), dtype=torch.int64)
@@ -207,12 +217,16 @@ def _explained() -> Iterator[None]:
             yield
     except (RuntimeError, AssertionError, TypeError) as error:
         reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-        if isinstance(error, Error) or (isinstance(error, TypeError) and not ("Fake" in reason or "Sym" in reason)):
+        if isinstance(error, Error) or (
+            isinstance(error, TypeError) and not ("Fake" in reason or "Sym" in reason)
+        ):
             raise
         advice = "Change that line."
         if isinstance(error, _ON_VALUES) or "data-dependent" in reason or "tensor subclasses" in reason:
             reason = ON_VALUES
-            advice = "Keep counts as tensors, and use torch.where in the place of a branch or a boolean index."
+            advice = (
+                "Keep counts as tensors, and use torch.where in the place of a branch or a boolean index."
+            )
         frames = [(f.filename, f.lineno, f.line) for f in traceback.extract_tb(error.__traceback__)]
         place = place_of(frames)
         raise CaptureError(

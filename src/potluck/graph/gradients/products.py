@@ -34,7 +34,9 @@ def tune_products(graph: Graph, halves: bool, supports: Callable[[Op], bool]) ->
             result = _apply(builder, aten.add.Tensor, result, *bias) if bias else result
         elif plain and halves and old.target is aten.convolution.default and supports(old):
             operands, units = _narrowed(builder, *args[:2])
-            result = builder.one(old.target, (*operands, None, *args[3:]), old.outputs[0].shape, torch.float32)
+            result = builder.one(
+                old.target, (*operands, None, *args[3:]), old.outputs[0].shape, torch.float32
+            )
             result = _times(builder, result, units)
             if bias := args[2]:
                 bias = builder.view(bias, bias.shape + (1,) * (len(result.shape) - 2))
@@ -115,10 +117,14 @@ def _product(builder: Builder, a: Value, b: Value) -> Value:
     n = b.shape[-1]
     tiles = math.prod(batch) * math.ceil(m / _TILE) * math.ceil(n / _TILE)
     parts = 1
-    while tiles * parts < _WANTED_TILES[a.dtype] and k % (16 * parts) == 0 and k >= 2 * parts * _SHORTEST_PART:
+    while (
+        tiles * parts < _WANTED_TILES[a.dtype] and k % (16 * parts) == 0 and k >= 2 * parts * _SHORTEST_PART
+    ):
         parts *= 2
     if parts == 1 or math.prod(batch) > 1:
-        result = builder.one(aten.bmm.default if batch else aten.mm.default, (a, b), (*batch, m, n), torch.float32)
+        result = builder.one(
+            aten.bmm.default if batch else aten.mm.default, (a, b), (*batch, m, n), torch.float32
+        )
     else:
         # A weight's gradient is a long sum into few tiles, which would leave most of a GPU idle.
         a = builder.permute(builder.view(a, (m, parts, k // parts)), (1, 0, 2))

@@ -14,7 +14,9 @@ from potluck.graph.gradients.draws import UNIFORM
 from potluck.graph.ir import Graph, is_random, prune, substitute
 
 SOFTMAXES = frozenset({aten._softmax.default, aten._safe_softmax.default})
-_FUSING = frozenset({aten._to_copy.default, aten.full.default, aten.scalar_tensor.default, UNIFORM})
+_FUSING = frozenset(
+    {aten._to_copy.default, aten.full.default, aten.scalar_tensor.default, aten.tril.default, UNIFORM}
+)
 _SLACK = 1.125  # For the scales, statistics and masks that come with a tensor.
 
 

@@ -1,4 +1,4 @@
-"""Operations that are captured as others: those that write in secret, and those that hide a product."""
+"""Operations that are captured as others: they write in secret, hide a product, or have no decomposition."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -47,7 +47,9 @@ def _convolution_backward(
 ) -> Any:
     """The input's gradient is the opposite convolution. The weight's is one product over all windows."""
     axes = range(x.dim() - 2)
-    stride, padding, dilation = ([each[min(i, len(each) - 1)] for i in axes] for each in (stride, padding, dilation))
+    stride, padding, dilation = (
+        [each[min(i, len(each) - 1)] for i in axes] for each in (stride, padding, dilation)
+    )
     if len(axes) > 2 or (transposed and any(map(int.__ge__, output_padding, stride))):
         return NotImplemented
     spans = [dilation[i] * (weight.shape[2 + i] - 1) + 1 for i in axes]
@@ -55,7 +57,9 @@ def _convolution_backward(
     of_input = of_weight = None
     if wanted[0]:
         rest = [0 if transposed else (x.shape[2 + i] + 2 * padding[i] - spans[i]) % stride[i] for i in axes]
-        of_input = aten.convolution(grad, weight, None, stride, padding, dilation, not transposed, rest, groups)
+        of_input = aten.convolution(
+            grad, weight, None, stride, padding, dilation, not transposed, rest, groups
+        )
     if wanted[1]:
         windows = aten.constant_pad_nd(large, [padding[i] for i in reversed(axes) for _ in "ab"])
         for i in axes:
@@ -70,6 +74,11 @@ def _convolution_backward(
     return of_input, of_weight, grad.sum([0, *(2 + i for i in axes)]) if wanted[2] else None
 
 
+def _weight_norm_backward(grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, axis: int) -> Any:
+    along = (grad * v).sum([other for other in range(v.dim()) if other != axis], keepdim=True) / norms
+    return g / norms * (grad - v * along / norms), along
+
+
 def _reshaped(x: Tensor, *shape: int) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format).view(shape)
 
@@ -80,5 +89,6 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     aten.convolution_backward.default: _convolution_backward,
     # `graph.decompose` cannot take an operation that leaves some results out.
     aten.native_group_norm_backward.default: decomposition_table[aten.native_group_norm_backward.default],
+    aten._weight_norm_interface_backward.default: _weight_norm_backward,
     aten.zero_.default: lambda x: x.fill_(0),
 }

@@ -115,7 +115,9 @@ class Tape(TorchDispatchMode):
         self.ops.append(Op(target, args, kwargs, tuple(outputs)))
         return self.ops[-1]
 
-    def _one(self, target: Any, args: tuple[Any, ...], shape: Any, dtype: torch.dtype, **kwargs: Any) -> Value:
+    def _one(
+        self, target: Any, args: tuple[Any, ...], shape: Any, dtype: torch.dtype, **kwargs: Any
+    ) -> Value:
         self.ops.append(Op(target, args, kwargs, (Value("", shape, dtype),)))
         return self.ops[-1].outputs[0]
 
@@ -126,7 +128,9 @@ class Tape(TorchDispatchMode):
 
     def _view(self, tensor: torch.Tensor, base: _Alias, op: Op, index: int) -> None:
         self._alive.append(tensor)
-        self._aliases[id(tensor)] = _Alias(base.memory, (*base.views, (op, index)), op.outputs[index], base.of)
+        self._aliases[id(tensor)] = _Alias(
+            base.memory, (*base.views, (op, index)), op.outputs[index], base.of
+        )
 
     def _alias(self, tensor: torch.Tensor) -> _Alias:
         if id(tensor) not in self._aliases:
@@ -163,7 +167,9 @@ class Tape(TorchDispatchMode):
         if isinstance(tensor, FakeTensor):
             return tensor
         if id(tensor) not in self._stand_ins:
-            self._stand_ins[id(tensor)] = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
+            self._stand_ins[id(tensor)] = torch.empty_strided(
+                tensor.shape, tensor.stride(), dtype=tensor.dtype
+            )
         return self._stand_ins[id(tensor)]
 
     def _through(self, views: Sequence[tuple[Op, int]], value: Value) -> Value:

@@ -15,18 +15,18 @@ from potluck.backends.vulkan.nodes import (
     arithmetic,
     checked,
     compare,
-    constant,
     coordinate,
     gather,
+    node,
     position,
     real,
     reduce,
     require,
-    scatter,
     step,
     where,
 )
 from potluck.backends.vulkan.ops.rules import rule
+from potluck.backends.vulkan.row_sums import RowSums
 
 _NO_REDUCTION, _MEAN = 0, 1
 _LOWEST = torch.finfo(torch.float32).min
@@ -55,7 +55,14 @@ def log_softmax_backward(out: Value, grad: Node, y: Node, axis: int, *_: Any) ->
 
 @rule("nll_loss_backward nll_loss2d_backward")
 def negative_log_likelihood_backward(
-    out: Value, grad: Node, x: Node, target: Node, weight: Node | None, reduction: int, ignored: int, total: Node
+    out: Value,
+    grad: Node,
+    x: Node,
+    target: Node,
+    weight: Node | None,
+    reduction: int,
+    ignored: int,
+    total: Node,
 ) -> Node:
     """A comparison for each class, which fuses into the softmax's gradient, and no scatter into zeros."""
     axis = min(x.rank - 1, 1)
@@ -69,13 +76,12 @@ def negative_log_likelihood_backward(
 
 
 @rule("embedding_dense_backward")
-def embedding_backward(out: Value, grad: Node, index: Node, rows: int, padding: int, by_frequency: bool) -> Node:
-    require(not by_frequency)
-    grad, index = grad.reshape([index.numel, out.shape[1]]), index.reshape([index.numel, 1])
-    if padding >= 0:
-        grad = where(compare("EQ", index, padding), 0.0, grad)
-    places = [checked(index, rows, negative=False), coordinate(grad.shape, 1)]
-    return scatter(constant(0, out.dtype, out.shape), places, grad, add=True)
+def embedding_backward(
+    out: Value, grad: Node, index: Node, rows: int, padding: int, by_frequency: bool
+) -> Node:
+    require(not by_frequency and index.numel)
+    operands = [grad.reshape([index.numel, out.shape[1]]), index.reshape([index.numel])]
+    return node("kernel", operands, out.shape, out.dtype, lambda *views: RowSums(views, rows, padding))
 
 
 def _mean(x: Node, axes: Sequence[int]) -> Node:

@@ -6,7 +6,20 @@ from typing import Any
 
 from potluck.backends.interface import Value
 from potluck.backends.vulkan.matmul import Product
-from potluck.backends.vulkan.nodes import Node, Operand, arithmetic, compare, coordinate, gather, node, position, reduce, require, resized, where
+from potluck.backends.vulkan.nodes import (
+    Node,
+    Operand,
+    arithmetic,
+    compare,
+    coordinate,
+    gather,
+    node,
+    position,
+    reduce,
+    require,
+    resized,
+    where,
+)
 from potluck.backends.vulkan.ops.reductions import first_largest
 from potluck.backends.vulkan.ops.rules import rule
 from potluck.backends.vulkan.views import Shape, View
@@ -33,7 +46,13 @@ def convolution(
 ) -> Node:
     """A product of the weights with the image's windows. A transposed one spreads the image out first."""
     require(x.rank == weight.rank and x.rank in (3, 4) and x.is_float and x.numel)
-    strides, paddings, dilations, spreads, shape = _pair(stride), _pair(padding), _pair(dilation), [1, 1], out.shape
+    strides, paddings, dilations, spreads, shape = (
+        _pair(stride),
+        _pair(padding),
+        _pair(dilation),
+        [1, 1],
+        out.shape,
+    )
     if x.rank == 3:
         x, weight = (each.reshape(resized(each.shape, 2, 1, each.shape[2])) for each in (x, weight))
         shape, paddings[0] = resized(shape, 2, 1, shape[2]), 0
@@ -48,7 +67,9 @@ def convolution(
     def kernel(weights: View, image: View) -> Product:
         windows = {"WINDOWS": 1, "OUTPUT_WIDTH": shape[3]}
         axes = [image.shape[2:], image.strides[2:], taps, strides, paddings, dilations, spreads]
-        for name, (y, x) in zip(["SIZE", "PITCH", "KERNEL", "STRIDE", "PADDING", "DILATION", "SPREAD"], axes, strict=True):
+        for name, (y, x) in zip(
+            ["SIZE", "PITCH", "KERNEL", "STRIDE", "PADDING", "DILATION", "SPREAD"], axes, strict=True
+        ):
             windows |= {f"Y_{name}": y, f"X_{name}": x}
         image_strides = (image.strides[0], image.strides[1] * channels, 0, image.strides[1])
         patches = View(image.storage, image.dtype, (batch, groups, area, depth), image_strides, image.offset)
@@ -63,7 +84,9 @@ def _windows(out: Value, x: Node, size: Sizes, stride: Sizes, padding: Sizes, di
     require(x.numel)
     space = (*out.shape, *_pair(size))
     places = []
-    for axis, step, pad, gap in zip((-4, -3), _pair(stride or size), _pair(padding), _pair(dilation), strict=True):
+    for axis, step, pad, gap in zip(
+        (-4, -3), _pair(stride or size), _pair(padding), _pair(dilation), strict=True
+    ):
         strides = [0] * len(space)
         strides[axis], strides[axis + 2] = step, gap
         places.append(position(space, strides, -pad))
@@ -72,7 +95,10 @@ def _windows(out: Value, x: Node, size: Sizes, stride: Sizes, padding: Sizes, di
 
 def _nearest(x: Node, places: Sequence[Node]) -> tuple[list[Node], Node]:
     """The indices of the nearest pixels, and whether they are the ones asked for."""
-    y, z = (arithmetic("MIN", arithmetic("MAX", at, 0), size - 1) for at, size in zip(places, x.shape[-2:], strict=True))
+    y, z = (
+        arithmetic("MIN", arithmetic("MAX", at, 0), size - 1)
+        for at, size in zip(places, x.shape[-2:], strict=True)
+    )
     leading = [coordinate(y.shape, axis) for axis in range(x.rank - 2)]
     return [*leading, y, z], compare("EQ", y, places[0]) & compare("EQ", z, places[1])
 
@@ -83,7 +109,9 @@ def _read(x: Node, places: Sequence[Node]) -> tuple[Node, Node]:
 
 
 @rule("max_pool2d_with_indices")
-def max_pool(out: Value, x: Node, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil: bool) -> tuple[Node, Node]:
+def max_pool(
+    out: Value, x: Node, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil: bool
+) -> tuple[Node, Node]:
     require(x.is_float)
     row, column = _windows(out, x, size, stride, padding, dilation)
     pixels, inside = _read(x, [row, column])
@@ -145,9 +173,13 @@ def _divisor(
     if divisor or (count_padding and not ceil):
         return divisor or math.prod(_pair(size))
     lengths = []
-    for axis, taps, step, pad in zip((-2, -1), _pair(size), _pair(stride or size), _pair(padding), strict=True):
+    for axis, taps, step, pad in zip(
+        (-2, -1), _pair(size), _pair(stride or size), _pair(padding), strict=True
+    ):
         start, beyond = coordinate(shape[-2:], axis) * step - pad, pad * count_padding
-        lengths.append(arithmetic("MIN", start + taps, x.shape[axis] + beyond) - arithmetic("MAX", start, -beyond))
+        lengths.append(
+            arithmetic("MIN", start + taps, x.shape[axis] + beyond) - arithmetic("MAX", start, -beyond)
+        )
     return lengths[0] * lengths[1]
 
 
@@ -176,7 +208,10 @@ def adaptive_average_pool_backward(out: Value, grad: Node, x: Node) -> Node:
         n, m = x.shape[axis], grad.shape[axis]
         space = resized(grad.shape, axis, n, m // n + 2)
         window = arithmetic("QUOTIENT", coordinate(space, axis) * m, n) + coordinate(space, axis + 1)
-        start, end = arithmetic("QUOTIENT", window * n, m), arithmetic("QUOTIENT", window * n + (n + m - 1), m)
+        start, end = (
+            arithmetic("QUOTIENT", window * n, m),
+            arithmetic("QUOTIENT", window * n + (n + m - 1), m),
+        )
         indices = [coordinate(space, each + (each > axis)) for each in range(x.rank)]
         indices[axis] = arithmetic("MIN", window, m - 1)
         holds = compare("LE", start, coordinate(space, axis))

@@ -3,22 +3,39 @@
 from typing import Any
 
 from potluck.backends.interface import Value
-from potluck.backends.vulkan.nodes import Node, broadcast, checked, constant, coordinate, gather, require, resized, scatter
+from potluck.backends.vulkan.nodes import (
+    Node,
+    broadcast,
+    checked,
+    constant,
+    coordinate,
+    gather,
+    require,
+    resized,
+    scatter,
+)
 from potluck.backends.vulkan.ops.rules import rule
 from potluck.backends.vulkan.views import Shape
 
 
 def _advanced(shape: Shape, indices: list[Node | None], *, negative: bool) -> list[Node]:
     """NumPy's advanced indexing, as one index for each axis, all of the result's rank."""
-    given = {axis: checked(index, shape[axis], negative=negative) for axis, index in enumerate(indices) if index}
+    given = {
+        axis: checked(index, shape[axis], negative=negative) for axis, index in enumerate(indices) if index
+    }
     require(given)
     block = broadcast(*(index.shape for index in given.values()))
     rest = [axis for axis in range(len(shape)) if axis not in given]
     # The indexed axes stay in place if they are neighbours, and otherwise come first.
     at = min(given) if max(given) - min(given) + 1 == len(given) else 0
     result = (*(shape[axis] for axis in rest[:at]), *block, *(shape[axis] for axis in rest[at:]))
-    placed = {axis: index.reshape(index.shape + (1,) * (len(rest) - at)).expand(result) for axis, index in given.items()}
-    placed |= {axis: coordinate(result, place + len(block) * (place >= at)) for place, axis in enumerate(rest)}
+    placed = {
+        axis: index.reshape(index.shape + (1,) * (len(rest) - at)).expand(result)
+        for axis, index in given.items()
+    }
+    placed |= {
+        axis: coordinate(result, place + len(block) * (place >= at)) for place, axis in enumerate(rest)
+    }
     return [placed[axis] for axis in range(len(shape))]
 
 

@@ -1,0 +1,115 @@
+"""What stays on the device, what crosses, and what runs elsewhere."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from training.resident.against_autograd import Pair, check
+
+import potluck
+from potluck.backends.vulkan.backend import VulkanBackend
+from potluck.training.resident import Resident
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def network():
+    return nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 2))
+
+
+def batch(rows=16):
+    return torch.randn(rows, 64), torch.randint(2, (rows,))
+
+
+def loss_fn(model, batch):
+    return F.cross_entropy(model(batch[0]), batch[1])
+
+
+def test_micro_batches_add_up_until_gradients_are_cleared():
+    model = nn.ModuleList([network(), nn.Linear(2, 2)])  # The second gets no gradient.
+    model[0][0].bias.requires_grad_(False)
+    with Pair(model, lambda model, batch: loss_fn(model[0], batch)) as pair:
+        pair.check(batch(), batch(), batch())
+        pair.check(batch())
+        assert pair.resident.captures.count == 1
+
+
+def test_steps_follow_adamw4bit_and_its_state_moves_both_ways():
+    with Pair(network(), loss_fn) as pair:
+        resident, sides = pair.resident, (pair.model, pair.twin)
+        ours, theirs = (potluck.AdamW4bit(side.parameters(), lr=1e-2) for side in sides)
+        for step in range(4):
+            pair.check(batch())
+            for param, other in zip(*(side.parameters() for side in sides), strict=True):
+                other.grad = param.grad.clone()
+            nn.utils.clip_grad_norm_(pair.twin.parameters(), 0.1)
+            theirs.step()
+            resident.step(ours, 1.0, 0.1)
+            resident.download(pair.model.parameters())
+            torch.testing.assert_close(pair.model.state_dict(), pair.twin.state_dict(), rtol=0, atol=1e-6)
+            if step % 2:
+                ours.state.update(resident.download_state())
+                theirs.load_state_dict(copy.deepcopy(ours.state_dict()))
+            else:
+                ours.load_state_dict(theirs.state_dict())
+                resident.upload_state(ours.state)
+        assert resident.state_bytes() == 4096 * 1.0625 + 8 * (64 + 128 + 2)
+
+
+def test_only_the_batch_and_the_loss_cross_in_a_step(monkeypatch):
+    crossed = []
+    for name in ("upload", "download"):
+        real = getattr(VulkanBackend, name)
+        spy = lambda self, region, what, real=real: crossed.append(what.nbytes) or real(self, region, what)  # noqa: E731
+        monkeypatch.setattr(VulkanBackend, name, spy)
+    with Pair(network(), loss_fn) as pair:
+        optimizer = potluck.AdamW4bit(pair.model.parameters())
+        for _ in range(2):
+            crossed.clear()
+            pair.resident.clear_gradients()
+            pair.resident.run(pair.function, data := batch(), seed=0, gradients=True)
+            pair.resident.step(optimizer, 1.0, 1.0)
+    assert sum(crossed) <= sum(tensor.nbytes for tensor in data) + 64  # With the optimizer's coefficients.
+
+
+def test_an_operation_that_falls_back_is_named_and_reads_the_devices_weights():
+    model = nn.Linear(4, 4, bias=False)
+    with Pair(model, lambda model, _: model.weight.sort().values[:, 0].square().sum()) as pair:
+        with torch.no_grad():
+            model.weight.copy_(pair.twin.weight.normal_())
+            pair.resident.upload([model.weight])
+            model.weight.zero_()
+        pair.check(())
+        assert pair.resident.fallbacks == {"aten.sort.default"}
+
+
+def test_strings_cause_a_capture_only_if_they_are_read():
+    batches = [(*batch(), [f"{i}-{j}.png" for j in range(16)]) for i in range(3)]
+    assert check(network(), loss_fn, *batches) == 1
+    assert (
+        check(network(), lambda model, batch: loss_fn(model, batch) * (1 + int(batch[2][0][0])), *batches)
+        == 3
+    )
+
+
+def test_a_step_that_does_not_fit_raises_a_memory_error_and_a_smaller_one_then_runs():
+    with Pair(network(), loss_fn) as pair:
+        pair.resident._machine.limits[0] = 1 << 20
+        with pytest.raises(MemoryError, match="smaller batch"):
+            pair.check(batch(4096))
+        pair.check(batch())
+
+
+def test_a_label_out_of_range_is_an_index_error():
+    with Pair(network(), loss_fn) as pair, pytest.raises(IndexError, match="out of range"):
+        pair.resident.run(pair.function, (batch()[0], torch.full((16,), 2)), seed=0, gradients=True)
+
+
+def test_float64_is_refused_with_a_remedy():
+    with pytest.raises(potluck.Error, match=r"0\.weight is a torch\.float64 .*model\.float\(\)"):
+        Resident(network().double(), "vulkan:0")
