@@ -1,23 +1,25 @@
-"""Builds the CPU kernel: a plain shared library, which needs neither torch nor Python's headers."""
+"""Builds the CPU kernels: plain shared libraries, which need neither torch nor Python's headers."""
 
 from pathlib import Path
 
 from setuptools import Extension, setup
 
-SOURCE = Path("src/potluck/optim/csrc")
+
+def kernel(name: str) -> Extension:
+    source = Path("src", *name.split(".")[:-1], "csrc")
+    return Extension(
+        name,
+        sources=sorted(path.as_posix() for path in source.glob("*.c")),
+        depends=sorted(path.as_posix() for path in source.glob("*.h")),
+        # No contraction: results must round as they do in the references.
+        extra_compile_args=["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"],
+        libraries=["m"],
+        optional=True,  # With no compiler the install succeeds, and the first use warns.
+        py_limited_api=True,
+    )
+
 
 setup(
-    ext_modules=[
-        Extension(
-            "potluck.optim._adamw",
-            sources=sorted(path.as_posix() for path in SOURCE.glob("*.c")),
-            depends=sorted(path.as_posix() for path in SOURCE.glob("*.h")),
-            # No contraction: v must round as it does in the reference.
-            extra_compile_args=["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"],
-            libraries=["m"],
-            optional=True,  # With no compiler the install succeeds, and the first step warns.
-            py_limited_api=True,
-        )
-    ],
+    ext_modules=[kernel("potluck.optim._adamw"), kernel("potluck.peers._exchange")],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )
