@@ -6,9 +6,11 @@ import warnings
 
 import pytest
 import torch
+import transformers
 from backends.vulkan.conftest import driver, no_validation_message  # noqa: F401
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import default_collate
 from training import toy_models as toy
 from training.teams import train_in_threads
 from training.test_labels import gpt2, padded_text
@@ -107,8 +109,11 @@ def test_mixed_workers_hold_the_same_bits_and_equal_a_plain_loop(
 
 
 def test_a_transformers_model_needs_no_loss_fn():
+    def collate(samples):
+        return transformers.BatchEncoding(default_collate(samples))
+
     model, options = toy.seeded(gpt2, torch.float32), {"batch_size": 4, "steps": 3, "optimizer": toy.sgd}
-    result = train(model, padded_text(), None, micro_batch_size=2, **options)
+    result = train(model, padded_text(), None, micro_batch_size=2, collate_fn=collate, **options)
     expected = toy.plain_loop(model, padded_text(), lambda model, batch: model(**batch).loss, **options)
     toy.assert_same(result.model, result.loss_history, expected, ROUNDING)
     assert result.devices[0].fallbacks == ()
@@ -121,6 +126,15 @@ def test_a_count_may_be_the_batchs_length():
     options = {"batch_size": 9, "epochs": 1, "optimizer": four_bit}
     result = train(mlp(), points(), loss_fn, **options)
     expected = toy.plain_loop(mlp(), points(), loss_fn, **options)
+    toy.assert_same(result.model, result.loss_history, expected, ROUNDING)
+
+
+def test_sparse_gradients_reach_a_sparse_optimizer():
+    model = toy.seeded(lambda: nn.Embedding(30, 2, sparse=True), torch.float32)
+    data = [(index * 7 % 30, target) for index, (_, target) in enumerate(points())]
+    options = {"batch_size": 8, "steps": 4, "optimizer": lambda p: torch.optim.SparseAdam(p, lr=0.1)}
+    result = train(model, data, toy.squared_error, **options)
+    expected = toy.plain_loop(model, data, toy.squared_error, **options)
     toy.assert_same(result.model, result.loss_history, expected, ROUNDING)
 
 
@@ -176,7 +190,7 @@ class Residual(nn.Module):
         super().__init__()
         self.main, self.shortcut = (
             normalised(),
-            nn.Sequential(nn.Flatten(), nn.Linear(18, 2), nn.BatchNorm1d(2)),
+            nn.Sequential(nn.Flatten(), nn.Linear(18, 2, bias=False), nn.BatchNorm1d(2)),
         )
 
     def forward(self, x):

@@ -10,6 +10,8 @@ from potluck.hardware.shares import check_shares
 from potluck.training.layout import Layout, is_vulkan
 from potluck.training.models import trainable
 
+_VULKAN_DTYPES = {torch.float32, torch.bfloat16, torch.float16}
+
 
 def is_auto(request: object) -> bool:
     return isinstance(request, str) and request.strip().lower() == "auto"
@@ -29,8 +31,8 @@ def choose_devices(
     devices = resolve_devices(request, vulkan=True)
     if not (is_auto(request) or is_count(request)):
         return devices
-    if model is not None and (others := {p.dtype for p in trainable(model)} - {torch.float32}):
-        obstacle = f"it trains float32 parameters, and the model has {min(map(str, others))}"
+    if model is not None and (others := {p.dtype for p in trainable(model)} - _VULKAN_DTYPES):
+        obstacle = f"it cannot hold the model's {min(map(str, others))} parameters"
     if obstacle and any(map(is_vulkan, devices)):
         for device in filter(is_vulkan, dict.fromkeys(devices)):
             say(f"Leaving out {device}: {obstacle}.")

@@ -97,7 +97,8 @@ def pieces(places: range, size: int | None) -> list[range]:
 def to_device(batch: Any, device: torch.device) -> Any:
     """The batch with every tensor in it on `device`, in containers of the same types."""
     if isinstance(batch, torch.Tensor):
-        return batch.to(device)
+        # Not waiting lets a GPU finish the last update meanwhile. Reading the loss waits for the copy.
+        return batch if batch.device == device else batch.to(device, non_blocking=device.type == "cuda")
     if type(batch) in (list, tuple):
         return type(batch)([to_device(item, device) for item in batch])
     if isinstance(batch, Mapping):

@@ -42,7 +42,9 @@ class VulkanReplica(Replica):
             )
         self._on_host, self._mirrored = on_host, on_host or shared
         self._resident = Resident(model, device)
-        self._objective = _Objective(loss_fn)
+        tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse]
+        self._objective = _Objective(loss_fn, tables)
+        self._sparse = {table.weight for table in tables} if on_host else set()
         self._tensors: list[torch.Tensor] = [*model.parameters(), *model.buffers()]
         self._versions = {id(tensor): tensor._version for tensor in self._tensors}  # when last in agreement
         self._stale = False  # whether the device has newer weights than the mirror
@@ -98,6 +100,8 @@ class VulkanReplica(Replica):
             self._resident.download_gradients()
             if gradients := [p.grad for p in self.parameters if p.grad is not None]:
                 torch._foreach_div_(gradients, self._divisor)
+            for weight in self._sparse:
+                weight.grad = None if weight.grad is None else weight.grad.to_sparse(1)
             self._download(self._resident.written_buffers)
 
     def holds_gradients(self) -> bool:
@@ -175,12 +179,18 @@ class VulkanReplica(Replica):
 class _Objective:
     """What is captured: the total to differentiate, the value that `loss_fn` gave, and any count."""
 
-    def __init__(self, loss_fn: LossFn) -> None:
-        self._loss_fn = loss_fn
+    def __init__(self, loss_fn: LossFn, sparse_tables: list[Any]) -> None:
+        self._loss_fn, self._sparse_tables = loss_fn, sparse_tables
 
     def __call__(self, model: nn.Module, inputs: tuple[Any, torch.Tensor]) -> tuple[torch.Tensor, ...]:
         batch, samples = inputs
-        value, count = read_returned(self._loss_fn(model, batch))
+        try:
+            for table in self._sparse_tables:  # The device makes only dense gradients.
+                table.sparse = False
+            value, count = read_returned(self._loss_fn(model, batch))
+        finally:
+            for table in self._sparse_tables:
+                table.sparse = True
         value = value.reshape(())
         if count is None:
             return value * samples, value.detach()
