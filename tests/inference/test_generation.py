@@ -31,7 +31,7 @@ def test_greedy_tokens_are_the_models_for_padded_prompts_of_any_length(build, la
     with LAYOUTS[layout](build()) as program:
         for length in (5, 1, 32, 70, *[260] * (layout != "layers apart")):
             assert_same_tokens(program, build(), text(3, length), max_new_tokens=6)
-    assert len(captures) == 2
+    assert len(captures) == 1
 
 
 @pytest.fixture(scope="module")
@@ -139,6 +139,15 @@ def test_wrong_prompts_and_options_get_clear_errors(prompts, options, error, wor
 def test_only_language_models_generate():
     with pytest.raises(TypeError, match="causal language model"):
         potluck.schedule(mlp(), devices="cpu").generate(**text())
+
+
+@pytest.mark.parametrize("kind", ["bloom", "gpt_neo"])
+def test_a_decoder_that_takes_no_static_cache_is_refused(kind):
+    sizes = {"vocab_size": 211, "hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2}
+    config = transformers.AutoConfig.for_model(kind, attention_types=[[["global", "local"], 1]], **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with pytest.raises(potluck.Error, match=f"generate cannot run a {kind} model"):
+        potluck.schedule(model, devices="cpu").generate(**text(), max_new_tokens=2)
 
 
 def test_with_max_length_a_plan_counts_the_caches_and_reserve_allocates_them(monkeypatch):

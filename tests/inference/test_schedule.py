@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import transformers
 from inference import tiny_models
 from inference.tiny_models import assert_same, eager, inputs_for, mlp, weight_bytes
 from torch import nn
@@ -55,6 +56,14 @@ def test_nested_inputs_and_outputs_come_back_as_the_model_returns_them():
             assert_same(found["rest"], expected["rest"])
             assert found["result"].label == "a"
             assert_same(found["result"].total, expected["result"].total)
+
+
+def test_what_a_tokenizer_returns_goes_in_and_comes_out():
+    def model(batch):
+        return transformers.BatchEncoding({"ids": batch.input_ids + 1})
+
+    found = potluck.schedule(model, devices="cpu")(transformers.BatchEncoding({"input_ids": torch.arange(2)}))
+    assert found.ids.tolist() == [1, 2]
 
 
 def test_outputs_share_memory_with_no_input_weight_or_other_output():

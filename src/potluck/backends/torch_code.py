@@ -1,11 +1,11 @@
-"""A split as a Python function of torch calls, and the memory that calling it takes."""
+"""A split as a Python function of torch calls."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from potluck.backends.interface import IN_PLACE, Op, Split, Value, aten
+from potluck.backends.interface import Op, Split, Value, aten
 
 SplitFunction = Callable[..., Sequence[torch.Tensor]]
 
@@ -20,55 +20,38 @@ _BINDINGS: dict[Any, Callable[..., Any]] = {
     aten.mul.Tensor: torch.mul,
     aten.neg.default: torch.neg,
     aten.cat.default: torch.cat,
+    aten.matmul.default: torch.matmul,
+    aten.silu.default: torch._C._nn.silu,
+    aten.gelu.default: torch._C._nn.gelu,
+    aten.rms_norm.default: torch.rms_norm,
+    aten.layer_norm.default: torch.layer_norm,
+    aten.index_copy_.default: torch.Tensor.index_copy_,
     aten.as_strided.default: lambda x, *layout, **options: _dense(x).as_strided(*layout, **options),
 }
+_TAKE_OUT = (aten.linear.default, aten.matmul.default, aten.add.Tensor, aten.mul.Tensor, aten.cat.default)
 
 
-def is_view(op: Op) -> bool:
-    """Whether the result may share the first argument's memory."""
-    return getattr(op.target, "is_view", False) or op.target in IN_PLACE
+def written_in_place(split: Split) -> dict[Value, Value]:
+    """Results that an operation can write straight into an output's memory, each with that output."""
+    makers = {value: op for op in split.ops for value in op.outputs}
+    found: dict[Value, Value] = {}
+    for output in split.outputs:
+        value = output
+        while value in makers and makers[value].target is aten.view.default:
+            value = makers[value].inputs[0]
+        # With a bias, `linear` would add it in a second kernel.
+        if (op := makers.get(value)) and op.target in _TAKE_OUT and len(op.inputs) < 3:
+            found.setdefault(value, output)
+    return found
 
 
-def private_bytes(split: Split, count_outputs: bool) -> int:
-    """The most that the function's own tensors hold at once. Kernels' workspaces are not counted."""
-    owner: dict[Value, Value] = {}
-    strided: set[Value] = set()
-    last: dict[Value, int] = {}
-    change = [0] * (len(split.ops) + 2)
-    born: dict[Value, int] = {}
-    for i, op in enumerate(split.ops):
-        for value in op.inputs:
-            last[owner.get(value, value)] = i
-        reshapes = op.target is aten.view.default
-        copies = reshapes and op.inputs[0] in strided and _long(op.inputs[0]) != _long(op.outputs[0])
-        for value in op.outputs:
-            if is_view(op) and not copies:
-                owner[value] = owner.get(op.inputs[0], op.inputs[0])
-                if op.inputs[0] in strided or not (reshapes or op.target in IN_PLACE):
-                    strided.add(value)
-            else:
-                born[value] = last[value] = i
-    for value in split.outputs:
-        root = owner.get(value, value)
-        last[root] = len(split.ops)
-        if not count_outputs and root.nbytes <= value.nbytes and value not in strided:
-            born.pop(root, None)
-    for value, i in born.items():
-        change[i] += value.nbytes
-        change[last[value] + 1] -= value.nbytes
-    live = peak = 0
-    for step in change:
-        live += step
-        peak = max(peak, live)
-    return peak
+def compile_split(
+    split: Split, device: torch.device, into: Mapping[Value, torch.Tensor] | None = None
+) -> SplitFunction:
+    """A function from the split's inputs to its outputs, which drops each tensor after its last use.
 
-
-def _long(value: Value) -> list[int]:
-    return [size for size in value.shape if size != 1]
-
-
-def compile_split(split: Split, device: torch.device) -> SplitFunction:
-    """A function from the split's inputs to its outputs, which drops each tensor after its last use."""
+    The results that `into` names are written to the tensors given there.
+    """
     names = {value: f"v{i}" for i, value in enumerate(split.inputs)}
     scope: dict[str, Any] = {}
 
@@ -92,6 +75,8 @@ def compile_split(split: Split, device: torch.device) -> SplitFunction:
             options = dict(op.kwargs)
             if not op.inputs and "device" in op.arguments:
                 options["device"] = device
+            if into and op.outputs[0] in into:
+                options["out"] = into[op.outputs[0]]
             arguments = [*map(text, op.args), *(f"{key}={text(item)}" for key, item in options.items())]
             call = f"{text(_BINDINGS.get(op.target, op.target))}({', '.join(arguments)})"
         for value in op.outputs:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from potluck.backends.interface import Backend, Lowering, Op, Region, Replay, Split, Value
-from potluck.backends.torch_code import compile_split, is_view, private_bytes
+from potluck.backends.torch_code import compile_split
+from potluck.backends.torch_memory import borrowed_outputs, is_view, peak_bytes
 
 
 class CpuBackend(Backend):
@@ -24,7 +25,9 @@ class CpuBackend(Backend):
 
     def lower(self, split: Split) -> Lowering:
         steps = sum(not is_view(op) for op in split.ops)
-        return Lowering(split, steps, (), private_bytes(split, count_outputs=False))
+        # The outputs have regions, but those take memory only once the outputs are made.
+        own = sum(value.nbytes for value in set(split.outputs) - borrowed_outputs(split))
+        return Lowering(split, steps, (), max(0, peak_bytes(split) - own))
 
     def allocate(self, nbytes: int) -> dict[Region, torch.Tensor]:
         return {}
@@ -57,16 +60,8 @@ class _Call(Replay):
         self._function = compile_split(split, torch.device("cpu"))
         self._inputs = [regions[value] for value in split.inputs]
         self._outputs = [regions[value] for value in split.outputs]
-        # An output that views an input, or another output, would change when that one does.
-        root: dict[Value, Value] = {}
-        for op in filter(is_view, split.ops):
-            root.update(dict.fromkeys(op.outputs, root.get(op.inputs[0], op.inputs[0])))
-        taken = set(split.inputs)
-        self._shared = []
-        for value in split.outputs:
-            base = root.get(value, value)
-            self._shared.append(base in taken or base.numel > value.numel)
-            taken.add(base)
+        borrowed = borrowed_outputs(split)
+        self._shared = [value in borrowed for value in split.outputs]
 
     def __call__(self) -> None:
         results = self._function(*[region.block[region] for region in self._inputs])

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 
 from potluck.backends.interface import IN_PLACE, Backend, Lowering, Op, Region, Replay, Split, Value
-from potluck.backends.torch_code import compile_split, is_view, private_bytes
+from potluck.backends.torch_code import compile_split, written_in_place
+from potluck.backends.torch_memory import is_view, peak_bytes
 from potluck.errors import Error
 
 _RECORDING = threading.Lock()  # torch records one CUDA graph at a time in a process.
+_LARGE = 16 << 20
 _MATMULS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "mv", "dot", "einsum", "convolution"}
 _MATMULS |= {"conv1d", "conv2d", "conv3d"}
 _KERNELS = ("CUDA", "CompositeImplicitAutograd", "CompositeExplicitAutograd")
@@ -37,7 +39,7 @@ class CudaBackend(Backend):
     def lower(self, split: Split) -> Lowering:
         steps = sum(not is_view(op) for op in split.ops)
         downloads = sum(value.nbytes for value in split.outputs)
-        return Lowering(split, steps, (), private_bytes(split, count_outputs=True) + downloads)
+        return Lowering(split, steps, (), peak_bytes(split, written_in_place(split)) + downloads)
 
     def allocate(self, nbytes: int) -> torch.Tensor:
         try:
@@ -62,7 +64,7 @@ class CudaBackend(Backend):
         return view
 
     def bind(self, lowering: Lowering, regions: Mapping[Value, Region], scratch: Sequence[Region]) -> Replay:
-        return _Graph(self, lowering.split, regions)
+        return _Graph(self, lowering, regions)
 
     def upload(self, region: Region, tensor: torch.Tensor) -> None:
         if tensor.is_cuda:
@@ -112,9 +114,13 @@ class CudaBackend(Backend):
 class _Graph(Replay):
     """Recorded at the first run, when the inputs hold real data: a stray index would end the process."""
 
-    def __init__(self, backend: CudaBackend, split: Split, regions: Mapping[Value, Region]) -> None:
-        self._backend = backend
-        self._function = compile_split(split, backend.torch_device)
+    def __init__(self, backend: CudaBackend, lowering: Lowering, regions: Mapping[Value, Region]) -> None:
+        self._backend, self._large, split = backend, lowering.private_bytes > _LARGE, lowering.split
+        into = {
+            value: backend.view(regions[output], output).view(value.shape)
+            for value, output in written_in_place(split).items()
+        }
+        self._function = compile_split(split, backend.torch_device, into)
         self._regions = [regions[value] for value in (*split.inputs, *split.outputs)]
         self._inputs = [backend.view(regions[value], value) for value in split.inputs]
         self._outputs = [backend.view(regions[value], value) for value in split.outputs]
@@ -154,7 +160,8 @@ class _Graph(Replay):
 
     def _run(self) -> None:
         for target, result in zip(self._outputs, self._function(*self._inputs), strict=True):
-            target.copy_(result)
+            if result.data_ptr() != target.data_ptr():
+                target.copy_(result)
 
     def _record(self) -> None:
         backend = self._backend
@@ -165,6 +172,8 @@ class _Graph(Replay):
         pool: Any = backend.graphs[0].pool() if backend.graphs else None
         try:
             with _RECORDING:
+                if self._large:  # The graph's pool cannot reuse what the first run left in torch's cache.
+                    torch.cuda.empty_cache()
                 graph.capture_begin(pool=pool, capture_error_mode="thread_local")
                 try:
                     self._run()

@@ -127,6 +127,8 @@ class Builder:
             for piece, _ in results:
                 pieces.append(self.slice(x, axis, start, start := start + piece[axis]))
             return tuple(pieces)
+        if name == "cat" and all(piece.dtype == dtype for piece in x) and (full := [p for p in x if p.numel]):
+            return (self.cat(full, op.arguments["dim"] % len(shape)),)
         if name == "unbind":
             return tuple(self.select(x, op.arguments["dim"] % len(x.shape), i) for i in range(len(results)))
         return None

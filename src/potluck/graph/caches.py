@@ -9,31 +9,46 @@ from potluck.errors import Error
 from potluck.graph.builder import Builder, begin_copy
 from potluck.graph.ir import Graph, Weight, substitute
 
-# A step is captured once, with caches of this many slots. It is a prime and larger than any real size,
-# so a size that it divides is a multiple of the caches' length, and can be rewritten for another.
-PLACEHOLDER_SLOTS = 1_000_003
+# A step is captured once, for this many tokens and caches of this many slots. Both are primes, and larger
+# than any real size, so a number that one of them divides is a multiple of that size, and can be rewritten.
+PLACEHOLDER_TOKENS = 2_000_003
+PLACEHOLDER_SLOTS = 7_000_003
+_NEAR = 256  # A number this close to such a multiple is an offset from it, as the last token's index is.
 
 
-def with_caches(graph: Graph, slots: Value, length: int, greedy: bool) -> Graph:
-    """Each `index_copy` into zeros at `slots` becomes a write to a cache. `greedy` adds an argmax."""
+def with_caches(graph: Graph, count: int, length: int, greedy: bool) -> Graph:
+    """The step for `count` tokens, with caches of `length` slots. `greedy` adds an argmax.
+
+    Its third input is the tokens' slots, and each `index_copy` into zeros there becomes a write to a cache.
+    """
+    slots = graph.inputs[2]
 
     def resized(item: Any) -> Any:
         if isinstance(item, list | tuple):
             return type(item)(map(resized, item))
-        if type(item) is not int or item < PLACEHOLDER_SLOTS // 2:
+        if type(item) is not int or abs(item) < PLACEHOLDER_TOKENS // 2:
             return item
-        if 0 < min(item % PLACEHOLDER_SLOTS, -item % PLACEHOLDER_SLOTS) < 256:
-            raise Error("generate cannot run this model: its attention adds to the keys of its cache.")
-        return item if item % PLACEHOLDER_SLOTS else item // PLACEHOLDER_SLOTS * length
+        for placeholder, size in ((PLACEHOLDER_SLOTS, length), (PLACEHOLDER_TOKENS, count)):
+            times, offset = divmod(item + _NEAR, placeholder)
+            if offset == _NEAR or (offset < 2 * _NEAR and abs(times) == 1):
+                return resized(times) * size + offset - _NEAR
+        return item
+
+    def shape_of(value: Value) -> tuple[int, ...]:
+        shape = resized(value.shape)
+        sizes = zip(shape, value.shape, strict=True)
+        if any(size < 0 or size == old > PLACEHOLDER_TOKENS // 2 for size, old in sizes):
+            raise Error("generate cannot run this model: its attention does not fit a cache of fixed length.")
+        return shape
 
     builder = Builder()
     new = {value: builder.weight(weight) for value, weight in graph.weights.items()}
-    new |= {value: Value(value.name, resized(value.shape), value.dtype) for value in graph.inputs}
+    new |= {value: Value(value.name, shape_of(value), value.dtype) for value in graph.inputs}
     caches = 0
     for op in graph.ops:
         builder.module = op.module
         args, kwargs = substitute((resized(op.args), dict(op.kwargs)), new.__getitem__)
-        results = [(resized(value.shape), value.dtype) for value in op.outputs]
+        results = [(shape_of(value), value.dtype) for value in op.outputs]
         if _fills_a_cache(op, slots):
             cache = builder.weight(Weight(f"cache {caches}", *results[0]))
             new[op.outputs[0]] = builder.emit(aten.index_copy_.default, (cache, *args[1:]), {}, results)[0]

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule
+from torch.fx import config as fx_config
 
 from potluck.backends.interface import aten
 from potluck.errors import Error
@@ -140,7 +141,7 @@ def _standing_in(
 
 def _export(flat: _Flat, examples: Sequence[torch.Tensor]) -> torch.export.ExportedProgram:
     try:
-        with quietly():
+        with quietly(), _without_stack_traces():
             program = torch.export.export(flat, tuple(examples), strict=False)
             if _writes_or_casts(program.graph_module):
                 program = program.run_decompositions({})
@@ -157,6 +158,17 @@ def _export(flat: _Flat, examples: Sequence[torch.Tensor]) -> torch.export.Expor
             f"The model cannot be captured{place_of(frames)}: {reason.rstrip('.')}. {ADVICE}"
         ) from error
     return program
+
+
+@contextlib.contextmanager
+def _without_stack_traces() -> Iterator[None]:
+    """Noting one for each node takes a sixth of the time, and errors here come with their own."""
+    before = getattr(fx_config, "do_not_emit_stack_traces", False)
+    fx_config.do_not_emit_stack_traces = True
+    try:
+        yield
+    finally:
+        fx_config.do_not_emit_stack_traces = before
 
 
 @contextlib.contextmanager

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from potluck.errors import Error
-from potluck.graph.caches import PLACEHOLDER_SLOTS, feeding_itself, with_caches
+from potluck.graph.caches import PLACEHOLDER_SLOTS, PLACEHOLDER_TOKENS, feeding_itself, with_caches
+from potluck.graph.export import CaptureError
 from potluck.graph.ir import Graph
 from potluck.graph.nested import flatten
 from potluck.graph.plan import Plan
@@ -104,10 +105,8 @@ class Generator:
 
     def _steps(self, batch: int, slots: int, greedy: bool) -> _Steps:
         def arrange() -> _Steps:
-            captured = self.engine.remembered(
-                ("steps", batch), lambda: [self._capture(batch, n) for n in (CHUNK, 1)]
-            )
-            graphs = [with_caches(graph, graph.inputs[2], slots, greedy) for graph in captured]
+            captured = self.engine.remembered(("step", batch), lambda: self._capture(batch))
+            graphs = [with_caches(captured, count, slots, greedy) for count in (CHUNK, 1)]
             machine = self.engine.machine
             queues = not any(backend.blocking for backend in machine.backends[: machine.asked])
             ahead = greedy and queues and 1 in (batch, self.engine.replicas)
@@ -131,10 +130,16 @@ class Generator:
         )
         return (prefill, decode) if first == second and decode.schedule.writes_every_cache() else None
 
-    def _capture(self, batch: int, count: int) -> Graph:
-        tokens = torch.zeros(batch, count, dtype=torch.int64)
+    def _capture(self, batch: int) -> Graph:
+        tokens = torch.zeros((), dtype=torch.int64).expand(batch, PLACEHOLDER_TOKENS)
         real = torch.zeros((), dtype=torch.bool).expand(batch, PLACEHOLDER_SLOTS)
         tensors, form = flatten(((tokens, tokens, tokens[0], real), {}))
-        graph = self.engine.capture(decoding.Step(self.model), form, tensors).graph
+        try:
+            graph = self.engine.capture(decoding.Step(self.model), form, tensors).graph
+        except CaptureError as error:
+            raise Error(
+                f"generate cannot run a {self.model.config.model_type} model, whose code does not take a cache "
+                "of fixed length. Use model.generate, or a decoder such as GPT-2, Llama or Qwen."
+            ) from error
         # Pins name the model's own submodules, not the step's.
         return replace(graph, ops=tuple(replace(op, module=op.module.partition(".")[2]) for op in graph.ops))
