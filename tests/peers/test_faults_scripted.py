@@ -9,6 +9,8 @@ import torch
 from peers.problems import Point, Scripted, error, sgd
 
 import potluck
+from potluck.bench import peers_digits
+from potluck.bench.peers import through_faults
 from potluck.peers.wire import PROTOCOL, Kind, Message, frame
 
 
@@ -189,6 +191,13 @@ def test_a_stopped_peer_leaves_within_a_step_with_its_work_saved(tmp_path):
     assert left.stopped and len(left.loss_history) == 12
     assert (tmp_path / "peer-3/step-00000012").is_dir()
     assert_one_model_at_optimum(results, [0, 1, 2])
+
+
+def test_digits_reach_the_target_accuracy_and_traffic_through_a_partition_and_a_restart():
+    results = through_faults(0, partition=(200, 400), restart=(500, 700))
+    assert math.isnan(results[3].loss_history[600]) and not any(r.absent for r in results.values())
+    assert max(result.bytes_sent for result in results.values()) < 36e6
+    assert peers_digits.accuracy(results[0].model) >= 93.3  # Pooled training reaches 94.3.
 
 
 def test_a_finished_run_remembers_whose_weights_it_lacks(tmp_path):

@@ -6,6 +6,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,7 @@ from peers.problems import blobs, classify, optimum
 
 from potluck import peers
 from potluck.bench.peers_sites import free_addresses, write_roster
+from potluck.peers.links.cluster import ClusterLink
 
 ROOT = Path(__file__).parents[2]
 
@@ -135,10 +138,22 @@ def test_a_peer_that_is_busy_for_longer_than_the_timeout_is_not_dropped(start, m
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_the_cluster_link_is_repaired_too(start, tmp_path, number):
-    options = [{"steps": 180, "timeout": 4, "signals": {10: number} if me == 1 else {}} for me in range(4)]
+    (dawdle := tmp_path / "dawdle").touch()
+    shared = {"steps": 180, "timeout": 4, "dawdle": dawdle}
+    options = [shared | {"signals": {10: number} if me == 1 else {}} for me in range(4)]
     children = [start(sites.descend_in_cluster, me, tmp_path / "store", 4, options[me]) for me in range(4)]
     wait_for_neighbours(children[0], [2, 3])
+    dawdle.unlink()
     assert_at_optimum(children, [0, 2, 3])
+
+
+def test_a_cluster_peer_whose_notice_stands_still_is_not_taken_for_alive():
+    store = torch.distributed.HashStore()
+    with closing(ClusterLink(store, 0, 0, 30)) as near, closing(ClusterLink(store, 1, 0, 30)) as far:
+        assert near.probe(1).alive and near.probe(2).problem == "not started"
+        time.sleep(0.5)  # It posts a notice that the other has not seen, and then freezes.
+        with far._posting:
+            assert not near.probe(1).alive
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import sys
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from peers.problems import QUIET, SIZE, Point, blobs, bowl, bowl_loss, classify, error, network, sgd
@@ -14,7 +15,7 @@ from torch import nn
 
 import potluck
 from potluck import peers
-from potluck.peers import codecs
+from potluck.peers import codecs, kernels
 
 BOWLS = [bowl(peer) for peer in range(4)]
 BLOBS = [blobs(label) for label in range(4)]
@@ -51,20 +52,26 @@ def test_unquantised_sgd_is_the_textbook_recursion(algorithm, topology, options)
 
 
 @pytest.mark.parametrize(
-    "options", [{"bits": 8}, {"adapt_first": False, "optimizer": sgd(0.12)}, {"local_steps": 2}]
+    "options", [{"bits": np.int64(8)}, {"adapt_first": False, "optimizer": sgd(0.12)}, {"local_steps": 2}]
 )
 def test_tracking_reaches_the_pooled_optimum(options):
     assert error(on_bowls(steps=251, **options)[0], range(4)) < 1e-9
 
 
-@pytest.mark.parametrize("options", [{}, {"bits": None}, {"local_steps": 2, "weighting": "samples"}])
-def test_a_model_of_many_slices_trains_as_in_one(options, monkeypatch):
+@pytest.mark.parametrize(
+    "options", [{}, {"bits": None}, {"bits": 8, "local_steps": 2, "weighting": "samples"}]
+)
+def test_the_kernels_and_torch_train_alike_in_any_number_of_slices(options, monkeypatch):
     def weights():
         data = [blobs(0, 10), blobs(1), blobs(2)]
         return peers.simulate(network, data, classify, steps=6, lr=0.01, **LEARN | options)[0].params
 
     whole = weights()
     monkeypatch.setattr(codecs, "SLICE", codecs.BLOCK)
+    monkeypatch.setattr(kernels, "_SHARE", codecs.BLOCK)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    torch.testing.assert_close(weights(), whole, rtol=0, atol=0)
+    monkeypatch.setattr(kernels, "serve", lambda dtype, device: False)
     torch.testing.assert_close(weights(), whole, rtol=0, atol=0)
 
 

@@ -1,3 +1,4 @@
+import math
 import random
 import struct
 from pathlib import Path
@@ -5,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from potluck.peers import kernels
 from potluck.peers.codecs import BLOCK, SLICE, Plain, Quantised
 from potluck.peers.wire import CHUNK, BadMessage, Kind, Message, Parser, frame
 
@@ -112,6 +114,53 @@ def test_the_quantiser_equals_its_reference_and_its_copy_closes_in(bits, dtype, 
         copy = codec.apply(payload, copy)
         assert torch.equal(mine, copy)
     assert (copy - value).abs().max() <= 2e-6 * value.abs().max()
+
+
+def awkward(length, seed):
+    """Values of every size, zero blocks, subnormal blocks, and ties."""
+    generator = torch.Generator().manual_seed(seed)
+    value = torch.randn(length, generator=generator) * torch.logspace(-44, 30, length)
+    value[64:128] = 0
+    value[128:192] = (torch.arange(64.0) % 14 / 2)[: max(0, length - 128)]
+    value[128:129] = 7 / (1 + 2**-8)
+    return value
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_kernel_and_torch_send_the_same_bytes_and_keep_the_same_copies(bits, device, monkeypatch):
+    assert kernels.serve(torch.float32, CPU)
+
+    def history(device):
+        seen = []
+        for length in (1, 63, 64, 65, 5000):
+            codec, mine, theirs = Quantised(bits, length, torch.float32, torch.device(device)), None, None
+            for seed in (0, 0, 1):
+                payload, mine = codec.publish(awkward(length, seed).to(device), mine)
+                theirs = codec.apply(payload, theirs)
+                assert torch.equal(mine, theirs)
+                seen += [payload, theirs.cpu().clone()]
+        return seen
+
+    fused = history("cpu")
+    monkeypatch.setattr(kernels, "serve", lambda dtype, device: False)
+    torch.testing.assert_close(history(device), fused, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("bad", [math.nan, -math.nan, math.inf, -math.inf, 3e38])
+def test_a_value_that_cannot_be_sent_fails_the_senders_own_check(bad, dtype):
+    value = torch.ones(100, dtype=dtype)
+    value[70] = bad
+    codec = Quantised(4, 100, dtype, CPU)
+    with pytest.raises(BadMessage, match="non-finite"):
+        codec.check(codec.publish(value, None)[0])
+
+
+def test_without_the_kernel_peers_say_so(monkeypatch):
+    monkeypatch.setattr(kernels, "find_spec", lambda name: None)
+    with pytest.warns(UserWarning, match="Install a C compiler"):
+        assert kernels._library.__wrapped__() is None
 
 
 def test_plain_payloads_keep_each_parameters_dtype():

@@ -26,7 +26,7 @@ from potluck.bench.peers_sites import children, free_addresses, write_roster
 from potluck.peers.links.interface import Closed, Opened, Received
 from potluck.peers.links.tls import TlsLink
 from potluck.peers.plan import make_plan
-from potluck.peers.records import PeerStep
+from potluck.peers.records import PeerResult, PeerStep
 from potluck.peers.roster import read_roster
 from potluck.peers.simulation import Simulation
 from potluck.peers.wire import Kind, Message
@@ -39,7 +39,6 @@ RECIPES: dict[str, tuple[dict[str, Any], float, float]] = {
     "4 bits": ({"lr": 0.1, "weight_decay": 0.02}, 93.5, 36),
     "4 bits, 4 local steps": ({"lr": 0.04, "weight_decay": 0.03, "local_steps": 4}, 92.5, 10),
 }
-FAULTS = ("a restart", "a partition")
 _WARM_UP = 20
 
 
@@ -80,15 +79,21 @@ def accuracy(seeds: int, steps: int = digits.STEPS) -> Iterator[Row]:
 
 
 def fault_cost(seeds: int) -> Iterator[Row]:
-    whole = statistics.mean(accuracy_through(None, seed) for seed in range(seeds))
-    for fault in FAULTS:
-        score = statistics.mean(accuracy_through(fault, seed) for seed in range(seeds))
-        detail = f"{whole:.2f}% without it"
-        yield Row(f"accuracy, {fault}", score, "%", detail, "under a point less", whole - score < 1)
+    def score(**faults: tuple[int, int]) -> float:
+        return statistics.mean(
+            digits.accuracy(through_faults(seed, **faults)[0].model) for seed in range(seeds)
+        )
+
+    whole = score()
+    for fault in ("restart", "partition"):
+        hurt, detail = score(**{fault: (300, 600)}), f"{whole:.2f}% without it"
+        yield Row(f"accuracy, a {fault}", hurt, "%", detail, "under a point less", whole - hurt < 1)
 
 
-def accuracy_through(fault: str | None, seed: int, span: tuple[int, int] = (300, 600)) -> float:
-    """The accuracy when one of FAULTS lasts for the steps of `span`, on the in-process link."""
+def through_faults(
+    seed: int, restart: tuple[int, int] | None = None, partition: tuple[int, int] | None = None
+) -> dict[int, PeerResult]:
+    """Train on the digits over the in-process link. Each fault lasts from one step to another."""
     data, steps = digits.load_digits(), [0]
     options = digits.recipe(seed=seed, eval_every=digits.STEPS, **RECIPES["4 bits"][0])
     plan = make_plan(on_step=lambda record: steps.append(record.step), **options)
@@ -97,23 +102,20 @@ def accuracy_through(fault: str | None, seed: int, span: tuple[int, int] = (300,
     def start(me: int) -> None:
         simulation.add(me, plan, digits.network, data.parts[me], digits.classify)
 
-    def run_until(step: int) -> None:
-        while steps[-1] < step:
-            simulation.turn()
-
+    events: list[tuple[int, Callable[[], None]]] = []
+    if restart:
+        events += zip(restart, (partial(simulation.kill, 3), partial(start, 3)), strict=True)
+    if partition:
+        cut = partial(simulation.network.cut, {0, 1, 2, 3}, {4, 5, 6, 7})
+        events += zip(partition, (cut, simulation.network.heal), strict=True)
     with closing(simulation), _quiet():
         for me in range(digits.PEERS):
             start(me)
-        run_until(span[0])
-        if fault == "a restart":
-            simulation.kill(3)
-        elif fault == "a partition":
-            simulation.network.cut({0, 1, 2, 3}, {4, 5, 6, 7})
-        run_until(span[1])
-        if fault == "a restart":
-            start(3)
-        simulation.network.heal()
-        return digits.accuracy(simulation.finish()[0].model)
+        for step, happen in sorted(events, key=lambda event: event[0]):
+            while steps[-1] < step:
+                simulation.turn()
+            happen()
+        return simulation.finish()
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from potluck.peers import kernels
 from potluck.peers.wire import BadMessage
 
 BLOCK = 64
@@ -109,6 +110,9 @@ class Quantised:
     def publish(self, value: Tensor, copy: Tensor | None) -> tuple[Tensor, Tensor]:
         payload = torch.empty(self.size, dtype=torch.uint8, device=self.device)
         copy, top = self._blank() if copy is None else copy, 2 ** (self.bits - 1) - 1
+        if kernels.serve(self.dtype, self.device):
+            kernels.publish(value, copy, payload, self.bits)
+            return payload, copy
         for where, public, scales, codes in self._slices(payload, copy):
             gap = torch.empty_like(public)
             filled = where.stop - where.start
@@ -134,6 +138,10 @@ class Quantised:
 
     def apply(self, payload: Tensor, copy: Tensor | None) -> Tensor:
         copy = self._blank() if copy is None else copy
+        if kernels.serve(self.dtype, self.device):
+            _check_size(payload, self.size)  # The kernel would read past a short one.
+            kernels.apply(payload, copy, self.bits)
+            return copy
         for _, public, scales, codes in self._slices(payload.to(self.device), copy):
             if self.bits == 4:
                 codes = torch.cat([codes & 15, codes >> 4], 1).sub_(8)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from potluck.peers import kernels
 from potluck.peers.codecs import Codec, Plain, Quantised, slices
 from potluck.peers.layout import Layout, copy_all
 from potluck.peers.options import Options
@@ -99,18 +100,14 @@ class Gossip:
         """Take each edge's update, and move x and the edge's correction towards the neighbour."""
         if not self._options.adapt_first:
             self._read_weights()
-        n = self._layout.length
         for edge in edges:
-            edge.theirs.vector = self.codec.apply(edge.inbox.popleft(), edge.theirs.vector)
+            theirs = edge.theirs.vector = self.codec.apply(edge.inbox.popleft(), edge.theirs.vector)
             assert edge.mine and edge.mine.vector is not None
-            if edge.correction is None and self._options.rule.tracks:
-                edge.correction = torch.zeros_like(self._y)
-            mine, theirs = edge.mine.vector.view(-1, n), edge.theirs.vector.view(-1, n)  # Rows x and y.
-            for where in self._slices:
-                pulls = pull(mine[:, where], theirs[:, where], edge.weight)
-                self._x[where].add_(pulls[0])
-                if edge.correction is not None:
-                    edge.correction[where].add_(pulls[1])
+            self._add_pull(self._x, edge.mine.vector, theirs, 0, edge.weight)
+            if self._options.rule.tracks:
+                if edge.correction is None:
+                    edge.correction = torch.zeros_like(self._y)
+                self._add_pull(edge.correction, edge.mine.vector, theirs, self._layout.length, edge.weight)
         copy_all(self._parameters, self._x_parts)
         if not self._layout.uniform:
             self._residual = self._layout.gather(self._parameters).neg_().add_(self._x)
@@ -124,6 +121,13 @@ class Gossip:
             if edge.mine and edge.mine.vector is not None and edge.theirs.vector is not None
         ]
         return sum(distances) / len(distances) if distances else 0.0
+
+    def _add_pull(self, target: Tensor, mine: Tensor, theirs: Tensor, first: int, weight: float) -> None:
+        """`first` is where the copies hold the vector that `target` follows."""
+        if kernels.serve(self._layout.dtype, self._layout.device):
+            return kernels.add_pull(target, mine, theirs, first, weight)
+        for where in self._slices:
+            target[where].add_(pull(mine[first:][where], theirs[first:][where], weight))
 
     def _read_weights(self) -> None:
         """Bring x to where the optimizer has moved the parameters."""

@@ -213,6 +213,7 @@ class Joining:
             starts, weights = zip(talks.our_offer, talks.their_offer, strict=True)
             start = self._options.exchange_from(max(starts), self._steps)
             contact.edge = Edge(min(weights), start, due=start)
+            log.info("%s is linked with %s.", self._mesh.names[self._mesh.me], self._mesh.names[contact.peer])
 
     def _valid_step(self, message: Message) -> int:
         if message.step > self._steps:

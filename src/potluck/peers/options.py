@@ -19,9 +19,11 @@ class Options:
     wait: float = 1800.0
 
     def __post_init__(self) -> None:
-        if self.algorithm not in RULES:
+        if self.algorithm not in tuple(RULES):
             raise ValueError(f"algorithm={self.algorithm!r} is unknown. Choose from {', '.join(RULES)}.")
-        if self.bits is not None and whole_number("bits", self.bits, least=None) not in (4, 8):
+        if self.bits is not None:
+            object.__setattr__(self, "bits", whole_number("bits", self.bits, least=None))
+        if self.bits not in (4, 8, None):
             raise ValueError(f"bits must be 4, 8, or None for the parameters' own dtype, not {self.bits!r}.")
         object.__setattr__(self, "local_steps", whole_number("local_steps", self.local_steps))
         if self.eval_samples is not None:

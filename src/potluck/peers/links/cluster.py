@@ -19,6 +19,7 @@ from potluck.peers.links.threaded import Stream, ThreadedLink
 from potluck.peers.wire import CHUNK, BadMessage
 
 _PREFIX = 8  # gloo does not say how much arrived, so a chunk begins with its length, or with -1 to hang up.
+_POST_EVERY, _PATIENCE = 0.2, 2.0  # Seconds between a peer's notices, and to wait for its next.
 
 
 def cluster_place() -> tuple[int, int] | None:
@@ -44,28 +45,30 @@ class ClusterLink(ThreadedLink):
         store = dist.PrefixStore(f"potluck-peers/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
         self._store = dist.PrefixStore(f"run-{store.add(f'runs/{me}', 1)}", store)
         self._calls: dict[int, int] = {}  # The number of the last group with each peer.
-        self._notices: dict[int, tuple[dict[str, Any], float]] = {}  # And when each last changed.
+        self._notices: dict[int, dict[str, Any]] = {}  # The latest of each peer that lives.
         self._posting = threading.Lock()
         super().__init__(me, limit, timeout)
+        self._post()
         self.spawn(self._keep_posting)
 
     def probe(self, peer: int) -> Probed:
-        try:
-            notice = json.loads(self._store.get(str(peer))) if self._store.check([str(peer)]) else None
-        except RuntimeError:  # The job has ended, and its store with it.
-            notice = None
-        if notice is None:
-            return Probed(peer, alive=False, problem="not started")
-        if peer not in self._notices or self._notices[peer][0] != notice:
-            self._notices[peer] = notice, time.monotonic()
-        alive = not notice["left"] and time.monotonic() - self._notices[peer][1] < self.timeout
-        return Probed(peer, alive, alive and self.me in notice["wants"])
+        """A notice outlasts its peer, so only one that is seen to change shows life."""
+        first = notice = self._notice(peer)
+        deadline = time.monotonic() + min(self.timeout, _PATIENCE)
+        while notice is not None and not notice["left"]:
+            if notice != first:
+                self._notices[peer] = notice
+                return Probed(peer, alive=True, wants_us=self.me in notice["wants"])
+            if time.monotonic() > deadline or self.closed.wait(_POST_EVERY / 2):
+                break
+            notice = self._notice(peer)
+        return Probed(peer, alive=False, problem="not started" if notice is None else "")
 
     def connect(self, peer: int) -> None:
         if self.me < peer:
             self._calls[peer] = self._calls.get(peer, 0) + 1
             self._post()
-        elif (call := self._notices[peer][0]["calls"].get(str(self.me), 0)) > self._calls.get(peer, 0):
+        elif (call := self._notices[peer]["calls"].get(str(self.me), 0)) > self._calls.get(peer, 0):
             self._calls[peer] = call
         else:
             return
@@ -83,6 +86,12 @@ class ClusterLink(ThreadedLink):
     def release(self) -> None:
         self._post()
 
+    def _notice(self, peer: int) -> dict[str, Any] | None:
+        try:
+            return json.loads(self._store.get(str(peer))) if self._store.check([str(peer)]) else None
+        except RuntimeError:  # The job has ended, and its store with it.
+            return None
+
     def _post(self) -> None:
         with self._posting:
             notice = {"wants": sorted(self.wanted), "calls": dict(self._calls), "left": self.closed.is_set()}
@@ -92,7 +101,7 @@ class ClusterLink(ThreadedLink):
                 return
 
     def _keep_posting(self) -> None:
-        while not self.closed.wait(0.2):
+        while not self.closed.wait(_POST_EVERY):
             self._post()
 
     def _write(self, stream: Stream, group: Any, other: int) -> None:
