@@ -98,6 +98,17 @@ def test_the_parts_totals_add_up_to_the_models_own_loss(build):
     assert mean.item() == pytest.approx(model(**batch).loss.item(), rel=1e-6)
 
 
+@pytest.mark.parametrize(("length", "padded"), [(5, 16), (17, 20)])
+def test_a_batch_for_a_capture_has_a_round_length_and_the_same_loss(length, padded):
+    config = transformers.GPT2Config(vocab_size=20, n_embd=8, n_layer=1, n_head=2, n_positions=20)
+    model, loss_fn = toy.seeded(lambda: transformers.GPT2LMHeadModel(config)).eval(), LabelLoss()
+    tokens = torch.arange(2 * length).view(2, length) % 20
+    batch = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "labels": tokens}
+    ready = loss_fn.for_capture(model, batch)
+    assert ready["input_ids"].shape == (2, padded)
+    torch.testing.assert_close(loss_fn(model, ready), loss_fn(model, batch))
+
+
 def test_a_batch_without_labels_is_named():
     data = [{"input_ids": sample["input_ids"]} for sample in padded_text()]
     with pytest.raises(ValueError, match=r'no loss for a batch with input_ids. Add "labels"'):

@@ -46,7 +46,7 @@ def four_bit(parameters):
 
 
 @pytest.mark.parametrize("optimizer", [toy.sgd, four_bit])
-@pytest.mark.parametrize(("loss_fn", "micro_batch_size"), [(toy.squared_error, None), (toy.masked_error, 1)])
+@pytest.mark.parametrize(("loss_fn", "micro_batch_size"), [(toy.squared_error, 5), (toy.masked_error, 1)])
 def test_one_device_equals_a_plain_loop(optimizer, loss_fn, micro_batch_size):
     """The last batch is short, and some single samples have a count of 0 and a NaN total."""
     options = {"batch_size": 9, "epochs": 1, "optimizer": optimizer, "scheduler": toy.decay, "max_norm": 0.3}
@@ -259,6 +259,15 @@ def test_auto_takes_a_vulkan_gpu_that_can_train_the_model(build, loss_fn, reason
     assert [part.device for part in result.devices] == ["cpu" if reason else "vulkan:0"]
     said = capsys.readouterr().out.partition("Leaving out vulkan:0")[2]
     assert reason in said if reason else not said
+
+
+@pytest.mark.gpu
+def test_vulkan_cuda_and_cpu_processes_follow_the_4_bit_curve_of_cuda_alone():
+    model, data, options = mlp(800), points(200), {"steps": 30, "batch_size": 48, "lr": 1e-4, "max_norm": 1}
+    alone = train(model, data, toy.squared_error, "cuda:0", **options)
+    mixed = train(model, data, toy.squared_error, "vulkan:0,cuda:0,cpu", **options)
+    assert mixed.loss_history == pytest.approx(alone.loss_history, rel=0.01)
+    assert all(part.samples for part in mixed.devices)
 
 
 def test_worker_processes_survive_losing_one(tmp_path):

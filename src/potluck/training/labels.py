@@ -8,9 +8,13 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from potluck.text.lengths import rounded_length
+from potluck.text.models import context_length
 from potluck.training.models import evaluating
 
 _IGNORED = -100
+_PADDING = {"input_ids": 0, "attention_mask": 0, "token_type_ids": 0, "labels": _IGNORED}
+_PADDED_KEYS = {"input_ids", "attention_mask", "labels"}
 
 
 def is_transformers_model(model: nn.Module) -> bool:
@@ -28,8 +32,20 @@ class LabelLoss:
     def __init__(self) -> None:
         self._shifts: bool | None = None
 
-    def prepare(self, model: nn.Module, batch: Any) -> None:
-        """Watch one labelled sample ahead of a capture, in which targets have no values to compare."""
+    def for_capture(self, model: Any, batch: Any) -> Any:
+        """A batch with the same loss. A causal model's, if it has a mask, gets one of a few lengths."""
+        self._watch_ahead(model, batch)
+        causal = self._shifts and hasattr(model.config, "get_text_config")
+        if not (causal and _PADDED_KEYS <= batch.keys() <= _PADDING.keys()):
+            return batch
+        shape = batch["labels"].shape
+        if len(shape) != 2 or any(getattr(value, "shape", None) != shape for value in batch.values()):
+            return batch
+        extra = rounded_length(shape[1], context_length(model.config)) - shape[1]
+        return {key: functional.pad(value, (0, extra), value=_PADDING[key]) for key, value in batch.items()}
+
+    def _watch_ahead(self, model: nn.Module, batch: Any) -> None:
+        """Watch one labelled sample on the host, since in a capture targets have no values to compare."""
         labels = batch.get("labels") if isinstance(batch, Mapping) else None
         if self._shifts is None and isinstance(labels, torch.Tensor) and not labels.is_floating_point():
             row = int((labels != _IGNORED).reshape(len(labels), -1).any(1).int().argmax())

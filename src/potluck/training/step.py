@@ -93,7 +93,7 @@ class Step:
                     f"Step {number} gave the model no gradient. loss_fn must use the model that it is given, "
                     "which is a copy, and must not detach the loss.",
                 )
-        if not self._checked:
+        if not self._checked and (self._team.size > 1 or self.micro_batch_size):
             self._check_first_division(places, parts)
         if count == 0:
             self._warn("empty", f"Step {number} has a count of 0. It records 0 and changes no weight.")

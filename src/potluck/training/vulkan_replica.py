@@ -49,6 +49,7 @@ class VulkanReplica(Replica):
         self._versions = {id(tensor): tensor._version for tensor in self._tensors}  # when last in agreement
         self._stale = False  # whether the device has newer weights than the mirror
         self._summed: list[tuple[Any, int]] = []  # the micro-batches in the device's gradients, and seeds
+        self._unit = 1  # the samples whose mean has a weight of 1 in the sums
         self._divisor = 1.0
 
     @property
@@ -59,9 +60,12 @@ class VulkanReplica(Replica):
         if self._mirrored:
             self._upload_changes()
         if isinstance(self._loss_fn, LabelLoss):
-            self._loss_fn.prepare(self.model, batch)
-        inputs = batch, torch.full((), samples, dtype=torch.float32, device="cpu")
+            batch = self._loss_fn.for_capture(self.model, batch)
         seed, training = derive_seed(*key), torch.is_grad_enabled()
+        if training and not (self._mirrored or self._summed):
+            self._unit = samples  # so that a step of one micro-batch has no weight to upload
+        weight = samples / self._unit if training else 1
+        inputs = batch, None if weight == 1 else torch.full((), weight, dtype=torch.float32, device="cpu")
         _, value, *count = self._run(inputs, seed, training)
         if training:
             self._stale = not self._mirrored
@@ -93,7 +97,7 @@ class VulkanReplica(Replica):
         )
 
     def backward(self, loss: Loss, divisor: float) -> None:
-        self._divisor = divisor
+        self._divisor = divisor / self._unit if loss.plain else divisor
 
     def finish_gradients(self, wait: bool) -> None:
         if self._mirrored:
@@ -182,8 +186,8 @@ class _Objective:
     def __init__(self, loss_fn: LossFn, sparse_tables: list[Any]) -> None:
         self._loss_fn, self._sparse_tables = loss_fn, sparse_tables
 
-    def __call__(self, model: nn.Module, inputs: tuple[Any, torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        batch, samples = inputs
+    def __call__(self, model: nn.Module, inputs: tuple[Any, torch.Tensor | None]) -> tuple[torch.Tensor, ...]:
+        batch, weight = inputs
         try:
             for table in self._sparse_tables:  # The device makes only dense gradients.
                 table.sparse = False
@@ -193,7 +197,7 @@ class _Objective:
                 table.sparse = True
         value = value.reshape(())
         if count is None:
-            return value * samples, value.detach()
+            return value if weight is None else value * weight, value.detach()
         if not isinstance(count, torch.Tensor):
             count = torch.scalar_tensor(count, dtype=torch.float32, device="cpu")
         return value, value.detach(), count.reshape(())
