@@ -8,8 +8,10 @@ import sys
 
 import torch
 import torch._dynamo
+import torch.export._trace
 
 import potluck
+import potluck.inference.api
 
 model, x = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 32)), torch.ones(2, 32)
 
@@ -22,7 +24,6 @@ def make():
 
 
 if __name__ == "__main__":
-    potluck.schedule(model, devices="cpu").plan(x)  # Imports what capturing needs.
     for _ in range(int(sys.argv[2])):
         if os.fork() == 0:
             make().close()

@@ -132,7 +132,7 @@ def test_cuda_splits_replay_as_graphs_on_new_data(name, monkeypatch):
             found = program(**{key: tensor.to(home) for key, tensor in inputs.items()})[0]
             assert found.device == torch.device(home)
             assert_same(found.cpu(), eager(model, **inputs)[0])
-        assert len(program._engine.machine.backends[0].graphs) == 1
+        assert len(program._engine.machine.backends[0].pool.graphs) == 1
 
 
 @pytest.mark.gpu

@@ -144,6 +144,21 @@ class Replay(ABC):
         """Release what `bind` made, once queued runs have finished."""
 
 
+class InTurn(Replay):
+    """Several replays as one."""
+
+    def __init__(self, replays: Sequence[Replay]) -> None:
+        self.replays = replays
+
+    def __call__(self) -> None:
+        for replay in self.replays:
+            replay()
+
+    def close(self) -> None:
+        for replay in self.replays:
+            replay.close()
+
+
 class Backend(ABC):
     """One mention of a device: a worker with its own memory and its own queue.
 
@@ -161,6 +176,7 @@ class Backend(ABC):
     alignment = 256  # Of every region's offset.
     largest_block = 1 << 62  # The most that one `allocate` can give. No region spans two blocks.
     blocking = False  # Whether a replay computes in the calling thread.
+    one_queue = False  # Whether one object serves all of a program's mentions of the device.
 
     @abstractmethod
     def supports(self, op: Op) -> bool:
@@ -215,6 +231,14 @@ class Backend(ABC):
     def follow(self, other: "Backend") -> None:
         """Make later work wait for all that is queued on a worker that `reaches` this one."""
         raise NotImplementedError
+
+    def join(self, replays: Sequence[Replay]) -> Replay:
+        """One replay that has the effect of running these in turn. Closing it closes them.
+
+        They are bound on workers that share this one's device and reach each other, and make up a whole call.
+        A run begins after all that is queued on those workers, and their later work waits for all of it.
+        """
+        return InTurn(replays)
 
     def discard(self, region: Region) -> None:  # noqa: B027
         """A hint that nothing will read what the region now holds."""

@@ -1,6 +1,7 @@
 """A split as a Python function of torch calls."""
 
 from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -39,10 +40,16 @@ def written_in_place(split: Split) -> dict[Value, Value]:
         value = output
         while value in makers and makers[value].target is aten.view.default:
             value = makers[value].inputs[0]
-        # With a bias, `linear` would add it in a second kernel.
-        if (op := makers.get(value)) and op.target in _TAKE_OUT and len(op.inputs) < 3:
+        if value in makers and _takes_out(makers[value]):
             found.setdefault(value, output)
     return found
+
+
+def _takes_out(op: Op) -> bool:
+    """Our own kernels do. With a bias, `linear` would add it in a second kernel."""
+    if isinstance(op.target, FunctionType):
+        return len(op.outputs) == 1
+    return op.target in _TAKE_OUT and len(op.inputs) < 3
 
 
 def compile_split(

@@ -1,19 +1,17 @@
 """A CUDA or ROCm device, through torch. Each worker has a stream, and splits replay as CUDA graphs."""
 
-import threading
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import cast
 
 import torch
 
-from potluck.backends.interface import IN_PLACE, Backend, Lowering, Op, Region, Replay, Split, Value
+from potluck.backends.interface import IN_PLACE, Backend, InTurn, Lowering, Op, Region, Replay, Split, Value
 from potluck.backends.torch_code import compile_split, written_in_place
+from potluck.backends.torch_cuda_graphs import Pool, Recording
+from potluck.backends.torch_fusion import fuse, has_triton
 from potluck.backends.torch_memory import is_view, peak_bytes
 from potluck.errors import Error
 
-_RECORDING = threading.Lock()  # torch records one CUDA graph at a time in a process.
-_LARGE = 16 << 20
 _MATMULS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "mv", "dot", "einsum", "convolution"}
 _MATMULS |= {"conv1d", "conv2d", "conv3d"}
 _KERNELS = ("CUDA", "CompositeImplicitAutograd", "CompositeExplicitAutograd")
@@ -26,7 +24,7 @@ class CudaBackend(Backend):
         self.name = torch.cuda.get_device_name(index)
         self.torch_device = torch.device("cuda", index)
         self.stream = torch.cuda.Stream(self.torch_device)
-        self.graphs: list[torch.cuda.CUDAGraph] = []
+        self.pool = Pool(self.torch_device)
         self._views: dict[Region, torch.Tensor] = {}
 
     def supports(self, op: Op) -> bool:
@@ -37,9 +35,11 @@ class CudaBackend(Backend):
         return any(torch._C._dispatch_has_kernel_for_dispatch_key(op.target.name(), key) for key in _KERNELS)
 
     def lower(self, split: Split) -> Lowering:
-        steps = sum(not is_view(op) for op in split.ops)
+        if (fused := fuse(split)) is not split and not has_triton(self.torch_device):
+            fused = split
+        steps = sum(not is_view(op) for op in fused.ops)
         downloads = sum(value.nbytes for value in split.outputs)
-        return Lowering(split, steps, (), peak_bytes(split, written_in_place(split)) + downloads)
+        return Lowering(split, steps, (), peak_bytes(fused, written_in_place(fused)) + downloads, fused)
 
     def allocate(self, nbytes: int) -> torch.Tensor:
         try:
@@ -64,7 +64,7 @@ class CudaBackend(Backend):
         return view
 
     def bind(self, lowering: Lowering, regions: Mapping[Value, Region], scratch: Sequence[Region]) -> Replay:
-        return _Graph(self, lowering, regions)
+        return _Call(self, lowering, regions)
 
     def upload(self, region: Region, tensor: torch.Tensor) -> None:
         if tensor.is_cuda:
@@ -98,102 +98,101 @@ class CudaBackend(Backend):
         assert isinstance(other, CudaBackend)
         self.stream.wait_stream(other.stream)
 
+    def join(self, replays: Sequence[Replay]) -> Replay:
+        return _Joined(self, cast(Sequence[_Call], replays))
+
     def synchronize(self) -> None:
         self.stream.synchronize()
 
     def close(self) -> None:
         self.synchronize()
-        for graph in self.graphs:
-            graph.reset()
-        self.graphs.clear()
         self._views.clear()
-        with _RECORDING:
-            torch.cuda.empty_cache()
+        self.pool.close()
 
 
-class _Graph(Replay):
-    """Recorded at the first run, when the inputs hold real data: a stray index would end the process."""
+class _Call(Replay):
+    """A split on its worker's stream."""
 
     def __init__(self, backend: CudaBackend, lowering: Lowering, regions: Mapping[Value, Region]) -> None:
-        self._backend, self._large, split = backend, lowering.private_bytes > _LARGE, lowering.split
+        self.backend, split = backend, lowering.code
         into = {
             value: backend.view(regions[output], output).view(value.shape)
             for value, output in written_in_place(split).items()
         }
+        self.private_bytes = lowering.private_bytes
+        self.works = any(v.numel for v in split.outputs) or any(
+            op.target in IN_PLACE for op in lowering.split.ops
+        )
         self._function = compile_split(split, backend.torch_device, into)
         self._regions = [regions[value] for value in (*split.inputs, *split.outputs)]
         self._inputs = [backend.view(regions[value], value) for value in split.inputs]
         self._outputs = [backend.view(regions[value], value) for value in split.outputs]
-        self._graph: torch.cuda.CUDAGraph | None = None
         self._pulls: list[tuple[torch.cuda.Event, torch.Tensor, torch.Tensor]] = []
         self._done: torch.cuda.Event | None = None  # Recorded after each run, if another worker pulls.
-        self._recordable = bool(split.outputs and any(value.numel for value in split.outputs)) or any(
-            op.target in IN_PLACE for op in split.ops
-        )
+        self._graph = Recording(backend.pool, self._launch, self.private_bytes) if self.works else None
 
     def pull(self, value: Value, region: Region, maker: Replay, origin: Region) -> None:
-        assert isinstance(maker, _Graph)
+        assert isinstance(maker, _Call)
         maker._done = maker._done or torch.cuda.Event()
-        self._pulls.append(
-            (maker._done, self._backend.view(region, value), maker._backend.view(origin, value))
-        )
+        self._pulls.append((maker._done, self.backend.view(region, value), maker.backend.view(origin, value)))
 
-    def __call__(self) -> None:
-        with (stream := self._backend.stream):
+    def __call__(self, recorded: bool = True) -> None:
+        with (stream := self.backend.stream):
             for made, target, source in self._pulls:
                 made.wait(stream)
                 target.copy_(source, non_blocking=True)
-            if self._graph is not None:
-                self._graph.replay()
+            if recorded and self._graph:
+                self._graph()
             else:
-                self._run_and_record()
+                self._launch()
             if self._done is not None:
                 self._done.record(stream)
 
-    def _run_and_record(self) -> None:
+    def _launch(self) -> None:
         try:
-            self._run()
-            if self._recordable:
-                self._record()
+            for target, result in zip(self._outputs, self._function(*self._inputs), strict=True):
+                if result.data_ptr() != target.data_ptr():
+                    target.copy_(result)
         except torch.OutOfMemoryError as error:
-            raise self._backend.exhausted() from error
-
-    def _run(self) -> None:
-        for target, result in zip(self._outputs, self._function(*self._inputs), strict=True):
-            if result.data_ptr() != target.data_ptr():
-                target.copy_(result)
-
-    def _record(self) -> None:
-        backend = self._backend
-        self._recordable = False
-        # An operation that waits for the device cannot be recorded, and trying can spoil the stream.
-        graph = torch.cuda.CUDAGraph()
-        # A worker's graphs run one at a time and keep nothing, so they can share their memory.
-        pool: Any = backend.graphs[0].pool() if backend.graphs else None
-        try:
-            with _RECORDING:
-                if self._large:  # The graph's pool cannot reuse what the first run left in torch's cache.
-                    torch.cuda.empty_cache()
-                graph.capture_begin(pool=pool, capture_error_mode="thread_local")
-                try:
-                    self._run()
-                finally:
-                    graph.capture_end()
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            reason = str(error.__context__ or error).splitlines()[0]
-            message = f"A split on {backend.id} cannot be a CUDA graph, and runs more slowly: {reason}"
-            warnings.warn(message, stacklevel=2)
-            return
-        self._graph = graph
-        backend.graphs.append(graph)
+            raise self.backend.exhausted() from error
 
     def close(self) -> None:
-        self._backend.synchronize()
-        if self._graph in self._backend.graphs:
-            self._backend.graphs.remove(self._graph)
-            self._graph.reset()
+        self.backend.synchronize()
+        if self._graph:
+            self._graph.close()
         for region in self._regions:
-            self._backend._views.pop(region, None)
+            self.backend._views.pop(region, None)
         self._graph, self._inputs, self._outputs, self._pulls = None, [], [], []
+
+
+class _Joined(InTurn):
+    """The splits of several workers on one card, as the branches of one CUDA graph."""
+
+    def __init__(self, lead: CudaBackend, calls: Sequence[_Call]) -> None:
+        super().__init__(calls)
+        self._lead, self._calls = lead, calls
+        self._others = {call.backend for call in calls} - {lead}
+        self._graph = Recording(lead.pool, self._launch, max(call.private_bytes for call in calls))
+
+    def __call__(self) -> None:
+        for other in self._others:
+            self._lead.follow(other)
+        with self._lead.stream:
+            self._graph()
+        for other in self._others:
+            other.follow(self._lead)
+
+    def _launch(self) -> None:
+        for other in self._others:
+            other.follow(self._lead)
+        try:
+            for call in self._calls:
+                call(recorded=False)
+        finally:
+            for other in self._others:
+                self._lead.follow(other)
+
+    def close(self) -> None:
+        self._lead.synchronize()
+        self._graph.close()
+        super().close()

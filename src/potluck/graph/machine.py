@@ -8,7 +8,7 @@ import torch
 
 from potluck.backends.interface import Backend, Op
 from potluck.backends.registry import open_backend
-from potluck.hardware.devices import list_devices
+from potluck.backends.vulkan import adapters
 from potluck.hardware.rates import NOMINAL, Rates, rates_of
 
 
@@ -21,7 +21,9 @@ class Machine:
         self.fallback = self.ids.index("cpu")
         self.backends: list[Backend] = []
         try:
-            self.backends.extend(map(open_backend, self.ids))
+            for device in self.ids:
+                shared = (backend for backend in self.backends if backend.id == device and backend.one_queue)
+                self.backends.append(next(shared, None) or open_backend(device))
             self.limits = capacities(self.ids, [*limits, None][: len(self.ids)])
         except BaseException:
             self.close()
@@ -64,7 +66,7 @@ def _capacity(device: str) -> int:
         return torch.cuda.mem_get_info(device)[0] + cached
     if device == "cpu":  # Its weights are mostly the model's own tensors, which take memory already.
         return _host_memory()
-    return next(found.memory_free for found in list_devices() if found.id == device)
+    return adapters.memory(adapters.adapter(int(device.partition(":")[2])))[1]
 
 
 def _host_memory() -> int:

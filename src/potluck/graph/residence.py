@@ -11,7 +11,7 @@ from potluck.backends.interface import Backend, Region, Temporary, Value
 from potluck.graph.allocate import Spot, allocate
 from potluck.graph.ir import Source, Weight
 from potluck.graph.machine import Machine
-from potluck.graph.run import Step, send
+from potluck.graph.run import Step, as_one, send
 from potluck.graph.schedule import Memory, Schedule
 
 _IN_FLIGHT = 64 << 20  # Bytes of weights that the host holds while their uploads finish.
@@ -194,7 +194,7 @@ class Residence:
             for step in steps:
                 step.replay.close()
             raise
-        return steps
+        return as_one(steps) if schedule.joined else steps
 
     def _unbind(self, schedules: Iterable[Schedule]) -> None:
         for schedule in schedules:

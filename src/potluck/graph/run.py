@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 
-from potluck.backends.interface import Backend, Region, Replay, Value
+from potluck.backends.interface import Backend, InTurn, Region, Replay, Value
 from potluck.graph.ir import Graph
 
 
@@ -23,6 +23,16 @@ class Step:
     downloads: Sequence[tuple[Value, Region]]
     dead: Sequence[Region]
     pulls_from: Collection[Backend] = ()
+
+
+def as_one(steps: Sequence[Step]) -> list[Step]:
+    """Every upload, then one replay for all of the steps, then every download."""
+    idle, first = InTurn(()), steps[0]
+    return [
+        *(Step(s.device, s.backend, s.uploads, idle, (), ()) for s in steps if s.uploads),
+        Step(first.device, first.backend, (), first.backend.join([step.replay for step in steps]), (), ()),
+        *(Step(s.device, s.backend, (), idle, s.downloads, ()) for s in steps if s.downloads),
+    ]
 
 
 def send(backend: Backend, region: Region, tensor: torch.Tensor) -> None:

@@ -37,6 +37,7 @@ class Schedule:
     fallbacks: Mapping[Op, int]  # With the device that lacks each.
     parallel: bool
     direct: Collection[tuple[Value, Run]]  # The uploads that a run pulls from another device by itself.
+    joined: bool  # Whether the runs replay as one, with all uploads before and all downloads after.
 
     def homes(self) -> dict[Weight, list[int]]:
         homes: dict[Weight, list[int]] = {}
@@ -64,12 +65,19 @@ def assemble(graph: Graph, wanted: Mapping[Op, int], machine: Machine, parallel:
     runs = split(graph, placement, parallel)
     lowerings = {run: machine.backends[run.device].lower(run.split) for run in runs}
     direct, lent = _direct(runs, machine.backends)
+    used = [machine.backends[device] for device in {run.device for run in runs}]
+    joined = parallel and len(used) > 1 and all(a.id == b.id and a.reaches(b) for a in used for b in used)
+    if joined:
+        for device in range(len(machine.backends)):
+            if own := [run for run in runs if run.device == device]:
+                lent[own[0]] += [v for run in own for v in run.uploads if (v, run) not in direct]
+                lent[own[-1]] += [v for run in own for v in run.downloads if v in graph.outputs]
     memory = [
         _memory(graph, {run: lowerings[run] for run in runs if run.device == device}, lent, backend)
         for device, backend in enumerate(machine.backends)
     ]
     fallbacks = {op: wanted[op] for op in graph.ops if placement[op] != wanted[op]}
-    return Schedule(graph, runs, lowerings, memory, fallbacks, parallel, direct)
+    return Schedule(graph, runs, lowerings, memory, fallbacks, parallel, direct, joined)
 
 
 def _direct(

@@ -138,7 +138,7 @@ class Generator:
             graph = self.engine.capture(decoding.Step(self.model), form, tensors).graph
         except CaptureError as error:
             raise Error(
-                f"generate cannot run a {self.model.config.model_type} model, whose code does not take a cache "
+                f"generate cannot run a {self.model.config.model_type} model, whose code takes no cache "
                 "of fixed length. Use model.generate, or a decoder such as GPT-2, Llama or Qwen."
             ) from error
         # Pins name the model's own submodules, not the step's.

@@ -1,0 +1,97 @@
+"""The Triton kernels beside the operations that they replace: on a GPU, or else in Triton's interpreter."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from backends.test_torch_code import split_of
+from torch.nn import functional as F
+
+from potluck.backends.torch_code import compile_split, written_in_place
+from potluck.backends.torch_fusion import fuse
+from potluck.backends.torch_memory import is_view
+
+
+def rotate(x, cos, sin):
+    half = x.shape[-1] // 2
+    return x * cos + torch.cat([-x[..., half:], x[..., :half]], -1) * sin
+
+
+def block(x, scale, a, b, c, bias, down):
+    h = F.rms_norm(x, scale.shape, scale, 1e-5)
+    return x + F.linear(F.silu(F.linear(h, a)) * F.linear(h, b, bias), down), F.linear(h, c)
+
+
+def siblings(x, a, b, c, d, bias):
+    return F.linear(x, a), F.linear(x, b, bias), F.linear(x, c), F.linear(x, d)
+
+
+def shared(x, a, b):
+    """The product is an output too, so the sum cannot take it over."""
+    return (y := F.linear(x, a)), y + b
+
+
+# A function, its arguments' shapes, and the kernels that it should come to.
+CASES = {
+    "gated block": (block, [(1, 1, 70), (70,), (37, 70), (37, 70), (5, 70), (37,), (70, 37)], 3),
+    "siblings": (siblings, [(1, 2100), (3, 2100), (9, 2100), (1, 2100), (4, 2100), (9,)], 2),
+    "strided": (lambda x, w: (F.linear(x[::2], w.T) + x[:5],), [(16,), (8, 5)], 1),
+    "shared": (shared, [(1, 8), (4, 8), (1, 4)], 2),
+    "rotary": (
+        lambda x, c, s: (rotate(x.transpose(1, 2), c, s),),
+        [(2, 7, 3, 12), (2, 1, 7, 12), (7, 12)],
+        1,
+    ),
+}
+
+
+def check(name, device, dtype):
+    function, shapes, kernels = CASES[name]
+    torch.manual_seed(0)
+    tensors = [(torch.randn(shape) / shape[-1] ** 0.25).to(device, dtype) for shape in shapes]
+    fused = fuse(split_of(function, *tensors))
+    assert sum(not is_view(op) for op in fused.ops) == kernels
+    into = {value: torch.empty(value.shape, dtype=dtype, device=device) for value in written_in_place(fused)}
+    found = compile_split(fused, torch.device(device), into)(*tensors)
+    for ours, exact in zip(found, function(*(tensor.double() for tensor in tensors)), strict=True):
+        tolerance = (
+            1e-5 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps
+        ) * exact.abs().max().item()
+        torch.testing.assert_close(ours.double(), exact, rtol=0, atol=tolerance)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", CASES)
+def test_the_kernels_give_what_they_replace(name, dtype):
+    check(name, "cuda:0", dtype)
+
+
+def test_the_kernels_give_what_they_replace_in_the_interpreter():
+    environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (F.linear, [(2, 8), (4, 8)]),
+        (lambda x, w: F.linear(x.double(), w.double()), [(1, 8), (4, 8)]),
+        (rotate, [(1, 2, 3, 5), (5,), (5,)]),
+        (rotate, [(1, 1, 3, 4), (2, 1, 4), (2, 1, 4)]),
+        (lambda x, c: rotate(x.half(), c, c), [(1, 2, 3, 4), (4,)]),
+    ],
+    ids=["two rows", "fp64", "odd width", "broadcast heads", "mixed dtypes"],
+)
+def test_what_the_kernels_do_not_cover_is_left_alone(function, shapes):
+    split = split_of(function, *map(torch.randn, shapes))
+    assert fuse(split) is split
+
+
+if __name__ == "__main__":
+    for name in CASES:
+        for dtype in (torch.float32, torch.float16):
+            check(name, "cpu", dtype)
