@@ -1,30 +1,22 @@
 """AdamW4bit's step on a Vulkan device, which keeps the state. The shaders are the Vulkan backend's."""
 
-import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from potluck.backends.interface import Region, Replay
+from potluck.backends.interface import Region
 from potluck.backends.vulkan.backend import VulkanBackend
-from potluck.backends.vulkan.dispatch import CODES, TYPES, Kernel
-from potluck.backends.vulkan.kernels import fitting_threads
-from potluck.backends.vulkan.storage import Launch, allocate_regions, free_regions, read_into, record
-from potluck.optim.codecs import BLOCK
+from potluck.backends.vulkan.storage import allocate_regions, free_regions, read_into
 from potluck.optim.noise import salt
 from potluck.optim.saved import check_options
 from potluck.optim.state import KEYS, fitted, form_of
-from potluck.optim.work import RULE, Rule, pack_rules
+from potluck.optim.vulkan_plan import Row, VulkanPlan
+from potluck.optim.work import Rule
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_ROW = struct.Struct("=4Q6I")  # As in adamw.glsl, and so are the places that follow.
-_ROWS, _OWNERS, _RULES, _SUMS, _FACTOR = range(5)
-_CLIPPING = struct.Struct("=2f")  # The scale and the largest norm, ahead of the rules.
-_THREADS, _LANES, _NORM_TILE = 128, 16, 16384
 
 Groups = Sequence[Mapping[str, Any]]
 
@@ -38,10 +30,10 @@ class _State:
 
 
 @dataclass
-class _Plan:
-    fingerprint: Any
-    replay: Replay
-    regions: Sequence[Region]  # The rules come first.
+class _Prepared:
+    places: object
+    fingerprint: object
+    plan: VulkanPlan
     states: Sequence[_State]
     rules: Sequence[tuple[int, _State]]  # Each rule's group, and a state that follows it.
 
@@ -52,7 +44,7 @@ class VulkanAdamW:
     def __init__(self, backend: VulkanBackend) -> None:
         self._backend = backend
         self._states: dict[Tensor, _State] = {}
-        self._plan: _Plan | None = None
+        self._prepared: _Prepared | None = None
 
     def step(
         self,
@@ -63,24 +55,19 @@ class VulkanAdamW:
     ) -> None:
         """Queue a step of the parameters whose values and gradients are in `places`, from `allocate_regions`.
 
-        The gradients count as multiplied by `scale`, and then as clipped to `max_norm`.
+        The gradients count as multiplied by `scale`, and then as clipped to `max_norm`. Given the same
+        `places` object as last time, nothing is recorded again.
         """
         if not places:
             return
-        fingerprint = (places, max_norm is None, [(len(group["params"]), group["codes"]) for group in groups])
-        if (
-            self._plan is None
-            or self._plan.fingerprint[0] is not places
-            or self._plan.fingerprint != fingerprint
-        ):
+        fingerprint = (max_norm is None, [(len(group["params"]), group["codes"]) for group in groups])
+        prepared = self._prepared
+        if prepared is None or prepared.places is not places or prepared.fingerprint != fingerprint:
             self._drop_plan()
-            self._plan = self._prepare(groups, places, max_norm is not None, fingerprint)
-        plan = self._plan
-        rules = [Rule.of(groups[group], state.step + 1) for group, state in plan.rules]
-        packed = bytearray(_CLIPPING.pack(scale, max_norm or 0) + pack_rules(rules))
-        self._backend.upload(plan.regions[0], torch.frombuffer(packed, dtype=torch.uint8))
-        plan.replay()
-        for state in plan.states:
+            prepared = self._prepared = self._prepare(groups, places, max_norm is not None, fingerprint)
+        rules = [Rule.of(groups[group], state.step + 1) for group, state in prepared.rules]
+        prepared.plan.run(rules, scale, max_norm)
+        for state in prepared.states:
             state.step += 1
 
     def download_state(self) -> dict[Tensor, dict[str, Any]]:
@@ -106,10 +93,9 @@ class VulkanAdamW:
         self._states = {}
 
     def _drop_plan(self) -> None:
-        if plan := self._plan:
-            self._plan = None
-            plan.replay.close()
-            free_regions(self._backend, plan.regions)
+        if prepared := self._prepared:
+            self._prepared = None
+            prepared.plan.close()
 
     def _admit(self, states: Mapping[Tensor, Mapping[str, Any]]) -> None:
         forms = [next(form for form, keys in KEYS.items() if keys[0] in state) for state in states.values()]
@@ -128,7 +114,7 @@ class VulkanAdamW:
 
     def _prepare(
         self, groups: Groups, places: Mapping[Tensor, tuple[Region, Region]], clips: bool, fingerprint: Any
-    ) -> _Plan:
+    ) -> _Prepared:
         listed = [(index, param) for index, group in enumerate(groups) for param in group["params"]]
         stepping = {p: (i, position) for position, (i, p) in enumerate(listed) if p in places and p.numel()}
         for group in groups:
@@ -143,83 +129,15 @@ class VulkanAdamW:
         self._admit({param: fit(param, {}) for param in stepping if param not in self._states})
 
         rules: dict[tuple[int, int], tuple[int, _State]] = {}
-        updates: dict[tuple[torch.dtype, str], list[list[int]]] = {}
+        rows = []
         for param, (group, position) in stepping.items():
-            state = self._states[param]
+            state, (home, grad) = self._states[param], places[param]
             rule, _ = rules.setdefault((group, state.step), (len(rules), state))
-            addresses = map(_address, (*places[param], *state.regions))
-            row = [*addresses, param.numel(), salt(position), rule, state.form == "fp32"]
-            updates.setdefault((param.dtype, groups[group]["codes"]), []).append(row)
+            first, second = state.regions
+            options = state.form, groups[group]["codes"], salt(position), rule
+            rows.append(Row(param.dtype, param.numel(), grad, home, first, second, *options))
         # As in clip_grad_norm_, a gradient counts even if the optimizer was not given its parameter.
-        norms: dict[torch.dtype, list[list[int]]] = {}
-        for param, (_, grad) in places.items() if clips else ():
-            norms.setdefault(param.dtype, []).append([0, _address(grad), 0, 0, param.numel(), 0, 0, 0])
-        replay, regions = self._record(updates, norms, len(rules))
+        counting = [Row(p.dtype, p.numel(), grad) for p, (_, grad) in places.items() if clips and p.numel()]
+        plan = VulkanPlan(self._backend, rows, counting)
         followers = [(group, state) for (group, _), (_, state) in rules.items()]
-        return _Plan(fingerprint, replay, regions, [self._states[param] for param in stepping], followers)
-
-    def _record(
-        self,
-        updates: Mapping[tuple[torch.dtype, str], Sequence[Sequence[int]]],
-        norms: Mapping[torch.dtype, Sequence[Sequence[int]]],
-        rules: int,
-    ) -> tuple[Replay, list[Region]]:
-        limits = self._backend.limits
-        threads, lanes = fitting_threads(_THREADS, limits), min(_LANES, limits.subgroup)
-        tile = threads // lanes * BLOCK
-        tables = [_table(rows, tile) for rows in updates.values()]
-        tables += [_table(rows, _NORM_TILE) for rows in norms.values()]
-        sums = sum(len(owners) for _, owners in tables[len(updates) :])
-        sizes = [
-            _CLIPPING.size + rules * RULE.size,
-            4,
-            4 * sums,
-            *(t.nbytes for pair in tables for t in pair),
-        ]
-        rule_region, factor, sum_region, *rest = regions = allocate_regions(self._backend, sizes)
-        for region, tensor in zip(rest, (t for pair in tables for t in pair), strict=True):
-            self._backend.upload(region, tensor)
-        # Without clipping, the factor is the scale that heads the rules.
-        shared = {_RULES: rule_region, _SUMS: sum_region, _FACTOR: factor if norms else rule_region}
-        operands = [shared | {_ROWS: rest[2 * i], _OWNERS: rest[2 * i + 1]} for i in range(len(tables))]
-
-        stepping: list[Launch] = []
-        for i, (dtype, codes) in enumerate(updates):
-            constants = {"TILE": tile, "TYPE": TYPES[dtype], "LOG": codes == "log", "LANES": lanes}
-            stepping.append(
-                (Kernel("adamw", threads, tuple(constants.items())), operands[i], len(tables[i][1]), 0)
-            )
-        summing: list[Launch] = []
-        offset = sum_region.offset
-        for i, dtype in enumerate(norms, len(updates)):
-            tiles = len(tables[i][1])
-            kernel = Kernel(
-                "gradient_norm", fitting_threads(256, limits), (("TILE", _NORM_TILE), ("TYPE", TYPES[dtype]))
-            )
-            summing.append(
-                (
-                    kernel,
-                    operands[i] | {CODES["OUTPUT"]: Region(sum_region.block, offset, 4 * tiles)},
-                    tiles,
-                    0,
-                )
-            )
-            offset += 4 * tiles
-        last = Kernel("gradient_norm", fitting_threads(1024, limits), (("LAST", True),))
-        clipping = [summing, [(last, shared | {CODES["OUTPUT"]: factor}, 1, sums)]] if norms else []
-        return record(self._backend, [*clipping, stepping]), regions
-
-
-def _address(region: Region) -> int:
-    return region.block.address + region.offset
-
-
-def _table(rows: Sequence[Sequence[int]], tile: int) -> tuple[Tensor, Tensor]:
-    """The shader's rows, and the row that each tile belongs to."""
-    tiles = [-(-row[4] // tile) for row in rows]
-    firsts = np.cumsum([0, *tiles])
-    packed = b"".join(
-        _ROW.pack(*row[:5], first, *row[5:], 0) for row, first in zip(rows, firsts, strict=False)
-    )
-    owners = np.repeat(np.arange(len(rows), dtype=np.int32), tiles)
-    return torch.frombuffer(bytearray(packed), dtype=torch.uint8), torch.from_numpy(owners)
+        return _Prepared(places, fingerprint, plan, [self._states[param] for param in stepping], followers)

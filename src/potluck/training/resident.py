@@ -1,6 +1,7 @@
 """A model whose weights, gradients and optimizer state stay on a Vulkan device."""
 
 import contextlib
+import warnings
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from potluck.errors import Error
 from potluck.graph.export import CaptureError
 from potluck.graph.gradients.capture import Function
 from potluck.graph.gradients.captures import Captures
+from potluck.graph.gradients.mailbox import Mailbox
 from potluck.graph.gradients.passes import schedule_step
 from potluck.graph.gradients.text import TextWasRead, without_text
 from potluck.graph.ir import Weight
@@ -31,6 +33,7 @@ from potluck.optim.vulkan import VulkanAdamW
 __all__ = ["CaptureError", "Resident"]
 
 _SHAPES = 128  # How many of the latest shapes stay ready. They share one arena.
+_MANY_SHAPES = 48
 
 
 class OutOfMemory(Error, MemoryError):
@@ -41,6 +44,10 @@ class OutOfMemory(Error, MemoryError):
 class _Ready:
     schedule: Schedule
     holding: frozenset[int]  # The parameters that have a gradient after it.
+    mailed: Sequence[tuple[int, Tensor]]  # Which of the batch's tensors go where in the mailbox.
+    uploaded: Sequence[int]
+    seeded: bool
+    results: Tensor
     route: Route | None = None
 
 
@@ -71,6 +78,8 @@ class Resident:
         ]
         self.captures = Captures(model, weights)
         self._ready: OrderedDict[Hashable, _Ready] = OrderedDict()
+        self._bound: _Ready | None = None  # The latest to run.
+        self._prepared = 0
         self._reading_text: set[Function] = set()
         self._holding: frozenset[int] = frozenset()
         self._places: dict[frozenset[int], dict[Tensor, tuple[Region, Region]]] = {}
@@ -86,6 +95,7 @@ class Resident:
             self._residence.adopt(0, regions)
             self._regions = {key: regions[weight] for key, weight in weights.items()}
             self._gradient_regions = [regions[weight] for weight in self._gradients]
+            self._mailbox = Mailbox(backend)
             self.upload(self._mirrors.values())
         except BaseException:
             self.close()
@@ -99,31 +109,50 @@ class Resident:
             tensors, form = flatten(batch)
         except TypeError as error:
             raise CaptureError(f"The batch cannot go to {self._backend.id}. {error}") from error
+        ready = self._find(function, form, tensors, gradients, precision)
+        self._residence.refresh()
+        if ready is not self._bound or ready.route is None:
+            self._bound = None
+            with _as_out_of_memory():
+                (steps,) = self._residence.reserve(ready.schedule)
+            if ready.route is None or ready.route.steps is not steps:
+                ready.route = Route(ready.schedule.graph, steps, True)
+            self._bound = ready
+        if ready.seeded:
+            tensors.append(torch.tensor((seed + 2**63) % 2**64 - 2**63, dtype=torch.int64, device="cpu"))
+        for index, slot in ready.mailed:
+            slot.copy_(tensors[index].detach())
+        with plainly() if ready.schedule.fallbacks else contextlib.nullcontext():
+            self._executor.run(ready.route, [tensors[index] for index in ready.uploaded])
+        self._backend.synchronize()
+        if gradients:
+            self._holding = ready.holding
+        return tuple(ready.results.tolist())
+
+    def _find(
+        self,
+        function: Function,
+        form: Form,
+        tensors: Sequence[Tensor],
+        gradients: bool,
+        precision: str | None,
+    ) -> _Ready:
         shapes = tuple([(tensor.shape, tensor.dtype) for tensor in tensors])
         modes = tuple([module.training for module in self._modules])
         rest = (function, shapes, modes, precision, self._holding if gradients else None)
         if (ready := self._ready.get(key := (form, rest))) is None and function not in self._reading_text:
-            ready = self._ready.get(key := (form := without_text(form), rest))
+            ready = self._ready.get(key := (without_text(form), rest))
         if ready is None:
             try:
-                ready = self._ready[key] = self._prepare(function, form, tensors, gradients, precision)
+                ready = self._ready[key] = self._prepare(function, key[0], tensors, gradients, precision)
             except TextWasRead:
                 self._reading_text.add(function)
-                return self.run(function, batch, seed=seed, gradients=gradients, precision=precision)
+                return self._find(function, form, tensors, gradients, precision)
             if len(self._ready) > _SHAPES:
                 self._ready.popitem(last=False)
-        self._ready.move_to_end(key)
-        with _as_out_of_memory():
-            self._residence.refresh()
-            (steps,) = self._residence.reserve(ready.schedule)
-        if ready.route is None or ready.route.steps is not steps:
-            ready.route = Route(ready.schedule.graph, steps, True)
-        tensors.append(torch.tensor((seed + 2**63) % 2**64 - 2**63, dtype=torch.int64, device="cpu"))
-        with plainly() if ready.schedule.fallbacks else contextlib.nullcontext():
-            (results,) = self._executor.run(ready.route, tensors)
-        if gradients:
-            self._holding = ready.holding
-        return tuple(results.tolist())
+        elif ready is not self._bound:
+            self._ready.move_to_end(key)
+        return ready
 
     def _prepare(
         self,
@@ -136,11 +165,26 @@ class Resident:
         captured, graph = self.captures.graph(function, form, tensors, self._parameters if gradients else ())
         targets = [self._gradients[i] for i in captured.reached]
         adding = {self._gradients[i] for i in self._holding}
-        with _as_out_of_memory():
-            schedule = schedule_step(graph, targets, adding, captured.changed, self._machine, bool(precision))
+        with _as_out_of_memory(), plainly():
+            slots = self._mailbox.slots(graph)
+            schedule = schedule_step(
+                graph, targets, adding, captured.changed, slots, self._machine, bool(precision)
+            )
+        self._residence.adopt(0, slots.regions)
         self.fallbacks.update(op.name for op in schedule.fallbacks)
         self.written_buffers.update(self._mirrors[weight] for weight in captured.changed)
-        return _Ready(schedule, self._holding.union(captured.reached))
+        self._prepared += 1
+        if self._prepared == _MANY_SHAPES:
+            warnings.warn(
+                f"{self._backend.id} has compiled its step for {_MANY_SHAPES} kinds of batch, and each takes "
+                "time. Pad sequences to a multiple of 32 or so, or give all images one size.",
+                stacklevel=2,
+            )
+        mailed = [(graph.inputs.index(value), slots.tensors[pair[0]]) for value, pair in slots.inputs.items()]
+        uploaded = list(map(graph.inputs.index, schedule.graph.inputs))
+        seeded = len(tensors) in (*uploaded, *dict(mailed))
+        holding = self._holding.union(captured.reached)
+        return _Ready(schedule, holding, mailed, uploaded, seeded, slots.tensors[slots.results])
 
     @property
     def has_gradients(self) -> bool:
@@ -185,6 +229,12 @@ class Resident:
     def state_bytes(self) -> int:
         return self._optimizer.state_bytes()
 
+    def device_bytes(self) -> int:
+        """Weights, gradients, optimizer state and the activations of the largest step."""
+        arena = max((sum(ready.schedule.memory[0].blocks) for ready in self._ready.values()), default=0)
+        held = sum(region.nbytes for region in (*self._regions.values(), *self._gradient_regions))
+        return held + self.state_bytes() + arena
+
     def download(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite these parameters and buffers of the mirror."""
         read_into(self._backend, ((self._regions[id(tensor)], tensor) for tensor in tensors))
@@ -198,6 +248,8 @@ class Resident:
         self._backend.synchronize()
 
     def close(self) -> None:
+        self._bound = None
+        self._ready.clear()  # They point into the mailbox.
         with contextlib.ExitStack() as stack:
             for part in (self._machine, self._optimizer, self._residence, self._executor):
                 stack.callback(part.close)

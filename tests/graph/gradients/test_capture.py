@@ -1,4 +1,4 @@
-"""A captured step, run on the CPU, against eager autograd. Also which operations a Vulkan device would lack."""
+"""A captured step, run on the CPU, against eager autograd. Also what a Vulkan device would lack."""
 
 import copy
 import random
@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from training.resident.against_autograd import same_draws
+from training.resident.architectures import bert, gpt2, images, llama, own_loss, resnet18, text
 
 from potluck.backends.interface import Split
 from potluck.backends.torch_code import compile_split
@@ -167,6 +168,15 @@ def test_torchs_own_layers_need_no_fallback(name):
     assert not Subject(Model(layer=LAYERS[name]()), loss_fn).check(torch.randn(2, 3, 6))
 
 
+@pytest.mark.parametrize("build", [gpt2, lambda: gpt2(attn_implementation="eager"), llama, bert, resnet18])
+def test_a_real_architecture_takes_new_sizes_without_a_third_capture(build):
+    torch.manual_seed(0)
+    subject = Subject(build(), own_loss)
+    for rows, length in [(2, 8), (3, 40), (4, 13), (5, 32)]:
+        assert not subject.check(images(4 + rows) if build is resnet18 else text(rows, length))
+    assert subject.captures.count == 2
+
+
 def test_a_branch_on_a_size_is_captured_for_each_side():
     subject = Subject(Model(), lambda model, x: model.linear(x).sum() * (2 if x.shape[0] > 5 else 3))
     for rows in (2, 3, 7, 4, 9):
@@ -247,7 +257,8 @@ def test_the_backward_pass_keeps_neither_attentions_weights_nor_dropouts_masks()
         return x.sum()
 
     subject = Subject(Model(), loss_fn)
-    assert not subject.check(x := torch.randn(2, 2, 128, 6))
+    x = torch.randn(2, 2, 128, 6)
+    assert not subject.check(x)
     _, graph = subject.graph(x)
     forward = prune(type(graph)(graph.inputs, graph.weights, graph.ops, graph.outputs[:1])).ops
     made = {value for op in forward for value in op.outputs}

@@ -72,9 +72,9 @@ def test_only_the_batch_and_the_loss_cross_in_a_step(monkeypatch):
         for _ in range(2):
             crossed.clear()
             pair.resident.clear_gradients()
-            pair.resident.run(pair.function, data := batch(), seed=0, gradients=True)
+            pair.resident.run(pair.function, data := batch(2048), seed=0, gradients=True)
             pair.resident.step(optimizer, 1.0, 1.0)
-    assert sum(crossed) <= sum(tensor.nbytes for tensor in data) + 64  # With the optimizer's coefficients.
+    assert crossed == [data[0].nbytes]  # The labels and the loss are small enough for the mailbox.
 
 
 def test_an_operation_that_falls_back_is_named_and_reads_the_devices_weights():

@@ -17,7 +17,9 @@ def register(app: typer.Typer) -> None:
 def adamw(
     size: Annotated[int, typer.Option(min=1, help="Elements in each tensor.")] = 1 << 22,
     steps: Annotated[int, typer.Option(min=1, help="Steps to check, and rounds to time.")] = 10,
-    device: Annotated[str, typer.Option(help='"cpu", "cuda:N", or "auto" for the best.')] = "auto",
+    device: Annotated[
+        str, typer.Option(help='"cpu", "cuda:N", "vulkan:N", or "auto" for the best.')
+    ] = "auto",
     dtype: Annotated[str, typer.Option(help="fp32, bf16 or fp16.")] = "fp32",
     codes: Annotated[str, typer.Option(help="The state's format: log or classic.")] = "log",
     tensors: Annotated[int, typer.Option(min=1, help="How many tensors of that size.")] = 1,
@@ -35,6 +37,7 @@ def adamw(
     Examples:
       potluck bench adamw --size 1000000 --steps 20
       potluck bench adamw --gpt2 --device cuda:0 --dtype bf16 --compare
+      potluck bench adamw --gpt2 --device vulkan:0 --compare
     """
     import torch
 
@@ -45,20 +48,20 @@ def adamw(
     if dtype_name not in _DTYPES.values():
         raise ValueError(f"--dtype takes fp32, bf16 or fp16, not {dtype!r}.")
     chosen = resolve_devices(device)[0]
-    if chosen.startswith("vulkan"):
-        raise ValueError(f"AdamW4bit has no kernel for {chosen}. Give --device cpu or cuda:N.")
     if threads:
         torch.set_num_threads(threads)
     sizes = GPT2_SIZES if gpt2 else [size] * tensors
-    report = run(
-        sizes,
-        steps,
-        torch.device(chosen),
-        getattr(torch, dtype_name),
-        codes,
-        compare=compare,
-        instructions=instructions,
-    )
+    kind = getattr(torch, dtype_name)
+    if not chosen.startswith("vulkan"):
+        report = run(
+            sizes, steps, torch.device(chosen), kind, codes, compare=compare, instructions=instructions
+        )
+    elif instructions is None:
+        from potluck.bench import adamw_vulkan
+
+        report = adamw_vulkan.run(sizes, steps, chosen, kind, codes, compare=compare)
+    else:
+        raise ValueError(f"--instructions picks a CPU kernel, and {chosen} has one shader. Leave it out.")
 
     agreement, share = report.agreement, report.bandwidth / report.copy_bandwidth
     verdict = "PASS" if agreement.passed else "FAIL"

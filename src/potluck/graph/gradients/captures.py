@@ -58,7 +58,7 @@ class Captures:
         self.count += 1
         if self.count == _TOO_MANY:
             warnings.warn(
-                f"loss_fn has been captured {_TOO_MANY} times, which is slow. Either the batches hold changing "
+                f"loss_fn has been captured {_TOO_MANY} times, which is slow. Either batches hold changing "
                 "things that are no tensors, such as ints, or the code turns a changing size into a Python "
                 "number, as len(x) and range(n) do. Make those tensors, or use x.shape[0].",
                 stacklevel=2,

@@ -11,6 +11,7 @@ from torch import Tensor
 from potluck.backends.interface import aten
 
 _WORD = 0xFFFFFFFF
+_KEYS = 256
 _LIBRARY = torch.library.Library("potluck", "FRAGMENT")
 _LIBRARY.define("uniform(Tensor key, SymInt[] size) -> Tensor")
 
@@ -33,7 +34,10 @@ def random_substitutes(seed: Tensor) -> dict[Any, Callable[..., Any]]:
     draws = itertools.count(1)
 
     def uniform(size: Sequence[int]) -> Tensor:
-        return UNIFORM(seed ^ (next(draws) * 0x9E3779B97F4A7C15 & (1 << 63) - 1), size)
+        # A key is read from a table. As a constant, it would make each layer's shaders differ.
+        page, place = divmod(next(draws), _KEYS)
+        keys = torch.arange(page * _KEYS, (page + 1) * _KEYS) * 0x1E3779B97F4A7C15 + seed
+        return UNIFORM(keys[place], size)
 
     def normal(size: Sequence[int]) -> Tensor:
         return ((1.0 - uniform(size)).log() * -2.0).sqrt() * (uniform(size) * math.tau).cos()

@@ -3,9 +3,10 @@
 from collections.abc import Collection, Sequence
 
 from potluck.graph.decompose import decompose
+from potluck.graph.gradients.mailbox import Slots
 from potluck.graph.gradients.products import tune_products
 from potluck.graph.gradients.recompute import recompute
-from potluck.graph.gradients.stores import fetching_for_the_host, with_stores
+from potluck.graph.gradients.stores import fetching_for_the_host, with_loads, with_stores
 from potluck.graph.ir import Graph, Weight
 from potluck.graph.machine import Machine
 from potluck.graph.schedule import DoesNotFit, Schedule, assemble
@@ -16,15 +17,17 @@ def schedule_step(
     gradients: Sequence[Weight],
     adding: Collection[Weight],
     changed: Sequence[Weight],
+    slots: Slots,
     machine: Machine,
     halves: bool,
 ) -> Schedule:
-    """The graph is a `Capture`'s. The schedule returns only its first output, and stores the others."""
+    """The graph is a `Capture`'s. The schedule returns nothing: it stores its results in `slots`."""
     supports = machine.backends[0].supports
     graph = decompose(graph, supports)
     graph = tune_products(graph, halves, supports)
     graph = recompute(graph)
-    graph = with_stores(graph, gradients, adding, changed)
+    graph = with_stores(graph, [slots.results, *gradients], adding, changed)
+    graph = with_loads(graph, slots.inputs)
     graph = fetching_for_the_host(graph, supports)
     schedule = assemble(graph, dict.fromkeys(graph.ops, 0), machine, parallel=True)
     if schedule.excess(machine)[0]:

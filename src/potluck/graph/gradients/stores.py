@@ -1,15 +1,16 @@
-"""Turn a graph's gradients and new buffers from outputs into writes to memory that stays on the device."""
+"""Turn a step's inputs and outputs into reads and writes of memory that stays on the device."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 
 from potluck.backends.interface import Op, Value, aten
-from potluck.graph.ir import Graph, Weight, prune, substitute
+from potluck.graph.ir import Graph, Weight, prune, readers, substitute
 
 
 def with_stores(
-    graph: Graph, gradients: Sequence[Weight], adding: Collection[Weight], changed: Sequence[Weight]
+    graph: Graph, early: Sequence[Weight], adding: Collection[Weight], late: Sequence[Weight]
 ) -> Graph:
-    """The outputs after the first go to `gradients`, then to `changed`. Those in `adding` are added to."""
+    """The outputs go to `early`, then to `late`. Those in `adding` are added to."""
     weights = dict(graph.weights)
     values = {weight: value for value, weight in weights.items()}
 
@@ -19,19 +20,31 @@ def with_stores(
         ops = [_like(home, aten.add.Tensor, home, value)] if weight in adding else []
         return [*ops, _like(home, aten.copy_.default, home, ops[0].outputs[0] if ops else value)]
 
-    # A gradient is written as soon as it is made, so what it was made of can go.
+    # A gradient, which is an early one, is written as soon as it is made, so what it was made of can go.
     waiting: dict[Value, list[Op]] = {}
-    for weight, value in zip(gradients, graph.outputs[1:], strict=False):
+    for weight, value in zip(early, graph.outputs, strict=False):
         waiting.setdefault(value, []).extend(store(weight, value))
     ops = []
     for op in graph.ops:
         ops += [op, *(each for value in op.outputs for each in waiting.pop(value, ()))]
     ops += [op for rest in waiting.values() for op in rest]
     # A new value may be another buffer's old one, so all are read before any is written.
-    reads = [_like(value, aten.clone.default, value) for value in graph.outputs[1 + len(gradients) :]]
+    reads = [_like(value, aten.clone.default, value) for value in graph.outputs[len(early) :]]
     ops += reads
-    ops += [op for weight, read in zip(changed, reads, strict=True) for op in store(weight, read.outputs[0])]
-    return prune(Graph(graph.inputs, weights, tuple(ops), graph.outputs[:1]))
+    ops += [op for weight, read in zip(late, reads, strict=True) for op in store(weight, read.outputs[0])]
+    return prune(Graph(graph.inputs, weights, tuple(ops), ()))
+
+
+def with_loads(graph: Graph, homes: Mapping[Value, tuple[Weight, Weight]]) -> Graph:
+    """Each of these inputs is copied from one weight, which is slow to read, to the other."""
+    weights, loads = dict(graph.weights), {}
+    for value, (source, home) in homes.items():
+        pair = replace(value), replace(value)
+        weights |= {pair[0]: home, pair[1]: source}
+        loads[value] = Op(aten.copy_.default, pair, {}, (value,))
+    used = readers(graph.ops)
+    inputs = tuple(value for value in graph.inputs if value in used and value not in homes)
+    return Graph(inputs, weights, (*loads.values(), *graph.ops), graph.outputs)
 
 
 def fetching_for_the_host(graph: Graph, on_device: Callable[[Op], bool]) -> Graph:
