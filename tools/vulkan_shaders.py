@@ -19,7 +19,7 @@ def compile_shader(source: Path) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         target = Path(folder, "shader.spv")
         for command in (
-            ["glslang", "--quiet", "--target-env", version, "-o", str(target), source.name],
+            ["glslang", "--quiet", "--keep-uncalled", "--target-env", version, "-o", str(target), source.name],
             ["spirv-val", "--target-env", version, str(target)],
         ):
             if subprocess.run(command, cwd=source.parent).returncode:

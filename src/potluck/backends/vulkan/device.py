@@ -1,6 +1,7 @@
 """One logical device: its memory, and a queue whose progress is counted in tickets."""
 
 import ctypes
+import time
 from collections import deque
 from collections.abc import Sequence
 from ctypes import byref
@@ -52,6 +53,8 @@ class Device:
 
         self.submitted = 0  # The last ticket given out.
         self._finished = 0  # A ticket known to be done.
+        self._failure = ""  # Why a submission failed. Its copies are gone, so nothing later can be trusted.
+        self.spin_seconds = 0 if adapter.limits.software else 2e-3
         self._open: int | None = None  # The one-time commands that the next submission starts with.
         self._used: deque[tuple[int, int]] = deque()  # One-time command buffers, with their tickets.
         # Submissions are frequent, so one set of structures serves them all.
@@ -179,22 +182,36 @@ class Device:
     def submit(self, commands: int | None = None) -> int:
         """Start the waiting copies, then `commands`. Returns a ticket for all work so far."""
         copies, self._open = self._open, None
-        if copies is not None:
-            if commands is None:
-                self.fence(copies)
-            self.call.vkEndCommandBuffer(copies)
         batch = [each for each in (copies, commands) if each is not None]
-        if batch:
-            self._batch[: len(batch)] = batch
-            self._submission.commandBufferCount, self._ticket.value = len(batch), self.submitted + 1
-            self.call.vkQueueSubmit(self._queue, 1, byref(self._submission), 0)
-            self.submitted += 1
+        if not batch:
+            return self.submitted
+        if self._failure:
+            raise Error(self._failure)
+        self._batch[: len(batch)] = batch
+        self._submission.commandBufferCount, self._ticket.value = len(batch), self.submitted + 1
+        try:
             if copies is not None:
-                self._used.append((copies, self.submitted))
+                if commands is None:
+                    self.fence(copies)
+                self.call.vkEndCommandBuffer(copies)
+            self.call.vkQueueSubmit(self._queue, 1, byref(self._submission), 0)
+        except Error as error:
+            self._failure = str(error)
+            raise
+        self.submitted += 1
+        if copies is not None:
+            self._used.append((copies, self.submitted))
         return self.submitted
 
     def wait(self, ticket: int) -> None:
         """Wait for a submitted ticket. Safe from any thread."""
+        if self._failure and ticket > self.submitted:
+            raise Error(self._failure)
+        # A sleeping thread takes longer to wake than a small replay takes to run.
+        reached, patience = ctypes.c_uint64(), time.perf_counter() + self.spin_seconds
+        while ticket > self._finished and time.perf_counter() < patience:
+            self.call.vkGetSemaphoreCounterValue(self.handle, self._semaphore, byref(reached))
+            self._finished = max(self._finished, min(reached.value, self.submitted))
         if ticket > self._finished:
             info = vk.VkSemaphoreWaitInfo(semaphoreCount=1, pSemaphores=self._semaphore, pValues=ctypes.c_uint64(ticket))
             while self.call.vkWaitSemaphores(self.handle, byref(info), 200_000_000) == vk.VK_TIMEOUT:

@@ -27,13 +27,40 @@ TYPES = {
 ARGUMENTS = struct.Struct(f"{CODES['ADDRESSES']}Q2I")  # The push constants of memory.glsl.
 
 
+class Operand(NamedTuple):
+    type: int
+    strides: tuple[int, ...]  # Innermost first.
+    wide: bool  # Four neighbours move as one.
+
+
+class Instruction(NamedTuple):
+    op: int
+    args: tuple[int, ...]
+    word: int  # An input's place, a reduction's number, or the step's immediate.
+    whole: bool
+
+
+class Listing(NamedTuple):
+    """A program apart from its memory, and from its outermost size, so that many shapes share it."""
+
+    sizes: tuple[int, ...]  # Innermost first.
+    inputs: tuple[Operand, ...]
+    output: Operand
+    steps: tuple[Instruction, ...]
+    width: int
+    collapsed: bool
+    result: int
+    target: int | None
+    accumulate: bool
+
+
 class Kernel(NamedTuple):
     """A shader with its specialization constants: the key of a pipeline."""
 
     shader: str
     threads: int
     constants: tuple[tuple[str, float], ...]
-    table: tuple[int, ...] = ()  # The program, as the constants numbered from 0.
+    listing: Listing | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -37,15 +37,17 @@ def reduction(program: Program, limits: Limits) -> Dispatch:
     members = min(power_of_two(ceil_div(length, width * (1 if few else 16 // width))), threads // spacing)
     if few and not across:
         threads = fitting_threads(max(members, 64), limits)
-    steps = [index for index, step in enumerate(program.term.steps) if step.op == REDUCED]
+    steps = [step for step in program.term.steps if step.op == REDUCED]
     constants = {
         "LENGTH": length,
         "MEMBERS": members,
         "SPACING": spacing,
         "COLLAPSED": program.term.collapsed,
         "PASSES": len(steps),
-        "FIRST_REDUCTION": steps[0],
-        "SECOND_REDUCTION": steps[-1],
+        "FIRST_OP": steps[0].word,
+        "FIRST_WHOLE": steps[0].whole,
+        "SECOND_OP": steps[-1].word,
+        "SECOND_WHOLE": steps[-1].whole,
     }
     groups = ceil_div(rows, threads // members)
     return program.launch("reduce", constants, threads=threads, width=width, groups=groups, count=rows)

@@ -37,6 +37,7 @@ def cooperative_tiling(m: int, n: int, k: int, own_m: int, own_n: int, stages: i
     block_m, block_n, block_k = limits.cooperative
     threads = m * n // (own_m * own_n) * limits.subgroup
     shared = stages * 2 * sum(max(rows * (k + 8), k * (rows + 8)) for rows in (m, n))
+    shared = max(shared, threads // limits.subgroup * block_m * (4 * own_n + 16))
     constants = {"BLOCKS_M": own_m // block_m, "BLOCKS_N": own_n // block_n, "STAGES": stages}
     constants |= {"BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": block_k}
     return Tiling("matmul_cooperative", threads, m, n, k, constants, shared)
@@ -68,7 +69,7 @@ class Product:
             layout = dict(zip(["OUTER", "INNER", "ROW", "DEPTH"], view.strides, strict=True))
             layout |= {"TYPE": TYPES[view.dtype], "ALONG_K": along_k, "RUN": view.run(3 if along_k else 2)}
             constants |= {f"{name}_{key}": value for key, value in layout.items()}
-        singly = tiling.shader == "matmul_workgroup" or (tiling.shader == "matvec" and self.along_k(1))
+        singly = tiling.constants.get("SLAB") == 0 or (tiling.shader == "matvec" and self.along_k(1))
         width = 1 if singly else program.width(n)
         groups = self.groups(tiling)
         return program.launch(tiling.shader, constants, self.operands, threads=tiling.threads, width=width, groups=groups, count=m)
@@ -99,22 +100,29 @@ class Product:
         yield plain_tiling(32, 32, 8 if limits.software else 16, 1, 1)
 
     def cooperative_tilings(self, program: Program, limits: Limits) -> Iterator[Tiling]:
+        runs = [view.run(3 if self.along_k(side) else 2) for side, view in enumerate(self.operands)]
+        forward = all(min(view.strides[2:]) > 0 for view in self.operands)
+        if limits.cooperative2 and runs == [8, 8] and forward and not self.windows:
+            yield self.workgroup_tiling(program, 256, 128, 128, 64, 4, 32)
         shapes = [(128, 128, 32, 64, 64, 2), (128, 128, 32, 64, 64, 1), (64, 64, 64, 32, 32, 2), (64, 64, 32, 32, 32, 1)]
         for shape in [*shapes, (32, 32, 32, 16, 16, 1), (32, 32, 64, 16, 16, 1), (32, 32, 128, 16, 16, 1)]:
             tiling = cooperative_tiling(*shape, limits)
             if min(tiling.m, tiling.n) * tiling.k % (8 * tiling.threads) == 0:
                 yield tiling
 
-    def workgroup_tiling(self, program: Program, threads: int, m: int, n: int, k: int, unroll: int) -> Tiling:
+    def workgroup_tiling(self, program: Program, threads: int, m: int, n: int, k: int, unroll: int, slab: int) -> Tiling:
         _, rows, columns, depth = self.sizes
         output = program.output
-        plain = len(program.term.steps) == 1 and output.is_dense and output.dtype == torch.float16
+        aligned = output.is_dense and output.offset % 8 == 0 and columns % 8 == 0
+        plain = len(program.term.steps) == 1 and aligned and output.dtype in (torch.float16, torch.float32)
+        slab = 0 if plain else slab
         constants = {
             "UNROLL": math.gcd(unroll, ceil_div(depth, k)),
             "CLAMP": bool(rows % m or columns % n or depth % k),
-            "PLAIN": plain and output.offset % 8 == 0 and columns % 8 == 0,
+            "SLAB": slab,
+            **({"PLAIN": TYPES[output.dtype]} if plain else {}),
         }
-        return Tiling("matmul_workgroup", threads, m, n, k, constants)
+        return Tiling("matmul_workgroup", threads, m, n, k, constants, 4 * slab * (n + 4))
 
     def vector_tiling(self, limits: Limits, wanted_threads: int = 128, loads: int = 4) -> Tiling:
         batch, m, n, k = self.sizes

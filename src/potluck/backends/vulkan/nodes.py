@@ -59,6 +59,8 @@ class Node:
         return arithmetic("SUB", other, self)
 
     def __mul__(self, other: "Operand") -> "Node":
+        if self.is_float and other == 0:  # Lavapipe takes infinity times a constant 0 for 0.
+            return where(real("ABS", self) < math.inf, 0.0, math.nan)
         return self if isinstance(other, int) and other == 1 else arithmetic("MUL", self, other)
 
     def __truediv__(self, other: "Operand") -> "Node":

@@ -1,14 +1,15 @@
-"""A term and its destination, as the specialization constants that shaders/program.glsl interprets."""
+"""A term and its destination, as the listing that linking.py puts into a shader."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from potluck.backends.vulkan.dispatch import CODES, TYPES, Dispatch, Kernel
+from potluck.backends.vulkan.dispatch import CODES, TYPES, Dispatch, Instruction, Kernel, Listing, Operand
 from potluck.backends.vulkan.terms import FETCH, INPUT, REDUCED, Term
 from potluck.backends.vulkan.views import View, coalesce
 
-_OUTPUT, _MAX_RANK = CODES["OUTPUT"], CODES["MAX_RANK"]
+_OUTPUT = CODES["OUTPUT"]
 
 
 @dataclass(frozen=True)
@@ -56,41 +57,25 @@ class Program:
         views = self.strided
         sizes, strides = coalesce(self.term.space, [view.strides for view in views])
         slots = dict(zip([*range(len(views) - 1), _OUTPUT], views, strict=True))
-        table = [0] * CODES["FIRST_STEP"]
-        table[: len(sizes) - 1] = sizes[:0:-1]
+        layouts = []
         for (slot, view), own in zip(slots.items(), strides, strict=True):
-            whole_runs = slot != _OUTPUT or (self.target is None and not self.accumulate and not self.term.collapsed)
+            whole_runs = slot != _OUTPUT or (self.target is None and not self.term.collapsed)
             aligned = view.storage and view.dtype.itemsize <= 4 and view.restride(sizes, own).run(-1) >= 4
-            at = CODES["FIRST_OPERAND"] + slot * CODES["OPERAND_WORDS"]
-            table[at : at + len(own)] = own[::-1]
-            table[at + _MAX_RANK] = TYPES[view.dtype] if view.storage else CODES["POSITION"]
-            table[at + _MAX_RANK + 1] = int(bool(width == 4 and aligned and whole_runs))
+            kind = TYPES[view.dtype] if view.storage else CODES["POSITION"]
+            layouts.append(Operand(kind, tuple(own[::-1]), bool(width == 4 and aligned and whole_runs)))
 
-        inputs, passes = 0, 0
+        steps, inputs, passes = [], itertools.count(), itertools.count()
         for step in self.term.steps:
             word = step.word
-            if step.op == INPUT:
-                word, inputs = inputs, inputs + 1
+            if step.op in (INPUT, REDUCED):
+                word = next(inputs if step.op == INPUT else passes)
             elif step.op == FETCH and step.view:
                 word = len(slots) - 1 | TYPES[step.view.dtype] << 3
                 slots[len(slots) - 1] = step.view
-            elif step.op == REDUCED:
-                word, passes = passes | word << 1, passes + 1
-            table += [step.op | step.whole << 6 | sum(arg << 8 * i for i, arg in enumerate(step.args, 1)), word]
+            steps.append(Instruction(step.op, step.args, word, step.whole))
 
-        write = "WRITE_ACCUMULATE" if self.accumulate else "WRITE_PLAIN" if self.target is None else "WRITE_SCATTER"
-        used = sum({1 << step.op for step in self.term.steps})
-        common = {
-            "USED_LOW": used & 0xFFFFFFFF,
-            "USED_HIGH": used >> 32,
-            "RANK": len(sizes),
-            "INPUTS": inputs,
-            "STEPS": len(self.term.steps),
-            "WIDTH": width,
-            "RESULT": self.result,
-            "WRITE": CODES[write],
-            "TARGET": self.target or 0,
-        }
+        destination = self.term.collapsed, self.result, self.target, self.accumulate
+        listing = Listing(tuple(sizes[:0:-1]), tuple(layouts[:-1]), layouts[-1], tuple(steps), width, *destination)
         slots |= dict(enumerate(operands, CODES["OPERANDS"]))
-        kernel = Kernel(shader, threads, (*common.items(), *constants.items()), tuple(table))
+        kernel = Kernel(shader, threads, (("WIDTH", width), *constants.items()), listing)
         return Dispatch(kernel, slots, groups, count, self.piece_of)

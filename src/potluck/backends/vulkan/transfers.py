@@ -5,6 +5,7 @@ device drains another. A large download lands straight in the tensor that the ca
 in the pinned arena; it holds its place until that tensor is collected.
 """
 
+import ctypes
 import threading
 import weakref
 from collections import deque
@@ -45,6 +46,7 @@ class Transfers:
         self._device = device
         self._ring = device.allocate_mapped(RING_BYTES + _ALIGNMENT)
         self._bytes = torch.from_numpy(self._ring.host)
+        self._pointer = self._bytes.data_ptr()
         self._head = 0  # Bytes ever taken from the ring.
         self._flights: deque[_Flight] = deque()
         self._leases: dict[int, int] = {}  # Start and end of each live tensor in the pinned arena.
@@ -91,7 +93,10 @@ class Transfers:
                 offset += piece.nbytes
             return
         start = self._take(tensor.nbytes)
-        self._window(start, tensor.nbytes).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        if tensor.nbytes < LARGE_BYTES and tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg():
+            ctypes.memmove(self._pointer + start % RING_BYTES, tensor.data_ptr(), tensor.nbytes)
+        else:
+            self._window(start, tensor.nbytes).view(tensor.dtype).view(tensor.shape).copy_(tensor)
         ticket = self._device.copy(self._ring, start % RING_BYTES, buffer, offset, tensor.nbytes)
         self._flights.append(_Flight(ticket, start, tensor.nbytes))
 
@@ -107,7 +112,7 @@ class Transfers:
         else:
             result = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
             for done in range(0, nbytes, CHUNK_BYTES):
-                target = result[done : done + CHUNK_BYTES]
+                target = result[done : done + CHUNK_BYTES] if nbytes > CHUNK_BYTES else result
                 start = self._take(target.nbytes)
                 self._device.copy(buffer, offset + done, self._ring, start % RING_BYTES, target.nbytes)
                 flights.append(_Flight(self._device.submit(), start, target.nbytes, target))
@@ -146,7 +151,9 @@ class Transfers:
                 if self._closed:
                     raise Error(f"{self._device.name} was lost before this result arrived. Make a new program.")
                 self._device.wait(flight.ticket)
-                if flight.target is not None:
+                if flight.target is not None and flight.nbytes < LARGE_BYTES:  # Too few bytes to wake torch's threads.
+                    ctypes.memmove(flight.target.data_ptr(), self._pointer + flight.start % RING_BYTES, flight.nbytes)
+                elif flight.target is not None:
                     with torch.inference_mode():  # The target may have been made in that mode, in another thread.
                         flight.target.copy_(self._window(flight.start, flight.nbytes))
                 flight.landed, flight.target, flight.held = True, None, None

@@ -55,7 +55,6 @@ float mask_bias(uint64_t mask, uint row, uint key) {
 }
 
 void main() {
-    load_program();
     if (group_index() >= groups) return;
     uint blocks = (count + ROWS - 1) / ROWS, first_row = group_index() % blocks * ROWS;
     uint head = group_index() / blocks % HEADS, batch = group_index() / blocks / HEADS;

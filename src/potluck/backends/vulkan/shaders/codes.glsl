@@ -6,11 +6,10 @@ const uint F32 = 0, F16 = 1, BF16 = 2, I64 = 3, I32 = 4, I16 = 5, I8 = 6, U8 = 7
 // Places in the table of addresses. A program's inputs come first.
 const uint MAX_INPUTS = 8, OUTPUT = 8, FAULT = 9, OPERANDS = 10, ADDRESSES = 14;
 
-// The program's table: sizes, then each operand's strides, type and width, then two words a step.
-const uint MAX_RANK = 6, MAX_STEPS = 48, OPERAND_WORDS = 8, FIRST_OPERAND = 8, FIRST_STEP = 80;
-
 const uint FAULT_INDEX = 1, FAULT_DIVISION = 2;
-const uint WRITE_PLAIN = 0, WRITE_SCATTER = 1, WRITE_ACCUMULATE = 2;
+
+// The most axes that a tensor may have, and the most steps in a program.
+const uint MAX_RANK = 6, MAX_STEPS = 64;
 
 // Steps that make a value.
 const uint OP_INPUT = 0, OP_GIVEN = 1, OP_REDUCED = 2, OP_CONSTANT = 3, OP_HIGH = 4, OP_FETCH = 5;

@@ -5,7 +5,6 @@
 #include "program.glsl"
 
 void main() {
-    load_program();
     uint index = (group_index() * THREADS + gl_LocalInvocationIndex) * WIDTH;
     if (index < count) finish(index, vec4(0));
 }

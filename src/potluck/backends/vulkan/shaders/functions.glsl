@@ -3,12 +3,6 @@
 // Mesa 22 gets a signed comparison of a widened integer with a constant wrong.
 bool less(int64_t a, int64_t b) { return (uint64_t(a) ^ 1ul << 63) < (uint64_t(b) ^ 1ul << 63); }
 
-// Unless it is precise, a driver takes infinity times a constant 0 for 0.
-float multiply(float a, float b) {
-    precise float product = a * b;
-    return product;
-}
-
 // The hardware's quotient may be 2.5 units off, which would make floor(6 / 3) wrong.
 float divide(float a, float b) {
     precise float q = a / b, better = q + fma(-q, b, a) / b;
@@ -20,8 +14,7 @@ float exact_fmod(float a, float b) {
     if (abs(a) < abs(b)) return a;
     int high, low;
     uint64_t rest = uint(frexp(abs(a), high) * 16777216.0), divisor = uint(frexp(abs(b), low) * 16777216.0);
-    [[unroll]] for (int done = 0; done < 280; done += 40)  // Exponents differ by less than 280.
-        if (done <= high - low) rest = (rest << min(high - low - done, 40)) % max(divisor, 1ul);
+    for (int shift = high - low; shift >= 0; shift -= 32) rest = (rest << min(shift, 32)) % max(divisor, 1ul);
     return sign(a) * ldexp(float(uint(rest)) * (1.0 / 16777216.0), low);
 }
 

@@ -52,7 +52,6 @@ void publish(uint stage) {
 }
 
 void main() {
-    load_program();
     if (group_index() >= groups) return;
     locate_tile();
     // 32 neighbours cover 4 by 8 blocks, which needs the fewest reads of shared memory.

@@ -23,7 +23,8 @@ const uint LOADS_A = TILE_M * TILE_K / 8 / THREADS, LOADS_B = TILE_N * TILE_K / 
 // A line has one word to spare, so that eight lines start in different banks.
 const uint LINE_A = (A_ALONG_K ? TILE_K : TILE_M) / 8 + 1, LINE_B = (B_ALONG_K ? TILE_K : TILE_N) / 8 + 1;
 const uint SIZE_A = LINE_A * (A_ALONG_K ? TILE_M : TILE_K), SIZE_B = LINE_B * (B_ALONG_K ? TILE_N : TILE_K);
-const uint QUADS = BLOCK_N / 4, SPILL = BLOCK_M * (QUADS + 1);  // Words through which a subgroup hands one block of sums to the program.
+// Words through which a subgroup hands a row of blocks to the program.
+const uint QUADS = BLOCKS_N * BLOCK_N / 4, SPILL = BLOCK_M * (QUADS + 1);
 const uint TILE_WORDS = STAGES * (SIZE_A + SIZE_B), SPILL_WORDS = THREADS / SUBGROUP * SPILL;
 const int ORDER_A = A_ALONG_K ? gl_CooperativeMatrixLayoutRowMajor : gl_CooperativeMatrixLayoutColumnMajor;
 const int ORDER_B = B_ALONG_K ? gl_CooperativeMatrixLayoutColumnMajor : gl_CooperativeMatrixLayoutRowMajor;
@@ -76,7 +77,6 @@ void publish(uint stage) {
 #define Sums coopmat<float, gl_ScopeSubgroup, BLOCK_M, BLOCK_N, gl_MatrixUseAccumulator>
 
 void main() {
-    load_program();
     if (group_index() >= groups) return;
     locate_tile();
     const uint SUBGROUPS_M = TILE_M / BLOCK_M / BLOCKS_M;
@@ -103,14 +103,17 @@ void main() {
     }
 
     uint spill = gl_SubgroupID * SPILL;
-    [[unroll]] for (uint i = 0; i < BLOCKS_M * BLOCKS_N; i++) {
-        coopMatStore(sums[i], tiles, spill, QUADS + 1, gl_CooperativeMatrixLayoutRowMajor);
+    // The loop is too large to unroll, and one varying index into `sums` would move them all out of registers.
+    [[dont_unroll]] for (uint i = 0; i < BLOCKS_M; i++) {
+        [[unroll]] for (uint j = 0; j < BLOCKS_M * BLOCKS_N; j++)
+            if (j / BLOCKS_N == i)
+                coopMatStore(sums[j], tiles, spill + j % BLOCKS_N * BLOCK_N / 4, QUADS + 1, gl_CooperativeMatrixLayoutRowMajor);
         subgroupBarrier();
         for (uint round = 0; round < (BLOCK_M * QUADS + SUBGROUP - 1) / SUBGROUP; round++) {
             uint quad = round * SUBGROUP + gl_SubgroupInvocationID;
             if (SUBGROUP > BLOCK_M * QUADS && quad >= BLOCK_M * QUADS) break;
             vec4 four = uintBitsToFloat(tiles[spill + quad / QUADS * (QUADS + 1) + quad % QUADS]);
-            finish_row4(first_m + own_m + i / BLOCKS_N * BLOCK_M + quad / QUADS, first_n + own_n + i % BLOCKS_N * BLOCK_N + quad % QUADS * 4, four);
+            finish_row4(first_m + own_m + i * BLOCK_M + quad / QUADS, first_n + own_n + quad % QUADS * 4, four);
         }
         subgroupBarrier();
     }

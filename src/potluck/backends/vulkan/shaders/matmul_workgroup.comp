@@ -13,9 +13,14 @@
 
 layout(constant_id = 270) const uint UNROLL = 1;  // Divides the number of tiles along K.
 layout(constant_id = 271) const uint CLAMP = 0;  // 1 where tiles overhang the matrices.
-layout(constant_id = 272) const bool PLAIN = false;  // The program only stores dense fp16.
+layout(constant_id = 272) const uint PLAIN = POSITION;  // F16 or F32 where the program only stores, densely.
+layout(constant_id = 273) const uint SLAB = 0;  // Rows that pass through shared memory together, if any do.
+
+const uint SLAB_LINE = TILE_N / 4 + 1;
+shared vec4 slab[SLAB == 0 ? 1 : SLAB * SLAB_LINE];
 
 layout(buffer_reference, std430, buffer_reference_align = 16) buffer Halves { float16_t values[]; };
+layout(buffer_reference, std430, buffer_reference_align = 16) buffer Floats { float values[]; };
 
 #define Tile(type, rows, columns, use) coopmat<type, gl_ScopeWorkgroup, rows, columns, use>
 #define Layout tensorLayoutNV<2, CLAMP>
@@ -31,8 +36,14 @@ float finish_element(const in uint row, const in uint column, const in float sum
     return sum;
 }
 
+uint first_row;
+
+float spill_element(const in uint row, const in uint column, const in float sum) {
+    if (row - first_row < SLAB) slab[(row - first_row) * SLAB_LINE + column / 4][column % 4] = sum;
+    return sum;
+}
+
 void main() {
-    load_program();
     if (group_index() >= groups) return;
     locate_tile();
     Layout layout_a = A_ALONG_K ? matrix_layout(count, K, A_ROW) : matrix_layout(K, count, A_DEPTH);
@@ -54,11 +65,24 @@ void main() {
         }
     }
 
-    if (PLAIN) {
-        Halves result = Halves(element(address[OUTPUT], F16, int(batch * count * N)));
-        Layout tile = sliceTensorLayoutNV(matrix_layout(count, N, N), first_m, TILE_M, first_n, TILE_N);
-        coopMatStoreTensorNV(Tile(float16_t, TILE_M, TILE_N, gl_MatrixUseAccumulator)(sums), result.values, 0, tile);
-    } else {
+    Layout tile = sliceTensorLayoutNV(matrix_layout(count, N, N), first_m, TILE_M, first_n, TILE_N);
+    uint64_t result = element(address[OUTPUT], PLAIN, int(batch * count * N));
+    if (PLAIN == F16) {
+        coopMatStoreTensorNV(Tile(float16_t, TILE_M, TILE_N, gl_MatrixUseAccumulator)(sums), Halves(result).values, 0, tile);
+    } else if (PLAIN == F32) {
+        coopMatStoreTensorNV(sums, Floats(result).values, 0, tile);
+    } else if (SLAB == 0) {
         coopMatPerElementNV(sums, sums, finish_element);
+    } else {
+        [[dont_unroll]] for (first_row = 0; first_row < TILE_M; first_row += SLAB) {
+            barrier();
+            Tile(float, TILE_M, TILE_N, gl_MatrixUseAccumulator) unused;
+            coopMatPerElementNV(unused, sums, spill_element);
+            barrier();
+            for (uint round = 0; round < SLAB * TILE_N / 4 / THREADS; round++) {
+                uint quad = round * THREADS + gl_LocalInvocationIndex, row = quad / (TILE_N / 4), column = quad % (TILE_N / 4);
+                finish_row4(first_m + first_row + row, first_n + 4 * column, slab[row * SLAB_LINE + column]);
+            }
+        }
     }
 }

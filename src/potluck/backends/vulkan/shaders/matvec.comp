@@ -31,7 +31,6 @@ void load_run(uint side, uint row, uint k, out vec4 low, out vec4 high) {
 }
 
 void main() {
-    load_program();
     if (group_index() >= groups) return;
     locate_tile();
     uint thread = thread_index(), member = thread / SPACING % MEMBERS;

@@ -11,10 +11,12 @@ layout(constant_id = 211) const uint MEMBERS = 1;  // Threads to a row.
 layout(constant_id = 212) const uint SPACING = 1;  // Above 1, neighbouring threads take neighbouring rows.
 layout(constant_id = 213) const bool COLLAPSED = false;  // One value a row.
 layout(constant_id = 214) const uint PASSES = 1;
-layout(constant_id = 215) const uint FIRST_REDUCTION = 0;  // The steps whose code is OP_REDUCED.
-layout(constant_id = 216) const uint SECOND_REDUCTION = 0;
+layout(constant_id = 215) const uint FIRST_OP = OP_ADD;  // How each pass combines, and whether integers.
+layout(constant_id = 216) const uint SECOND_OP = OP_ADD;
+layout(constant_id = 217) const bool FIRST_WHOLE = false;
+layout(constant_id = 218) const bool SECOND_WHOLE = false;
 
-const uint STRIDE = MEMBERS * WIDTH, ROUNDS = (LENGTH + STRIDE - 1) / STRIDE;
+const uint STRIDE = MEMBERS * WIDTH;
 
 Number identity(uint op) {
     if (op == OP_MAX) return Number(-INFINITY, 1l << 63);
@@ -22,30 +24,35 @@ Number identity(uint op) {
     return op == OP_MUL ? Number(1, 1) : Number(0, 0);
 }
 
+// Each is filled as `finish` is, and hands WIDTH values to its own function below.
+void first_pass(const uint index) {}
+void second_pass(const uint index) {}
+
+Number total;
+void first_pass_add(const Number x) { total = combine(FIRST_OP, total, x); }
+void second_pass_add(const Number x) { total = combine(SECOND_OP, total, x); }
+
+// Whole rounds have no test, so that a driver can issue several rounds' loads together.
+#define ALONG_ROW(statement) \
+    for (uint round = 0; round < LENGTH / STRIDE; round++) { uint index = start + round * STRIDE; statement; } \
+    if (member * WIDTH < LENGTH % STRIDE) { uint index = start + LENGTH / STRIDE * STRIDE; statement; }
+
 void main() {
-    load_program();
     if (group_index() >= groups) return;
     uint thread = thread_index(), member = thread / SPACING % MEMBERS;
     uint row = group_index() * (THREADS / MEMBERS) + thread / (SPACING * MEMBERS) * SPACING + thread % SPACING;
-    uint start = min(row, count - 1) * LENGTH;
+    uint start = min(row, count - 1) * LENGTH + member * WIDTH;
 
-    [[unroll]] for (uint pass = 0; pass < PASSES; pass++) {
-        uint step = pass == 0 ? FIRST_REDUCTION : SECOND_REDUCTION;
-        uint code = table[FIRST_STEP + 2 * step], op = table[FIRST_STEP + 2 * step + 1] >> 1;
-        Number total = identity(op);
-        for (uint round = 0; round < ROUNDS; round++) {
-            uint column = round * STRIDE + member * WIDTH;
-            if (LENGTH % STRIDE != 0 && column >= LENGTH) continue;
-            evaluate(start + column, vec4(0), step, code >> 8 & 63u);
-            [[unroll]] for (uint lane = 0; lane < WIDTH; lane++) total = combine(op, total, results[lane]);
-        }
-        reduced[pass] = team_combine(op, (code & 64u) != 0, total, MEMBERS, SPACING);
+    total = identity(FIRST_OP);
+    ALONG_ROW(first_pass(index))
+    reduced[0] = team_combine(FIRST_OP, FIRST_WHOLE, total, MEMBERS, SPACING);
+    if (PASSES == 2) {
+        total = identity(SECOND_OP);
+        ALONG_ROW(second_pass(index))
+        reduced[1] = team_combine(SECOND_OP, SECOND_WHOLE, total, MEMBERS, SPACING);
     }
 
-    for (uint round = 0; round < (COLLAPSED ? 1 : ROUNDS); round++) {
-        uint column = round * STRIDE + member * WIDTH;
-        if (row >= count || column >= (COLLAPSED ? 1 : LENGTH)) continue;
-        evaluate(start + column, vec4(0), STEPS, RESULT);
-        write_results(COLLAPSED ? 1 : WIDTH);
-    }
+    if (row >= count) return;
+    for (uint round = 0; round < (COLLAPSED ? 1 : (LENGTH + STRIDE - 1) / STRIDE); round++)
+        if (round * STRIDE + member * WIDTH < (COLLAPSED ? 1 : LENGTH)) finish(start + round * STRIDE, vec4(0));
 }

@@ -27,7 +27,6 @@ shared uint found;  // A bit for each row that has a place.
 uint index_at(uint place) { return Word(element(address[OPERANDS + 1], INDEX_TYPE, int(place) * INDEX_STRIDE)).value; }
 
 void main() {
-    load_program();
     if (group_index() >= groups) return;
     uint thread = gl_LocalInvocationIndex, first = group_index() / BANDS * ROWS;
     uint column = (group_index() % BANDS * THREADS + thread) * 4;
