@@ -1,4 +1,4 @@
-"""One logical device: its memory, and a queue whose progress is counted in tickets."""
+"""One worker on a card: its memory, and its submissions, whose progress is counted in tickets."""
 
 import ctypes
 import time
@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from potluck.backends.vulkan import queues
 from potluck.backends.vulkan.adapters import Adapter, instance
-from potluck.backends.vulkan.api import Commands, chain, create, enumerate_all, strings, vk
+from potluck.backends.vulkan.api import Commands, chain, create, vk
 from potluck.errors import Error
 
-_HOST_MEMORY = "VK_EXT_external_memory_host"
 _PAGE = 1 << 16  # No driver asks more alignment of memory that it imports.
 
 
@@ -31,18 +31,8 @@ class Device:
     def __init__(self, adapter: Adapter, name: str) -> None:
         self.adapter, self.name = adapter, name
         self.call = call = Commands(instance().handle, name)
-        family = _compute_family(call, adapter)
-        extensions, features = _requests(adapter)
-        priority = ctypes.c_float(1)
-        info = vk.VkDeviceCreateInfo(
-            pNext=features,
-            queueCreateInfoCount=1,
-            pQueueCreateInfos=vk.VkDeviceQueueCreateInfo(queueFamilyIndex=family, queueCount=1, pQueuePriorities=priority),
-            enabledExtensionCount=len(extensions),
-            ppEnabledExtensionNames=strings(extensions),
-        )
-        self.handle = create(call.vkCreateDevice, adapter.handle, info, None)
-        self._queue = create(call.vkGetDeviceQueue, self.handle, family, 0)
+        self.queue = queues.join(adapter, call)
+        self.handle, family = self.queue.device, self.queue.family
         pool = vk.VkCommandPoolCreateInfo(flags=vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT, queueFamilyIndex=family)
         self._pool = create(call.vkCreateCommandPool, self.handle, pool, None)
         timeline = vk.VkSemaphoreTypeCreateInfo(semaphoreType=vk.VK_SEMAPHORE_TYPE_TIMELINE)
@@ -77,7 +67,7 @@ class Device:
 
     def pin(self, nbytes: int) -> Buffer | None:
         """Ordinary host memory that the device can copy to, and that outlives it. Not every driver can."""
-        if _HOST_MEMORY not in self.adapter.extensions:
+        if queues.HOST_MEMORY not in self.adapter.extensions:
             return None
         pages = np.empty(nbytes + _PAGE, np.uint8)
         host = pages[-pages.ctypes.data % _PAGE :][:nbytes]
@@ -167,8 +157,11 @@ class Device:
             self._open = self._used.popleft()[0] if reusable else self._new_commands()
             self.call.vkBeginCommandBuffer(self._open, byref(_ONE_TIME))
         self.fence(self._open)
-        self.call.vkCmdCopyBuffer(self._open, source.handle, target.handle, 1, (ctypes.c_uint64 * 3)(start, offset, nbytes))
+        self.record_copy(self._open, source, start, target, offset, nbytes)
         return self.submitted + 1
+
+    def record_copy(self, commands: int, source: Buffer, start: int, target: Buffer, offset: int, nbytes: int) -> None:
+        self.call.vkCmdCopyBuffer(commands, source.handle, target.handle, 1, (ctypes.c_uint64 * 3)(start, offset, nbytes))
 
     def fence(self, commands: int) -> None:
         """Order copies and dispatches, and the host's reads, after all before."""
@@ -194,9 +187,10 @@ class Device:
                 if commands is None:
                     self.fence(copies)
                 self.call.vkEndCommandBuffer(copies)
-            self.call.vkQueueSubmit(self._queue, 1, byref(self._submission), 0)
+            with self.queue.lock:
+                self.call.vkQueueSubmit(self.queue.handle, 1, byref(self._submission), 0)
         except Error as error:
-            self._failure = str(error)
+            self._failure, self.queue.finished = str(error), True
             raise
         self.submitted += 1
         if copies is not None:
@@ -207,6 +201,13 @@ class Device:
         """Wait for a submitted ticket. Safe from any thread."""
         if self._failure and ticket > self.submitted:
             raise Error(self._failure)
+        try:
+            self._wait(ticket)
+        except Error:
+            self.queue.finished = True
+            raise
+
+    def _wait(self, ticket: int) -> None:
         # A sleeping thread takes longer to wake than a small replay takes to run.
         reached, patience = ctypes.c_uint64(), time.perf_counter() + self.spin_seconds
         while ticket > self._finished and time.perf_counter() < patience:
@@ -224,7 +225,7 @@ class Device:
             self.free(buffer)
         self.call.vkDestroyCommandPool(self.handle, self._pool, None)
         self.call.vkDestroySemaphore(self.handle, self._semaphore, None)
-        self.call.vkDestroyDevice(self.handle, None)
+        queues.leave(self.queue, self.call)
 
 
 _ONE_TIME = vk.VkCommandBufferBeginInfo(flags=vk.VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT)
@@ -240,45 +241,3 @@ _ALL_ACCESS = vk.VkMemoryBarrier(
     | vk.VK_ACCESS_TRANSFER_WRITE_BIT
     | vk.VK_ACCESS_HOST_READ_BIT,
 )
-
-
-def _compute_family(call: Commands, adapter: Adapter) -> int:
-    families = enumerate_all(call.vkGetPhysicalDeviceQueueFamilyProperties, vk.VkQueueFamilyProperties, adapter.handle)
-    return next(i for i, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
-
-
-def _requests(adapter: Adapter) -> tuple[list[str], Any]:
-    """The extensions to enable, and the chain of features."""
-    limits = adapter.limits
-    extensions = sorted(adapter.extensions & {_HOST_MEMORY, "VK_KHR_portability_subset"})
-    features = [
-        vk.VkPhysicalDeviceFeatures2(features=vk.VkPhysicalDeviceFeatures(shaderInt64=1)),
-        vk.VkPhysicalDeviceVulkan11Features(storageBuffer16BitAccess=1),
-        vk.VkPhysicalDeviceVulkan12Features(
-            bufferDeviceAddress=1,
-            storageBuffer8BitAccess=1,
-            timelineSemaphore=1,
-            shaderFloat16=bool(limits.cooperative),
-            vulkanMemoryModel=bool(limits.cooperative),
-            vulkanMemoryModelDeviceScope=bool(limits.cooperative),
-        ),
-    ]
-    if adapter.fixes_subgroup:
-        extensions.append("VK_EXT_subgroup_size_control")
-        features.append(vk.VkPhysicalDeviceSubgroupSizeControlFeatures(subgroupSizeControl=1, computeFullSubgroups=1))
-    if limits.cooperative:
-        extensions.append("VK_KHR_cooperative_matrix")
-        features.append(vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR(cooperativeMatrix=1))
-    if limits.cooperative2:
-        extensions.append("VK_NV_cooperative_matrix2")
-        features += [
-            vk.VkPhysicalDeviceMaintenance4Features(maintenance4=1),
-            vk.VkPhysicalDeviceCooperativeMatrix2FeaturesNV(
-                cooperativeMatrixWorkgroupScope=1,
-                cooperativeMatrixFlexibleDimensions=1,
-                cooperativeMatrixTensorAddressing=1,
-                cooperativeMatrixPerElementOperations=1,
-                cooperativeMatrixConversions=1,
-            ),
-        ]
-    return extensions, chain(*features)

@@ -55,6 +55,7 @@ class Transfers:
         self._fault = self._ring.host[RING_BYTES : RING_BYTES + 4].view("uint32")
         self._fault[0] = 0
         self._fault_lock, self._closed = threading.Lock(), False
+        self.watched: set[Transfers] = set()  # Of the workers whose results this one reads.
 
     @cached_property
     def arena(self) -> Buffer | None:
@@ -165,17 +166,25 @@ class Transfers:
             self._retire()
 
     def check(self) -> None:
-        """Raise what the shaders have reported since the last time."""
+        """Raise what shaders have reported since the last time, here or wherever their inputs came from."""
+        workers = [self]
+        for worker in workers:
+            workers += [other for other in worker.watched if other not in workers]
+        errors = [error for worker in workers if (error := worker._take_fault())]
+        if errors:
+            raise errors[0]
+
+    def _take_fault(self) -> Error | None:
         with self._fault_lock:
             fault = int(self._fault[0])
             if not fault:
-                return
+                return None
             if not self._closed:  # Work that is still queued would report the same call again.
                 self._device.wait(self._device.submitted)
             self._fault[0] = 0
         if fault == CODES["FAULT_DIVISION"]:
-            raise Error(f"An integer was divided by zero on {self._device.name}. Check the model's inputs.")
-        raise BadIndex(
+            return Error(f"An integer was divided by zero on {self._device.name}. Check the model's inputs.")
+        return BadIndex(
             f"An index was out of range on {self._device.name}. Check that token ids are below the vocabulary's "
             "size, and that the input is no longer than the model's context."
         )
