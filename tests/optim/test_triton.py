@@ -48,7 +48,7 @@ def test_the_kernel_compiles_for(target, dtype, codes):
 
     from potluck.optim.triton_kernel import adamw
 
-    options = gpu.configuration(dtype, codes, amd=target.startswith("gfx"))
+    options = gpu.configuration(dtype, codes, nvidia=target.startswith("sm"))
     constants = {name: options.pop(name) for name in adamw.arg_names if name in options}
     signature = {"table": "*i64", "rules_at": "i32", "owners": "*i32"} | dict.fromkeys(constants, "constexpr")
     source = triton.compiler.ASTSource(adamw, signature, constants)

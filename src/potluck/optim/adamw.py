@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from operator import attrgetter
+from itertools import chain, repeat
+from operator import attrgetter, is_
 from typing import Any, NamedTuple, overload
 
 import torch
@@ -13,6 +14,7 @@ from torch.optim.optimizer import ParamsT
 from potluck.optim.kernels import kernel_for
 from potluck.optim.plan import Entry, Plan
 from potluck.optim.saved import check_options, fit_state_dict
+from potluck.optim.snapshot import Snapshot
 from potluck.optim.state import FORMAT_VERSION, KEYS, fitted, form_of
 from potluck.optim.work import Rule
 
@@ -21,9 +23,9 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 class _Prepared(NamedTuple):
     plan: Plan
-    keys: list[tuple[str, str]]  # of each parameter's two state tensors
-    fingerprint: list[Any]
-    steps: list[int]  # of each parameter, when the plan last ran
+    snapshot: Snapshot
+    groups: list[tuple[int, str]]  # each one's size and format
+    positions: Sequence[int]  # of the parameters that have gradients
     rules: list[tuple[int, int]]  # each rule's group, and a parameter that follows it
 
 
@@ -105,57 +107,33 @@ class AdamW4bit(Optimizer):
         return loss
 
     def _update(self) -> None:
-        params = [param for group in self.param_groups for param in group["params"]]
-        grads = [param.grad for param in params]
-        positions = [position for position, grad in enumerate(grads) if grad is not None]
-        if len(positions) < len(params):
+        params = list(chain.from_iterable(group["params"] for group in self.param_groups))
+        grads = list(map(attrgetter("grad"), params))
+        positions: Sequence[int] = range(len(params))
+        if any(map(is_, grads, repeat(None))):
+            positions = [position for position in positions if grads[position] is not None]
             params, grads = [params[i] for i in positions], [grads[i] for i in positions]
-        states = [self.state[param] for param in params]
 
-        prepared = self._prepared
-        try:
-            current = (
-                prepared is not None
-                and prepared.fingerprint == self._fingerprint(positions, params, grads, states, prepared.keys)
-                and prepared.steps == [state["step"] for state in states]
-            )
-        except (KeyError, RuntimeError, AttributeError):  # new state, or something that _prepare will name
-            current = False
         with torch.no_grad():
-            if prepared is None or not current:
-                prepared = self._prepared = self._prepare(positions, params, grads, states)
-            steps = [step + 1 for step in prepared.steps]
-            prepared.plan.run(grads, [Rule.of(self.param_groups[g], steps[i]) for g, i in prepared.rules])
-        prepared.steps[:] = steps
-        for state, step in zip(states, steps, strict=True):
-            state["step"] = step
+            prepared = self._prepared
+            if (
+                prepared is None
+                or (prepared.groups, prepared.positions) != (self._group_facts(), positions)
+                or not prepared.snapshot.holds(params, grads, self.state)
+            ):
+                prepared = self._prepared = self._prepare(positions, params, grads)
+            steps = prepared.snapshot.steps
+            prepared.plan.run(grads, [Rule.of(self.param_groups[g], steps[i] + 1) for g, i in prepared.rules])
+        prepared.snapshot.count_step()
         torch.autograd.graph.increment_version(params)
 
-    def _fingerprint(
-        self,
-        positions: list[int],
-        params: Sequence[Tensor],
-        grads: Sequence[Tensor],
-        states: Sequence[dict[str, Any]],
-        keys: Sequence[tuple[str, str]],
-    ) -> list[Any]:
-        """All that a plan relies on. Frameworks move parameters and replace state between steps."""
-        return [
-            positions,
-            [(len(group["params"]), group["codes"]) for group in self.param_groups],
-            list(map(id, states)),
-            [state[key].data_ptr() for state, pair in zip(states, keys, strict=False) for key in pair],
-            *(list(map(fact, params)) for fact in _PARAM_FACTS),
-            *(list(map(fact, grads)) for fact in _GRAD_FACTS),
-        ]
+    def _group_facts(self) -> list[tuple[int, str]]:
+        return [(len(group["params"]), group["codes"]) for group in self.param_groups]
 
     def _prepare(
-        self,
-        positions: list[int],
-        params: Sequence[Tensor],
-        grads: Sequence[Tensor],
-        states: Sequence[dict[str, Any]],
+        self, positions: Sequence[int], params: Sequence[Tensor], grads: Sequence[Tensor]
     ) -> _Prepared:
+        states = [self.state[param] for param in params]
         for group in self.param_groups:
             check_options({**group, "lr": 0.0})  # Reading a tensor lr would wait for its GPU.
         groups = [index for index, group in enumerate(self.param_groups) for _ in group["params"]]
@@ -173,21 +151,11 @@ class AdamW4bit(Optimizer):
             keys.append(KEYS[form])
         return _Prepared(
             Plan(entries, grads, self._choose_kernel),
-            keys,
-            self._fingerprint(positions, params, grads, states, keys),
-            [state["step"] for state in states],
+            Snapshot(params, grads, states, keys, self.state),
+            self._group_facts(),
+            positions,
             [(group, follower) for (group, _), (_, follower) in rules.items()],
         )
-
-
-_Fact = Callable[[Tensor], object]
-_PARAM_FACTS: tuple[_Fact, ...] = (Tensor.data_ptr, Tensor.is_contiguous, attrgetter("nbytes"))
-_GRAD_FACTS: tuple[_Fact, ...] = (
-    Tensor.get_device,
-    Tensor.is_contiguous,
-    attrgetter("nbytes"),
-    attrgetter("dtype"),
-)
 
 
 def _check_tensors(param: Tensor, grad: Tensor, position: int) -> None:

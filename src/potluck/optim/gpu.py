@@ -27,16 +27,19 @@ def require_triton(device: torch.device) -> None:
         raise Error(f"Triton does not support the {torch.cuda.get_device_name(device)}.")
 
 
-def configuration(dtype: torch.dtype, codes: str, *, amd: bool) -> dict[str, Any]:
+def configuration(dtype: torch.dtype, codes: str, *, nvidia: bool) -> dict[str, Any]:
     """The kernel's compile-time arguments, from a sweep on an H100."""
     return {
         "DTYPE": str(dtype).removeprefix("torch."),
         "LOG": codes == "log",
         "BLOCKS": 16,
         "FOLDS": 4 if dtype == torch.float32 else 2,
+        "ROUNDS": 1,
+        "STAGES": 1,
+        "PTX": nvidia,
         "num_warps": 4,
         "enable_fp_fusion": False,  # Every path through the kernel must round alike.
-    }
+    } | ({"maxnreg": 64 if dtype == torch.float32 else 80} if nvidia else {})
 
 
 class Launch:
@@ -44,8 +47,9 @@ class Launch:
         from potluck.optim.triton_kernel import adamw
 
         self._device = pieces[0].param.device
-        self._options = configuration(pieces[0].param.dtype, codes, amd=bool(torch.version.hip))
-        self._rows, owners = tabulate(pieces, self._options["BLOCKS"] * BLOCK)
+        nvidia = self._device.type == "cuda" and not torch.version.hip
+        self._options = configuration(pieces[0].param.dtype, codes, nvidia=nvidia)
+        self._rows, owners = tabulate(pieces, self._options["ROUNDS"] * self._options["BLOCKS"] * BLOCK)
         self._owners = self._upload(owners)
         self._kernel = adamw[(len(owners),)]
 

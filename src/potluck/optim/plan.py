@@ -62,7 +62,8 @@ class Plan:
 
     def run(self, grads: Sequence[Tensor], rules: Sequence[Rule]) -> None:
         for launch, indices in self._launches:
-            launch([grads[index].data_ptr() for index in indices], rules)
+            own = grads if len(indices) == len(grads) else map(grads.__getitem__, indices)
+            launch(list(map(Tensor.data_ptr, own)), rules)
         for batch, indices in self._staged.items():
             for held in self._stage(indices, grads, _STAGED_AT_ONCE.get(batch.device.type, 0)):
                 pieces = [piece for piece, _, _ in held]
