@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from backends.vulkan.conftest import driver, no_validation_message  # noqa: F401
 from safetensors.torch import load_file
 from text.tiny_models import byte_pair_tokenizer, prose, save_gpt2
 
@@ -130,11 +131,14 @@ def test_epochs_train_on_every_token_once_each(options):
     [
         {"micro_batch_size": 3},
         {"devices": "cpu,cpu", "shares": "3,1"},
+        {"devices": "vulkan:0"},
         pytest.param({"devices": "cuda:0,cpu", "shares": "3,1", "precision": "fp32"}, marks=pytest.mark.gpu),
     ],
     ids=str,
 )
-def test_any_layout_gives_one_devices_losses_on_padded_examples(options, tmp_path, layout):
+def test_any_layout_gives_one_devices_losses_on_padded_examples(options, tmp_path, layout, request):
+    if "vulkan" in layout.get("devices", ""):
+        request.getfixturevalue("driver")
     lines = (json.dumps({"prompt": prose(1 + n % 3, n), "completion": prose(n % 11, n)}) for n in range(40))
     (tmp_path / "pairs.jsonl").write_text("\n".join(lines))
     one = replace(options, data=tmp_path / "pairs.jsonl", optimizer="adamw", lr=1e-3)

@@ -2,9 +2,7 @@
 
 import signal
 import sys
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -13,6 +11,7 @@ import typer
 from potluck.cli.job_display import job_display
 from potluck.cli.output import print_json
 from potluck.recipes.options import JobOptions
+from potluck.training.interrupts import deferred_interrupt
 
 
 def run_session(options: JobOptions, train: Callable[..., Any], *, as_json: bool) -> Any:
@@ -22,7 +21,8 @@ def run_session(options: JobOptions, train: Callable[..., Any], *, as_json: bool
 
     with job_display(sys.stderr if as_json else sys.stdout) as display, prepare_job(options, display) as job:
         display.begin(job, optimizer_kernels(job))
-        with _termination() as terminated:
+        # Schedulers and containers send SIGTERM ahead of a kill.
+        with deferred_interrupt(signal.SIGTERM) as terminated:
             result = run_job(job, train, on_step=display.step, stop=terminated)
         outcome = summarize(job, result)
         display.end(outcome)
@@ -31,14 +31,3 @@ def run_session(options: JobOptions, train: Callable[..., Any], *, as_json: bool
     if outcome.stopped:
         raise typer.Exit(128 + (signal.SIGTERM if terminated.is_set() else signal.SIGINT))
     return result
-
-
-@contextmanager
-def _termination() -> Iterator[threading.Event]:
-    """An event that SIGTERM sets: schedulers and containers send it ahead of a kill."""
-    terminated = threading.Event()
-    previous = signal.signal(signal.SIGTERM, lambda number, frame: terminated.set())
-    try:
-        yield terminated
-    finally:
-        signal.signal(signal.SIGTERM, previous)

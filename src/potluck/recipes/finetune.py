@@ -13,8 +13,10 @@ from potluck.recipes import demo
 from potluck.recipes.job import Job
 from potluck.recipes.metrics import MetricsFile
 from potluck.recipes.plot import plot_records
+from potluck.recipes.survey import SHADER
 from potluck.text.samples import next_token_loss
 from potluck.text.small_model import SmallTransformer
+from potluck.training.layout import is_vulkan
 from potluck.training.records import Result, StepRecord
 
 
@@ -38,11 +40,8 @@ class Outcome:
 def optimizer_kernels(job: Job) -> dict[str, str]:
     """Which implementation of the optimizer each device uses."""
     if job.options.optimizer == "adamw":
-        return dict.fromkeys(job.devices, "torch's fused")
-    return {
-        device: "vulkan" if device.startswith("vulkan") else kernel_name(torch.device(device))
-        for device in job.devices
-    }
+        return {d: "torch's fused, on the host" if is_vulkan(d) else "torch's fused" for d in job.devices}
+    return {d: SHADER if is_vulkan(d) else kernel_name(torch.device(d)) for d in job.devices}
 
 
 def run_job(

@@ -21,6 +21,7 @@ from potluck.text.samples import Split, collate
 from potluck.text.store import TokenStore, tokenize
 from potluck.text.tokenizers import Tokenizer
 from potluck.training.choice import choose_layout
+from potluck.training.layout import is_vulkan
 
 _HELD_OUT = 64  # samples at most, by default: each evaluation should cost a few steps
 _AMD_BF16 = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
@@ -53,6 +54,7 @@ class Job:
         """Keyword arguments for `potluck.train`, to follow the model, the data and `next_token_loss`."""
         options, steps = self.options, self.schedule.steps
         eval_every = options.eval_every or min(max(-(-steps // 8), 10), 500)
+        on_vulkan = any(map(is_vulkan, self.devices))  # It prepares each new shape of batch, for seconds.
         chosen = {"epochs": self.epochs} if self.epochs else {"steps": steps}
         return {
             **chosen,
@@ -65,7 +67,7 @@ class Job:
             "max_norm": options.max_norm or None,
             "precision": "bf16" if self.precision == "bf16" else None,
             "seed": options.seed,
-            "collate_fn": collate,
+            "collate_fn": partial(collate, round_up_to=self.subject.seq_len if on_vulkan else None),
             "eval_data": self.eval_data,
             "eval_first": bool(self.eval_data),
             "eval_every": eval_every if self.eval_data else None,

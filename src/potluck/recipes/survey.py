@@ -7,10 +7,12 @@ import torch
 from potluck.hardware.devices import Device, list_devices
 from potluck.optim.kernels import best_kernel
 
+SHADER = "Vulkan shader"
+
 
 @dataclass(frozen=True)
 class Kernels:
-    optimizer: str | None  # None where the device cannot train
+    optimizer: str
     inference: str
     note: str | None = None  # why a tuned kernel is missing, and the remedy
 
@@ -21,6 +23,6 @@ def survey() -> list[tuple[Device, Kernels]]:
 
 def _kernels(device: Device) -> Kernels:
     if device.kind == "vulkan":
-        return Kernels(None, "Vulkan shaders")
+        return Kernels(SHADER, "Vulkan shaders")
     kernel = best_kernel(torch.device(device.id))
     return Kernels(kernel.name, "torch, in CUDA graphs" if device.kind == "cuda" else "torch", kernel.missing)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from potluck.text.lengths import rounded_length
 from potluck.text.store import IGNORED, TokenStore
 
 
@@ -33,9 +34,15 @@ class Split:
         return self.store[index + min(index // (period - 1), self.held)]
 
 
-def collate(samples: Sequence[tuple[np.ndarray, np.ndarray]]) -> dict[str, Tensor]:
-    """Pad on the right, where a causal model never looks, so the batch needs no attention mask."""
-    shape = len(samples), max(len(inputs) for inputs, _ in samples)
+def collate(
+    samples: Sequence[tuple[np.ndarray, np.ndarray]], *, round_up_to: int | None = None
+) -> dict[str, Tensor]:
+    """Pad on the right, where a causal model never looks, so the batch needs no attention mask.
+
+    With `round_up_to`, batches take only a few lengths, of which that is the longest.
+    """
+    longest = max(len(inputs) for inputs, _ in samples)
+    shape = len(samples), rounded_length(longest, round_up_to) if round_up_to else longest
     all_inputs, all_targets = np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64)
     for row, (inputs, targets) in enumerate(samples):
         all_inputs[row, : len(inputs)] = inputs

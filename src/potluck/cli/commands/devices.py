@@ -35,7 +35,7 @@ def devices(json: JsonFlag = False) -> None:
                 device.type,
                 format_size(device.memory_total),
                 format_size(device.memory_free),
-                kernels.optimizer or "-",
+                kernels.optimizer,
                 kernels.inference,
             ]
             for device, kernels in found
