@@ -176,7 +176,6 @@ class Backend(ABC):
     alignment = 256  # Of every region's offset.
     largest_block = 1 << 62  # The most that one `allocate` can give. No region spans two blocks.
     blocking = False  # Whether a replay computes in the calling thread.
-    one_queue = False  # Whether one object serves all of a program's mentions of the device.
 
     @abstractmethod
     def supports(self, op: Op) -> bool:

@@ -14,8 +14,8 @@ from potluck.errors import Error
 
 _MATMULS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "mv", "dot", "einsum", "convolution"}
 _MATMULS |= {"conv1d", "conv2d", "conv3d"}
-_KERNELS = ("CUDA", "CompositeImplicitAutograd", "CompositeExplicitAutograd")
-_KERNELS += ("CompositeExplicitAutogradNonFunctional",)
+_KERNELS = ["CUDA", "CompositeImplicitAutograd", "CompositeExplicitAutograd"]
+_KERNELS += ["CompositeExplicitAutogradNonFunctional"]
 
 
 class CudaBackend(Backend):

@@ -61,13 +61,18 @@ class _Patterns:
             return None
         if op.target is aten.linear.default:
             found = self._matvec([op], None)
-        elif op.target in (aten.add.Tensor, aten.mul.Tensor) and len(op.args) == len(op.inputs) == 2:
-            if all(value.shape == out.shape for value in op.inputs):
-                rules = (self._rotary, self._residual) if op.target is aten.add.Tensor else (self._gated,)
-                found = next(filter(None, (rule(*op.args[::way]) for rule in rules for way in (1, -1))), None)
-        new = found and Op(found[0], found[1:], {}, op.outputs, op.module)
+        elif len(op.args) == 2 and [value.shape for value in op.inputs] == [out.shape] * 2:
+            rules: dict[Any, list[Any]] = {
+                aten.add.Tensor: [self._rotary, self._residual],
+                aten.mul.Tensor: [self._gated],
+            }
+            matches = (rule(*op.args[::way]) for rule in rules.get(op.target, ()) for way in (1, -1))
+            found = next(filter(None, matches), None)
+        if found is None:
+            return None
+        new = Op(found[0], found[1:], {}, op.outputs, op.module)
         # A fused operation reads its inputs later than they were read, so a write must not come between.
-        sound = new and all(v.dtype == out.dtype and v not in self._written for v in new.inputs)
+        sound = all(v.dtype == out.dtype and v not in self._written for v in new.inputs)
         return new if sound else None
 
     def _made(self, value: Any, target: Any, shared: bool = False) -> Op | None:

@@ -26,7 +26,10 @@ def rows(name: str, device: str, tokens: int, rounds: int) -> Iterator[Row]:
     model.generation_config.eos_token_id = None
     ids = torch.randint(3, model.config.vocab_size, (1, _PROMPT))
     with schedule(model, devices=device) as one, shard(model, replicas=[[device, device]]) as two:
-        runs = [partial(_speed, one, ids, tokens), partial(_speed, two, ids, tokens)]
+        runs: list[Callable[[], float]] = [
+            partial(_speed, one, ids, tokens),
+            partial(_speed, two, ids, tokens),
+        ]
         runs.append(partial(_speed, model, ids.to(home), min(tokens, 32)))
         if home != "cpu":
             runs.append(_in_a_cuda_graph(model, ids.to(home), tokens))
@@ -95,7 +98,7 @@ def _in_a_cuda_graph(model: Any, ids: torch.Tensor, tokens: int) -> Callable[[],
 
 
 def _replicas(model: Any, rounds: int) -> Row:
-    ids, cores = torch.randint(model.config.vocab_size, (16, 16)), torch.get_num_threads()
+    ids, cores = torch.randint(model.config.vocab_size, (64, 16)), torch.get_num_threads()
     torch.set_num_threads(1)
     try:
         with shard(model, replicas=[["cpu"], ["cpu"]]) as two, shard(model, replicas=[["cpu"]]) as one:
@@ -103,7 +106,7 @@ def _replicas(model: Any, rounds: int) -> Row:
     finally:
         torch.set_num_threads(cores)
     return Row(
-        "two one-core replicas, 16 x 16 tokens", len(ids) / both, "one", len(ids) / alone, "rows/s", 1.8
+        "two one-core replicas, 64 x 16 tokens", len(ids) / both, "one", len(ids) / alone, "rows/s", 1.8
     )
 
 

@@ -62,7 +62,11 @@ def divided_weight(graph: Graph, op: Op) -> Value | None:
         weight = op.args[1] if axis_maps(op) else None
     else:
         weight = op.args[0] if name == "embedding" and op.args[0].shape[0] > 4 else None
-    return weight if weight in graph.weights and weight.numel >= _LARGE and op.outputs[0].numel else None
+    return (
+        weight
+        if weight and weight in graph.weights and weight.numel >= _LARGE and op.outputs[0].numel
+        else None
+    )
 
 
 def find_columns(graph: Graph, devices: int, refused: Collection[Op], gathered: Collection[Value]) -> Columns:
@@ -139,7 +143,7 @@ def _through(
             return inputs, query[..., :1, :1]
     elif maps and op.target not in _REARRANGEMENTS:
         # An input whose labels would all be united is better joined.
-        for i, (own, mapping) in enumerate(zip(inputs, maps, strict=True)):
-            if own is not None and own.size > 1 and all(mapping[axis] is None for axis in varying(own)):
+        for i, (read, mapping) in enumerate(zip(inputs, maps, strict=True)):
+            if read is not None and read.size > 1 and all(mapping[axis] is None for axis in varying(read)):
                 inputs[i] = None
     return inputs, follow(op, inputs, found.groups.unite) if any(own is not None for own in inputs) else None

@@ -21,9 +21,7 @@ class Machine:
         self.fallback = self.ids.index("cpu")
         self.backends: list[Backend] = []
         try:
-            for device in self.ids:
-                shared = (backend for backend in self.backends if backend.id == device and backend.one_queue)
-                self.backends.append(next(shared, None) or open_backend(device))
+            self.backends.extend(map(open_backend, self.ids))
             self.limits = capacities(self.ids, [*limits, None][: len(self.ids)])
         except BaseException:
             self.close()

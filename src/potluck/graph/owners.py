@@ -44,7 +44,7 @@ def families(found: Columns) -> list[Family]:
     return result
 
 
-def deal(found: Columns, shares: Sequence[float], owed: Sequence[float]) -> np.ndarray:
+def deal(found: Columns, shares: Sequence[float], owed: np.ndarray) -> np.ndarray:
     """A bit for each label's owners. What rounding gives a device too much, a later layer gives it less.
 
     `owed` is the bytes by which each device starts out below its share.

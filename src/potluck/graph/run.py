@@ -95,7 +95,8 @@ class _Worker:
         self._thread.start()
         # The count is each thread's own, but it also becomes that of new threads until it is set back.
         callers = torch.get_num_threads()
-        self.submit(lambda: (torch.get_num_threads(), torch.set_num_threads(cores))).result()
+        self.submit(torch.get_num_threads)  # A thread's first call would undo the next.
+        self.submit(partial(torch.set_num_threads, cores)).result()
         torch.set_num_threads(callers)
 
     def submit(self, job: Callable[[], object]) -> Future[None]:

@@ -50,7 +50,7 @@ def _without_plain_masks(graph: Graph) -> Graph:
     """While exporting, transformers spells out even a mask that hides nothing, or only the future."""
     fixed: set[Value] = set()
     plain: dict[Value, tuple[bool, bool]] = {}
-    ops = []
+    ops: list[Op] = []
     for op in graph.ops:
         if fixed.issuperset(op.inputs) and not is_random(op):
             fixed.update(op.outputs)

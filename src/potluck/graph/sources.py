@@ -51,7 +51,7 @@ def stored_tensors(weights: WeightFiles) -> dict[str, tuple[tuple[int, ...], Rea
         raise TypeError(
             f"weights must name safetensors files or their folder, not a {type(weights).__name__}."
         )
-    found = {}
+    found: dict[str, tuple[tuple[int, ...], Reader]] = {}
     for path in _files(weights):
         try:
             with safe_open(path, "pt") as file:
