@@ -98,6 +98,17 @@ def test_a_gpu_out_of_memory_halves_its_micro_batch(devices):
     )
 
 
+@pytest.mark.parametrize("devices", ["cuda:0", "cpu", "cuda:0,cpu"])
+def test_under_a_default_device_new_tensors_land_on_each_workers_own(devices):
+    def loss_fn(model, batch):
+        return toy.squared_error(model, [batch[0] + torch.ones(4), batch[1]])
+
+    model, data = wide(), toy.points()
+    with torch.device("cuda"):
+        result = potluck.train(model, data, loss_fn, devices=devices, shuffle=False, **OPTIONS)
+    toy.assert_same(result.model, result.loss_history, toy.plain_loop(model, data, loss_fn, **OPTIONS))
+
+
 def test_a_checkpoint_moves_between_gpu_workers_and_the_cpu(tmp_path):
     model, data = toy.mlp(800, torch.float32), toy.points(200, torch.float32)
     options = {"batch_size": 16, "lr": 1e-4, "eval_data": data}

@@ -124,8 +124,10 @@ def test_a_count_may_be_the_batchs_length():
         return (model(batch[0]) - batch[1]).square().sum(), len(batch[0])
 
     options = {"batch_size": 9, "epochs": 1, "optimizer": four_bit}
-    result = train(mlp(), points(), loss_fn, **options)
-    expected = toy.plain_loop(mlp(), points(), loss_fn, **options)
+    model, data = mlp(), points()
+    with torch.device("meta"):  # and the caller's default device does not matter
+        result = train(model, data, loss_fn, **options)
+    expected = toy.plain_loop(model, data, loss_fn, **options)
     toy.assert_same(result.model, result.loss_history, expected, ROUNDING)
 
 

@@ -14,7 +14,11 @@ from potluck.training.team import Team
 
 def run_inline(job: Job, layout: Layout, team: Team, start: dict[str, Any], monitor: Monitor) -> Outcome:
     device = torch_device(layout.devices[team.rank])
-    with torch.cuda.device(device) if device.type == "cuda" else nullcontext(), preserved_randomness(device):
+    with (
+        torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
+        device if torch.get_default_device().type != "cpu" else nullcontext(),  # as in a worker process
+        preserved_randomness(device),
+    ):
         try:
             return Loop(job, layout, team, start).run(monitor)
         except Exception as error:

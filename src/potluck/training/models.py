@@ -22,6 +22,10 @@ def own_model(model: nn.Module | Callable[[], nn.Module], seed: int) -> nn.Modul
             model = model()
         if not isinstance(model, nn.Module):
             raise TypeError(f"The model's function returned a {type(model).__name__}, not an nn.Module.")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError(
+            "A TorchScript module cannot be copied for training. Give the module it was made from."
+        )
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter):
             raise ValueError(f"{name} has no shape yet. Call the model once on a batch, then train it.")

@@ -21,7 +21,7 @@ import torch.distributed as dist
 from potluck.errors import Error
 from potluck.graph.export import CaptureError
 from potluck.training.encoding import to_bytes
-from potluck.training.layout import Layout
+from potluck.training.layout import Layout, torch_device
 from potluck.training.loop import Loop
 from potluck.training.parcel import unpack
 from potluck.training.records import StepRecord
@@ -39,6 +39,7 @@ class Numerics:
     precisions: tuple[str, ...]
     deterministic: tuple[bool, bool]
     cudnn: tuple[bool, bool, bool]
+    default_device: bool  # whether one is set, so that the model may count on new tensors landing beside it
 
     @staticmethod
     def _backends() -> list[Any]:
@@ -56,9 +57,12 @@ class Numerics:
                 torch.is_deterministic_algorithms_warn_only_enabled(),
             ),
             (cudnn.enabled, cudnn.benchmark, cudnn.deterministic),
+            torch.get_default_device().type != "cpu",
         )
 
-    def apply(self) -> None:
+    def apply(self, device: torch.device) -> None:
+        if self.default_device and device.type != "cpu":
+            torch.set_default_device(device)
         torch.set_default_dtype(self.dtype)
         if self.precisions != self.current().precisions:
             matmul, conv = self.precisions[:2]
@@ -173,7 +177,7 @@ def _train(orders: Orders, team: Team, line: _Line) -> None:
     layout = orders.layout
     device = layout.devices[team.rank]
     torch.set_num_threads(orders.threads)
-    orders.numerics.apply()
+    orders.numerics.apply(torch_device(device))
     sys.argv[:] = orders.argv
     if device.startswith("cuda"):
         torch.cuda.set_device(device)
