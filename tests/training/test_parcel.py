@@ -1,5 +1,7 @@
+import linecache
 import os
 import threading
+import traceback
 
 import numpy as np
 import pytest
@@ -75,3 +77,16 @@ def test_tied_frozen_and_parametrized_models_arrive(wrap):
 def test_what_cannot_travel_is_explained():
     with pytest.raises(TypeError, match=r"must be sent to the workers.*lock"):
         round_trip([threading.Lock()])
+
+
+def test_a_traceback_shows_the_line_of_a_notebooks_cell():
+    source, scope = "def fail():\n    return 1 / 0\n", {}
+    exec(compile(source, "cell-3", "exec"), scope)
+    linecache.cache["cell-3"] = (len(source), None, source.splitlines(keepends=True), "cell-3")
+    with packed(scope["fail"]) as parcel:
+        del linecache.cache["cell-3"]
+        fail = unpack(parcel)
+    with pytest.raises(ZeroDivisionError) as caught:
+        fail()
+    last = traceback.extract_tb(caught.tb)[-1]
+    assert (last.filename, last.lineno, last.line) == ("cell-3", 2, "return 1 / 0")

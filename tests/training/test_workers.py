@@ -156,7 +156,8 @@ def test_an_exception_arrives_with_its_traceback_and_device(tmp_path):
         time.sleep(3600)
 
     with pytest.raises(
-        potluck.Error, match=r"(?s)Worker 1 on cpu failed with KeyError.*in choke_on_one"
+        potluck.Error,
+        match=r"(?s)Worker 1 on cpu failed with KeyError.*test_workers.py\S+ line \d+, in choke_on",
     ) as caught:
         potluck.train(
             toy.mlp(), toy.points(), noting(tmp_path, choke_on_one), batch_size=3, steps=2, devices="cpu,cpu"

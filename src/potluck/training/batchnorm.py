@@ -19,7 +19,7 @@ MEETING = "potluck.meet.default"
 _OPEN: "WeakValueDictionary[int, SharedNorms]" = WeakValueDictionary()  # An operation can hold only a number.
 _LIBRARY = torch.library.Library("potluck", "FRAGMENT")
 _LIBRARY.define("meet(Tensor values, Tensor? after, int norms, int layer, bool backward) -> Tensor")
-_LIBRARY.impl("meet", lambda values, after, norms, *where: _OPEN[norms].answer(*where, values), "CPU")
+_LIBRARY.impl("meet", lambda values, _, norms, layer, back: _OPEN[norms].answer(layer, back, values), "CPU")
 _LIBRARY.impl("meet", lambda values, *_: torch.empty_like(values), "Meta")
 _MEET = torch.ops.potluck.meet.default
 

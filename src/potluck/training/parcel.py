@@ -4,6 +4,8 @@ The memory is a file with no name, so it ends with the last process that holds i
 copy-on-write: reading costs nothing, and one that writes changes only its own copy.
 """
 
+import linecache
+import marshal
 import mmap
 import os
 import pickle
@@ -14,7 +16,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import IO, Any
 
 import cloudpickle
@@ -83,6 +85,10 @@ class _Packer(cloudpickle.Pickler):
         if isinstance(value, nn.Module) and parametrize.is_parametrized(value):
             # Its class, made on the fly, refuses __getstate__, but is itself pickled by value.
             return object.__new__, (type(value),), vars(value)
+        if type(value) is CodeType:
+            # cloudpickle drops the file's name, and a notebook's cells have no file. Tracebacks need both.
+            lines = None if os.path.isfile(value.co_filename) else linecache.getlines(value.co_filename)
+            return _code, (marshal.dumps(value), lines)
         if isinstance(value, type | FunctionType):
             self._carry_if_unimportable(value.__module__)
         elif isinstance(value, ModuleType):
@@ -166,6 +172,13 @@ def _find(name: str, finder: Any) -> Any:
         return finder.find_spec(name, None)
     except (AttributeError, ImportError, KeyError, ValueError):
         return None
+
+
+def _code(marshalled: bytes, lines: list[str] | None) -> CodeType:
+    code: CodeType = marshal.loads(marshalled)
+    if lines:
+        linecache.cache[code.co_filename] = (sum(map(len, lines)), None, lines, code.co_filename)
+    return code
 
 
 def _tensor(

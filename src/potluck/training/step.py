@@ -48,7 +48,8 @@ class Step:
     ) -> None:
         self._replica, self._stream, self._team = replica, stream, team
         self._device, self._update = layout.devices[team.rank], update
-        self._seed, self._salt = replica.settings.seed, () if name is None else (name,)
+        self._seed = replica.settings.seed
+        self._salt: tuple[str, ...] = () if name is None else (name,)
         self.micro_batch_size = replica.settings.micro_batch_size
         self.has_norms = bool(batch_norms(replica.model))
         owners = assign_owners([parameter.numel() for parameter in replica.parameters], layout.speeds)
