@@ -41,7 +41,7 @@ class Plan:
         """The device of this process's peer number `place`."""
         devices = self.devices
         if any(map(is_vulkan, devices)):  # One that was not named is left out if it cannot train the model.
-            devices = _devices(self.request, model)
+            devices = peer_devices(self.request, model)
         return devices[place % len(devices)]
 
     def build(
@@ -109,10 +109,11 @@ def make_plan(
             f"A peer's records have their own {name!r}. Give that set in eval_data another name."
         )
     options = Options(**{name: value for name, value in rest.items() if name in ours})
-    return Plan(settings, options, eval_every, devices, _devices(devices), observer)
+    return Plan(settings, options, eval_every, devices, peer_devices(devices), observer)
 
 
-def _devices(request: DeviceRequest, model: nn.Module | None = None) -> list[str]:
+def peer_devices(request: DeviceRequest, model: nn.Module | None = None) -> list[str]:
+    """The devices asked for. To a peer, "auto" means one: under torchrun, another for each local rank."""
     devices = choose_devices(request, lambda text: None, model)
     return [devices[int(os.environ.get("LOCAL_RANK", 0)) % len(devices)]] if is_auto(request) else devices
 

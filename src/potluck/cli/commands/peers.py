@@ -178,7 +178,7 @@ def train(
         }
         check_site(own["roster"], name, own["key"], listen)  # Before the slow work of loading and tokenizing.
     _show_link_news()
-    own["devices"] = options.devices  # To a peer, "auto" means one device.
+    options = _on_peer_devices(options)
     result = run_session(options, lambda *given, **job: peers.train(*given, **job | own), as_json=as_json)
     if options.plot and options.out:
         draw_peer_curves({result.peer: result.eval_history}, options.out / "peers.png")
@@ -215,6 +215,7 @@ def simulate(
 
     options = options if options.steps or options.epochs else replace(options, steps=40)
     own = _peer_options(options, algorithm, bits, local_steps, weighting, eval_samples=eval_samples)
+    options = _on_peer_devices(options)
     graph = read_roster(roster).topology if roster else peers.topology(topology, count, seed=options.seed)
     with job_display(sys.stderr if as_json else sys.stdout) as display, prepare_job(options, display) as job:
         display.begin(job, optimizer_kernels(job))
@@ -265,6 +266,13 @@ def plot(
         {name: saved for folder in folders for name, saved in saved_records(folder).items()}, out, show
     )
     say(f"Wrote {out}")
+
+
+def _on_peer_devices(options: JobOptions) -> JobOptions:
+    """With the devices that peers will use, so that the job names those, and picks its precision for them."""
+    from potluck.peers.plan import peer_devices
+
+    return replace(options, devices=",".join(peer_devices(options.devices)))
 
 
 def _key_file(name: str, key: Path | None) -> Path:
