@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,10 +10,12 @@ import pytest
 import torch
 from inference import tiny_models
 from inference.tiny_models import assert_same, eager, inputs_for, llama, mlp, text, weight_bytes
+from safetensors.torch import save_file
 from torch import nn
 
 import potluck
 from potluck.backends.torch_cuda import CudaBackend
+from potluck.graph.ir import Weight
 
 GPU = pytest.param("cuda:0", marks=pytest.mark.gpu)
 
@@ -98,6 +101,23 @@ def test_greedy_steps_run_ahead_of_the_host_where_they_can_and_give_the_same_tok
             options = {**text(2, length), "max_new_tokens": 8, "pad_token_id": 0, **options}
             assert program.generate(**options).tolist() == model.generate(**options).tolist()
         assert ahead in (None, program._generator._steps(2, 288, greedy=True).feed_themselves)
+
+
+def test_the_host_holds_stored_weights_a_tensor_at_a_time(device, tmp_path, monkeypatch):
+    model, x = mlp(depth=8), torch.randn(2, 64)
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    expected, held, most, load = eager(model, x), weakref.WeakValueDictionary(), [], Weight.load
+
+    def counted(weight):
+        held[len(most)] = tensor = load(weight)
+        most.append(len(held))
+        return tensor
+
+    monkeypatch.setattr(Weight, "load", counted)
+    with potluck.shard(model.to("meta"), [[device, device]], weights=tmp_path) as program:
+        assert_same(program(x), expected)
+    assert len(most) >= 16
+    assert max(most) == 1
 
 
 def test_auto_shares_follow_the_measured_speeds(device):

@@ -309,6 +309,12 @@ def test_what_cannot_be_captured_names_the_line_and_runs_under_torch_compile(mod
     assert_same(torch.compile(model, backend="potluck", options={"devices": "cpu"})(x), model(x))
 
 
+def test_a_capture_error_names_a_line_typed_at_the_prompt_and_suspects_wrong_inputs():
+    model = eval(compile("lambda x: x @ x", "<stdin>", "eval"))
+    with pytest.raises(potluck.Error, match=r'"<stdin>", line 1.*the model itself takes these inputs'):
+        potluck.schedule(model, devices="cpu")(torch.ones(2, 3))
+
+
 class Broken(nn.Module):
     """Two graphs, with a break between them."""
 
@@ -391,5 +397,7 @@ def test_wrong_arguments_are_type_errors():
         program()
     with pytest.raises(TypeError, match="object cannot go into"):
         program(object())
+    with pytest.raises(TypeError, match="sparse"):
+        program(torch.eye(64).to_sparse())
     with pytest.raises(TypeError, match=r"program\.generate"):
         potluck.schedule(tiny_models.gpt2(), devices="cpu")(**tiny_models.text(), use_cache=True)

@@ -22,7 +22,7 @@ from potluck.errors import Error
 from potluck.graph.nested import Form, flatten
 
 TRACING = threading.RLock()  # torch.export patches torch and the model while it runs.
-_OURS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<")
+_OURS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<frozen", "<eval_with_key")
 ADVICE = 'torch.compile(model, backend="potluck", options={"devices": ...}) runs such code between graphs.'
 ON_VALUES = "a branch, a number or a shape depends on a tensor's values"
 AUTOCAST = torch.ops.higher_order.wrap_with_autocast
@@ -152,10 +152,11 @@ def _export(flat: _Flat, examples: Sequence[torch.Tensor]) -> torch.export.Expor
         ):
             raise TypeError(str(error)) from None  # The arguments do not fit, or the result is no container.
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        if "DataDependent" in type(error).__name__ or "data-dependent" in reason:
-            reason = ON_VALUES
+        advice = f"Check that the model itself takes these inputs. If it does, {ADVICE}"
+        if "DataDependent" in type(error).__name__ or "data-dependent" in reason or reason == ON_VALUES:
+            reason, advice = ON_VALUES, ADVICE
         raise CaptureError(
-            f"The model cannot be captured{place_of(frames)}: {reason.rstrip('.')}. {ADVICE}"
+            f"The model cannot be captured{place_of(frames)}: {reason.rstrip('.')}. {advice}"
         ) from error
     return program
 

@@ -51,6 +51,10 @@ def flatten(nested: Any) -> tuple[list[torch.Tensor], Form]:
 def _form(item: Any, tensors: list[torch.Tensor]) -> Form:
     kind = type(item)
     if isinstance(item, torch.Tensor):
+        if item.layout is not torch.strided or item.is_nested or item.is_quantized:
+            raise TypeError(
+                "A sparse, nested or quantized tensor cannot go into a program. Make it a dense one."
+            )
         tensors.append(item)
         return _TENSOR
     if kind is tuple or kind is list:

@@ -26,6 +26,8 @@ DTYPES |= {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 def check_model(model: Any, max_batch: Any, max_length: Any) -> None:
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"model must be an nn.Module or a function of tensors, not {model!r:.80}.")
+    if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        raise TypeError("A TorchScript model cannot be captured. Give the module that it was made from.")
     check_counts(max_batch=max_batch, max_length=max_length)
 
 
