@@ -49,7 +49,9 @@ class Subject:
     def check(self, batch):
         """Returns the operations that would fall back."""
         twin, before = copy.deepcopy(self.model), copy.deepcopy(self.model.state_dict())
+        versions = [tensor._version for tensor in self.own.values()]
         captured, graph = self.graph(batch)
+        assert versions == [tensor._version for tensor in self.own.values()]
         torch.testing.assert_close(self.model.state_dict(), before, rtol=0, atol=0)
         weights = [self.own[w.source].detach() if w.is_cache else w.load() for w in graph.weights.values()]
         run = compile_split(
@@ -152,6 +154,10 @@ LAYERS = {
     "instance norm": lambda: nn.InstanceNorm1d(3, affine=True, track_running_stats=True),
     "RMS norm": lambda: nn.RMSNorm(6),
     "weight norm": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(6, 2)),
+    "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(6, 2)),
+    "channels last": lambda: nn.Sequential(
+        nn.Unflatten(2, (2, 3)), nn.Conv2d(3, 4, 2), nn.AdaptiveAvgPool2d(1)
+    ).to(memory_format=torch.channels_last),
     "upsampling": lambda: nn.Sequential(
         nn.Unflatten(2, (2, 3)), nn.Upsample(scale_factor=2, mode="bilinear")
     ),
@@ -182,6 +188,18 @@ def test_a_branch_on_a_size_is_captured_for_each_side():
     for rows in (2, 3, 7, 4, 9):
         subject.check(torch.randn(rows, 6))
     assert subject.captures.count == 3
+
+
+def test_code_that_takes_no_symbols_is_captured_for_each_size():
+    subject = Subject(Model(), lambda model, x: model.linear(x).sum() * {2: 1.0, 3: 5.0}[x.shape[0]])
+    for rows in (2, 3, 2):
+        subject.check(torch.randn(rows, 6))
+    assert subject.captures.count == 2
+
+
+def test_sparse_gradients_are_refused():
+    with pytest.raises(CaptureError, match="sparse"):
+        Subject(nn.Embedding(4, 2, sparse=True), lambda model, x: model(x).sum()).graph(torch.arange(3))
 
 
 def test_sizes_that_were_equal_may_part():
@@ -240,13 +258,20 @@ def test_effects_that_a_graph_would_not_repeat_are_refused_or_warned_of():
         model.last = model.linear(x)
         return model.last.sum()
 
-    x, model = torch.ones(2, 6), Model(hidden=torch.zeros(2, 6), calls=0)
+    def anneals(model, x):
+        nonlocal step
+        step += 1
+        return model.linear(x).sum() / step
+
+    step, x, model = 0, torch.ones(2, 6), Model(hidden=torch.zeros(2, 6), calls=0)
     with pytest.raises(CaptureError, match="carries hidden"):
         Subject(model, carries).graph(x)
     with pytest.raises(CaptureError, match="random numbers"):
         Subject(model, lambda model, x: model.linear(x).sum() * random.random()).graph(x)
-    with pytest.warns(UserWarning, match="attribute calls"):
+    with pytest.warns(UserWarning, match="changes calls"):
         Subject(model, counts_calls).graph(x)
+    with pytest.warns(UserWarning, match="changes step"):
+        Subject(model, anneals).graph(x)
     assert not hasattr(model, "last") and not model.hidden.any()
 
 

@@ -88,6 +88,23 @@ def test_an_operation_that_falls_back_is_named_and_reads_the_devices_weights():
         assert pair.resident.fallbacks == {"aten.sort.default"}
 
 
+def test_buffers_that_take_each_others_values_are_all_read_first():
+    def swaps(model, x):
+        loss = (model(x) * model.first).square().sum()
+        model.first, model.second = model.second, model.first + 1
+        return loss
+
+    model = nn.Linear(4, 4)
+    for name in ("first", "second"):
+        model.register_buffer(name, torch.rand(4))
+    check(model, swaps, torch.randn(3, 4), torch.randn(3, 4))
+
+
+def test_bfloat16_weights_get_bfloat16_gradients():
+    inputs, labels = batch()
+    check(network().bfloat16(), loss_fn, (inputs.bfloat16(), labels), tolerance=2e-2)
+
+
 def test_strings_cause_a_capture_only_if_they_are_read():
     batches = [(*batch(), [f"{i}-{j}.png" for j in range(16)]) for i in range(3)]
     assert check(network(), loss_fn, *batches) == 1

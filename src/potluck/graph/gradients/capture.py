@@ -1,14 +1,12 @@
 """Capture a function of a model and a batch, with its gradients, and fit the capture to other sizes."""
 
 import contextlib
-import random
 import traceback
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import sympy
 import torch
 from torch import Tensor, nn
@@ -22,8 +20,9 @@ from potluck.errors import Error
 from potluck.graph.builder import Builder
 from potluck.graph.export import ON_VALUES, TRACING, CaptureError, place_of, quietly
 from potluck.graph.gradients.draws import random_substitutes
+from potluck.graph.gradients.effects import Effects
 from potluck.graph.gradients.substitutes import SUBSTITUTES
-from potluck.graph.gradients.tape import Tape, Untraceable
+from potluck.graph.gradients.tape import Tape
 from potluck.graph.ir import Graph, Weight, prune
 from potluck.graph.nested import Form
 from potluck.graph.sources import Sources
@@ -108,24 +107,32 @@ def capture(
     fakes = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, shape_env=shapes, static_shapes=True)
     symbols = {name: tensors[i].shape[axis] for (i, axis), name in varying.items()}
     symbols = {name: _symbol(shapes, f"size{i}", size) for i, (name, size) in enumerate(symbols.items())}
+    sizes = [
+        [symbols[varying[i, axis]] if (i, axis) in varying else n for axis, n in enumerate(tensor.shape)]
+        for i, tensor in enumerate(tensors)
+    ]
+    effects = Effects(function, model)
     with TRACING, _explained(), _tracing(bool(parameters)), fakes:
         batch = [
-            torch.empty(
-                [symbols.get(varying.get((i, axis)), n) for axis, n in enumerate(t.shape)], dtype=t.dtype
-            )
-            for i, t in enumerate(tensors)
+            torch.empty(size, dtype=t.dtype, device="cpu") for size, t in zip(sizes, tensors, strict=True)
         ]
-        seed = torch.empty((), dtype=torch.int64)
-        tape = Tape(fakes, resident, sources, SUBSTITUTES | random_substitutes(seed))
+        seed = torch.empty((), dtype=torch.int64, device="cpu")
+        tape = Tape(resident, sources, SUBSTITUTES | random_substitutes(seed))
         inputs = [tape.input(f"batch_{i}", fake) for i, fake in enumerate([*batch, seed])]
-        with _left_as_it_was(model, tape) as replaced, tape:
+        with effects.watching(tape), tape:
             results = function(model, form.fill(batch))
             outputs = [tape.value(torch.stack([result.detach().reshape(()).float() for result in results]))]
             gradients: Sequence[Tensor | None] = ()
             if parameters and results[0].requires_grad:
                 gradients = torch.autograd.grad(results[0], parameters, allow_unused=True)
             outputs += [tape.value(gradient) for gradient in gradients if gradient is not None]
-            changed = {resident[id(old)]: tape.value(new) for old, new in replaced() if id(old) in resident}
+            changed = {resident[id(old)]: tape.value(new) for old, new in effects.replaced(tape)}
+    if effects.changed_numbers:
+        warnings.warn(
+            f"loss_fn or the model changes {effects.changed_numbers[0]} in every call, but a Vulkan device "
+            "repeats what one call did. If the loss depends on that number, make it a buffer of the model.",
+            stacklevel=2,
+        )
     changed = {weight: value for weight, value in changed.items() if tape.weights.get(value) != weight}
     graph = Graph(tuple(inputs), tape.weights, tuple(tape.ops), (*outputs, *changed.values()))
     reached = tuple(i for i, gradient in enumerate(gradients) if gradient is not None)
@@ -158,55 +165,6 @@ def _tracing(gradients: bool) -> Iterator[None]:
     finally:
         torch.compiler._is_compiling_flag = flags[0]
         torch._C._set_mkldnn_enabled(flags[1])
-
-
-@contextlib.contextmanager
-def _left_as_it_was(model: nn.Module, tape: Tape) -> Iterator[Callable[[], list[tuple[Tensor, Tensor]]]]:
-    """Gives a function that pairs each of the model's tensors with what stands in its place by then.
-
-    A graph repeats only what happened to tensors, so other effects are refused, or warned of.
-    """
-    modules = list(model.modules())
-    tables: list[dict[str, Any]] = [t for module in modules for t in (module._parameters, module._buffers)]
-    before = [(table, dict(table)) for table in (*tables, *map(vars, modules))]
-    drawn = _host_randomness()
-
-    def replaced() -> list[tuple[Tensor, Tensor]]:
-        pairs = []
-        for table, old in before[: len(tables)]:
-            for name, new in table.items():
-                was = old.get(name)
-                if new is was:
-                    pairs += [(new, new)] if new is not None and tape.has_read(new) else []
-                elif was is not None and new is not None and (was.shape, was.dtype) == (new.shape, new.dtype):
-                    pairs.append((was, new))
-                else:
-                    raise Untraceable(f"the model gives {name} another shape or dtype")
-        return sorted(pairs, key=lambda pair: pair[0] is not pair[1])
-
-    try:
-        yield replaced
-        if drawn != _host_randomness():
-            raise Untraceable("it draws from Python's or NumPy's random numbers, where it could use torch's")
-        for table, old in before[len(tables) :]:
-            for name in (name for name, was in old.items() if table.get(name) is not was):
-                if isinstance(old[name], Tensor) and tape.has_read(old[name]):
-                    raise Untraceable(f"the model carries {name} from call to call, and it is no buffer")
-                if isinstance(old[name], int | float) and table.get(name) != old[name]:
-                    warnings.warn(
-                        f"The model changes its attribute {name} in every call, but a Vulkan device repeats "
-                        "what the first call did. If the loss depends on it, make it a buffer.",
-                        stacklevel=2,
-                    )
-    finally:
-        for table, old in before:
-            table.clear()
-            table.update(old)
-
-
-def _host_randomness() -> Any:
-    state: Any = np.random.get_state()
-    return random.getstate(), state[1].tobytes(), state[2:]
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ _TOO_MANY = 16
 class _Kind:
     shapes: list[list[tuple[int, ...]]] = field(default_factory=list)  # Of the batches that were captured.
     captures: list[Capture] = field(default_factory=list)
+    symbolic: bool = True
 
 
 class Captures:
@@ -50,9 +51,17 @@ class Captures:
             for axis, size in enumerate(shape)
         }
         varying = {at: sizes for at, sizes in histories.items() if len(set(sizes)) > 1 and sizes[-1] > 1}
-        captured = capture(
-            function, self._model, form, tensors, varying, parameters, self._resident, self._sources
-        )
+        given = function, self._model, form, tensors
+        try:
+            captured = capture(
+                *given, varying if kind.symbolic else {}, parameters, self._resident, self._sources
+            )
+        except Exception:
+            if not (varying and kind.symbolic):
+                raise
+            # Some code takes only plain integers for sizes. Any other fault shows again.
+            captured = capture(*given, {}, parameters, self._resident, self._sources)
+            kind.symbolic = False
         kind.shapes = [*kind.shapes[-_KEPT:], shapes]
         kind.captures = [*kind.captures[-_KEPT:], captured]
         self.count += 1

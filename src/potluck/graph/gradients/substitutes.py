@@ -1,5 +1,6 @@
 """Operations that are captured as others: they write in secret, hide a product, or have no decomposition."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -79,6 +80,18 @@ def _weight_norm_backward(grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, axi
     return g / norms * (grad - v * along / norms), along
 
 
+def _as_strided(x: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None) -> Any:
+    """Pooling to one pixel marks its result as channels-last. Like its gradient, that moves no element."""
+    dense = all(n == 1 or stride[i] == math.prod(size[i + 1 :]) for i, n in enumerate(size))
+    whole = x.is_contiguous() and x.numel() == math.prod(size) and offset in (None, x.storage_offset())
+    return x.view(size) if dense and whole else NotImplemented
+
+
+def _as_strided_in_place(x: Tensor, *layout: Any) -> Any:
+    viewed = _as_strided(x, *layout)
+    return x if viewed is not NotImplemented and viewed.shape == x.shape else NotImplemented
+
+
 def _reshaped(x: Tensor, *shape: int) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format).view(shape)
 
@@ -90,5 +103,7 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     # `graph.decompose` cannot take an operation that leaves some results out.
     aten.native_group_norm_backward.default: decomposition_table[aten.native_group_norm_backward.default],
     aten._weight_norm_interface_backward.default: _weight_norm_backward,
+    aten.as_strided.default: _as_strided,
+    aten.as_strided_.default: _as_strided_in_place,
     aten.zero_.default: lambda x: x.fill_(0),
 }

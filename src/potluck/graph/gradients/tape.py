@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from potluck.backends.interface import Op, Value, aten
@@ -51,7 +51,6 @@ class Tape(TorchDispatchMode):
 
     def __init__(
         self,
-        fakes: FakeTensorMode,
         resident: Mapping[int, Weight],
         sources: Sources,
         substitutes: Mapping[Any, Callable[..., Any]],
@@ -59,7 +58,7 @@ class Tape(TorchDispatchMode):
         super().__init__()
         self.ops: list[Op] = []
         self.weights: dict[Value, Weight] = {}
-        self._fakes, self._resident, self._sources, self._substitutes = fakes, resident, sources, substitutes
+        self._resident, self._sources, self._substitutes = resident, sources, substitutes
         self._aliases: dict[int, _Alias] = {}
         self._stand_ins: dict[int, torch.Tensor] = {}
         self._alive: list[torch.Tensor] = []  # An id means one tensor only while that tensor lives.
@@ -88,7 +87,14 @@ class Tape(TorchDispatchMode):
                 return result
         if func is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
             return self._literal(args[0])
-        if func._opname.startswith("as_strided") and self._alias(args[0]).views:
+        if func._schema.is_mutable and isinstance(kwargs.get("out"), torch.Tensor):
+            with self:
+                return kwargs["out"].copy_(
+                    func.overloadpacket(*args, **{k: kwargs[k] for k in kwargs if k != "out"})
+                )
+        if func._opname.startswith("as_strided") and (
+            self._alias(args[0]).views or not args[0].is_contiguous()
+        ):
             raise Untraceable("as_strided depends on how a view lies in memory")
         named, options = _each_tensor(args, self.value), _each_tensor(kwargs, self.value)
         result = func(*_each_tensor(args, self._fake), **_each_tensor(kwargs, self._fake))
@@ -98,6 +104,8 @@ class Tape(TorchDispatchMode):
             return args[0]
         if not any(isinstance(each, torch.Tensor) for each in results):
             return result
+        if any(each is not None and each.layout != torch.strided for each in results):
+            raise Untraceable("it makes a sparse tensor, as the gradient of a layer with sparse=True is")
         op = self._append(func, _plain(named), _plain(options), results)
         for index, tensor in enumerate(results):
             if tensor is not None and func.is_view:
@@ -168,7 +176,7 @@ class Tape(TorchDispatchMode):
             return tensor
         if id(tensor) not in self._stand_ins:
             self._stand_ins[id(tensor)] = torch.empty_strided(
-                tensor.shape, tensor.stride(), dtype=tensor.dtype
+                tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu"
             )
         return self._stand_ins[id(tensor)]
 
