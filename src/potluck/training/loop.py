@@ -107,7 +107,8 @@ class Loop:
         last, end = progress.horizon(settings, len(self._job.data))
         named, stop = settings.checkpoint_dir is not None, False
         try:
-            with torch.enable_grad():
+            # With one device, handing each backward pass to autograd's own thread only costs time.
+            with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
                 if settings.eval_first and progress.step == 0:
                     self._evaluate()
                 while progress.step < last:
