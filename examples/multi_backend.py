@@ -50,7 +50,8 @@ def main() -> None:
     for device in devices:
         print(f"{device.id}: {device.name}, {device.memory_total / 2**30:.1f} GiB")
     vulkan = [device for device in devices if device.kind == "vulkan"]
-    ids = [device.id for device in [d for d in vulkan if d.type != "software"] or vulkan or devices]
+    gpus = [device for device in vulkan if device.type != "software"]
+    ids = [device.id for device in gpus or vulkan[:1] + [d for d in devices if d.kind != "vulkan"]]
     two = (ids * 2)[:2]  # A device that is named twice makes two workers.
     torch.manual_seed(0)
 
@@ -67,7 +68,7 @@ def main() -> None:
     product, title, flops = a @ b, "matmul, 2048 x 2048 x 2048", 2 * 2048**3
     show(title, potluck.schedule(torch.matmul, devices=two), product, a, b, flops=flops)
     # As a weight, b is divided by columns, and each device makes its part of the product.
-    divided = potluck.shard(lambda a: a @ b, replicas=[two], shares=[1, 1])
+    divided = potluck.shard(lambda a: a @ b, replicas=[two])
     show(f"{title}, divided", divided, product, a, flops=flops)
 
 

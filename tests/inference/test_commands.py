@@ -124,10 +124,11 @@ def errors(out):
 def test_the_multi_backend_example_runs_on_vulkan_and_exits_cleanly():
     done = subprocess.run([sys.executable, EXAMPLES / "multi_backend.py"], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
-    assert [len(at_work.split()) for at_work in re.findall(r"at work: (vulkan.*)\)", done.stdout)][2::2] == [
+    assert [len(at_work.split()) for at_work in re.findall(r"at work: (.*)\)", done.stdout)][2::2] == [
         2,
         2,
     ]
+    assert "(at work: vulkan:" in done.stdout.split("a + b")[1]
     assert done.stdout.count("GFLOPS") == 2
     assert len(errors(done.stdout)) == 5
     assert max(errors(done.stdout)) < 2e-3

@@ -147,6 +147,8 @@ def _export(flat: _Flat, examples: Sequence[torch.Tensor]) -> torch.export.Expor
                 program = program.run_decompositions({})
     except Exception as error:
         frames = [(f.filename, f.lineno, f.line) for f in traceback.extract_tb(error.__traceback__)]
+        ours = [i for i, frame in enumerate(frames) if frame[0] == __file__]
+        frames = frames[ours[min(2, len(ours) - 1)] :]  # From `_Flat`'s call of the model on.
         if isinstance(error, TypeError) and (
             Path(frames[-1][0]).parent == Path(__file__).parent or not place_of(frames)
         ):

@@ -6,9 +6,10 @@ import json
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -65,7 +66,7 @@ def measure(device: str) -> Rates:
         latency = _seconds(backend, _chain(64, 1))
         launch = max(_seconds(backend, _chain(64, 64)) - latency, latency / 10) / 63
 
-        def rate(work: Callable[[int], tuple[Split, int]], sizes: list[int]) -> float:
+        def rate(work: Callable[[Any], tuple[Split, int]], sizes: Sequence[Any]) -> float:
             for size in sizes:
                 split, amount = work(size)
                 if not all(map(backend.supports, split.ops)):
@@ -77,7 +78,7 @@ def measure(device: str) -> Rates:
         sides = [128, 256, 512, 1024, 2048, 4096]
         flops = rate(lambda side: (_linear(side, torch.float32), 2 * side**3), sides)
         half_flops = rate(lambda side: (_linear(side, torch.float16), 2 * side**3), sides) or flops
-        bandwidth = rate(lambda count: (_sum(count), 12 * count), [1 << 20, 1 << 22, 1 << 24])
+        bandwidth = rate(_matvecs, [(4096, 1), (7168, 4)])  # Weights larger than caches, as in decoding.
         return Rates(flops, half_flops, bandwidth, min(_transfer(backend), 1e12), launch, latency)
 
 
@@ -93,9 +94,12 @@ def _linear(side: int, dtype: torch.dtype) -> Split:
     return Split((Op(aten.linear.default, (x, weight), {}, (y,)),), (x, weight), (y,))
 
 
-def _sum(count: int) -> Split:
-    a, b, c = (Value(name, (count,), torch.float32) for name in "abc")
-    return Split((Op(aten.add.Tensor, (a, b), {}, (c,)),), (a, b), (c,))
+def _matvecs(size: tuple[int, int]) -> tuple[Split, int]:
+    side, count = size
+    weight = Value("w", (side, side), torch.float32)
+    rows = [Value("x", (1, side), torch.float32) for _ in range(count + 1)]
+    ops = (Op(aten.linear.default, (rows[i], weight), {}, (rows[i + 1],)) for i in range(count))
+    return Split(tuple(ops), (rows[0], weight), (rows[-1],)), count * weight.nbytes
 
 
 def _region(backend: Backend, nbytes: int) -> Region:
@@ -130,8 +134,9 @@ def _transfer(backend: Backend) -> float:
 
 
 def _fastest(backend: Backend, run: Callable[[], None]) -> float:
-    times = []
-    for _ in range(4):  # The first run may compile.
+    """The first run may compile. Short ones are tried more often, so that some find the machine quiet."""
+    times: list[float] = []
+    while len(times) < 3 or (len(times) < 30 and sum(times[1:]) < 0.1):
         backend.synchronize()
         start = time.perf_counter()
         run()
