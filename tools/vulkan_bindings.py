@@ -1,7 +1,7 @@
 """Write the part of the Vulkan registry that the backend calls, as `registry.json`.
 
-Every `Vk...` structure, `vk...` command and `VK_...` constant named in the backend or its tests is looked up in
-the `vulkan-object` package. Run this after naming a new one; `--check` only compares.
+Every `Vk...` structure, `vk...` command and `VK_...` constant named in the backend or its tests is looked up
+in the `vulkan-object` package. Run this after naming a new one; `--check` only compares.
 """
 
 import json

@@ -11,7 +11,9 @@ from pathlib import Path
 
 BACKEND = Path(__file__).parents[1] / "src/potluck/backends/vulkan"
 GLSLANG = "16.6.0"  # Other versions give other bytes.
-INSTALL = f"Install it with `micromamba create -p DIR -c conda-forge glslang={GLSLANG}`, and put DIR/bin on PATH."
+INSTALL = (
+    f"Install it with `micromamba create -p DIR -c conda-forge glslang={GLSLANG}`, and put DIR/bin on PATH."
+)
 
 
 def compile_shader(source: Path) -> bytes:
@@ -19,7 +21,16 @@ def compile_shader(source: Path) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         target = Path(folder, "shader.spv")
         for command in (
-            ["glslang", "--quiet", "--keep-uncalled", "--target-env", version, "-o", str(target), source.name],
+            [
+                "glslang",
+                "--quiet",
+                "--keep-uncalled",
+                "--target-env",
+                version,
+                "-o",
+                str(target),
+                source.name,
+            ],
             ["spirv-val", "--target-env", version, str(target)],
         ):
             if subprocess.run(command, cwd=source.parent).returncode:

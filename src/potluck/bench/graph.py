@@ -1,6 +1,7 @@
 """The Vulkan backend's kernels and copies beside torch's, on the same card where CUDA drives it too."""
 
 import contextlib
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -35,13 +36,17 @@ SMALL = Sizes(128, 512, 1 << 18, 2 << 20, chain=20, calls=1, rounds=3, warm_seco
 
 
 @contextlib.contextmanager
-def bound(backend: VulkanBackend, split: Split, inputs: Sequence[torch.Tensor]) -> Iterator[tuple[Callable[[], None], Callable[[], torch.Tensor], int]]:
+def bound(
+    backend: VulkanBackend, split: Split, inputs: Sequence[torch.Tensor]
+) -> Iterator[tuple[Callable[[], None], Callable[[], torch.Tensor], int]]:
     """A split's replay, a function that fetches its first output, and its number of dispatches."""
     lowering = backend.lower(split)
     values = (*split.inputs, *split.outputs)
     with contextlib.ExitStack() as stack:
         regions = {value: _region(backend, value.nbytes, stack) for value in values}
-        step = max((life.nbytes + -life.nbytes % backend.alignment for life in lowering.temporaries), default=0)
+        step = max(
+            (life.nbytes + -life.nbytes % backend.alignment for life in lowering.temporaries), default=0
+        )
         block = _region(backend, max(1, step * len(lowering.temporaries)), stack).block
         scratch = [Region(block, i * step, life.nbytes) for i, life in enumerate(lowering.temporaries)]
         replay = backend.bind(lowering, regions, scratch)
@@ -65,7 +70,9 @@ class _Bench:
     def row(self, case: str, work: float, seconds: Sequence[float], unit: str, target: float | None) -> Row:
         """Targets are set against CUDA, at full size."""
         aimed = self.peer != "cpu" and self.sizes != SMALL
-        return Row(case, work / seconds[0], self.peer_name, work / seconds[1], unit, target if aimed else None)
+        return Row(
+            case, work / seconds[0], self.peer_name, work / seconds[1], unit, target if aimed else None
+        )
 
     def race(self, ours: Callable[[], object], theirs: Callable[[], object]) -> list[float]:
         """Seconds a call of each."""
@@ -88,10 +95,16 @@ class _Bench:
         if self.peer != "cpu":
             torch.cuda.synchronize(self.peer)
 
-    def kernel(self, inputs: Sequence[Value], ops: Sequence[Op], eager: Callable[..., torch.Tensor]) -> tuple[list[float], int]:
+    def kernel(
+        self, inputs: Sequence[Value], ops: Sequence[Op], eager: Callable[..., torch.Tensor]
+    ) -> tuple[list[float], int]:
         """Seconds a call of each, and our dispatches, once the results are seen to agree."""
         tensors = [torch.randn(value.shape, dtype=value.dtype, device=self.peer) for value in inputs]
-        with bound(self.backend, Split(tuple(ops), tuple(inputs), ops[-1].outputs), tensors) as (replay, fetch, steps):
+        with bound(self.backend, Split(tuple(ops), tuple(inputs), ops[-1].outputs), tensors) as (
+            replay,
+            fetch,
+            steps,
+        ):
             replay()
             expected = eager(*tensors)
             error = (fetch().to(self.peer) - expected).abs().max() / expected.abs().max()
@@ -106,10 +119,16 @@ class _Bench:
 
     def products(self) -> Iterator[Row]:
         n = self.sizes.matrix
-        yield self.row(f"matmul, {n} cubed, fp32", 2e-9 * n**3, self.product(n, n, torch.float32), "GFLOP/s", 0.75)
-        yield self.row(f"matmul, {n} cubed, fp16", 2e-9 * n**3, self.product(n, n, torch.float16), "GFLOP/s", 0.43)
+        yield self.row(
+            f"matmul, {n} cubed, fp32", 2e-9 * n**3, self.product(n, n, torch.float32), "GFLOP/s", 0.75
+        )
+        yield self.row(
+            f"matmul, {n} cubed, fp16", 2e-9 * n**3, self.product(n, n, torch.float16), "GFLOP/s", 0.43
+        )
         n = self.sizes.weight
-        yield self.row(f"matrix-vector, {n} squared, fp16", 2e-9 * n**2, self.product(1, n, torch.float16), "GB/s", 0.9)
+        yield self.row(
+            f"matrix-vector, {n} squared, fp16", 2e-9 * n**2, self.product(1, n, torch.float16), "GB/s", 0.9
+        )
 
     def elementwise(self) -> Iterator[Row]:
         a, b, total, gap, result = (Value("v", (self.sizes.elements,), torch.float32) for _ in range(5))
@@ -123,7 +142,7 @@ class _Bench:
     def small_operations(self) -> Iterator[Row]:
         """Each is an output, so that none is fused, and each waits for the one before."""
         values = [Value("v", (1024,), torch.float32) for _ in range(self.sizes.chain + 1)]
-        ops = [Op(aten.add.Tensor, (x, 1.0), {}, (y,)) for x, y in zip(values, values[1:], strict=False)]
+        ops = [Op(aten.add.Tensor, (x, 1.0), {}, (y,)) for x, y in itertools.pairwise(values)]
         start = torch.zeros(1024, device=self.peer)
 
         def eager() -> None:
@@ -131,9 +150,15 @@ class _Bench:
             for _ in ops:
                 x = x + 1.0
 
-        with bound(self.backend, Split(tuple(ops), (values[0],), tuple(values[1:])), [start]) as (replay, _, steps):
+        with bound(self.backend, Split(tuple(ops), (values[0],), tuple(values[1:])), [start]) as (
+            replay,
+            _,
+            steps,
+        ):
             ours, theirs = (1e6 * seconds / steps for seconds in self.race(replay, eager))
-        yield Row("replaying a small operation", ours, f"eager {self.peer_name}", theirs, "us", lower_is_better=True)
+        yield Row(
+            "replaying a small operation", ours, f"eager {self.peer_name}", theirs, "us", lower_is_better=True
+        )
         if self.peer != "cpu":
             yield Row("replaying a small operation", ours, "the budget", 3.0, "us", 1, lower_is_better=True)
 
@@ -145,16 +170,23 @@ class _Bench:
         with contextlib.ExitStack() as stack:
             region = _region(backend, value.nbytes, stack)
             if (ours := backend.pinned(value)) is not None:
-                seconds = self.race(lambda: backend.upload(region, ours), lambda: there.copy_(theirs, non_blocking=True))
+                seconds = self.race(
+                    lambda: backend.upload(region, ours), lambda: there.copy_(theirs, non_blocking=True)
+                )
                 yield self.row("upload, pinned memory", work, seconds, "GB/s", 0.85)
-            seconds = self.race(lambda: backend.upload(region, ordinary), lambda: there.copy_(theirs, non_blocking=True))
+            seconds = self.race(
+                lambda: backend.upload(region, ordinary), lambda: there.copy_(theirs, non_blocking=True)
+            )
             yield self.row("upload, ordinary memory, against pinned", work, seconds, "GB/s", 0.85)
             seconds = self.race(lambda: backend.download(region, value)(), lambda: theirs.copy_(there))
             yield self.row("download to a new tensor, against pinned", work, seconds, "GB/s", 0.85)
 
     def forward(self, name: str) -> Row:
         """Batch 1, 128 tokens, fp16. Ours starts and ends on the host; torch's stays on the card."""
-        model, peer_model = random_model(name, torch.float16, "cpu"), random_model(name, torch.float16, self.peer)
+        model, peer_model = (
+            random_model(name, torch.float16, "cpu"),
+            random_model(name, torch.float16, self.peer),
+        )
         ids = torch.randint(model.config.vocab_size, (1, 128))
         peer_ids = ids.to(self.peer)
 
@@ -163,13 +195,17 @@ class _Bench:
             self.wait_for_peer()
 
         with schedule(model, devices=self.backend.id) as program, torch.no_grad():
-            return self.row(f"{name} forward, 128 tokens, fp16", 1, self.race(lambda: program(ids), eager), "calls/s", 2)
+            return self.row(
+                f"{name} forward, 128 tokens, fp16", 1, self.race(lambda: program(ids), eager), "calls/s", 2
+            )
 
 
 def rows(index: int, sizes: Sizes, models: Sequence[str] = ()) -> Iterator[Row]:
     """The rows of `vulkan:index`. The peer is the CUDA device of the same name, or else the CPU."""
     backend, tf32 = VulkanBackend(index), torch.get_float32_matmul_precision()
-    same = [i for i in range(torch.cuda.device_count()) if backend.name.startswith(torch.cuda.get_device_name(i))]
+    same = [
+        i for i in range(torch.cuda.device_count()) if backend.name.startswith(torch.cuda.get_device_name(i))
+    ]
     bench = _Bench(backend, f"cuda:{same[0]}" if same else "cpu", sizes)
     torch.set_float32_matmul_precision("highest")
     try:
@@ -182,11 +218,13 @@ def rows(index: int, sizes: Sizes, models: Sequence[str] = ()) -> Iterator[Row]:
 
 
 def device_rows(device: Device, small: bool) -> Iterator[Row]:
-    """A software driver always gets small sizes. Models need the `text` extra, and are left out without it."""
+    """A software driver always gets small sizes. Models are left out without the `text` extra."""
     small = small or device.type == "software"
     with_models = not small and find_spec("transformers") is not None
     if device.kind == "vulkan":
-        yield from rows(int(device.id.partition(":")[2]), SMALL if small else Sizes(), ("gpt2", "minilm") * with_models)
+        yield from rows(
+            int(device.id.partition(":")[2]), SMALL if small else Sizes(), ("gpt2", "minilm") * with_models
+        )
     elif with_models:
         yield from scheduler.rows(device.id)
     elif device.kind == "cpu":

@@ -81,7 +81,9 @@ def _existing(mention: str | torch.device) -> str:
     if device not in present:
         present += [f"vulkan:{index}" for index in range(len(adapters.adapters()))]
         has = f"{', '.join(present)} and cpu" if present else "only cpu"
-        raise Error(f'{device} was asked for, but this machine has {has}. Run "potluck devices" to list them.')
+        raise Error(
+            f'{device} was asked for, but this machine has {has}. Run "potluck devices" to list them.'
+        )
     return device
 
 
@@ -132,7 +134,9 @@ def _cuda(index: int) -> Device:
 def _vulkan(index: int) -> Device:
     found = adapters.adapter(index)
     total, free = adapters.memory(found)
-    return Device(f"vulkan:{index}", "vulkan", found.name, total, free, found.type, found.driver, found.features)
+    return Device(
+        f"vulkan:{index}", "vulkan", found.name, total, free, found.type, found.driver, found.features
+    )
 
 
 def _cpu() -> Device:

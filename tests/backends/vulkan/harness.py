@@ -31,7 +31,9 @@ def needs(present, what):
 
 def validation_is_installed():
     try:
-        layers = enumerate_all(Commands(None, "Vulkan").vkEnumerateInstanceLayerProperties, vk.VkLayerProperties)
+        layers = enumerate_all(
+            Commands(None, "Vulkan").vkEnumerateInstanceLayerProperties, vk.VkLayerProperties
+        )
     except OSError:
         return False
     return any(layer.layerName == b"VK_LAYER_KHRONOS_validation" for layer in layers)
@@ -53,7 +55,9 @@ class _Recorder(TorchDispatchMode):
         self.values = dict(zip(map(id, inputs), self.inputs, strict=True))
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        named = tree_map(lambda x: self.values[id(x)] if isinstance(x, torch.Tensor) else x, (args, kwargs or {}))
+        named = tree_map(
+            lambda x: self.values[id(x)] if isinstance(x, torch.Tensor) else x, (args, kwargs or {})
+        )
         result = func(*args, **(kwargs or {}))
         tensors = tree_leaves(result)
         outputs = self.builder.call(func, *named, [(tuple(t.shape), t.dtype) for t in tensors])
@@ -72,7 +76,10 @@ def record(function, inputs, limits):
     graph = decompose(graph, lambda op: lowering.supports(op, limits))
     assert not [op.name for op in graph.ops if not lowering.supports(op, limits)]
     outputs = tuple(dataclasses.replace(value) for value in graph.outputs)
-    copies = [Op(torch.ops.aten.clone.default, (old,), {}, (new,)) for old, new in zip(graph.outputs, outputs, strict=True)]
+    copies = [
+        Op(torch.ops.aten.clone.default, (old,), {}, (new,))
+        for old, new in zip(graph.outputs, outputs, strict=True)
+    ]
     return Split((*graph.ops, *copies), graph.inputs, outputs), expected
 
 
@@ -100,7 +107,10 @@ def execute(backend, lowered, inputs):
     finally:
         replay.close()
         backend.free(block)
-    results = [memory[p.offset : p.offset + p.nbytes].clone().view(v.dtype).view(v.shape) for v, p in zip(values, places, strict=False)]
+    results = [
+        memory[p.offset : p.offset + p.nbytes].clone().view(v.dtype).view(v.shape)
+        for v, p in zip(values, places, strict=False)
+    ]
     for start, nbytes in spans:
         memory[start : start + nbytes] = 255
     assert (memory == 255).all(), "something was written outside its region"

@@ -70,7 +70,9 @@ def fail(monkeypatch, command, error):
     monkeypatch.setattr(api.Commands, command, failing, raising=False)
 
 
-@pytest.mark.parametrize("command", ["vkAllocateMemory", "vkCreateComputePipelines", "vkAllocateCommandBuffers"])
+@pytest.mark.parametrize(
+    "command", ["vkAllocateMemory", "vkCreateComputePipelines", "vkAllocateCommandBuffers"]
+)
 def test_a_program_works_again_once_there_is_memory(driver, monkeypatch, command):
     with potluck.schedule(torch.neg, devices="vulkan:0") as program:
         with monkeypatch.context() as patch:

@@ -14,8 +14,34 @@ EDGES += [math.inf, -math.inf, math.nan]
 
 UNARY = {
     name: getattr(torch, name)
-    for name in "exp expm1 exp2 log log1p log2 log10 sqrt rsqrt sin cos tan tanh erf floor ceil trunc round neg abs "
-    "reciprocal relu sigmoid isnan isinf logical_not".split()
+    for name in [
+        "exp",
+        "expm1",
+        "exp2",
+        "log",
+        "log1p",
+        "log2",
+        "log10",
+        "sqrt",
+        "rsqrt",
+        "sin",
+        "cos",
+        "tan",
+        "tanh",
+        "erf",
+        "floor",
+        "ceil",
+        "trunc",
+        "round",
+        "neg",
+        "abs",
+        "reciprocal",
+        "relu",
+        "sigmoid",
+        "isnan",
+        "isinf",
+        "logical_not",
+    ]
 }
 UNARY |= {
     "sign": lambda x: x.sign() + 0 * x,
@@ -61,12 +87,18 @@ def test_binary_operations_agree_on_every_pair_of_edge_values(vulkan):
         return a + b, a - b, a * b, a.maximum(b), a.minimum(b), a.fmod(b), a.remainder(b), *ordered
 
     each_element_matches(vulkan, function, *pairs([x for x in EDGES if x != 3e38], torch.float32), rtol=1e-6)
-    each_element_matches(vulkan, lambda a, b: (a / b, a**b), *pairs(EDGES[2:12] + EDGES[-3:] + [0.0], torch.float32), rtol=1e-5)
+    each_element_matches(
+        vulkan, lambda a, b: (a / b, a**b), *pairs(EDGES[2:12] + EDGES[-3:] + [0.0], torch.float32), rtol=1e-5
+    )
 
 
 def test_whole_quotients_of_floats_are_whole(vulkan):
     a, b = pairs([float(n) for n in range(-20, 50) if n], torch.float32)
-    function = lambda a, b: ((a / b).floor(), a // b, a.div(b, rounding_mode="trunc"), a.div(b, rounding_mode=None).ceil())  # noqa: E731
+
+    def function(a, b):
+        truncated, true = (a.div(b, rounding_mode=mode) for mode in ("trunc", None))
+        return (a / b).floor(), a // b, truncated, true.ceil()
+
     each_element_matches(vulkan, function, a * b, b, rtol=0)
     each_element_matches(vulkan, function, a, b, rtol=0)
 
@@ -77,43 +109,86 @@ def test_integers_wrap_and_divide_as_in_torch(vulkan, dtype):
     a, b = pairs([1, 2, 7, 100, top, top - 1, *([] if dtype == torch.uint8 else [-1, -7, -top])], dtype)
 
     def function(a, b):
-        return (a + b) // 3, a * b - a.abs(), a // b, a % b, a.fmod(b), (a & b | ~a) ^ b, a.maximum(b) ** 2, a < b, a / b
+        return (
+            (a + b) // 3,
+            a * b - a.abs(),
+            a // b,
+            a % b,
+            a.fmod(b),
+            (a & b | ~a) ^ b,
+            a.maximum(b) ** 2,
+            a < b,
+            a / b,
+        )
 
     compare(vulkan, function, a, b)
 
 
 def test_booleans(vulkan):
     def function(a, b, x):
-        return a + b, a * b, (a & ~b) | (a ^ b), a.logical_and(x), a.logical_or(b).logical_xor(x), x.masked_fill(a, -math.inf), a * 2.5
+        return (
+            a + b,
+            a * b,
+            (a & ~b) | (a ^ b),
+            a.logical_and(x),
+            a.logical_or(b).logical_xor(x),
+            x.masked_fill(a, -math.inf),
+            a * 2.5,
+        )
 
-    compare(vulkan, function, rand(24, dtype=torch.bool), rand(24, dtype=torch.bool, seed=1), rand(24).round())
+    compare(
+        vulkan, function, rand(24, dtype=torch.bool), rand(24, dtype=torch.bool, seed=1), rand(24).round()
+    )
 
 
 @pytest.mark.parametrize("source", [*FLOATS, *INTEGERS, torch.bool])
 def test_casts_are_exact(vulkan, source):
     x = (rand(64) * 30).abs().to(source)
-    each_element_matches(vulkan, lambda x: [x.to(t) for t in (*FLOATS, torch.int64, torch.uint8, torch.bool)], x, rtol=0)
+    each_element_matches(
+        vulkan, lambda x: [x.to(t) for t in (*FLOATS, torch.int64, torch.uint8, torch.bool)], x, rtol=0
+    )
 
 
 @pytest.mark.parametrize("dtype", FLOATS[1:])
 def test_halves_round_to_nearest_even_even_inside_a_chain(vulkan, dtype):
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).float()
     ties = (every[:-1].double() / 2 + every[1:].double() / 2).float()
-    x = torch.cat([every, ties, ties * (1 + 2**-23), ties * (1 - 2**-23), torch.tensor([65519.9, 65520, 3.4e38])])
-    each_element_matches(vulkan, lambda x: (x.to(dtype), x.to(dtype).float()), x[x.abs() > 2e-38], rtol=0, atol=0)
+    x = torch.cat(
+        [every, ties, ties * (1 + 2**-23), ties * (1 - 2**-23), torch.tensor([65519.9, 65520, 3.4e38])]
+    )
+    each_element_matches(
+        vulkan, lambda x: (x.to(dtype), x.to(dtype).float()), x[x.abs() > 2e-38], rtol=0, atol=0
+    )
 
 
 def test_scalars_and_mixed_types_promote_as_in_torch(vulkan):
     def function(h, n, x):
         big = n + (1 << 40), n * -(1 << 33), n == 3.0, n > 0.5
-        return h + x, n * 0.5, h == 0.1, torch.add(x, n, alpha=3), 1 - x, 2 / x, x.where(n > 0, h), x.clamp(min=h), *big
+        return (
+            h + x,
+            n * 0.5,
+            h == 0.1,
+            torch.add(x, n, alpha=3),
+            1 - x,
+            2 / x,
+            x.where(n > 0, h),
+            x.clamp(min=h),
+            *big,
+        )
 
     compare(vulkan, function, torch.tensor([0.1, 2, -3], dtype=torch.half), torch.tensor([3, -4, 0]), rand(3))
 
 
 @pytest.mark.parametrize(
     ("left", "right"),
-    [((), ()), ((1,), (7,)), ((0, 3), (3,)), ((5, 1, 3), (7, 1)), ((4, 8), (4, 1)), ((2, 1, 2, 1, 2, 1), (3, 1, 3, 1, 4))],
+    [
+        ((), ()),
+        ((1,), (7,)),
+        ((0, 3), (3,)),
+        ((5, 1, 3), (7, 1)),
+        ((4, 8), (4, 1)),
+        ((2, 1, 2, 1, 2, 1), (3, 1, 3, 1, 4)),
+    ],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int64])
 def test_shapes_broadcast(vulkan, left, right, dtype):

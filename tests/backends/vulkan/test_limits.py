@@ -65,7 +65,9 @@ def test_a_tensor_above_the_binding_limit(vulkan):
 @functools.cache
 def assembly(shader):
     """The shader's specialization constants by number, and the instruction that makes each name."""
-    text = subprocess.run(["spirv-dis"], input=shipped(shader).words.tobytes(), capture_output=True, check=True).stdout.decode()
+    text = subprocess.run(
+        ["spirv-dis"], input=shipped(shader).words.tobytes(), capture_output=True, check=True
+    ).stdout.decode()
     made = {name: rest.split() for name, rest in re.findall(r"(%\w+) = Op(.*)", text)}
     return re.findall(r"OpDecorate (%\w+) SpecId (\d+)", text), made
 
@@ -108,14 +110,18 @@ def shared_bytes(kernel, subgroup):
                 return value(pointee)
         raise AssertionError(made[name])
 
-    return sum(value(words[1]) for words in made.values() if words[0] == "Variable" and words[2] == "Workgroup")
+    return sum(
+        value(words[1]) for words in made.values() if words[0] == "Variable" and words[2] == "Workgroup"
+    )
 
 
 DEVICES = {
     "least": Limits(),
     "mobile": Limits(subgroup=16, threads=256),
     "Intel": Limits(subgroup=16, threads=1024, shared_bytes=32768, cooperative=(8, 8, 16)),
-    "NVIDIA": Limits(subgroup=32, threads=1024, shared_bytes=49152, cooperative=(16, 16, 16), cooperative2=True),
+    "NVIDIA": Limits(
+        subgroup=32, threads=1024, shared_bytes=49152, cooperative=(16, 16, 16), cooperative2=True
+    ),
     "AMD": Limits(subgroup=64, threads=1024, shared_bytes=32768, cooperative=(16, 16, 16)),
     "widest": Limits(subgroup=64),
 }

@@ -5,7 +5,17 @@ import torch
 import torch.nn.functional as F
 from backends.vulkan.harness import compare, rand, shaders
 
-SIZES = [(1, 1, 1), (1, 70, 264), (1, 33, 101), (3, 64, 1024), (8, 5, 12), (40, 1, 36), (9, 7, 5), (65, 129, 33), (136, 144, 72)]
+SIZES = [
+    (1, 1, 1),
+    (1, 70, 264),
+    (1, 33, 101),
+    (3, 64, 1024),
+    (8, 5, 12),
+    (40, 1, 36),
+    (9, 7, 5),
+    (65, 129, 33),
+    (136, 144, 72),
+]
 
 
 @pytest.mark.parametrize(("m", "n", "k"), SIZES)
@@ -14,7 +24,11 @@ def test_matmul_in_every_layout(vulkan, m, n, k, dtype):
     def function(a, at, b, bt):
         return a @ b, a @ bt.T, at.T @ b, at.T @ bt.T
 
-    compare(vulkan, function, *(rand(*shape, dtype=dtype, seed=i) for i, shape in enumerate([(m, k), (k, m), (k, n), (n, k)])))
+    compare(
+        vulkan,
+        function,
+        *(rand(*shape, dtype=dtype, seed=i) for i, shape in enumerate([(m, k), (k, m), (k, n), (n, k)])),
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -32,14 +46,22 @@ def test_a_device_with_matrix_units_uses_them(vulkan):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_batched_broadcast_and_strided_products(vulkan, dtype):
     def function(a, b):
-        added = torch.baddbmm(b[:, :1], a, b, beta=0.5, alpha=2), torch.addmm(b[0, 0] * math.nan, a[0], b[0], beta=0)
+        added = (
+            torch.baddbmm(b[:, :1], a, b, beta=0.5, alpha=2),
+            torch.addmm(b[0, 0] * math.nan, a[0], b[0], beta=0),
+        )
         return a[:, None] @ b, a[:, 1:3] @ b, a[0, ::2, 1::2] @ b[1, :12, 1:], a @ b[0, :, 0], *added
 
     compare(vulkan, function, rand(3, 20, 24, dtype=dtype), rand(3, 24, 16, dtype=dtype))
 
 
 def test_empty_products(vulkan):
-    compare(vulkan, lambda a, b: (a @ b, b @ b.T, F.linear(a, b.T, a.sum(0).sum().expand(4))), rand(3, 0), rand(0, 4))
+    compare(
+        vulkan,
+        lambda a, b: (a @ b, b @ b.T, F.linear(a, b.T, a.sum(0).sum().expand(4))),
+        rand(3, 0),
+        rand(0, 4),
+    )
 
 
 @pytest.mark.parametrize("rows", [1, 20])
@@ -56,7 +78,9 @@ def test_what_follows_a_product_runs_in_its_dispatch(vulkan, rows, dtype):
     def function(x, weight, bias):
         return (F.gelu(F.linear(x, weight, bias)) + x).view(rows, 4, 8).transpose(0, 1)
 
-    lowered = compare(vulkan, function, rand(rows, 32, dtype=dtype), rand(32, 32, dtype=dtype), rand(32, dtype=dtype))
+    lowered = compare(
+        vulkan, function, rand(rows, 32, dtype=dtype), rand(32, 32, dtype=dtype), rand(32, dtype=dtype)
+    )
     assert (lowered.steps, lowered.temporaries) == (1, ())
 
 
@@ -82,14 +106,23 @@ ATTENTION = {
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_attention_is_one_dispatch_with_any_mask(vulkan, case, dtype):
     batch, heads, shared, queries, keys, depth, value_depth = ATTENTION[case]
-    q, k = rand(batch, queries, heads, depth, dtype=dtype), rand(batch, shared, keys, depth, dtype=dtype, seed=1)
-    v, allowed = rand(batch, shared, keys, value_depth, dtype=dtype, seed=2), rand(batch, 1, queries, keys) > 0
+    q, k = (
+        rand(batch, queries, heads, depth, dtype=dtype),
+        rand(batch, shared, keys, depth, dtype=dtype, seed=1),
+    )
+    v, allowed = (
+        rand(batch, shared, keys, value_depth, dtype=dtype, seed=2),
+        rand(batch, 1, queries, keys) > 0,
+    )
     allowed[0, 0, 1:2] = False  # A query with no key.
     allowed[-1, ..., : keys * 4 // 5] = False  # Left padding, over whole tiles.
 
     def function(q, k, v, allowed, bias):
         options = [{"is_causal": True}, {"attn_mask": allowed}, {"attn_mask": bias, "scale": 0.3}]
-        return [F.scaled_dot_product_attention(q.transpose(1, 2), k, v, enable_gqa=True, **each) for each in options]
+        return [
+            F.scaled_dot_product_attention(q.transpose(1, 2), k, v, enable_gqa=True, **each)
+            for each in options
+        ]
 
     assert compare(vulkan, function, q, k, v, allowed, rand(heads, 1, keys, dtype=dtype)).steps == 3
 
@@ -97,19 +130,36 @@ def test_attention_is_one_dispatch_with_any_mask(vulkan, case, dtype):
 @pytest.mark.parametrize("batch", [(), (3,), (2, 2, 3)])
 def test_attention_takes_any_number_of_batch_axes(vulkan, batch):
     mask = torch.zeros(5, 6).masked_fill(rand(5, 6) > 0.5, torch.finfo(torch.float32).min)
-    compare(vulkan, F.scaled_dot_product_attention, rand(*batch, 5, 8), rand(*batch, 6, 8), rand(*batch, 6, 4), mask)
+    compare(
+        vulkan,
+        F.scaled_dot_product_attention,
+        rand(*batch, 5, 8),
+        rand(*batch, 6, 8),
+        rand(*batch, 6, 4),
+        mask,
+    )
 
 
 CONVOLUTIONS = {
     "padded": (F.conv2d, (2, 3, 9, 8), (5, 3, 3, 3), {"padding": 1}),
-    "strided": (F.conv2d, (1, 3, 30, 31), (70, 3, 7, 5), {"stride": (2, 1), "padding": (3, 0), "dilation": (1, 2)}),
+    "strided": (
+        F.conv2d,
+        (1, 3, 30, 31),
+        (70, 3, 7, 5),
+        {"stride": (2, 1), "padding": (3, 0), "dilation": (1, 2)},
+    ),
     "patches": (F.conv2d, (1, 3, 16, 16), (8, 3, 4, 4), {"stride": 4}),
     "pointwise": (F.conv2d, (2, 16, 4, 4), (8, 16, 1, 1), {}),
     "grouped": (F.conv2d, (2, 6, 5, 5), (4, 3, 2, 2), {"groups": 2}),
     "depthwise": (F.conv2d, (2, 4, 6, 6), (4, 1, 3, 3), {"groups": 4, "padding": 1}),
     "no batch": (F.conv2d, (0, 3, 5, 5), (4, 3, 2, 2), {}),
     "1-d": (F.conv1d, (2, 3, 21), (5, 3, 3), {"stride": 2, "padding": 2, "dilation": 2}),
-    "transposed": (F.conv_transpose2d, (2, 4, 5, 3), (4, 2, 3, 2), {"stride": 2, "padding": 1, "output_padding": 1, "groups": 2}),
+    "transposed": (
+        F.conv_transpose2d,
+        (2, 4, 5, 3),
+        (4, 2, 3, 2),
+        {"stride": 2, "padding": 1, "output_padding": 1, "groups": 2},
+    ),
     "transposed 1-d": (F.conv_transpose1d, (1, 4, 5), (4, 4, 3), {"stride": 3, "dilation": 2}),
 }
 
@@ -119,15 +169,21 @@ CONVOLUTIONS = {
 def test_convolution(vulkan, case, dtype):
     convolve, image, weight, options = CONVOLUTIONS[case]
     inputs = rand(*image[::-1], dtype=dtype), rand(*weight, dtype=dtype), rand(weight[0], dtype=dtype)
-    compare(vulkan, lambda x, w, b: convolve(x.permute(*range(x.dim())[::-1]), w, b, **options).relu(), *inputs)
+    compare(
+        vulkan, lambda x, w, b: convolve(x.permute(*range(x.dim())[::-1]), w, b, **options).relu(), *inputs
+    )
 
 
 POOLS = {
     "max": lambda x: F.max_pool2d(x, 3, 2, 1),
-    "max with indices": lambda x: F.max_pool2d(x.round(), (2, 3), 2, 1, (2, 1), ceil_mode=True, return_indices=True),
+    "max with indices": lambda x: F.max_pool2d(
+        x.round(), (2, 3), 2, 1, (2, 1), ceil_mode=True, return_indices=True
+    ),
     "max 1-d": lambda x: F.max_pool1d(x[0], 2),
     "average": lambda x: (F.avg_pool2d(x, 2), F.avg_pool2d(x, 3, 1, 1, divisor_override=5)),
-    "average at edges": lambda x: [F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=c) for c in (True, False)],
+    "average at edges": lambda x: [
+        F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=c) for c in (True, False)
+    ],
     "adaptive": lambda x: [F.adaptive_avg_pool2d(x, size) for size in (1, (3, 4), (4, 11))],
 }
 

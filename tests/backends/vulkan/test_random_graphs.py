@@ -49,8 +49,14 @@ def grow(rng, pool):
         lambda: x.cumsum(axis) / size,
         lambda: x.index_select(axis, index),
         lambda: x.index_copy(axis, index, y.expand_as(x).narrow(axis, 0, len(index))),
-        lambda: F.linear(x, y.reshape(-1, y.shape[-1]).expand(-1, x.shape[-1])[:8].tanh()) / x.shape[-1] ** 0.5,
-        lambda: F.scaled_dot_product_attention(x.tanh(), y.expand_as(x), x) if x.dim() > 1 and x.shape[-1] < 99 else x,
+        lambda: (
+            F.linear(x, y.reshape(-1, y.shape[-1]).expand(-1, x.shape[-1])[:8].tanh()) / x.shape[-1] ** 0.5
+        ),
+        lambda: (
+            F.scaled_dot_product_attention(x.tanh(), y.expand_as(x), x)
+            if x.dim() > 1 and x.shape[-1] < 99
+            else x
+        ),
     ]
     result = rng.choice(choices)()
     return result if result.numel() < 2000 and result.dim() < 5 else x

@@ -22,7 +22,12 @@ REARRANGEMENTS = {
     "triangles": lambda x: (x.tril(1), x.triu(-2)),
     "slice_scatter": lambda x: x.slice_scatter(x[:, :2] + 1, 1, 1, 5, 2),
     "select_scatter": lambda x: x.select_scatter(x[..., 0], 2, -1),
-    "factories": lambda x: (torch.arange(9, -4, -3), torch.arange(0.5, 3, 0.25), torch.full_like(x, 3), torch.scalar_tensor(2)),
+    "factories": lambda x: (
+        torch.arange(9, -4, -3),
+        torch.arange(0.5, 3, 0.25),
+        torch.full_like(x, 3),
+        torch.scalar_tensor(2),
+    ),
 }
 
 
@@ -83,20 +88,28 @@ def test_a_cache_changes_in_place_after_its_old_values_are_read(vulkan):
         Op(aten.add.Tensor, (total, updated), {}, (result,)),
     )
     inputs = old, at, rows, w = rand(2, 6, 4), torch.tensor([4, 1]), rand(2, 2, 4), rand(4, 4)
-    output, after, *_ = execute(vulkan, vulkan.lower(Split(ops, (cache, places, new, weight), (result,))), inputs)
+    output, after, *_ = execute(
+        vulkan, vulkan.lower(Split(ops, (cache, places, new, weight), (result,))), inputs
+    )
     assert torch.equal(after, old.index_copy(1, at, rows))
     torch.testing.assert_close(output, old * 2 + old @ w.T + after)
 
 
 def test_a_tensor_can_be_overwritten_with_its_own_transpose(vulkan):
     x, turned, written = (Value("v", (40, 40), torch.float32) for _ in range(3))
-    ops = Op(aten.permute.default, (x, [1, 0]), {}, (turned,)), Op(aten.copy_.default, (x, turned), {}, (written,))
+    ops = (
+        Op(aten.permute.default, (x, [1, 0]), {}, (turned,)),
+        Op(aten.copy_.default, (x, turned), {}, (written,)),
+    )
     (after,) = execute(vulkan, vulkan.lower(Split(ops, (x,), ())), [rand(40, 40)])
     assert torch.equal(after, rand(40, 40).T)
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype"), [((3,), torch.float64), ((3,), torch.complex64), ((2,) * 7, torch.float32), ((1 << 31,), torch.int8)]
+    ("shape", "dtype"),
+    [((3,), torch.float64), ((3,), torch.complex64), ((2,) * 7, torch.float32), ((1 << 31,), torch.int8)],
 )
 def test_what_the_shaders_cannot_hold_is_refused(vulkan, shape, dtype):
-    assert not vulkan.supports(Op(aten.neg.default, (Value("x", shape, dtype),), {}, (Value("y", shape, dtype),)))
+    assert not vulkan.supports(
+        Op(aten.neg.default, (Value("x", shape, dtype),), {}, (Value("y", shape, dtype),))
+    )

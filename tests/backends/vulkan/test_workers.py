@@ -25,11 +25,18 @@ def test_only_outputs_are_downloaded_and_calls_do_not_mix(cards, monkeypatch):
     model = nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(256, 256), nn.Tanh())))
     inputs = [rand(rows, 256, seed=i) for i, rows in enumerate([2, 2, 5, 2, 5])]
     pins = {str(2 * i): i % 3 for i in range(4)}
-    for program in potluck.shard(model, [["vulkan:0"] * 3], shares=[1, 1, 1]), potluck.schedule(model, ["vulkan:0"] * 3, placement=pins):
+    for program in (
+        potluck.shard(model, [["vulkan:0"] * 3], shares=[1, 1, 1]),
+        potluck.schedule(model, ["vulkan:0"] * 3, placement=pins),
+    ):
         with program, monkeypatch.context() as patch, torch.no_grad():
             assert len(program.reserve(inputs[0]).splits) > 3
             downloads, download = [], VulkanBackend.download
-            patch.setattr(VulkanBackend, "download", lambda *call, seen=downloads, real=download: (seen.append(1), real(*call))[1])
+            patch.setattr(
+                VulkanBackend,
+                "download",
+                lambda *call, seen=downloads, real=download: (seen.append(1), real(*call))[1],
+            )
             for x in inputs:
                 assert_matches(program(x), model(x))
         assert len(downloads) == len(inputs)

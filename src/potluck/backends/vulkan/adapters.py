@@ -29,7 +29,9 @@ class Limits:
     shared_bytes: int = 16384
     groups: int = 65535  # Along one axis.
     allocation_bytes: int = 1 << 30
-    cooperative: tuple[int, int, int] | None = None  # M, N and K of fp16 matrices with fp32 sums, in a subgroup.
+    cooperative: tuple[int, int, int] | None = (
+        None  # M, N and K of fp16 matrices with fp32 sums, in a subgroup.
+    )
     cooperative2: bool = False  # NVIDIA's matrices of a whole workgroup.
     software: bool = False
 
@@ -134,7 +136,11 @@ def adapter(index: int) -> Adapter:
         return usable[index]
     asked = f"vulkan:{index} was asked for"
     try:
-        unfit = [f" {a.name} lacks {', '.join(a.lacks)}; a newer driver may help." for a in instance().adapters if a.lacks]
+        unfit = [
+            f" {a.name} lacks {', '.join(a.lacks)}; a newer driver may help."
+            for a in instance().adapters
+            if a.lacks
+        ]
     except Error as error:
         raise Error(f"{asked}. {error}") from error
     has = ", ".join(f"vulkan:{i}" for i in range(len(usable))) or "no usable Vulkan device"
@@ -144,13 +150,18 @@ def adapter(index: int) -> Adapter:
 
 def memory(device: Adapter) -> tuple[int, int]:
     """Total and free bytes of the largest heap on the device. A driver that gives no budget seems empty."""
-    budget, properties = vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT(), vk.VkPhysicalDeviceMemoryProperties2()
+    budget, properties = (
+        vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT(),
+        vk.VkPhysicalDeviceMemoryProperties2(),
+    )
     budgeted = "VK_EXT_memory_budget" in device.extensions
     if budgeted:
         chain(properties, budget)
     instance().call.vkGetPhysicalDeviceMemoryProperties2(device.handle, byref(properties))
     heaps = properties.memoryProperties.memoryHeaps[: properties.memoryProperties.memoryHeapCount]
-    size, index = max((h.size, i) for i, h in enumerate(heaps) if h.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
+    size, index = max(
+        (h.size, i) for i, h in enumerate(heaps) if h.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT
+    )
     return size, max(0, budget.heapBudget[index] - budget.heapUsage[index]) if budgeted else size
 
 
@@ -163,7 +174,11 @@ def _describe(call: Commands, handle: int) -> Adapter:
     offered = enumerate_all(call.vkEnumerateDeviceExtensionProperties, vk.VkExtensionProperties, handle, None)
     extensions = frozenset(extension.extensionName.decode() for extension in offered)
 
-    core, v11, v12 = vk.VkPhysicalDeviceFeatures2(), vk.VkPhysicalDeviceVulkan11Features(), vk.VkPhysicalDeviceVulkan12Features()
+    core, v11, v12 = (
+        vk.VkPhysicalDeviceFeatures2(),
+        vk.VkPhysicalDeviceVulkan11Features(),
+        vk.VkPhysicalDeviceVulkan12Features(),
+    )
     sizes = vk.VkPhysicalDeviceSubgroupSizeControlFeatures()
     matrices = vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR()
     matrices2 = vk.VkPhysicalDeviceCooperativeMatrix2FeaturesNV()
@@ -221,7 +236,9 @@ def _describe(call: Commands, handle: int) -> Adapter:
     lacks = tuple(need for need, met in needs.items() if not met)
     slot = (bus.pciDomain, bus.pciBus, bus.pciDevice) if on_bus else None
     uuid = bytes(p11.deviceUUID)
-    return Adapter(handle, name, kind, driver, uuid, lacks, limits, extensions, fixes_subgroup, basic.vendorID, slot)
+    return Adapter(
+        handle, name, kind, driver, uuid, lacks, limits, extensions, fixes_subgroup, basic.vendorID, slot
+    )
 
 
 def _matrix_shape(call: Commands, handle: int) -> tuple[int, int, int] | None:
@@ -229,5 +246,9 @@ def _matrix_shape(call: Commands, handle: int) -> tuple[int, int, int] | None:
     wanted = (half, half, single, single, vk.VK_SCOPE_SUBGROUP_KHR)
     query = call.vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR
     offered = enumerate_all(query, vk.VkCooperativeMatrixPropertiesKHR, handle)
-    shapes = [(m.MSize, m.NSize, m.KSize) for m in offered if (m.AType, m.BType, m.CType, m.ResultType, m.scope) == wanted]
+    shapes = [
+        (m.MSize, m.NSize, m.KSize)
+        for m in offered
+        if (m.AType, m.BType, m.CType, m.ResultType, m.scope) == wanted
+    ]
     return max((shape for shape in shapes if set(shape) <= {8, 16}), default=None)

@@ -5,6 +5,7 @@ and a `Commands` object calls `vkSomeCommand` and raises where it fails.
 """
 
 import ctypes
+import itertools
 import json
 import sys
 from collections.abc import Callable, Sequence
@@ -20,7 +21,7 @@ _OUT_OF_MEMORY = "Give a lower memory= limit, a smaller batch, or more devices."
 _MEANINGS = {
     "VK_ERROR_OUT_OF_DEVICE_MEMORY": f"is out of memory. {_OUT_OF_MEMORY}",
     "VK_ERROR_OUT_OF_HOST_MEMORY": f"ran out of host memory. {_OUT_OF_MEMORY}",
-    "VK_ERROR_DEVICE_LOST": "was lost: its driver crashed, or reset it. Close the program and make a new one.",
+    "VK_ERROR_DEVICE_LOST": "was lost: its driver crashed, or reset it. Close the program and make another.",
 }
 
 
@@ -119,7 +120,7 @@ def enumerate_all(command: Callable[..., Any], element: Any, *arguments: Any) ->
 
 def chain(*structures: Any) -> Any:
     """Link structures through `pNext`, and return the first."""
-    for first, second in zip(structures, structures[1:], strict=False):
+    for first, second in itertools.pairwise(structures):
         first.pNext = ctypes.addressof(second)
         first._kept.append(second)
     return structures[0]

@@ -57,14 +57,16 @@ class VulkanBackend(Backend):
         code = lowering.code
         places = {storage: regions[value] for storage, value in code.boundary.items()}
         places |= dict(zip(code.temporaries, scratch, strict=True))
-        addresses = {s: region.block.address + region.offset if region.nbytes else 0 for s, region in places.items()}
+        addresses = {
+            s: region.block.address + region.offset if region.nbytes else 0 for s, region in places.items()
+        }
         return Recording(self._session, code, addresses, self.limits.groups)
 
     def reaches(self, other: Backend) -> bool:
         return isinstance(other, VulkanBackend)
 
     def follow(self, other: Backend) -> None:
-        """Nothing to do: on one card the queue keeps the order, and across cards the host has made the copies."""
+        """On one card the queue keeps the order, and across cards the host has already made the copies."""
 
     def upload(self, region: Region, tensor: torch.Tensor) -> None:
         if tensor.nbytes > region.nbytes:

@@ -33,10 +33,14 @@ class Device:
         self.call = call = Commands(instance().handle, name)
         self.queue = queues.join(adapter, call)
         self.handle, family = self.queue.device, self.queue.family
-        pool = vk.VkCommandPoolCreateInfo(flags=vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT, queueFamilyIndex=family)
+        pool = vk.VkCommandPoolCreateInfo(
+            flags=vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT, queueFamilyIndex=family
+        )
         self._pool = create(call.vkCreateCommandPool, self.handle, pool, None)
         timeline = vk.VkSemaphoreTypeCreateInfo(semaphoreType=vk.VK_SEMAPHORE_TYPE_TIMELINE)
-        self._semaphore = ctypes.c_uint64(create(call.vkCreateSemaphore, self.handle, vk.VkSemaphoreCreateInfo(pNext=timeline), None))
+        self._semaphore = ctypes.c_uint64(
+            create(call.vkCreateSemaphore, self.handle, vk.VkSemaphoreCreateInfo(pNext=timeline), None)
+        )
         self._memory = vk.VkPhysicalDeviceMemoryProperties()
         call.vkGetPhysicalDeviceMemoryProperties(adapter.handle, byref(self._memory))
         self._buffers: set[Buffer] = set()
@@ -50,7 +54,9 @@ class Device:
         # Submissions are frequent, so one set of structures serves them all.
         self._ticket, self._batch = ctypes.c_uint64(), (ctypes.c_void_p * 2)()
         self._submission = vk.VkSubmitInfo(
-            pNext=vk.VkTimelineSemaphoreSubmitInfo(signalSemaphoreValueCount=1, pSignalSemaphoreValues=self._ticket),
+            pNext=vk.VkTimelineSemaphoreSubmitInfo(
+                signalSemaphoreValueCount=1, pSignalSemaphoreValues=self._ticket
+            ),
             pCommandBuffers=self._batch,
             signalSemaphoreCount=1,
             pSignalSemaphores=self._semaphore,
@@ -80,10 +86,12 @@ class Device:
         call, handle_type = self.call, vk.VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
         if nbytes > self.adapter.limits.allocation_bytes:
             raise Error(
-                f"{self.name} is out of memory: it gives at most {self.adapter.limits.allocation_bytes:,} bytes in "
-                f"one piece, and {nbytes:,} were asked for. Use a smaller batch, or more devices."
+                f"{self.name} is out of memory: it gives at most {self.adapter.limits.allocation_bytes:,} "
+                f"bytes in one piece, and {nbytes:,} were asked for. Use a smaller batch, or more devices."
             )
-        info = vk.VkBufferCreateInfo(size=nbytes, usage=vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT)
+        info = vk.VkBufferCreateInfo(
+            size=nbytes, usage=vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
+        )
         if host is None:
             info.usage |= vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT
             extra = vk.VkMemoryAllocateFlagsInfo(flags=vk.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
@@ -96,14 +104,18 @@ class Device:
             call.vkGetBufferMemoryRequirements(self.handle, handle, byref(needs))
             if host is not None:
                 importable = vk.VkMemoryHostPointerPropertiesEXT()
-                call.vkGetMemoryHostPointerPropertiesEXT(self.handle, handle_type, host.ctypes.data, byref(importable))
+                call.vkGetMemoryHostPointerPropertiesEXT(
+                    self.handle, handle_type, host.ctypes.data, byref(importable)
+                )
                 needs.memoryTypeBits &= importable.memoryTypeBits
             kind = self._memory_type(needs, wishes)
             request = vk.VkMemoryAllocateInfo(pNext=extra, allocationSize=needs.size, memoryTypeIndex=kind)
             memory = create(call.vkAllocateMemory, self.handle, request, None)
             call.vkBindBufferMemory(self.handle, handle, memory, 0)
             if host is None:
-                address = call.vkGetBufferDeviceAddress(self.handle, byref(vk.VkBufferDeviceAddressInfo(buffer=handle)))
+                address = call.vkGetBufferDeviceAddress(
+                    self.handle, byref(vk.VkBufferDeviceAddressInfo(buffer=handle))
+                )
             if mapped:
                 pointer = create(call.vkMapMemory, self.handle, memory, 0, nbytes, 0)
                 host = np.frombuffer((ctypes.c_uint8 * nbytes).from_address(pointer), np.uint8)
@@ -122,8 +134,8 @@ class Device:
                     heap = self._memory.memoryHeaps[kind.heapIndex].size
                     if needs.size > heap:
                         raise Error(
-                            f"{self.name} is out of memory: it has {heap:,} bytes, and {needs.size:,} were asked "
-                            "for. Use a smaller batch, or more devices."
+                            f"{self.name} is out of memory: it has {heap:,} bytes, and {needs.size:,} "
+                            "were asked for. Use a smaller batch, or more devices."
                         )
                     return index
         raise Error(f"{self.name} has no memory of the kind that potluck needs. Try a newer driver.")
@@ -160,12 +172,18 @@ class Device:
         self.record_copy(self._open, source, start, target, offset, nbytes)
         return self.submitted + 1
 
-    def record_copy(self, commands: int, source: Buffer, start: int, target: Buffer, offset: int, nbytes: int) -> None:
-        self.call.vkCmdCopyBuffer(commands, source.handle, target.handle, 1, (ctypes.c_uint64 * 3)(start, offset, nbytes))
+    def record_copy(
+        self, commands: int, source: Buffer, start: int, target: Buffer, offset: int, nbytes: int
+    ) -> None:
+        self.call.vkCmdCopyBuffer(
+            commands, source.handle, target.handle, 1, (ctypes.c_uint64 * 3)(start, offset, nbytes)
+        )
 
     def fence(self, commands: int) -> None:
         """Order copies and dispatches, and the host's reads, after all before."""
-        self.call.vkCmdPipelineBarrier(commands, _WORK, _WORK | vk.VK_PIPELINE_STAGE_HOST_BIT, 0, 1, byref(_ALL_ACCESS), 0, None, 0, None)
+        self.call.vkCmdPipelineBarrier(
+            commands, _WORK, _WORK | vk.VK_PIPELINE_STAGE_HOST_BIT, 0, 1, byref(_ALL_ACCESS), 0, None, 0, None
+        )
 
     def barrier(self, commands: int) -> None:
         """Order dispatches after earlier dispatches."""
@@ -214,7 +232,9 @@ class Device:
             self.call.vkGetSemaphoreCounterValue(self.handle, self._semaphore, byref(reached))
             self._finished = max(self._finished, min(reached.value, self.submitted))
         if ticket > self._finished:
-            info = vk.VkSemaphoreWaitInfo(semaphoreCount=1, pSemaphores=self._semaphore, pValues=ctypes.c_uint64(ticket))
+            info = vk.VkSemaphoreWaitInfo(
+                semaphoreCount=1, pSemaphores=self._semaphore, pValues=ctypes.c_uint64(ticket)
+            )
             while self.call.vkWaitSemaphores(self.handle, byref(info), 200_000_000) == vk.VK_TIMEOUT:
                 pass  # Back in Python now and then, so that Ctrl-C is heard.
             self._finished = max(self._finished, ticket)

@@ -85,7 +85,11 @@ class Dispatch:
         table = [0] * CODES["ADDRESSES"]
         table[CODES["FAULT"]] = fault
         for slot, view in self.operands.items():
-            table[slot] = addresses[view.storage] + view.offset * view.dtype.itemsize if view.storage else view.offset % (1 << 32)
+            table[slot] = (
+                addresses[view.storage] + view.offset * view.dtype.itemsize
+                if view.storage
+                else view.offset % (1 << 32)
+            )
         return ARGUMENTS.pack(*table, self.groups, self.count)
 
     def grid(self, limit: int) -> tuple[int, int]:

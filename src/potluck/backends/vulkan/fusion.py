@@ -1,8 +1,8 @@
 """From primitives to dispatches.
 
 Each node becomes a term that includes its arguments' terms, so work piles up until something needs it in
-memory: a kernel's operand, a value that several kernels share, or a term too large for one program. A
-matmul or attention waits likewise, as a storage's `producer`, and takes the term that reads it as its epilogue.
+memory: a kernel's operand, a value that several kernels share, or a term too large for one program. A matmul
+or attention waits likewise, as a storage's `producer`, and takes the term that reads it as its epilogue.
 """
 
 import math
@@ -24,7 +24,7 @@ _HEAVY = frozenset(CODES[f"OP_{name}"] for name in ["FETCH", "FMOD", "POW", "SIN
 
 
 def fuse(outputs: Mapping[Node, Sequence[Storage]], writes: Sequence[Node], limits: Limits) -> list[Dispatch]:
-    """Dispatches, in a valid order, that store each output in its storages and perform the in-place `writes`."""
+    """Dispatches, in a valid order, that store each output and perform the in-place `writes`."""
     nodes = _needed([*outputs, *writes])
     fusion, shared = _Fusion(outputs, limits), _shared(nodes, outputs)
     uses = Counter(arg for node in nodes for arg in node.args)
@@ -128,7 +128,9 @@ class _Fusion:
     def on_kernel(self, node: Node) -> Term:
         """`detail` makes the producer from the arguments' views."""
         producer = node.detail(*map(self.view, node.args))
-        return Term.load(View.dense(Storage(node.numel * node.dtype.itemsize, producer), node.dtype, node.shape))
+        return Term.load(
+            View.dense(Storage(node.numel * node.dtype.itemsize, producer), node.dtype, node.shape)
+        )
 
     def on_scan(self, node: Node) -> Term:
         source, home = self.store(node.args[0], dense=True), self.home(node)
@@ -163,7 +165,11 @@ class _Fusion:
                 return None
             linear, rest = offset(terms[1:], home.strides)
             term, (result, target) = merge([terms[0], rest or Term.constant(0, linear.shape)])
-            programs.append(Program(term, linear._replace(storage=home.storage, dtype=home.dtype), result, target, node.detail))
+            programs.append(
+                Program(
+                    term, linear._replace(storage=home.storage, dtype=home.dtype), result, target, node.detail
+                )
+            )
             return term
 
         self.combine(node.args[1:], scattered)
@@ -176,7 +182,9 @@ class _Fusion:
         assert home.is_dense and home.storage, "only a whole input can change in place"
         for node, term in list(self.terms.items()):
             waiting = [v for v in term.views if v.storage and v.storage.producer]
-            self.produce([v for v in waiting if home.storage in (o.storage for o in v.storage.producer.operands)])
+            self.produce(
+                [v for v in waiting if home.storage in (o.storage for o in v.storage.producer.operands)]
+            )
             if node is not base and any(view.storage is home.storage for view in term.views):
                 self.copy(node)
         return home
@@ -210,10 +218,16 @@ class _Fusion:
             return view
         if not dense and not term.axes:  # Axes along which nothing varies are stored once.
             strides = [step.view.strides for step in term.steps if step.view and step.op == INPUT]
-            shape = tuple(size if any(own[axis] for own in strides) else 1 for axis, size in enumerate(term.space))
+            shape = tuple(
+                size if any(own[axis] for own in strides) else 1 for axis, size in enumerate(term.space)
+            )
             if shape != term.space:
                 view = View.dense(Storage(math.prod(shape) * node.dtype.itemsize), node.dtype, shape)
-                self.emit(Program(term.move(lambda v: v.restride(shape, v.strides), shape), view, len(term.steps) - 1))
+                self.emit(
+                    Program(
+                        term.move(lambda v: v.restride(shape, v.strides), shape), view, len(term.steps) - 1
+                    )
+                )
                 self.terms[node] = Term.load(view.expand(term.space))
                 return view.expand(term.space)
         return self.copy(node)
@@ -241,7 +255,11 @@ class _Fusion:
             if view.storage and (producer := view.storage.producer):
                 view.storage.producer = None
                 whole = View.dense(view.storage, view.dtype, (view.storage.nbytes // view.dtype.itemsize,))
-                self.dispatches.append(producer.launch(Program(Term((Step(CODES["OP_GIVEN"]),), whole.shape), whole, 0), self.limits))
+                self.dispatches.append(
+                    producer.launch(
+                        Program(Term((Step(CODES["OP_GIVEN"]),), whole.shape), whole, 0), self.limits
+                    )
+                )
 
     def emit(self, program: Program) -> None:
         term = program.term
@@ -251,11 +269,20 @@ class _Fusion:
                 continue
             # An epilogue must read each of the kernel's results exactly once, in any order.
             order = sorted(range(len(term.space)), key=step.view.strides.__getitem__, reverse=True)
-            once = step.view.permute(order).is_dense and program.numel * step.view.dtype.itemsize == storage.nbytes
+            once = (
+                step.view.permute(order).is_dense
+                and program.numel * step.view.dtype.itemsize == storage.nbytes
+            )
             if once and sum(view.storage is storage for view in term.views) == 1:
-                term = replace(term, steps=(*term.steps[:index], Step(CODES["OP_GIVEN"]), *term.steps[index + 1 :]))
+                term = replace(
+                    term, steps=(*term.steps[:index], Step(CODES["OP_GIVEN"]), *term.steps[index + 1 :])
+                )
                 self.produce(term.views)
-                self.dispatches.append(storage.producer.launch(replace(program, term=term).permute(order), self.limits))
+                self.dispatches.append(
+                    storage.producer.launch(replace(program, term=term).permute(order), self.limits)
+                )
                 return
         self.produce(term.views)
-        self.dispatches.append((kernels.reduction if term.axes else kernels.elementwise)(program, self.limits))
+        self.dispatches.append(
+            (kernels.reduction if term.axes else kernels.elementwise)(program, self.limits)
+        )

@@ -56,7 +56,9 @@ def reduction(program: Program, limits: Limits) -> Dispatch:
 def scan(source: View, target: View, axis: int, product: bool, limits: Limits) -> Dispatch:
     length, gap = source.shape[axis], math.prod(source.shape[axis + 1 :])
     constants = {"LENGTH": length, "GAP": gap, "TYPE": TYPES[source.dtype], "PRODUCT": product}
-    kernel = Kernel("scan", fitting_threads(min(256, power_of_two(math.isqrt(length))), limits), tuple(constants.items()))
+    kernel = Kernel(
+        "scan", fitting_threads(min(256, power_of_two(math.isqrt(length))), limits), tuple(constants.items())
+    )
     rows = math.prod(source.shape) // length
     return Dispatch(kernel, {CODES["OPERANDS"]: source, CODES["OUTPUT"]: target}, rows, rows)
 
@@ -92,10 +94,12 @@ class Attention:
             layout |= {"TYPE": TYPES[view.dtype], "SHARING": heads // view.shape[1], "WIDE": view.run(3) >= 4}
             constants |= {f"{name}_{key}": value for key, value in layout.items()}
         groups, width = batch * heads * ceil_div(queries, rows), program.width(value_depth)
-        return program.launch("attention", constants, self.operands, threads=threads, width=width, groups=groups, count=queries)
+        return program.launch(
+            "attention", constants, self.operands, threads=threads, width=width, groups=groups, count=queries
+        )
 
     def shape(self, limits: Limits) -> tuple[int, int]:
-        """Threads, and queries to a workgroup. More queries share each read of a key, but make fewer groups."""
+        """Threads, and queries to a workgroup. More share each read of a key, but make fewer groups."""
         batch, heads, queries, depth = self.operands[0].shape
         keys, value_depth = self.operands[2].shape[2:]
         lanes = power_of_two(ceil_div(value_depth, 4))
@@ -105,6 +109,10 @@ class Attention:
             return threads, min(threads // lanes, power_of_two(queries), 8)
         threads = fitting_threads(max(lanes, min(512, power_of_two(keys)) if few else 128, 64), limits)
         rows = min(threads // lanes, power_of_two(queries), 8, power_of_two(batch * heads * queries // 512))
-        while rows > 1 and 4 * (rows * (depth + 3 + threads + threads // limits.subgroup) + 8 * threads) > limits.shared_bytes:
+        while (
+            rows > 1
+            and 4 * (rows * (depth + 3 + threads + threads // limits.subgroup) + 8 * threads)
+            > limits.shared_bytes
+        ):
             rows //= 2
         return threads, rows

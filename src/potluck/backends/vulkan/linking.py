@@ -53,7 +53,7 @@ class _Body:
         return [patch.call("read_one", place, kind, offset) for offset in offsets]
 
     def evaluate(self, count: int, lanes: int) -> list[list[int]]:
-        """For each lane, the values of the first `count` steps. Every read comes first, so that they overlap."""
+        """For each lane, the values of the first `count` steps. Reads come first, so that they overlap."""
         patch, steps, nothing = self.patch, self.listing.steps[:count], self.patch.null("step_ADD")
         inputs = {step.word: self.read(step.word, lanes) for step in steps if step.op == INPUT}
         results: list[list[int]] = [[] for _ in range(lanes)]

@@ -23,7 +23,9 @@ class Code:
 
 def supports(op: Op, limits: Limits) -> bool:
     values = (*op.inputs, *op.outputs)
-    if op.name not in RULES or any(v.dtype not in TYPES or v.nbytes > limits.allocation_bytes for v in values):
+    if op.name not in RULES or any(
+        v.dtype not in TYPES or v.nbytes > limits.allocation_bytes for v in values
+    ):
         return False
     try:
         _rewrite(op, lambda value: node("input", [], value.shape, value.dtype))
@@ -59,7 +61,9 @@ def lower(split: Split, limits: Limits) -> Lowering:
         for dispatch in level:
             for view in dispatch.operands.values():
                 if (storage := view.storage) and storage not in boundary:
-                    lives[storage] = Temporary(storage.nbytes, lives[storage].first if storage in lives else first, steps - 1)
+                    lives[storage] = Temporary(
+                        storage.nbytes, lives[storage].first if storage in lives else first, steps - 1
+                    )
     return Lowering(split, steps, tuple(lives.values()), code=Code(ordered, boundary, tuple(lives)))
 
 

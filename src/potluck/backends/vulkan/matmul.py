@@ -62,7 +62,13 @@ class Product:
     def launch(self, program: Program, limits: Limits) -> Dispatch:
         _, m, n, k = self.sizes
         tiling = self.tiling(program, limits)
-        constants = {"N": n, "K": k, "INNER_BATCH": self.operands[0].shape[1], **self.windows, **tiling.constants}
+        constants = {
+            "N": n,
+            "K": k,
+            "INNER_BATCH": self.operands[0].shape[1],
+            **self.windows,
+            **tiling.constants,
+        }
         constants |= {"TILE_M": tiling.m, "TILE_N": tiling.n, "TILE_K": tiling.k}
         for side, (name, view) in enumerate(zip("AB", self.operands, strict=True)):
             along_k = self.along_k(side) or (side == 0 and tiling.shader == "matvec")
@@ -72,7 +78,15 @@ class Product:
         singly = tiling.constants.get("SLAB") == 0 or (tiling.shader == "matvec" and self.along_k(1))
         width = 1 if singly else program.width(n)
         groups = self.groups(tiling)
-        return program.launch(tiling.shader, constants, self.operands, threads=tiling.threads, width=width, groups=groups, count=m)
+        return program.launch(
+            tiling.shader,
+            constants,
+            self.operands,
+            threads=tiling.threads,
+            width=width,
+            groups=groups,
+            count=m,
+        )
 
     def along_k(self, side: int) -> bool:
         return not (side == 1 and self.windows) and self.operands[side].strides[2] != 1
@@ -88,14 +102,24 @@ class Product:
         if m <= (4 if cooperative else 8) and not self.windows:
             return self.vector_tiling(limits)
         offered = self.cooperative_tilings(program, limits) if cooperative else self.plain_tilings(limits)
-        fitting = [t for t in offered if t.threads <= limits.threads and t.shared_bytes <= limits.shared_bytes]
+        fitting = [
+            t for t in offered if t.threads <= limits.threads and t.shared_bytes <= limits.shared_bytes
+        ]
         enough = 4 if limits.software else _ENOUGH_GROUPS
-        return next((t for t in fitting if self.groups(t) >= enough and t.m < 2 * m and t.n < 2 * n), fitting[-1])
+        return next(
+            (t for t in fitting if self.groups(t) >= enough and t.m < 2 * m and t.n < 2 * n), fitting[-1]
+        )
 
     def plain_tilings(self, limits: Limits) -> Iterator[Tiling]:
         if not limits.software:
             yield plain_tiling(128, 128, 16, 2, 2)
             yield plain_tiling(128, 128, 8, 2, 2)
+        elif (
+            math.prod(self.sizes) >= 1 << 26
+        ):  # Loads cost a processor the most, but these take a second to compile.
+            yield plain_tiling(128, 128, 4, 4, 4)
+        elif self.sizes[1] <= 16:
+            yield plain_tiling(16, 128, 4, 4, 2)
         yield plain_tiling(64, 64, 16, 2, 1)
         yield plain_tiling(32, 32, 8 if limits.software else 16, 1, 1)
 
@@ -104,13 +128,20 @@ class Product:
         forward = all(min(view.strides[2:]) > 0 for view in self.operands)
         if limits.cooperative2 and runs == [8, 8] and forward and not self.windows:
             yield self.workgroup_tiling(program, 256, 128, 128, 64, 4, 32)
-        shapes = [(128, 128, 32, 64, 64, 2), (128, 128, 32, 64, 64, 1), (64, 64, 64, 32, 32, 2), (64, 64, 32, 32, 32, 1)]
+        shapes = [
+            (128, 128, 32, 64, 64, 2),
+            (128, 128, 32, 64, 64, 1),
+            (64, 64, 64, 32, 32, 2),
+            (64, 64, 32, 32, 32, 1),
+        ]
         for shape in [*shapes, (32, 32, 32, 16, 16, 1), (32, 32, 64, 16, 16, 1), (32, 32, 128, 16, 16, 1)]:
             tiling = cooperative_tiling(*shape, limits)
             if min(tiling.m, tiling.n) * tiling.k % (8 * tiling.threads) == 0:
                 yield tiling
 
-    def workgroup_tiling(self, program: Program, threads: int, m: int, n: int, k: int, unroll: int, slab: int) -> Tiling:
+    def workgroup_tiling(
+        self, program: Program, threads: int, m: int, n: int, k: int, unroll: int, slab: int
+    ) -> Tiling:
         _, rows, columns, depth = self.sizes
         output = program.output
         aligned = output.is_dense and output.offset % 8 == 0 and columns % 8 == 0
@@ -130,12 +161,18 @@ class Product:
         if self.along_k(1):
             run = 8 if all(view.run(3) == 8 for view in self.operands) else 4
             # Few columns need more threads each, to keep enough loads in flight.
-            members = limits.subgroup if limits.software else min(power_of_two(ceil_div(65536, batch * n)), threads)
+            members = (
+                limits.subgroup if limits.software else min(power_of_two(ceil_div(65536, batch * n)), threads)
+            )
             members = max(min(max(members, 32), power_of_two(ceil_div(k, run))), power_of_two(m))
             columns = threads // members
         else:
             threads, run = fitting_threads(2 * wanted_threads, limits), 1
             members = threads // (4 if batch * n < 4096 else 16)
             columns = threads // members * 4
-        unroll = min(1 if limits.software else max(1, loads // power_of_two(m // 2)), ceil_div(k, members * run))
-        return Tiling("matvec", threads, m, columns, unroll * members * run, {"MEMBERS": members, "UNROLL": unroll})
+        unroll = min(
+            1 if limits.software else max(1, loads // power_of_two(m // 2)), ceil_div(k, members * run)
+        )
+        return Tiling(
+            "matvec", threads, m, columns, unroll * members * run, {"MEMBERS": members, "UNROLL": unroll}
+        )

@@ -1,6 +1,6 @@
-"""The few primitives that every ATen operation is rewritten into, with operators to write that as mathematics.
+"""The few primitives that ATen operations are rewritten into, with operators to write that as mathematics.
 
-Arithmetic broadcasts, and works in fp32 or int64 whatever the dtypes. A node's dtype is how it would be stored.
+Arithmetic broadcasts, and works in fp32 or int64 whatever the dtypes. A node's dtype is how it is stored.
 """
 
 import itertools
@@ -131,8 +131,12 @@ class Node:
 Operand = Node | float
 
 
-def node(kind: str, args: Sequence[Node], shape: Sequence[int], dtype: torch.dtype, detail: Any = None) -> Node:
-    require(dtype in TYPES and math.prod(shape) < 1 << 31 and sum(size > 1 for size in shape) <= CODES["MAX_RANK"])
+def node(
+    kind: str, args: Sequence[Node], shape: Sequence[int], dtype: torch.dtype, detail: Any = None
+) -> Node:
+    require(
+        dtype in TYPES and math.prod(shape) < 1 << 31 and sum(size > 1 for size in shape) <= CODES["MAX_RANK"]
+    )
     if 0 in shape:  # Nothing reads an empty tensor, so nothing needs to compute one.
         return Node("constant", (), tuple(shape), dtype, 0)
     return Node(kind, tuple(args), tuple(shape), dtype, detail)
@@ -157,7 +161,9 @@ def constant(value: float, dtype: torch.dtype, shape: Sequence[int] = ()) -> Nod
 
 def position(shape: Shape, strides: Sequence[int] | None = None, offset: int = 0) -> Node:
     """Each element's coordinates times `strides`, plus `offset`: by default, its place in row-major order."""
-    view = View(None, torch.int64, shape, (), offset).restride(shape, dense_strides(shape) if strides is None else strides)
+    view = View(None, torch.int64, shape, (), offset).restride(
+        shape, dense_strides(shape) if strides is None else strides
+    )
     return node("position", [], shape, torch.int64, view)
 
 
@@ -207,7 +213,9 @@ def gather(source: Node, indices: Sequence[Node]) -> Node:
     return node("gather", [source, *(index.expand(shape) for index in indices)], shape, source.dtype)
 
 
-def scatter(base: Node, indices: Sequence[Node], values: Node, *, add: bool = False, in_place: bool = False) -> Node:
+def scatter(
+    base: Node, indices: Sequence[Node], values: Node, *, add: bool = False, in_place: bool = False
+) -> Node:
     """`base` after `base[indices] = values`, or `+=`."""
     shape = broadcast(values.shape, *(index.shape for index in indices))
     if 0 in shape:
@@ -215,7 +223,11 @@ def scatter(base: Node, indices: Sequence[Node], values: Node, *, add: bool = Fa
     if add and base.dtype != torch.float32:  # Only 32-bit floats are added atomically.
         require(base.is_float and not in_place)
         return scatter(base.retype(torch.float32), indices, values, add=True).retype(base.dtype)
-    args = [base, values.to(base.dtype, rounded=False).expand(shape), *(index.expand(shape) for index in indices)]
+    args = [
+        base,
+        values.to(base.dtype, rounded=False).expand(shape),
+        *(index.expand(shape) for index in indices),
+    ]
     return node("update" if in_place else "scatter", args, base.shape, base.dtype, add)
 
 
@@ -223,10 +235,18 @@ def concatenate(pieces: Sequence[Node], axis: int) -> Node:
     pieces = [piece for piece in pieces if piece.numel]
     first = pieces[0]
     shape = resized(first.shape, axis, sum(piece.shape[axis] for piece in pieces))
-    if len(pieces) == 2 and first.shape == pieces[1].shape and sum(size > 1 for size in shape) < CODES["MAX_RANK"]:
+    if (
+        len(pieces) == 2
+        and first.shape == pieces[1].shape
+        and sum(size > 1 for size in shape) < CODES["MAX_RANK"]
+    ):
         # Two halves are a choice along a new axis, which fuses: rotary embeddings are made of these.
         one, two = (resized(shape, axis, n, first.shape[axis]) for n in (1, 2))
-        return where(coordinate(two, axis), pieces[1].reshape(one), first.reshape(one)).retype(first.dtype).reshape(shape)
+        return (
+            where(coordinate(two, axis), pieces[1].reshape(one), first.reshape(one))
+            .retype(first.dtype)
+            .reshape(shape)
+        )
     return first if len(pieces) == 1 else node("concatenate", pieces, shape, first.dtype, axis)
 
 
@@ -243,13 +263,19 @@ def reduce(op: str, x: Node, axes: Sequence[int]) -> Node:
     length, longest = x.numel // rows, max(axes, key=x.shape.__getitem__)
     across = math.prod(x.shape[axes[-1] + 1 :]) >= 32
     parts = min(length // (128 if across else 4096), x.shape[longest])
-    if parts < 8 or rows >= (16384 if across else 256) or sum(size > 1 for size in x.shape) >= CODES["MAX_RANK"]:
+    if (
+        parts < 8
+        or rows >= (16384 if across else 256)
+        or sum(size > 1 for size in x.shape) >= CODES["MAX_RANK"]
+    ):
         return node("reduce", [x], shape, dtype, (CODES[f"OP_{op}"], tuple(axes)))
     # A few long rows would leave most of the device idle, so they are reduced in parts first.
     each = x.shape[longest] // parts
     parts, rest = divmod(x.shape[longest], each)
     head = x.slice(longest, 0, parts * each).reshape(resized(x.shape, longest, parts, each))
     partial = reduce(op, head, [axis + (axis >= longest) for axis in axes])
-    total = node("reduce", [partial], resized(partial.shape, longest, 1), dtype, (CODES[f"OP_{op}"], (longest,)))
+    total = node(
+        "reduce", [partial], resized(partial.shape, longest, 1), dtype, (CODES[f"OP_{op}"], (longest,))
+    )
     total = total.reshape(shape)
     return arithmetic(op, total, reduce(op, x.slice(longest, parts * each, rest), axes)) if rest else total

@@ -49,7 +49,10 @@ class Pipelines:
         values |= {_WORKGROUP_SIZE_ID: kernel.threads, ids["THREADS"]: kernel.threads}
         if "SUBGROUP" in ids:
             values[ids["SUBGROUP"]] = subgroup
-        data = b"".join(struct.pack("f", v) if isinstance(v, float) else struct.pack("I", v & 0xFFFFFFFF) for v in values.values())
+        data = b"".join(
+            struct.pack("f", v) if isinstance(v, float) else struct.pack("I", v & 0xFFFFFFFF)
+            for v in values.values()
+        )
         entries = (vk.VkSpecializationMapEntry * len(values))()
         for index, (entry, number) in enumerate(zip(entries, values, strict=True)):
             entry.constantID, entry.offset, entry.size = number, 4 * index, 4
@@ -58,18 +61,25 @@ class Pipelines:
         source = vk.VkShaderModuleCreateInfo(codeSize=len(code), pCode=ctypes.create_string_buffer(code))
         module = create(device.call.vkCreateShaderModule, device.handle, source, None)
         stage = vk.VkPipelineShaderStageCreateInfo(
-            pNext=vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=subgroup) if fixed else None,
+            pNext=vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=subgroup)
+            if fixed
+            else None,
             flags=vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT * fixed,
             stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
             module=module,
             pName=ctypes.create_string_buffer(b"main"),
             pSpecializationInfo=vk.VkSpecializationInfo(
-                mapEntryCount=len(values), pMapEntries=entries, dataSize=len(data), pData=ctypes.create_string_buffer(data)
+                mapEntryCount=len(values),
+                pMapEntries=entries,
+                dataSize=len(data),
+                pData=ctypes.create_string_buffer(data),
             ),
         )
         info = vk.VkComputePipelineCreateInfo(stage=stage, layout=self.layout, basePipelineIndex=-1)
         try:
-            self._pipelines[kernel] = create(device.call.vkCreateComputePipelines, device.handle, 0, 1, info, None)
+            self._pipelines[kernel] = create(
+                device.call.vkCreateComputePipelines, device.handle, 0, 1, info, None
+            )
         finally:
             device.call.vkDestroyShaderModule(device.handle, module, None)
 

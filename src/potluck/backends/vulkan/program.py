@@ -75,7 +75,9 @@ class Program:
             steps.append(Instruction(step.op, step.args, word, step.whole))
 
         destination = self.term.collapsed, self.result, self.target, self.accumulate
-        listing = Listing(tuple(sizes[:0:-1]), tuple(layouts[:-1]), layouts[-1], tuple(steps), width, *destination)
+        listing = Listing(
+            tuple(sizes[:0:-1]), tuple(layouts[:-1]), layouts[-1], tuple(steps), width, *destination
+        )
         slots |= dict(enumerate(operands, CODES["OPERANDS"]))
         kernel = Kernel(shader, threads, (("WIDTH", width), *constants.items()), listing)
         return Dispatch(kernel, slots, groups, count, self.piece_of)

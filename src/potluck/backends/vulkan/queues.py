@@ -17,7 +17,9 @@ class Queue:
     def __init__(self, adapter: Adapter, call: Commands) -> None:
         self.family = _compute_family(call, adapter)
         extensions, features = _requests(adapter)
-        queues = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=self.family, queueCount=1, pQueuePriorities=ctypes.c_float(1))
+        queues = vk.VkDeviceQueueCreateInfo(
+            queueFamilyIndex=self.family, queueCount=1, pQueuePriorities=ctypes.c_float(1)
+        )
         info = vk.VkDeviceCreateInfo(
             pNext=features,
             queueCreateInfoCount=1,
@@ -54,7 +56,9 @@ def leave(queue: Queue, call: Commands) -> None:
 
 
 def _compute_family(call: Commands, adapter: Adapter) -> int:
-    families = enumerate_all(call.vkGetPhysicalDeviceQueueFamilyProperties, vk.VkQueueFamilyProperties, adapter.handle)
+    families = enumerate_all(
+        call.vkGetPhysicalDeviceQueueFamilyProperties, vk.VkQueueFamilyProperties, adapter.handle
+    )
     return next(i for i, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
 
 
@@ -76,7 +80,9 @@ def _requests(adapter: Adapter) -> tuple[list[str], Any]:
     ]
     if adapter.fixes_subgroup:
         extensions.append("VK_EXT_subgroup_size_control")
-        features.append(vk.VkPhysicalDeviceSubgroupSizeControlFeatures(subgroupSizeControl=1, computeFullSubgroups=1))
+        features.append(
+            vk.VkPhysicalDeviceSubgroupSizeControlFeatures(subgroupSizeControl=1, computeFullSubgroups=1)
+        )
     if limits.cooperative:
         extensions.append("VK_KHR_cooperative_matrix")
         features.append(vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR(cooperativeMatrix=1))

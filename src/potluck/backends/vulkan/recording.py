@@ -20,7 +20,9 @@ class _Pull(NamedTuple):
 
 
 class Recording(Replay):
-    def __init__(self, session: Session, code: Code, addresses: Mapping[Storage, int], most_groups: int) -> None:
+    def __init__(
+        self, session: Session, code: Code, addresses: Mapping[Storage, int], most_groups: int
+    ) -> None:
         self._session, self._commands, self._ticket = session, 0, 0
         self._pulls: list[_Pull] = []
         self._sends: list[Stage] = []
@@ -28,7 +30,10 @@ class Recording(Replay):
         self._pipelines = session.pipelines.acquire({each.kernel for level in code.levels for each in level})
         fault = session.transfers.fault_address
         self._levels = [
-            [(self._pipelines[each.kernel], each.arguments(addresses, fault), each.grid(most_groups)) for each in level]
+            [
+                (self._pipelines[each.kernel], each.arguments(addresses, fault), each.grid(most_groups))
+                for each in level
+            ]
             for level in code.levels
         ]
         try:
@@ -50,12 +55,16 @@ class Recording(Replay):
                 device.barrier(commands)
             for pipeline, arguments, grid in level:
                 call.vkCmdBindPipeline(commands, vk.VK_PIPELINE_BIND_POINT_COMPUTE, pipeline)
-                call.vkCmdPushConstants(commands, layout, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, len(arguments), arguments)
+                call.vkCmdPushConstants(
+                    commands, layout, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, len(arguments), arguments
+                )
                 call.vkCmdDispatch(commands, *grid, 1)
         if self._sends:
             device.fence(commands)
         for stage in self._sends:
-            device.record_copy(commands, stage.region.block, stage.region.offset, stage.buffer, 0, stage.region.nbytes)
+            device.record_copy(
+                commands, stage.region.block, stage.region.offset, stage.buffer, 0, stage.region.nbytes
+            )
         device.fence(commands)  # The host may read the fault word next.
         call.vkEndCommandBuffer(commands)
         if self._commands:
@@ -70,7 +79,9 @@ class Recording(Replay):
             return
         sent = received = maker._send(Region(origin.block, origin.offset, value.nbytes), self._session)
         if maker._session.device.queue is not self._session.device.queue:
-            received = self._session.stages.acquire(Region(region.block, region.offset, value.nbytes), outgoing=False)
+            received = self._session.stages.acquire(
+                Region(region.block, region.offset, value.nbytes), outgoing=False
+            )
         self._pulls.append(_Pull(maker, sent, received, region))
         self._record()
 
@@ -106,5 +117,8 @@ class Recording(Replay):
                     each.drain()
             session.device.discard(commands)
             session.pipelines.release(self._pipelines)
-            for stage in (*self._sends, *(pull.received for pull in self._pulls if pull.received is not pull.sent)):
+            for stage in (
+                *self._sends,
+                *(pull.received for pull in self._pulls if pull.received is not pull.sent),
+            ):
                 session.stages.release(stage)

@@ -67,7 +67,11 @@ class Term:
     @property
     def fits(self) -> bool:
         reductions = sum(step.op == REDUCED for step in self.steps)
-        return len(self.steps) <= CODES["MAX_STEPS"] and len(self.views) <= CODES["MAX_INPUTS"] and reductions <= 2
+        return (
+            len(self.steps) <= CODES["MAX_STEPS"]
+            and len(self.views) <= CODES["MAX_INPUTS"]
+            and reductions <= 2
+        )
 
     def move(self, move: Callable[[View], View], space: Shape) -> "Term":
         steps = tuple(s._replace(view=move(s.view)) if s.view and s.op == INPUT else s for s in self.steps)
@@ -94,7 +98,11 @@ class Term:
             same = (self.space, self.axes, self.collapsed) == (model.space, model.axes, model.collapsed)
             return self if same else None
         term = self.reshape(model.shape)
-        return term.move(lambda view: view.expand(model.space), model.space) if term and model.collapsed else term
+        return (
+            term.move(lambda view: view.expand(model.space), model.space)
+            if term and model.collapsed
+            else term
+        )
 
 
 def align(terms: Sequence[Term], shape: Shape) -> list[Term] | None:
@@ -123,9 +131,13 @@ def merge(terms: Sequence[Term]) -> tuple[Term, tuple[int, ...]]:
     return Term(tuple(index), model.space, model.axes, model.collapsed), tuple(results)
 
 
-def apply(op: int, terms: Sequence[Term], word: int = 0, whole: bool = False, view: View | None = None) -> Term:
+def apply(
+    op: int, terms: Sequence[Term], word: int = 0, whole: bool = False, view: View | None = None
+) -> Term:
     merged, args = merge(terms)
-    return Term((*merged.steps, Step(op, args, word, whole, view)), merged.space, merged.axes, merged.collapsed)
+    return Term(
+        (*merged.steps, Step(op, args, word, whole, view)), merged.space, merged.axes, merged.collapsed
+    )
 
 
 def offset(indices: Sequence[Term], strides: Shape) -> tuple[View, Term | None]:

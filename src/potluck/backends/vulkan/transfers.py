@@ -107,7 +107,9 @@ class Transfers:
         result = self.pinned(nbytes) if nbytes >= LARGE_BYTES else None
         if result is not None and self.arena:
             start = self._take(0)
-            self._device.copy(buffer, offset, self.arena, result.data_ptr() - self.arena.host.ctypes.data, nbytes)
+            self._device.copy(
+                buffer, offset, self.arena, result.data_ptr() - self.arena.host.ctypes.data, nbytes
+            )
             flights.append(_Flight(self._device.submit(), start, 0, held=result))
             self._flights.append(flights[-1])
         else:
@@ -136,7 +138,9 @@ class Transfers:
             self._head += -self._head % RING_BYTES
         start, flights = self._head, self._flights
         self._head += _aligned(nbytes)
-        while flights and (flights[0].landed or flights[0].start < self._head - RING_BYTES or len(flights) > 256):
+        while flights and (
+            flights[0].landed or flights[0].start < self._head - RING_BYTES or len(flights) > 256
+        ):
             self._retire()
         return start
 
@@ -150,12 +154,18 @@ class Transfers:
         with flight.lock:
             if not flight.landed:
                 if self._closed:
-                    raise Error(f"{self._device.name} was lost before this result arrived. Make a new program.")
+                    raise Error(
+                        f"{self._device.name} was lost before this result arrived. Make a new program."
+                    )
                 self._device.wait(flight.ticket)
-                if flight.target is not None and flight.nbytes < LARGE_BYTES:  # Too few bytes to wake torch's threads.
-                    ctypes.memmove(flight.target.data_ptr(), self._pointer + flight.start % RING_BYTES, flight.nbytes)
+                if flight.target is not None and flight.nbytes < LARGE_BYTES:  # Not worth torch's threads.
+                    ctypes.memmove(
+                        flight.target.data_ptr(), self._pointer + flight.start % RING_BYTES, flight.nbytes
+                    )
                 elif flight.target is not None:
-                    with torch.inference_mode():  # The target may have been made in that mode, in another thread.
+                    with (
+                        torch.inference_mode()
+                    ):  # The target may have been made in that mode, in another thread.
                         flight.target.copy_(self._window(flight.start, flight.nbytes))
                 flight.landed, flight.target, flight.held = True, None, None
 
@@ -185,12 +195,12 @@ class Transfers:
         if fault == CODES["FAULT_DIVISION"]:
             return Error(f"An integer was divided by zero on {self._device.name}. Check the model's inputs.")
         return BadIndex(
-            f"An index was out of range on {self._device.name}. Check that token ids are below the vocabulary's "
-            "size, and that the input is no longer than the model's context."
+            f"An index was out of range on {self._device.name}. Check that token ids are below the "
+            "vocabulary's size, and that the input is no longer than the model's context."
         )
 
     def close(self) -> None:
-        """Let go of mapped memory, which is about to vanish. Results that have landed can still be collected."""
+        """Let go of mapped memory before it vanishes. Results that have landed can still be collected."""
         with self._fault_lock:
             self._closed, self._fault = True, self._fault.copy()
 

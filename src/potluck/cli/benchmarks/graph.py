@@ -13,7 +13,9 @@ def register(app: typer.Typer) -> None:
 
 
 def graph(
-    devices: Annotated[str | None, typer.Option(help='Such as "vulkan:0,cpu". By default, every one.')] = None,
+    devices: Annotated[
+        str | None, typer.Option(help='Such as "vulkan:0,cpu". By default, every one.')
+    ] = None,
     small: Annotated[bool, typer.Option("--small", help="Small sizes and no models: a quick check.")] = False,
     json: JsonFlag = False,
 ) -> None:
@@ -38,7 +40,16 @@ def graph(
     print_table(
         ["device", "case", "potluck", "peer", "", "unit", "ratio", "target"],
         [
-            [device, row.case, f"{row.ours:,.2f}", row.peer, f"{row.theirs:,.2f}", row.unit, f"{row.ratio:.2f}", row.goal]
+            [
+                device,
+                row.case,
+                f"{row.ours:,.2f}",
+                row.peer,
+                f"{row.theirs:,.2f}",
+                row.unit,
+                f"{row.ratio:.2f}",
+                row.goal,
+            ]
             for device, row in results
         ],
     )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,6 +28,10 @@ def _truth(x: Operand) -> Node:
     return _tensor(x).to(torch.bool)
 
 
+def _logical(op: str, a: Node, b: Node) -> Node:
+    return arithmetic(op, _truth(a), _truth(b)).retype(torch.bool)
+
+
 def _sigmoid(x: Node) -> Node:
     return 1.0 / (1.0 + real("EXP", -_float(x)))
 
@@ -50,14 +55,14 @@ def _comparison(op: str, swapped: bool) -> Callable[[Node, Operand], Node]:
 
 
 for _name in ["exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf"]:
-    _simple(_name, lambda x, op=_name.upper(): real(op, x))
+    _simple(_name, partial(real, _name.upper()))
 for _name in ["floor", "ceil", "trunc", "round"]:
     _simple(_name, _rounding(_name.upper()))
 for _name, _op in {"eq": "EQ", "ne": "NE", "lt": "LT", "le": "LE", "gt": "LT", "ge": "LE"}.items():
     _simple(f"{_name}.Tensor {_name}.Scalar", _comparison(_op, swapped=_name[0] == "g"))
 for _name in ["and", "or", "xor"]:
-    _simple(f"bitwise_{_name}.Tensor bitwise_{_name}.Scalar", lambda a, b, op=_name.upper(): arithmetic(op, a, b))
-    _simple(f"logical_{_name}", lambda a, b, op=_name.upper(): arithmetic(op, _truth(a), _truth(b)).retype(torch.bool))
+    _simple(f"bitwise_{_name}.Tensor bitwise_{_name}.Scalar", partial(arithmetic, _name.upper()))
+    _simple(f"logical_{_name}", partial(_logical, _name.upper()))
 
 _simple("add.Tensor add.Scalar", lambda a, b, alpha: _tensor(a) + _tensor(b) * alpha)
 _simple("sub.Tensor sub.Scalar", lambda a, b, alpha: _tensor(a) - _tensor(b) * alpha)
@@ -127,7 +132,9 @@ def divide(out: Value, a: Operand, b: Operand, mode: str | None = "floor") -> No
     if mode is None:
         return real("DIV", a, b)
     if mode == "trunc":
-        return real("TRUNC", real("DIV", a, b)) if out.dtype.is_floating_point else arithmetic("QUOTIENT", a, b)
+        return (
+            real("TRUNC", real("DIV", a, b)) if out.dtype.is_floating_point else arithmetic("QUOTIENT", a, b)
+        )
     rest = truncated_remainder(out, a, b)
     if not out.dtype.is_floating_point:
         return arithmetic("QUOTIENT", a, b) - _overshoots(rest, b)

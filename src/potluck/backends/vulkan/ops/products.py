@@ -50,7 +50,15 @@ def linear(out: Value, x: Node, weight: Node, bias: Node | None) -> Node:
 
 @rule("scaled_dot_product_attention")
 def attention(
-    out: Value, q: Node, k: Node, v: Node, mask: Node | None, dropout: float, causal: bool, scale: float | None, grouped: bool
+    out: Value,
+    q: Node,
+    k: Node,
+    v: Node,
+    mask: Node | None,
+    dropout: float,
+    causal: bool,
+    scale: float | None,
+    grouped: bool,
 ) -> Node:
     require(not dropout and q.numel and k.numel and max(q.shape[-1], v.shape[-1]) <= _MAX_DEPTH)
     *outer, heads, _, _ = (1,) * (4 - len(out.shape)) + out.shape
@@ -60,8 +68,8 @@ def attention(
         return x.expand([*outer, *last]).reshape([math.prod(outer), *last])
 
     operands = [four_axes(q, heads, *q.shape[-2:])]
-    operands += [four_axes(x, *((1,) + x.shape)[-3:]) for x in (k, v)]
+    operands += [four_axes(x, *(1, *x.shape)[-3:]) for x in (k, v)]
     if mask:
-        operands.append(four_axes(mask, *((1, 1, 1) + mask.shape)[-3:]))
+        operands.append(four_axes(mask, *(1, 1, 1, *mask.shape)[-3:]))
     factor = 1 / math.sqrt(q.shape[-1]) if scale is None else float(scale)
     return node("kernel", operands, out.shape, out.dtype, lambda *views: Attention(views, factor, causal))

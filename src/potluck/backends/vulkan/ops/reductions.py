@@ -7,7 +7,18 @@ from typing import Any
 import torch
 
 from potluck.backends.interface import Value
-from potluck.backends.vulkan.nodes import Node, compare, constant, coordinate, node, real, reduce, require, step, where
+from potluck.backends.vulkan.nodes import (
+    Node,
+    compare,
+    constant,
+    coordinate,
+    node,
+    real,
+    reduce,
+    require,
+    step,
+    where,
+)
 from potluck.backends.vulkan.ops.rules import rule
 
 Axes = int | Sequence[int] | None
@@ -82,7 +93,9 @@ rule("cumprod")(lambda *arguments: cumulative(*arguments, product=True))
 def variance(out: Value, x: Node, axes: Axes, correction: float | None, *_: Any) -> Node:
     axes = _axes(x, axes)
     centred = x - _mean(x, axes)
-    return reduce("ADD", centred * centred, axes) / max(0, _length(x, axes) - (1 if correction is None else correction))
+    return reduce("ADD", centred * centred, axes) / max(
+        0, _length(x, axes) - (1 if correction is None else correction)
+    )
 
 
 @rule("_softmax")
@@ -111,7 +124,9 @@ def _standardized(x: Node, axes: Sequence[int], eps: float) -> tuple[Node, Node,
 
 
 @rule("native_layer_norm")
-def layer_norm(out: Value, x: Node, shape: list[int], weight: Node | None, bias: Node | None, eps: float) -> tuple[Node, ...]:
+def layer_norm(
+    out: Value, x: Node, shape: list[int], weight: Node | None, bias: Node | None, eps: float
+) -> tuple[Node, ...]:
     # Each result has nodes of its own, or one that training keeps would force the centred rows into memory.
     normal, mean, scale = (_standardized(x, range(-len(shape), 0), eps)[i] for i in range(3))
     return _affine(normal, weight, bias, shape), mean, scale
@@ -125,7 +140,15 @@ def rms_norm(out: Value, x: Node, shape: list[int], weight: Node | None, eps: fl
 
 @rule("native_group_norm")
 def group_norm(
-    out: Value, x: Node, weight: Node | None, bias: Node | None, batch: int, channels: int, area: int, groups: int, eps: float
+    out: Value,
+    x: Node,
+    weight: Node | None,
+    bias: Node | None,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    eps: float,
 ) -> tuple[Node, ...]:
     normal, mean, scale = _standardized(x.reshape([batch, groups, channels // groups, area]), [2, 3], eps)
     return _affine(normal, weight, bias, [groups, channels // groups, 1]), mean, scale
@@ -133,9 +156,20 @@ def group_norm(
 
 @rule("_native_batch_norm_legit_no_training")
 def batch_norm(
-    out: Value, x: Node, weight: Node | None, bias: Node | None, mean: Node, var: Node, momentum: float, eps: float
+    out: Value,
+    x: Node,
+    weight: Node | None,
+    bias: Node | None,
+    mean: Node,
+    var: Node,
+    momentum: float,
+    eps: float,
 ) -> tuple[Node, ...]:
     shape = [x.shape[1], *[1] * (x.rank - 2)]
     scale = real("RSQRT", var + eps)
     unsaved = constant(0, torch.float32)
-    return _affine(x - mean.reshape(shape), scale * weight if weight else scale, bias, shape), unsaved, unsaved
+    return (
+        _affine(x - mean.reshape(shape), scale * weight if weight else scale, bias, shape),
+        unsaved,
+        unsaved,
+    )

@@ -5,7 +5,18 @@ from typing import Any
 import torch
 
 from potluck.backends.interface import Value
-from potluck.backends.vulkan.nodes import Node, concatenate, constant, coordinate, node, position, require, resized, scatter, where
+from potluck.backends.vulkan.nodes import (
+    Node,
+    concatenate,
+    constant,
+    coordinate,
+    node,
+    position,
+    require,
+    resized,
+    scatter,
+    where,
+)
 from potluck.backends.vulkan.ops.rules import rule
 
 
@@ -64,7 +75,9 @@ def pad(out: Value, x: Node, padding: list[int], value: float) -> Node:
 
 
 @rule("slice_scatter")
-def slice_scatter(out: Value, x: Node, values: Node, axis: int, start: int | None, end: int | None, step: int) -> Node:
+def slice_scatter(
+    out: Value, x: Node, values: Node, axis: int, start: int | None, end: int | None, step: int
+) -> Node:
     indices = [coordinate(values.shape, each) for each in range(x.rank)]
     strides = resized((0,) * x.rank, axis, step)
     indices[axis] = position(values.shape, strides, range(x.shape[axis])[start:end:step].start)

@@ -1,0 +1,39 @@
+import dataclasses
+import math
+
+import pytest
+from backends.vulkan.harness import needs
+
+import potluck
+from potluck.backends.vulkan import adapters, kernels
+from potluck.bench import graph
+
+
+@pytest.fixture(autouse=True)
+def driver():
+    needs(adapters.adapters(), "a Vulkan driver")
+
+
+def test_every_row_is_measured_beside_its_peer():
+    rows = list(graph.rows(0, graph.SMALL, ["tiny"]))
+    for case in (
+        "cubed, fp32",
+        "cubed, fp16",
+        "matrix-vector",
+        "dispatches: 1",
+        "replaying",
+        "upload",
+        "download",
+        "forward",
+    ):
+        assert any(case in row.case for row in rows), case
+    assert all(0 < row.ratio < math.inf for row in rows)
+
+
+def test_a_wrong_kernel_is_not_timed(monkeypatch):
+    elementwise = kernels.elementwise
+    monkeypatch.setattr(
+        kernels, "elementwise", lambda *given: dataclasses.replace(elementwise(*given), count=4)
+    )
+    with pytest.raises(potluck.Error, match="is off by"):
+        list(graph.rows(0, graph.SMALL))
