@@ -120,6 +120,14 @@ def test_the_host_holds_stored_weights_a_tensor_at_a_time(device, tmp_path, monk
     assert max(most) == 1
 
 
+def test_an_lstms_states_keep_their_shapes(device):
+    torch.manual_seed(0)
+    model, x = nn.LSTM(8, 8, 2, batch_first=True), torch.randn(3, 2, 8)
+    for replicas in ([[device]], [[device], ["cpu"]]):
+        with potluck.shard(model, replicas, batch_shares=[1] * len(replicas)) as program:
+            assert_same(program(x), eager(model, x), 2e-3 if "cuda" in device else 1e-4)  # cuDNN uses TF32.
+
+
 def test_auto_shares_follow_the_measured_speeds(device):
     program = potluck.shard(mlp(1024, 1), replicas=[[device, "cpu"]])
     held, rates = program.plan(torch.ones(4096, 1024)).weight_bytes, program._engine.machine.measured
@@ -158,8 +166,9 @@ def test_cuda_splits_replay_as_graphs_on_new_data(name, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("slow", range(3))
 @pytest.mark.parametrize("divided", [False, True])
+@pytest.mark.parametrize("cards", [1, 3])
 def test_cuda_workers_copy_directly_and_overwrite_nothing_that_a_slow_one_has_yet_to_read(
-    divided, slow, monkeypatch
+    cards, divided, slow, monkeypatch
 ):
     model, inputs, devices = mlp(256, 6), torch.randn(12, 5, 256, device="cuda"), ["cuda:0"] * 3
     pins = {str(i): i % 3 for i in range(6)}
@@ -170,6 +179,8 @@ def test_cuda_workers_copy_directly_and_overwrite_nothing_that_a_slow_one_has_ye
         if divided
         else potluck.schedule(model, devices, placement=pins) as program
     ):
+        for i, backend in enumerate(program._engine.machine.backends[:3]):
+            backend.id = f"cuda:{i % cards}"  # Workers that seem to be on other cards replay split by split.
         for x in inputs:
             with program._engine.machine.backends[slow].stream:
                 torch.cuda._sleep(5_000_000)

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 Tensor = torch.Tensor
+_ROWS, _COLUMNS = 2, 2048  # A matvec's tile, from a sweep on an H200.
 
 
 @triton.jit
@@ -79,12 +80,6 @@ def _matvec(
         tl.store(y2 + rows, _products(x, norm, eps, w2, b2, rows, n2, width, BLOCK), rows < n2)
 
 
-def tiles(rows: int, width: int) -> dict[str, int]:
-    """From a sweep on an H200."""
-    block = min(2048, triton.next_power_of_2(width))
-    return {"ROWS": 4 if rows >= 4096 else 2, "BLOCK": block, "num_warps": 4}
-
-
 def matvec(
     x: Tensor,
     norm: tuple[Tensor, float] | None,
@@ -102,8 +97,8 @@ def matvec(
     for i, result in enumerate(results):
         arguments[4 * i + 2 : 4 * i + 4] = result, counts[i]
     scale, eps = norm or (None, 0.0)
-    options = tiles(sum(counts), width)
-    blocks = sum(triton.cdiv(count, options["ROWS"]) for count in counts)
+    options = {"ROWS": _ROWS, "BLOCK": min(_COLUMNS, triton.next_power_of_2(width))}
+    blocks = sum(triton.cdiv(count, _ROWS) for count in counts)
     _matvec[(blocks,)](x.contiguous(), _dense(scale), eps, width, *arguments, _dense(residual), **options)
     return results
 

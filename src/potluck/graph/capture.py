@@ -11,7 +11,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from potluck.backends.interface import Value
+from potluck.backends.interface import Value, aten
 from potluck.graph.builder import VIEWS, Builder
 from potluck.graph.decompose import decompose
 from potluck.graph.export import ADVICE, AUTOCAST, ON_VALUES, CaptureError, export, is_symbolic
@@ -108,6 +108,8 @@ def _interpret(module: GraphModule, arguments: Sequence[Any], builder: Builder) 
             tensors = tree_leaves(result)
             if not all(isinstance(tensor, torch.Tensor) for tensor in tensors) or is_symbolic(tensors):
                 raise CaptureError(f"The model cannot be captured: in {node.target}, {ON_VALUES}. {ADVICE}")
+            if node.target is aten.lstm.input:  # As in `export`, the states have the shapes that came in.
+                tensors[1:] = args[1]
             paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
             builder.module = next((path[6:] for path in reversed(paths) if path.startswith("model.")), "")
             outputs = builder.call(

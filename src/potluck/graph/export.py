@@ -82,6 +82,8 @@ class _StaticShapes(torch.overrides.TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if is_symbolic(result):
             raise NotImplementedError(ON_VALUES)
+        if func is torch.lstm and isinstance(args[1], list | tuple):  # Torch 2.11 fakes an axis too many.
+            return result[0], *map(torch.Tensor.reshape_as, result[1:], args[1])
         return result
 
 
@@ -191,6 +193,7 @@ def quietly() -> Iterator[None]:
             logger.disabled = True
         with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
             warnings.simplefilter("ignore", FutureWarning)
+            warnings.filterwarnings("ignore", r"The tensor attributes? \S*\._flat_weights")  # An RNN's own.
             yield
     finally:
         for logger, state in zip(loggers, states, strict=True):
