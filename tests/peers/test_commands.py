@@ -5,6 +5,7 @@ import torch
 from peers import sites
 from safetensors.torch import load_file
 
+from potluck.bench import peers as bench
 from potluck.bench.peers_sites import free_addresses
 
 
@@ -78,3 +79,10 @@ def test_64_peers_send_by_their_neighbours_and_converge_by_the_gap(begin):
     status, output, errors = begin("bench peers --cases scale --json").read()
     assert status == 0, errors
     assert [row["met"] for row in json.loads(output)] == [True] * 6
+
+
+def test_the_benchmark_times_real_links_and_training_goes_on_within_10_s_of_a_kill():
+    rows = [*bench.step_time(3, None), *bench.link_speed(2, 2), *bench.recovery()]
+    assert [row.unit for row in rows] == ["ms", "ms", "MB/s", "s"] and all(row.value > 0 for row in rows)
+    assert rows[0].met is None and rows[0].detail == "NVFlare was not run"
+    assert rows[-1].value < 10

@@ -271,7 +271,8 @@ def _report_steps(report: Report, site: dict[str, Any], rank: int) -> None:
 def _stream(report: Report, site: dict[str, Any], size: int, messages: int) -> None:
     """The first site sends a message, and the second answers each with an empty one."""
     roster = read_roster(site["roster"])
-    me, times = roster.index(site["name"]), []
+    me = roster.index(site["name"])
+    times: list[float] = []
     payload = torch.randint(256, (0 if me else size,), dtype=torch.uint8)
     with closing(TlsLink(roster, me, site["key"], size, timeout=20)) as link:
         link.listen()

@@ -128,7 +128,7 @@ def simulate(
     plan = make_plan(**options)
     if not isinstance(data, list | tuple):
         raise TypeError(f"data must be a list with one data set for each peer, not a {type(data).__name__}.")
-    models = list(model) if isinstance(model, list | tuple) else [model] * len(data)
+    models: list[Any] = list(model) if isinstance(model, list | tuple) else [model] * len(data)
     if len(models) != len(data):
         raise ValueError(
             f"There are {len(models)} models for {len(data)} data sets. Give one, or one for each."

@@ -210,9 +210,9 @@ class Joining:
 
     def _agree(self, contact: Contact, talks: _Talks) -> None:
         if talks.our_offer and talks.their_offer:
-            starts, weights = zip(talks.our_offer, talks.their_offer, strict=True)
-            start = self._options.exchange_from(max(starts), self._steps)
-            contact.edge = Edge(min(weights), start, due=start)
+            ours, theirs = talks.our_offer, talks.their_offer
+            start = self._options.exchange_from(max(ours[0], theirs[0]), self._steps)
+            contact.edge = Edge(min(ours[1], theirs[1]), start, due=start)
             log.info("%s is linked with %s.", self._mesh.names[self._mesh.me], self._mesh.names[contact.peer])
 
     def _valid_step(self, message: Message) -> int:

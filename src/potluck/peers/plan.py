@@ -104,7 +104,7 @@ def make_plan(
         raise ValueError("shares= divides a batch over devices, and a peer trains on one. Leave it out.")
     observer = Observer(on_step, stop, Console(verbose))
     settings = Settings(**{name: value for name, value in rest.items() if name in trainings})
-    for name in settings.eval_sets.keys() & set(_OWN_METRICS):
+    for name in filter(settings.eval_sets.__contains__, _OWN_METRICS):
         raise ValueError(
             f"A peer's records have their own {name!r}. Give that set in eval_data another name."
         )

@@ -83,11 +83,8 @@ def _roster(table: dict[str, Any]) -> Roster:
             'It has no [[sites]]. Add the entry that "potluck peers keygen" prints at each site.'
         )
     sites = tuple(_site(entry, place) for place, entry in enumerate(entries, 1))
-    for what, values in {
-        "name": [site.name for site in sites],
-        "address": [site.address for site in sites],
-        "certificate": [site.der for site in sites],
-    }.items():
+    for what, attribute in (("name", "name"), ("address", "address"), ("certificate", "der")):
+        values = [getattr(site, attribute) for site in sites]
         for site, value in zip(sites, values, strict=True):
             if values.count(value) > 1:
                 raise ValueError(f"{site.name} has the same {what} as another site. Each needs its own.")

@@ -179,7 +179,9 @@ def train(
         check_site(own["roster"], name, own["key"], listen)  # Before the slow work of loading and tokenizing.
     _show_link_news()
     options = _on_peer_devices(options)
-    result = run_session(options, lambda *given, **job: peers.train(*given, **job | own), as_json=as_json)
+    result = run_session(
+        options, lambda *given, **job: peers.train(*given, **job | own), as_json=as_json, update_on_host=True
+    )
     if options.plot and options.out:
         draw_peer_curves({result.peer: result.eval_history}, options.out / "peers.png")
     print(f"Sent {format_size(result.bytes_sent)}.", file=sys.stderr if as_json else sys.stdout)
@@ -218,7 +220,7 @@ def simulate(
     options = _on_peer_devices(options)
     graph = read_roster(roster).topology if roster else peers.topology(topology, count, seed=options.seed)
     with job_display(sys.stderr if as_json else sys.stdout) as display, prepare_job(options, display) as job:
-        display.begin(job, optimizer_kernels(job))
+        display.begin(job, optimizer_kernels(job, update_on_host=True))
         display.note(f"Peers:     {len(graph)}, with a spectral gap of {graph.spectral_gap:.4f}")
         results = simulate_job(job, graph, own, display.step)
     rows = [

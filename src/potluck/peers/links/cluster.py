@@ -43,7 +43,7 @@ class ClusterLink(ThreadedLink):
     def __init__(self, store: dist.Store, me: int, limit: int, timeout: float) -> None:
         # Every rank counts its own runs, so that a job may train more than once.
         store = dist.PrefixStore(f"potluck-peers/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-        self._store = dist.PrefixStore(f"run-{store.add(f'runs/{me}', 1)}", store)
+        self._store: Any = dist.PrefixStore(f"run-{store.add(f'runs/{me}', 1)}", store)
         self._calls: dict[int, int] = {}  # The number of the last group with each peer.
         self._notices: dict[int, dict[str, Any]] = {}  # The latest of each peer that lives.
         self._posting = threading.Lock()
