@@ -24,6 +24,9 @@ def make():
 
 
 if __name__ == "__main__":
+    if "cuda" not in sys.argv[1]:  # A first capture imports much, but also starts CUDA if it sees a card.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        potluck.schedule(model, devices="cpu").plan(x)
     for _ in range(int(sys.argv[2])):
         if os.fork() == 0:
             make().close()

@@ -16,6 +16,7 @@ from torch import nn
 import potluck
 from potluck.backends.torch_cuda import CudaBackend
 from potluck.graph.ir import Weight
+from potluck.inference.engine import SHAPES
 
 GPU = pytest.param("cuda:0", marks=pytest.mark.gpu)
 
@@ -187,6 +188,7 @@ def test_cuda_workers_copy_directly_and_overwrite_nothing_that_a_slow_one_has_ye
             found.append(program(x))
     assert_same(found, [eager(model, x.cpu()).cuda() for x in inputs])
     assert len(downloads) == len(inputs)
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
 
 
 @pytest.mark.gpu
@@ -200,13 +202,25 @@ def test_an_operation_that_cannot_be_in_a_cuda_graph_still_runs_and_says_so():
 
 
 @pytest.mark.gpu
-def test_closing_gives_cuda_memory_back():
+@pytest.mark.parametrize("workers", [1, 2])
+def test_cuda_graphs_outlive_those_of_forgotten_shapes(workers):
+    model, x = nn.Linear(16384, 256, dtype=torch.float16).cuda(), torch.randn(SHAPES + 4, 16384).cuda().half()
+    with potluck.shard(model, [["cuda:0"] * workers]) as program:
+        for rows in range(len(x), 1, -1):
+            assert_same(program(x), eager(model, x), 2e-3)
+            program(x[:rows])
+            torch.cuda.empty_cache()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("workers", [1, 2])
+def test_closing_gives_cuda_memory_back(workers):
     model, x = nn.Linear(8192, 8192), torch.ones(2, 8192)
     before = torch.cuda.memory_allocated()
-    with potluck.schedule(model, devices="cuda:0") as program:
+    with potluck.shard(model, [["cuda:0"] * workers]) as program:
         program(x)
         assert torch.cuda.memory_allocated() - before > model.weight.nbytes
-    assert torch.cuda.memory_allocated() - before < model.weight.nbytes / 4  # cuBLAS keeps a workspace.
+    assert torch.cuda.memory_allocated() - before < workers * (40 << 20)  # cuBLAS keeps a workspace.
 
 
 @pytest.mark.gpu

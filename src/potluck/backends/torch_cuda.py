@@ -24,7 +24,7 @@ class CudaBackend(Backend):
         self.name = torch.cuda.get_device_name(index)
         self.torch_device = torch.device("cuda", index)
         self.stream = torch.cuda.Stream(self.torch_device)
-        self.pool = Pool(self.torch_device)
+        self.pool = Pool(self.stream)
         self._views: dict[Region, torch.Tensor] = {}
 
     def supports(self, op: Op) -> bool:
@@ -172,12 +172,13 @@ class _Joined(InTurn):
         super().__init__(calls)
         self._lead, self._calls = lead, calls
         self._others = {call.backend for call in calls} - {lead}
-        self._graph = Recording(lead.pool, self._launch, max(call.private_bytes for call in calls))
+        largest = max(call.private_bytes for call in calls)
+        self._graph = Recording(lead.pool, self._launch, largest, [other.pool for other in self._others])
 
     def __call__(self) -> None:
         for other in self._others:
             self._lead.follow(other)
-        with self._lead.stream:
+        with torch.cuda.stream(self._lead.stream):  # A stream's own `with` may not nest.
             self._graph()
         for other in self._others:
             other.follow(self._lead)

@@ -1,30 +1,39 @@
 """Record what a function launches as a CUDA graph, and leave torch in order if that fails."""
 
 import contextlib
+import gc
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-_RECORDING = threading.Lock()  # torch records one CUDA graph at a time in a process.
+_RECORDING = threading.RLock()  # torch records one CUDA graph at a time in a process.
 _LARGE = 16 << 20
 
 
 class Pool:
     """A worker's graphs. They run one at a time and keep nothing, so they share their memory."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self.stream, self.device = stream, stream.device
         self.graphs: dict[torch.cuda.CUDAGraph, Any] = {}  # Each with the handle of its memory.
         self._handle: Any = None
+        self._lent = False  # Whether the stream's workspace may lie in another's pool, and keep that alive.
 
-    def record(self, launch: Callable[[], None], nbytes: int) -> torch.cuda.CUDAGraph:
-        """On the current stream. `nbytes` is about what the function allocates."""
+    def record(
+        self, launch: Callable[[], None], nbytes: int, others: Iterable["Pool"]
+    ) -> torch.cuda.CUDAGraph:
+        """The function allocates about `nbytes`, and may branch to the streams of `others`."""
         if self._handle not in self.graphs.values():  # A handle dies with its last graph.
             self._handle = torch.cuda.graph_pool_handle()
-        with _RECORDING:
+        with _undisturbed():
+            # torch frees a stream's cuBLAS workspace when any graph of that stream ends, though others point
+            # to it. So free it now: the graph then takes one from this pool, whose memory outlives it.
+            for pool in (self, *others):
+                pool._record_nothing()
+                pool._lent = pool._lent or pool is not self
             if nbytes > _LARGE:  # A graph cannot reuse what an eager run left in torch's cache.
                 torch.cuda.empty_cache()
             try:
@@ -40,14 +49,32 @@ class Pool:
         handle, self._handle = self._handle, None
         with contextlib.suppress(RuntimeError):
             torch._C._cuda_endAllocateToPool(self.device.index, handle)
-        flag = torch.empty(1, device=self.device)
-        _capture(flag.zero_, None).reset()
+        self._record_nothing()
+
+    def _record_nothing(self) -> None:
+        with torch.cuda.stream(self.stream):
+            _capture(torch.empty(1, device=self.device).zero_, None).reset()
 
     def close(self) -> None:
         while self.graphs:
             self.graphs.popitem()[0].reset()
-        with _RECORDING:
+        with _undisturbed():
+            if self._lent:
+                self._record_nothing()
             torch.cuda.empty_cache()
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """By other recordings, and by the garbage collector, which could close a program in the middle of one."""
+    with _RECORDING:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collecting:
+                gc.enable()
 
 
 def _capture(launch: Callable[[], object], handle: Any) -> torch.cuda.CUDAGraph:
@@ -63,8 +90,10 @@ def _capture(launch: Callable[[], object], handle: Any) -> torch.cuda.CUDAGraph:
 class Recording:
     """Recorded after the first run, when the inputs hold real data: a stray index would end the process."""
 
-    def __init__(self, pool: Pool, launch: Callable[[], None], nbytes: int) -> None:
-        self._pool, self._launch, self._nbytes = pool, launch, nbytes
+    def __init__(
+        self, pool: Pool, launch: Callable[[], None], nbytes: int, others: Iterable[Pool] = ()
+    ) -> None:
+        self._pool, self._launch, self._nbytes, self._others = pool, launch, nbytes, tuple(others)
         self._graph: torch.cuda.CUDAGraph | None = None
         self._tried = False
 
@@ -76,7 +105,7 @@ class Recording:
         if not self._tried:
             self._tried = True
             try:
-                self._graph = self._pool.record(self._launch, self._nbytes)
+                self._graph = self._pool.record(self._launch, self._nbytes, self._others)
             except RuntimeError as error:  # Such as an operation that waits for the device.
                 reason = str(error.__context__ or error).splitlines()[0]
                 message = (
