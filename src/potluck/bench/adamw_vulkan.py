@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,12 +14,13 @@ import torch
 from potluck.backends.interface import Op, Replay, Split, Value, aten
 from potluck.backends.vulkan.backend import VulkanBackend
 from potluck.backends.vulkan.storage import allocate_regions
-from potluck.bench.adamw import Report, Timing
+from potluck.bench.adamw import Report, Timing, _device_time
 from potluck.optim.adamw import AdamW4bit
 from potluck.optim.agreement import Agreement, checked_step
 from potluck.optim.kernels import kernel_for
 from potluck.optim.vulkan_twin import VulkanTwin
 
+_Call = Callable[[], object]
 _IN_A_ROW = 20
 _LONGEST_COPY = 1 << 27  # Elements: more than any cache holds, and little enough for one allocation.
 
@@ -47,7 +49,7 @@ def run(
         twin = VulkanTwin(optimizer, backend)
         new_gradients()
         twin.upload()
-        sides = {f"potluck ({codes})": (twin.step, backend.synchronize)}
+        sides: dict[str, tuple[_Call, _Call]] = {f"potluck ({codes})": (twin.step, backend.synchronize)}
         if compare:
             peer = AdamW4bit(params, codes=codes)
             wait = partial(torch.cuda.synchronize, home) if home.type == "cuda" else lambda: None
@@ -64,21 +66,25 @@ def run(
         length = min(-(-moved // 32) * 4, _LONGEST_COPY)
         copy = _copy(backend, length)
         rounds: dict[str, list[tuple[float, float]]] = {name: [] for name in sides}
-        copies = []
+        copies, kernels = [], []
         with alone():
             warm_until = time.perf_counter() + (not backend.limits.software)  # A GPU's clock starts low.
             while _seconds(copy, backend.synchronize, 1) and time.perf_counter() < warm_until:
                 pass
             for _ in range(steps):
                 copies.append(_seconds(copy, backend.synchronize, _IN_A_ROW))
+                kernels += [_device_time(peer.step, home)] if compare and home.type == "cuda" else []
                 for name, side in sides.items():
                     rounds[name].append((_seconds(*side, _IN_A_ROW), _seconds(*side, 1)))
-    timings = [
-        Timing(
-            name, first, *map(statistics.median, zip(*rounds[name], strict=True)), state_bytes / sum(sizes)
+    timings = []
+    for name, first in zip(sides, first_steps, strict=True):
+        step, lone = map(statistics.median, zip(*rounds[name], strict=True))
+        timings.append(Timing(name, first, step, lone, state_bytes / sum(sizes)))
+    if kernels:  # Unlike the whole step's, this figure does not depend on how fast the host is.
+        kernel_alone = statistics.median(kernels)
+        timings.append(
+            replace(timings[1], name="its kernel alone", step=kernel_alone, lone_step=kernel_alone)
         )
-        for name, first in zip(sides, first_steps, strict=True)
-    ]
     # The device has no timer of its own here, so this includes the launch and the upload of coefficients.
     seconds = statistics.fmean(in_a_row for in_a_row, _ in rounds[timings[0].name])
     copy_bandwidth = 8 * length / statistics.fmean(copies)
@@ -93,7 +99,7 @@ def _copy(backend: VulkanBackend, length: int) -> Replay:
     return backend.bind(lowering, {source: regions[0], target: regions[1]}, ())
 
 
-def _seconds(work: Callable[[], object], wait: Callable[[], object], repeats: int) -> float:
+def _seconds(work: _Call, wait: _Call, repeats: int) -> float:
     wait()
     start = time.perf_counter()
     for _ in range(repeats):

@@ -169,14 +169,14 @@ def _eager_step(
 def _resident_step(
     resident: Resident, model: nn.Module, loss_fn: LossFn, batch: list[Tensor], precision: str | None
 ) -> Callable[[], float]:
-    optimizer = AdamW4bit(model.parameters())
+    optimizer, seeds = AdamW4bit(model.parameters()), itertools.count()
 
     def function(model: nn.Module, batch: Any) -> tuple[Tensor]:
         return (loss_fn(model, batch),)
 
     def step() -> float:
         resident.clear_gradients()
-        (loss,) = resident.run(function, batch, seed=0, gradients=True, precision=precision)
+        (loss,) = resident.run(function, batch, seed=next(seeds), gradients=True, precision=precision)
         resident.step(optimizer)
         return loss
 

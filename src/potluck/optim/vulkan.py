@@ -117,8 +117,8 @@ class VulkanAdamW:
     ) -> _Prepared:
         listed = [(index, param) for index, group in enumerate(groups) for param in group["params"]]
         stepping = {p: (i, position) for position, (i, p) in enumerate(listed) if p in places and p.numel()}
-        for group in groups:
-            check_options(group)
+        for given in groups:
+            check_options(given)
         forms = {param: form_of(param, groups[i]["codes"]) for param, (i, _) in stepping.items()}
 
         def fit(param: Tensor, state: Mapping[str, Any]) -> Mapping[str, Any]:

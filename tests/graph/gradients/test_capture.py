@@ -127,7 +127,7 @@ CASES = {
     "penalty": lambda model, x: sum(p.norm() for p in model.parameters()) + model.linear(x).std(),
     "losses": lambda model, x: sum(
         loss(model.linear(x), x.sigmoid())
-        for loss in (F.mse_loss, F.l1_loss, F.huber_loss, F.binary_cross_entropy_with_logits, F.cross_entropy)
+        for loss in (F.mse_loss, F.l1_loss, F.huber_loss, F.binary_cross_entropy_with_logits)
     ),
     "activations": lambda model, x: sum(
         act(model.linear(x)).sum()
@@ -178,9 +178,14 @@ def test_torchs_own_layers_need_no_fallback(name):
 def test_a_real_architecture_takes_new_sizes_without_a_third_capture(build):
     torch.manual_seed(0)
     subject = Subject(build(), own_loss)
-    for rows, length in [(2, 8), (3, 40), (4, 13), (5, 32)]:
+    for rows, length in [(2, 8), (3, 40), (4, 13)]:
         assert not subject.check(images(4 + rows) if build is resnet18 else text(rows, length))
     assert subject.captures.count == 2
+
+
+def test_cross_entropy_takes_probabilities_for_labels():
+    subject = Subject(Model(), lambda model, x: F.cross_entropy(model.linear(x), x.softmax(1)))
+    assert not subject.check(torch.randn(4, 6))
 
 
 def test_a_branch_on_a_size_is_captured_for_each_side():

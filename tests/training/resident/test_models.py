@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.nn import functional as F
 from training.resident.against_autograd import check
@@ -34,3 +35,19 @@ def test_resnet18_and_its_running_statistics():
 
 def test_mixed_precision_is_as_close_as_eleven_bits_allow():
     check(gpt2(), own_loss, text(3, 40), seed=5, precision="bf16", tolerance=5e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "tolerance"), [(None, 2e-5), ("bf16", 5e-3)])
+def test_a_gpt2_large_enough_for_every_fast_path(precision, tolerance):
+    """Its products are padded and cut into parts, and take the largest tiles."""
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, vocab_size=9001)).train()
+    tokens = torch.randint(9001, (4, 512))
+    check(
+        model,
+        own_loss,
+        {"input_ids": tokens, "labels": tokens},
+        seed=5,
+        precision=precision,
+        tolerance=tolerance,
+    )

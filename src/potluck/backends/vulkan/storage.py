@@ -1,6 +1,7 @@
 """Tensors that stay on a device, and dispatches over them that are written by hand."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ def allocate_regions(backend: Backend, sizes: Sequence[int]) -> list[Region]:
             ends.append(0)
         places.append((len(ends) - 1, ends[-1], size))
         ends[-1] += padded
-    blocks = []
+    blocks: list[Any] = []
     try:
         blocks.extend(backend.allocate(end) for end in ends if end)
     except BaseException:
@@ -42,7 +43,8 @@ def free_regions(backend: Backend, regions: Iterable[Region]) -> None:
 
 def read_into(backend: Backend, pairs: Iterable[tuple[Region, Tensor]]) -> None:
     """Overwrite host tensors, with a bounded amount on its way at a time."""
-    waiting, queued = [], 0
+    waiting: list[tuple[Tensor, Callable[[], Tensor]]] = []
+    queued = 0
 
     def collect() -> None:
         with torch.no_grad():

@@ -58,7 +58,7 @@ class Effects:
                 yield was, new
 
     def _numbers(self) -> dict[tuple[Any, ...], str]:
-        found = dict(_numbers(self._function, ("loss_fn",), _DEPTH))
+        found: dict[tuple[Any, ...], str] = dict(_numbers(self._function, ("loss_fn",), _DEPTH))
         for index, module in enumerate(self._modules):
             found |= {(index, k): repr(v) for k, v in vars(module).items() if type(v) in (int, float)}
         return found

@@ -13,7 +13,7 @@ from potluck.graph.ir import Graph, substitute
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default)
 _HALF_TOP = 2.0**14  # What an operand's largest magnitude is scaled up to, at most. float16 ends at 65,504.
 _TILE = 128
-_WANTED_TILES = {torch.float32: 384, torch.float16: 128}  # A quicker product gains less from being cut.
+_WANTED_TILES = {torch.float32: 768, torch.float16: 384}  # A quicker product gains less from being cut.
 _SHORTEST_PART = 512
 _WORTH_PADDING = 1 << 28  # Multiplications.
 

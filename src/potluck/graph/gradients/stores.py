@@ -49,7 +49,7 @@ def with_loads(graph: Graph, homes: Mapping[Value, tuple[Weight, Weight]]) -> Gr
 
 def fetching_for_the_host(graph: Graph, on_device: Callable[[Op], bool]) -> Graph:
     """The host's copy of a resident weight is stale, so an operation that falls back reads the device's."""
-    ops = []
+    ops: list[Op] = []
     for op in graph.ops:
         resident = [value for value in op.inputs if value in graph.weights and graph.weights[value].is_cache]
         if resident and not on_device(op):
