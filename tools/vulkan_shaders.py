@@ -17,7 +17,6 @@ INSTALL = (
 
 
 def compile_shader(source: Path) -> bytes:
-    version = "vulkan1.3" if "GL_NV_cooperative_matrix2" in source.read_text() else "vulkan1.2"
     with tempfile.TemporaryDirectory() as folder:
         target = Path(folder, "shader.spv")
         for command in (
@@ -26,12 +25,12 @@ def compile_shader(source: Path) -> bytes:
                 "--quiet",
                 "--keep-uncalled",
                 "--target-env",
-                version,
+                "vulkan1.2",
                 "-o",
                 str(target),
                 source.name,
             ],
-            ["spirv-val", "--target-env", version, str(target)],
+            ["spirv-val", "--target-env", "vulkan1.2", str(target)],
         ):
             if subprocess.run(command, cwd=source.parent).returncode:
                 sys.exit(f"{command[0]} refused {source.name}.")

@@ -10,8 +10,9 @@ from importlib.util import find_spec
 
 import torch
 
-from potluck.backends.interface import Op, Region, Split, Value, aten
+from potluck.backends.interface import Op, Split, Value, aten
 from potluck.backends.vulkan.backend import VulkanBackend
+from potluck.backends.vulkan.storage import allocate_regions, free_regions
 from potluck.bench import scheduler
 from potluck.bench.scheduler_models import random_model
 from potluck.bench.scheduler_rows import Row, in_turn
@@ -43,23 +44,14 @@ def bound(
     lowering = backend.lower(split)
     values = (*split.inputs, *split.outputs)
     with contextlib.ExitStack() as stack:
-        regions = {value: _region(backend, value.nbytes, stack) for value in values}
-        step = max(
-            (life.nbytes + -life.nbytes % backend.alignment for life in lowering.temporaries), default=0
-        )
-        block = _region(backend, max(1, step * len(lowering.temporaries)), stack).block
-        scratch = [Region(block, i * step, life.nbytes) for i, life in enumerate(lowering.temporaries)]
+        places = allocate_regions(backend, [each.nbytes for each in (*values, *lowering.temporaries)])
+        stack.callback(free_regions, backend, places)
+        regions, scratch = dict(zip(values, places, strict=False)), places[len(values) :]
         replay = backend.bind(lowering, regions, scratch)
         stack.callback(replay.close)
         for value, tensor in zip(split.inputs, inputs, strict=True):
             backend.upload(regions[value], tensor.cpu())
         yield replay, lambda: backend.download(regions[split.outputs[0]], split.outputs[0])(), lowering.steps
-
-
-def _region(backend: VulkanBackend, nbytes: int, stack: contextlib.ExitStack) -> Region:
-    block = backend.allocate(nbytes)
-    stack.callback(backend.free, block)
-    return Region(block, 0, nbytes)
 
 
 class _Bench:
@@ -168,7 +160,8 @@ class _Bench:
         ordinary = torch.zeros(value.shape, dtype=value.dtype)
         theirs = ordinary.pin_memory() if self.peer != "cpu" else ordinary.clone()
         with contextlib.ExitStack() as stack:
-            region = _region(backend, value.nbytes, stack)
+            (region,) = allocate_regions(backend, [value.nbytes])
+            stack.callback(free_regions, backend, [region])
             if (ours := backend.pinned(value)) is not None:
                 seconds = self.race(
                     lambda: backend.upload(region, ours), lambda: there.copy_(theirs, non_blocking=True)
@@ -178,6 +171,8 @@ class _Bench:
                 lambda: backend.upload(region, ordinary), lambda: there.copy_(theirs, non_blocking=True)
             )
             yield self.row("upload, ordinary memory, against pinned", work, seconds, "GB/s", 0.85)
+            seconds = self.race(lambda: backend.upload(region, ordinary), lambda: there.copy_(ordinary))
+            yield self.row("upload, ordinary memory", work, seconds, "GB/s", None)
             seconds = self.race(lambda: backend.download(region, value)(), lambda: theirs.copy_(there))
             yield self.row("download to a new tensor, against pinned", work, seconds, "GB/s", 0.85)
 

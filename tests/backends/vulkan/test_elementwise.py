@@ -204,6 +204,14 @@ def test_a_chain_over_strided_views_is_one_dispatch_with_no_copy(vulkan):
     assert (lowered.steps, lowered.temporaries) == (1, ())
 
 
+def test_a_large_transpose_goes_by_tiles(vulkan):
+    def function(a, b):
+        return a.permute(2, 1, 0) + b, b.mT[..., :32].contiguous(), a.mT.contiguous()
+
+    lowered = compare(vulkan, function, rand(64, 33, 96), rand(96, 33, 64), tolerance=0)
+    assert [each.kernel.listing.sizes[0] for each in lowered.code.levels[0]] == [32, 32, 33]
+
+
 def test_a_chain_too_long_or_too_wide_for_one_program_is_cut(vulkan):
     def function(*xs):
         y = sum(xs)

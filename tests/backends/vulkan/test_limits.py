@@ -119,9 +119,7 @@ DEVICES = {
     "least": Limits(),
     "mobile": Limits(subgroup=16, threads=256),
     "Intel": Limits(subgroup=16, threads=1024, shared_bytes=32768, cooperative=(8, 8, 16)),
-    "NVIDIA": Limits(
-        subgroup=32, threads=1024, shared_bytes=49152, cooperative=(16, 16, 16), cooperative2=True
-    ),
+    "NVIDIA": Limits(subgroup=32, threads=1024, shared_bytes=49152, cooperative=(16, 16, 16)),
     "AMD": Limits(subgroup=64, threads=1024, shared_bytes=32768, cooperative=(16, 16, 16)),
     "widest": Limits(subgroup=64),
 }
@@ -140,4 +138,4 @@ def test_every_dispatch_keeps_within_a_devices_limits(name):
         assert kernel.threads % limits.subgroup == 0 or "SUBGROUP" not in shipped(kernel.shader).constant_ids
         assert shared_bytes(kernel, limits.subgroup) <= limits.shared_bytes, kernel
         if limits.cooperative:  # CI has no device that would validate these.
-            subprocess.run(["spirv-val", "--target-env", "vulkan1.3", "-"], input=link(kernel), check=True)
+            subprocess.run(["spirv-val", "--target-env", "vulkan1.2", "-"], input=link(kernel), check=True)

@@ -32,10 +32,18 @@ def test_matmul_in_every_layout(vulkan, m, n, k, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize(("m", "n", "k"), [(1300, 1290, 40), (1280, 1280, 64), (600, 704, 72), (70, 72, 200)])
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(1300, 1290, 40), (1280, 1280, 64), (600, 704, 72), (70, 72, 200), (40, 64, 600)]
+)
 def test_the_tiles_of_a_large_gpu(vulkan, m, n, k, dtype):
     inputs = rand(m, k, dtype=dtype), rand(n, k, dtype=dtype, seed=1), rand(n, dtype=dtype)
     compare(vulkan, lambda a, b, c: F.linear(a, b, c).relu(), *inputs, software=False)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 1100, 2056), (2, 9, 600), (4, 40, 4096)])
+def test_the_teams_of_a_large_gpu(vulkan, m, n, k):
+    inputs = rand(m, k, dtype=torch.half), rand(n, k, dtype=torch.half), rand(k, n, dtype=torch.half)
+    compare(vulkan, lambda x, a, b: (x @ a.T, x @ b), *inputs, software=False)
 
 
 def test_a_device_with_matrix_units_uses_them(vulkan):
@@ -125,6 +133,13 @@ def test_attention_is_one_dispatch_with_any_mask(vulkan, case, dtype):
         ]
 
     assert compare(vulkan, function, q, k, v, allowed, rand(heads, 1, keys, dtype=dtype)).steps == 3
+
+
+def test_attention_writes_its_heads_as_the_next_product_reads_them(vulkan):
+    def function(x, weight):
+        return F.linear(F.scaled_dot_product_attention(x, x, x).transpose(1, 2).reshape(12, 16), weight)
+
+    assert compare(vulkan, function, rand(1, 2, 12, 8), rand(16, 16)).steps == 2
 
 
 @pytest.mark.parametrize("batch", [(), (3,), (2, 2, 3)])

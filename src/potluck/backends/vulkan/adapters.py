@@ -29,10 +29,7 @@ class Limits:
     shared_bytes: int = 16384
     groups: int = 65535  # Along one axis.
     allocation_bytes: int = 1 << 30
-    cooperative: tuple[int, int, int] | None = (
-        None  # M, N and K of fp16 matrices with fp32 sums, in a subgroup.
-    )
-    cooperative2: bool = False  # NVIDIA's matrices of a whole workgroup.
+    cooperative: tuple[int, int, int] | None = None  # M, N and K of a subgroup's fp16 matrices.
     software: bool = False
 
 
@@ -54,11 +51,7 @@ class Adapter:
 
     @property
     def features(self) -> tuple[str, ...]:
-        optional = {
-            "cooperative-matrix": self.limits.cooperative,
-            "cooperative-matrix2": self.limits.cooperative2,
-        }
-        return f"subgroup-{self.limits.subgroup}", *(name for name, has in optional.items() if has)
+        return f"subgroup-{self.limits.subgroup}", *["cooperative-matrix"] * bool(self.limits.cooperative)
 
 
 class Instance:
@@ -181,11 +174,9 @@ def _describe(call: Commands, handle: int) -> Adapter:
     )
     sizes = vk.VkPhysicalDeviceSubgroupSizeControlFeatures()
     matrices = vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR()
-    matrices2 = vk.VkPhysicalDeviceCooperativeMatrix2FeaturesNV()
     optional = {
         "VK_EXT_subgroup_size_control": sizes,
         "VK_KHR_cooperative_matrix": matrices,
-        "VK_NV_cooperative_matrix2": matrices2,
     }
     chain(core, v11, v12, *(features for extension, features in optional.items() if extension in extensions))
     call.vkGetPhysicalDeviceFeatures2(handle, byref(core))
@@ -215,15 +206,6 @@ def _describe(call: Commands, handle: int) -> Adapter:
         groups=min(*basic.limits.maxComputeWorkGroupCount, 1 << 20),
         allocation_bytes=p11.maxMemoryAllocationSize,
         cooperative=cooperative,
-        cooperative2=bool(
-            cooperative
-            and basic.apiVersion >= VULKAN_1_3
-            and matrices2.cooperativeMatrixWorkgroupScope
-            and matrices2.cooperativeMatrixFlexibleDimensions
-            and matrices2.cooperativeMatrixTensorAddressing
-            and matrices2.cooperativeMatrixPerElementOperations
-            and matrices2.cooperativeMatrixConversions
-        ),
         software=kind == "software",
     )
     # Where the size is left to the driver, it may launch subgroups that are only partly filled.

@@ -9,7 +9,7 @@ from potluck.backends.interface import Backend, Lowering, Op, Region, Replay, Sp
 from potluck.backends.vulkan import lowering as lowerings
 from potluck.backends.vulkan.adapters import adapter
 from potluck.backends.vulkan.device import Buffer, Device
-from potluck.backends.vulkan.recording import Recording
+from potluck.backends.vulkan.recording import Joined, Recording
 from potluck.backends.vulkan.session import Session
 from potluck.errors import Error
 
@@ -48,6 +48,10 @@ class VulkanBackend(Backend):
         _ = self._session.transfers.arena  # Pinned now, so that no later call allocates.
         return self._session.device.allocate(nbytes)
 
+    def allocate_mapped(self, nbytes: int) -> Buffer:
+        """A block of host memory that shaders can use. The host sees it as `block.host`."""
+        return self._session.device.allocate_mapped(nbytes)
+
     def free(self, block: Buffer) -> None:
         if self._is_open:
             self._session.drain()
@@ -60,13 +64,20 @@ class VulkanBackend(Backend):
         addresses = {
             s: region.block.address + region.offset if region.nbytes else 0 for s, region in places.items()
         }
-        return Recording(self._session, code, addresses, self.limits.groups)
+        return Recording(self._session, code.levels, addresses, self.limits)
 
     def reaches(self, other: Backend) -> bool:
         return isinstance(other, VulkanBackend)
 
     def follow(self, other: Backend) -> None:
         """On one card the queue keeps the order, and across cards the host has already made the copies."""
+
+    def join(self, replays: Sequence[Replay]) -> Replay:
+        queue = self._session.device.queue
+        here = [
+            each for each in replays if isinstance(each, Recording) and each.session.device.queue is queue
+        ]
+        return Joined(self._session, here) if len(here) == len(replays) else super().join(replays)
 
     def upload(self, region: Region, tensor: torch.Tensor) -> None:
         if tensor.nbytes > region.nbytes:

@@ -47,6 +47,7 @@ class Device:
 
         self.submitted = 0  # The last ticket given out.
         self._finished = 0  # A ticket known to be done.
+        self.is_behind = False  # Another worker has submitted work on this one's memory since that ticket.
         self._failure = ""  # Why a submission failed. Its copies are gone, so nothing later can be trusted.
         self.spin_seconds = 0 if adapter.limits.software else 2e-3
         self._open: int | None = None  # The one-time commands that the next submission starts with.
@@ -169,15 +170,9 @@ class Device:
             self._open = self._used.popleft()[0] if reusable else self._new_commands()
             self.call.vkBeginCommandBuffer(self._open, byref(_ONE_TIME))
         self.fence(self._open)
-        self.record_copy(self._open, source, start, target, offset, nbytes)
+        span = (ctypes.c_uint64 * 3)(start, offset, nbytes)
+        self.call.vkCmdCopyBuffer(self._open, source.handle, target.handle, 1, span)
         return self.submitted + 1
-
-    def record_copy(
-        self, commands: int, source: Buffer, start: int, target: Buffer, offset: int, nbytes: int
-    ) -> None:
-        self.call.vkCmdCopyBuffer(
-            commands, source.handle, target.handle, 1, (ctypes.c_uint64 * 3)(start, offset, nbytes)
-        )
 
     def fence(self, commands: int) -> None:
         """Order copies and dispatches, and the host's reads, after all before."""
@@ -194,8 +189,9 @@ class Device:
         """Start the waiting copies, then `commands`. Returns a ticket for all work so far."""
         copies, self._open = self._open, None
         batch = [each for each in (copies, commands) if each is not None]
-        if not batch:
+        if not (batch or self.is_behind):
             return self.submitted
+        self.is_behind = False
         if self._failure:
             raise Error(self._failure)
         self._batch[: len(batch)] = batch

@@ -206,6 +206,9 @@ class _Fusion:
 
     def view(self, node: Node) -> View:
         """The node in memory, with any strides."""
+        bare = self.terms[node].bare
+        if bare and not bare.reshape(node.shape):  # A kernel that has yet to run can then write it in order.
+            return self.store(node, dense=True)
         return self.store(node).reshape(node.shape) or self.store(node, dense=True)
 
     def store(self, node: Node, dense: bool = False) -> View:

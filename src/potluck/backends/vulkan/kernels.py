@@ -1,13 +1,16 @@
 """Which threads do what in the element-wise, reduction, scan and attention shaders."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from potluck.backends.vulkan.adapters import Limits
 from potluck.backends.vulkan.dispatch import CODES, TYPES, Dispatch, Kernel, ceil_div, power_of_two
+from potluck.backends.vulkan.nodes import resized
 from potluck.backends.vulkan.program import Program
 from potluck.backends.vulkan.terms import REDUCED
 from potluck.backends.vulkan.views import View
+
+_TILE = 32
 
 
 def fitting_threads(wanted: int, limits: Limits) -> int:
@@ -16,9 +19,26 @@ def fitting_threads(wanted: int, limits: Limits) -> int:
 
 
 def elementwise(program: Program, limits: Limits) -> Dispatch:
+    program = _in_tiles(program)
     threads, width = fitting_threads(256, limits), program.width(4)
     groups = ceil_div(program.numel, threads * width)
     return program.launch("elementwise", {}, threads=threads, width=width, groups=groups, count=program.numel)
+
+
+def _in_tiles(program: Program) -> Program:
+    """Where a large input is transposed, a workgroup takes a square, and so uses all that it reads."""
+    space = program.term.space
+    if program.numel < 1 << 16 or space[-1] % _TILE:
+        return program
+    turned = [view for view in program.strided[:-1] if view.storage and abs(view.strides[-1]) > 1]
+    axis = next((view.strides.index(1) for view in turned if 1 in view.strides), None)
+    if axis is None or space[axis] % _TILE:
+        return program
+    shape = resized(resized(space, -1, space[-1] // _TILE, _TILE), axis, space[axis] // _TILE, _TILE)
+    term, output = program.term.reshape(shape), program.output.reshape(shape)
+    assert term and output, "strides can always split an axis"
+    outer = [each for each in range(len(shape) - 1) if each != axis + 1]
+    return replace(program, term=term, output=output).permute([*outer, axis + 1, len(shape) - 1])
 
 
 def reduction(program: Program, limits: Limits) -> Dispatch:

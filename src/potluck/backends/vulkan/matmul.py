@@ -31,14 +31,14 @@ def plain_tiling(m: int, n: int, k: int, quads_m: int, quads_n: int) -> Tiling:
     return Tiling("matmul", threads, m, n, k, {"QUADS_M": quads_m, "QUADS_N": quads_n}, 8 * k * (m + n + 4))
 
 
-def cooperative_tiling(m: int, n: int, k: int, own_m: int, own_n: int, stages: int, limits: Limits) -> Tiling:
+def cooperative_tiling(m: int, n: int, k: int, own_m: int, own_n: int, held: int, limits: Limits) -> Tiling:
     """Each subgroup sums `own_m` by `own_n` of the tile."""
     assert limits.cooperative
     block_m, block_n, block_k = limits.cooperative
     threads = m * n // (own_m * own_n) * limits.subgroup
-    shared = stages * 2 * sum(max(rows * (k + 8), k * (rows + 8)) for rows in (m, n))
+    shared = 2 * sum(max(rows * (k + 8), k * (rows + 8)) for rows in (m, n))
     shared = max(shared, threads // limits.subgroup * block_m * (4 * own_n + 16))
-    constants = {"BLOCKS_M": own_m // block_m, "BLOCKS_N": own_n // block_n, "STAGES": stages}
+    constants = {"BLOCKS_M": own_m // block_m, "BLOCKS_N": own_n // block_n, "HELD": held}
     constants |= {"BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": block_k}
     return Tiling("matmul_cooperative", threads, m, n, k, constants, shared)
 
@@ -61,7 +61,7 @@ class Product:
 
     def launch(self, program: Program, limits: Limits) -> Dispatch:
         _, m, n, k = self.sizes
-        tiling = self.tiling(program, limits)
+        tiling = self.tiling(limits)
         constants = {
             "N": n,
             "K": k,
@@ -75,7 +75,7 @@ class Product:
             layout = dict(zip(["OUTER", "INNER", "ROW", "DEPTH"], view.strides, strict=True))
             layout |= {"TYPE": TYPES[view.dtype], "ALONG_K": along_k, "RUN": view.run(3 if along_k else 2)}
             constants |= {f"{name}_{key}": value for key, value in layout.items()}
-        singly = tiling.constants.get("SLAB") == 0 or (tiling.shader == "matvec" and self.along_k(1))
+        singly = tiling.shader == "matvec" and self.along_k(1)
         width = 1 if singly else program.width(n)
         groups = self.groups(tiling)
         return program.launch(
@@ -95,13 +95,13 @@ class Product:
         batch, m, n, _ = self.sizes
         return batch * ceil_div(m, tiling.m) * ceil_div(n, tiling.n)
 
-    def tiling(self, program: Program, limits: Limits) -> Tiling:
+    def tiling(self, limits: Limits) -> Tiling:
         """The largest tiles that still make enough workgroups, and are not mostly empty."""
         _, m, n, _ = self.sizes
         cooperative = limits.cooperative and all(view.dtype == torch.float16 for view in self.operands)
         if m <= (4 if cooperative else 8) and not self.windows:
             return self.vector_tiling(limits)
-        offered = self.cooperative_tilings(program, limits) if cooperative else self.plain_tilings(limits)
+        offered = self.cooperative_tilings(limits) if cooperative else self.plain_tilings(limits)
         fitting = [
             t for t in offered if t.threads <= limits.threads and t.shared_bytes <= limits.shared_bytes
         ]
@@ -111,68 +111,41 @@ class Product:
         )
 
     def plain_tilings(self, limits: Limits) -> Iterator[Tiling]:
+        # Loads cost a processor the most, but the tiles that need fewest take it a second to compile.
         if not limits.software:
-            yield plain_tiling(128, 128, 16, 2, 2)
             yield plain_tiling(128, 128, 8, 2, 2)
-        elif (
-            math.prod(self.sizes) >= 1 << 26
-        ):  # Loads cost a processor the most, but these take a second to compile.
+        elif math.prod(self.sizes) >= 1 << 26:
             yield plain_tiling(128, 128, 4, 4, 4)
         elif self.sizes[1] <= 16:
             yield plain_tiling(16, 128, 4, 4, 2)
         yield plain_tiling(64, 64, 16, 2, 1)
         yield plain_tiling(32, 32, 8 if limits.software else 16, 1, 1)
 
-    def cooperative_tilings(self, program: Program, limits: Limits) -> Iterator[Tiling]:
-        runs = [view.run(3 if self.along_k(side) else 2) for side, view in enumerate(self.operands)]
-        forward = all(min(view.strides[2:]) > 0 for view in self.operands)
-        if limits.cooperative2 and runs == [8, 8] and forward and not self.windows:
-            yield self.workgroup_tiling(program, 256, 128, 128, 64, 4, 32)
-        shapes = [
-            (128, 128, 32, 64, 64, 2),
-            (128, 128, 32, 64, 64, 1),
-            (64, 64, 64, 32, 32, 2),
-            (64, 64, 32, 32, 32, 1),
-        ]
-        for shape in [*shapes, (32, 32, 32, 16, 16, 1), (32, 32, 64, 16, 16, 1), (32, 32, 128, 16, 16, 1)]:
-            tiling = cooperative_tiling(*shape, limits)
-            if min(tiling.m, tiling.n) * tiling.k % (8 * tiling.threads) == 0:
-                yield tiling
-
-    def workgroup_tiling(
-        self, program: Program, threads: int, m: int, n: int, k: int, unroll: int, slab: int
-    ) -> Tiling:
-        _, rows, columns, depth = self.sizes
-        output = program.output
-        aligned = output.is_dense and output.offset % 8 == 0 and columns % 8 == 0
-        plain = len(program.term.steps) == 1 and aligned and output.dtype in (torch.float16, torch.float32)
-        slab = 0 if plain else slab
-        constants = {
-            "UNROLL": math.gcd(unroll, ceil_div(depth, k)),
-            "CLAMP": bool(rows % m or columns % n or depth % k),
-            "SLAB": slab,
-            **({"PLAIN": TYPES[output.dtype]} if plain else {}),
-        }
-        return Tiling("matmul_workgroup", threads, m, n, k, constants, 4 * slab * (n + 4))
-
-    def vector_tiling(self, limits: Limits, wanted_threads: int = 128, loads: int = 4) -> Tiling:
+    def cooperative_tilings(self, limits: Limits) -> Iterator[Tiling]:
+        """Small tiles wait on memory once for each step along K, so their steps are as long as will fit."""
         batch, m, n, k = self.sizes
-        threads = fitting_threads(wanted_threads, limits)
+        alone = batch * ceil_div(m, 32) * ceil_div(n, 32) <= _ENOUGH_GROUPS * 4 // 3  # A core for each group.
+        steps = [step for step in (256, 128, 64) if step <= max(k, 64) and (alone or step < 256)]
+        small = [cooperative_tiling(32, 32, step, 16, 16, 1, limits) for step in steps]
+        yield cooperative_tiling(128, 128, 32, 64, 64, 1, limits)
+        yield cooperative_tiling(64, 64, 64, 32, 32, 1, limits)
+        yield next((tiling for tiling in small if tiling.shared_bytes <= limits.shared_bytes), small[-1])
+
+    def vector_tiling(self, limits: Limits) -> Tiling:
+        batch, m, n, k = self.sizes
         if self.along_k(1):
+            threads, loads = fitting_threads(128, limits), 2
             run = 8 if all(view.run(3) == 8 for view in self.operands) else 4
-            # Few columns need more threads each, to keep enough loads in flight.
-            members = (
-                limits.subgroup if limits.software else min(power_of_two(ceil_div(65536, batch * n)), threads)
-            )
-            members = max(min(max(members, 32), power_of_two(ceil_div(k, run))), power_of_two(m))
+            # Many short-lived threads keep more loads in flight than a few long-lived ones.
+            wanted = 32 if limits.software or m > 1 else max(32, power_of_two(k // run // loads + 1) // 2)
+            few = 0 if limits.software else power_of_two(ceil_div(32768, batch * n))
+            members = max(min(max(wanted, few), threads, power_of_two(ceil_div(k, run))), power_of_two(m))
             columns = threads // members
         else:
-            threads, run = fitting_threads(2 * wanted_threads, limits), 1
+            threads, run, loads = fitting_threads(256, limits), 1, max(1, 4 // power_of_two(m // 2))
             members = threads // (4 if batch * n < 4096 else 16)
             columns = threads // members * 4
-        unroll = min(
-            1 if limits.software else max(1, loads // power_of_two(m // 2)), ceil_div(k, members * run)
-        )
+        unroll = min(1 if limits.software else loads, ceil_div(k, members * run))
         return Tiling(
             "matvec", threads, m, columns, unroll * members * run, {"MEMBERS": members, "UNROLL": unroll}
         )

@@ -86,16 +86,4 @@ def _requests(adapter: Adapter) -> tuple[list[str], Any]:
     if limits.cooperative:
         extensions.append("VK_KHR_cooperative_matrix")
         features.append(vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR(cooperativeMatrix=1))
-    if limits.cooperative2:
-        extensions.append("VK_NV_cooperative_matrix2")
-        features += [
-            vk.VkPhysicalDeviceMaintenance4Features(maintenance4=1),
-            vk.VkPhysicalDeviceCooperativeMatrix2FeaturesNV(
-                cooperativeMatrixWorkgroupScope=1,
-                cooperativeMatrixFlexibleDimensions=1,
-                cooperativeMatrixTensorAddressing=1,
-                cooperativeMatrixPerElementOperations=1,
-                cooperativeMatrixConversions=1,
-            ),
-        ]
     return extensions, chain(*features)

@@ -22,13 +22,14 @@ class Session:
             raise
 
     def drain(self) -> None:
-        with contextlib.suppress(Error):  # A lost device is idle, and must still be released.
-            self.transfers.drain()
+        if self.is_open:
+            with contextlib.suppress(Error):  # A lost device is idle, and must still be released.
+                self.transfers.drain()
 
     def close(self) -> None:
-        self.is_open = False
         if os.getpid() == self._process:  # A forked child has none of the driver's threads.
             self.drain()
             self.transfers.close()
             self.pipelines.close()
             self.device.close()
+        self.is_open = False

@@ -10,7 +10,6 @@ from potluck.backends.vulkan.device import Buffer, Device
 class Stage:
     """A region's twin in host memory. Replays whose values take turns in the region share it."""
 
-    region: Region
     buffer: Buffer
     users: int = 0
     last_read: int = 0  # The ticket of the last replay that copies from it.
@@ -21,10 +20,10 @@ class Stages:
         self._device = device
         self._stages: dict[tuple[Buffer, int, int, bool], Stage] = {}
 
-    def acquire(self, region: Region, outgoing: bool) -> Stage:
-        key = region.block, region.offset, region.nbytes, outgoing
+    def acquire(self, region: Region, nbytes: int, outgoing: bool) -> Stage:
+        key = region.block, region.offset, nbytes, outgoing
         if key not in self._stages:
-            self._stages[key] = Stage(region, self._device.allocate_mapped(region.nbytes))
+            self._stages[key] = Stage(self._device.allocate_mapped(nbytes))
         self._stages[key].users += 1
         return self._stages[key]
 

@@ -1,5 +1,6 @@
 // A tiled product of fp16 matrices with fp32 sums, on a device's matrix units.
-// Shared memory holds each tile in its operand's own order, eight elements to a word.
+// Shared memory holds each tile in its operand's own order, eight elements to a word. It holds one
+// tile, not two: NVIDIA runs only as many workgroups on a core as fit in 48 KiB together.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
@@ -14,7 +15,7 @@
 layout(constant_id = 202) const uint SUBGROUP = 32;
 layout(constant_id = 270) const uint BLOCKS_M = 1;  // A subgroup sums BLOCKS_M by BLOCKS_N blocks.
 layout(constant_id = 271) const uint BLOCKS_N = 1;
-layout(constant_id = 272) const uint STAGES = 2;
+layout(constant_id = 272) const uint HELD = 1;  // Steps along K that wait in registers while the tiles are replaced.
 layout(constant_id = 273) const uint BLOCK_M = 16;  // The device's own shape: 8 or 16 each way.
 layout(constant_id = 274) const uint BLOCK_N = 16;
 layout(constant_id = 275) const uint BLOCK_K = 16;
@@ -25,16 +26,16 @@ const uint LINE_A = (A_ALONG_K ? TILE_K : TILE_M) / 8 + 1, LINE_B = (B_ALONG_K ?
 const uint SIZE_A = LINE_A * (A_ALONG_K ? TILE_M : TILE_K), SIZE_B = LINE_B * (B_ALONG_K ? TILE_N : TILE_K);
 // Words through which a subgroup hands a row of blocks to the program.
 const uint QUADS = BLOCKS_N * BLOCK_N / 4, SPILL = BLOCK_M * (QUADS + 1);
-const uint TILE_WORDS = STAGES * (SIZE_A + SIZE_B), SPILL_WORDS = THREADS / SUBGROUP * SPILL;
+const uint TILE_WORDS = SIZE_A + SIZE_B, SPILL_WORDS = THREADS / SUBGROUP * SPILL;
 const int ORDER_A = A_ALONG_K ? gl_CooperativeMatrixLayoutRowMajor : gl_CooperativeMatrixLayoutColumnMajor;
 const int ORDER_B = B_ALONG_K ? gl_CooperativeMatrixLayoutColumnMajor : gl_CooperativeMatrixLayoutRowMajor;
 
 shared uvec4 tiles[TILE_WORDS > SPILL_WORDS ? TILE_WORDS : SPILL_WORDS];
 uvec4 staged[LOADS_A + LOADS_B];
 
-uint slot(uint stage, uint side, uint row, uint k) {
+uint slot(uint side, uint row, uint k) {
     uint line = side == A ? LINE_A : LINE_B;
-    return stage * (SIZE_A + SIZE_B) + side * SIZE_A + (along_k(side) ? row * line + k / 8 : k * line + row / 8);
+    return side * SIZE_A + (along_k(side) ? row * line + k / 8 : k * line + row / 8);
 }
 
 // The row and k of this thread's load number i.
@@ -42,6 +43,8 @@ uvec2 place(uint side, uint i) {
     uint index = (side == A ? i : i - LOADS_A) * THREADS + gl_LocalInvocationIndex;
     uint words = (side == A ? LINE_A : LINE_B) - 1;
     uvec2 at = uvec2(index / words, index % words * 8);
+    // Eight neighbours store together. If that is two lines, those four apart are in different banks.
+    if (words == 4) at.x = (at.x & ~7u) | (at.x & 1u) << 2 | (at.x >> 1 & 3u);
     return along_k(side) ? at : at.yx;
 }
 
@@ -64,17 +67,23 @@ void fetch(uint k) {
     }
 }
 
-void publish(uint stage) {
-    if (STAGES == 1) barrier();
+void publish() {
     [[unroll]] for (uint i = 0; i < LOADS_A + LOADS_B; i++) {
         uint side = i < LOADS_A ? A : B;
         uvec2 at = place(side, i);
-        tiles[slot(stage, side, at.x, at.y)] = staged[i];
+        tiles[slot(side, at.x, at.y)] = staged[i];
     }
-    barrier();
 }
 
 #define Sums coopmat<float, gl_ScopeSubgroup, BLOCK_M, BLOCK_N, gl_MatrixUseAccumulator>
+#define LOAD_STEP(step, held) \
+    [[unroll]] for (uint j = 0; j < BLOCKS_N; j++) \
+        coopMatLoad(b[(held) * BLOCKS_N + j], tiles, slot(B, own_n + j * BLOCK_N, (step) * BLOCK_K), LINE_B, ORDER_B); \
+    [[unroll]] for (uint i = 0; i < BLOCKS_M; i++) \
+        coopMatLoad(a[(held) * BLOCKS_M + i], tiles, slot(A, own_m + i * BLOCK_M, (step) * BLOCK_K), LINE_A, ORDER_A);
+#define MULTIPLY_STEP(held) \
+    [[unroll]] for (uint i = 0; i < BLOCKS_M * BLOCKS_N; i++) \
+        sums[i] = coopMatMulAdd(a[(held) * BLOCKS_M + i / BLOCKS_N], b[(held) * BLOCKS_N + i % BLOCKS_N], sums[i]);
 
 void main() {
     if (group_index() >= groups) return;
@@ -85,21 +94,27 @@ void main() {
     Sums sums[BLOCKS_M * BLOCKS_N];
     [[unroll]] for (uint i = 0; i < BLOCKS_M * BLOCKS_N; i++) sums[i] = Sums(0.0);
     fetch(0);
-    publish(0);
+    publish();
+    fetch(min(1, TILES_K - 1) * TILE_K);
+    barrier();
     [[dont_unroll]] for (uint tile = 0; tile < TILES_K; tile++) {
-        fetch(min(tile + 1, TILES_K - 1) * TILE_K);
-        [[unroll]] for (uint k = 0; k < TILE_K; k += BLOCK_K) {
-            coopmat<float16_t, gl_ScopeSubgroup, BLOCK_M, BLOCK_K, gl_MatrixUseA> a;
-            coopmat<float16_t, gl_ScopeSubgroup, BLOCK_K, BLOCK_N, gl_MatrixUseB> b[BLOCKS_N];
-            [[unroll]] for (uint j = 0; j < BLOCKS_N; j++)
-                coopMatLoad(b[j], tiles, slot(tile % STAGES, B, own_n + j * BLOCK_N, k), LINE_B, ORDER_B);
-            [[unroll]] for (uint i = 0; i < BLOCKS_M; i++) {
-                coopMatLoad(a, tiles, slot(tile % STAGES, A, own_m + i * BLOCK_M, k), LINE_A, ORDER_A);
-                [[unroll]] for (uint j = 0; j < BLOCKS_N; j++)
-                    sums[i * BLOCKS_N + j] = coopMatMulAdd(a, b[j], sums[i * BLOCKS_N + j]);
-            }
+        const uint EARLY = TILE_K / BLOCK_K - HELD;
+        coopmat<float16_t, gl_ScopeSubgroup, BLOCK_M, BLOCK_K, gl_MatrixUseA> a[(HELD + 1) * BLOCKS_M];
+        coopmat<float16_t, gl_ScopeSubgroup, BLOCK_K, BLOCK_N, gl_MatrixUseB> b[(HELD + 1) * BLOCKS_N];
+        [[unroll]] for (uint step = 0; step < EARLY; step++) {
+            LOAD_STEP(step, HELD)
+            MULTIPLY_STEP(HELD)
         }
-        publish((tile + 1) % STAGES);
+        [[unroll]] for (uint held = 0; held < HELD; held++) {
+            LOAD_STEP(EARLY + held, held)
+        }
+        barrier();
+        publish();
+        fetch(min(tile + 2, TILES_K - 1) * TILE_K);
+        [[unroll]] for (uint held = 0; held < HELD; held++) {
+            MULTIPLY_STEP(held)
+        }
+        barrier();
     }
 
     uint spill = gl_SubgroupID * SPILL;
