@@ -20,7 +20,7 @@ def assert_same_state(ours, theirs):
 
 
 def test_a_kernel_equals_the_reference_at_every_size(kernel, dtype, codes):
-    sizes = [0, 1, 127, 129, 4095, 4096, 4097, 6271]
+    sizes = [0, 1, 127, 129, 4095, 4096, 4097, 17535]
     params = [kernel.param(torch.randn(size).to(dtype)) for size in sizes]
     params.append(kernel.param(torch.tensor(0.5, dtype=dtype)))
     optimizer = kernel.optimizer(params, lr=1e-2, codes=codes)
@@ -29,7 +29,7 @@ def test_a_kernel_equals_the_reference_at_every_size(kernel, dtype, codes):
         give_gradients(params)
         total += checked_step(optimizer)
     assert total.passed, total
-    assert total.codes == 2 * 3 * (4096 + 4097 + 6271)
+    assert total.codes == 2 * 3 * (4096 + 4097 + 17535)
 
 
 @pytest.mark.parametrize("case", range(4))

@@ -1,7 +1,7 @@
 """Launch the Triton kernel."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -28,18 +28,19 @@ def require_triton(device: torch.device) -> None:
 
 
 def configuration(dtype: torch.dtype, codes: str, *, nvidia: bool) -> dict[str, Any]:
-    """The kernel's compile-time arguments, from a sweep on an H100."""
+    """The kernel's compile-time arguments, from a sweep on an H200. Those for AMD are not tuned."""
+    wide = dtype == torch.float32
     return {
         "DTYPE": str(dtype).removeprefix("torch."),
         "LOG": codes == "log",
-        "BLOCKS": 16,
-        "FOLDS": 4 if dtype == torch.float32 else 2,
-        "ROUNDS": 1,
-        "STAGES": 1,
+        "BLOCKS": 8,
+        "FOLDS": 2,
+        "ROUNDS": 4 if wide else 16,
+        "STAGES": 3 if nvidia else 1,
         "PTX": nvidia,
-        "num_warps": 4,
+        "num_warps": 4 if wide else 2,
         "enable_fp_fusion": False,  # Every path through the kernel must round alike.
-    } | ({"maxnreg": 64 if dtype == torch.float32 else 80} if nvidia else {})
+    } | ({"maxnreg": 64 if wide else 128} if nvidia else {})
 
 
 class Launch:
@@ -47,15 +48,26 @@ class Launch:
         from potluck.optim.triton_kernel import adamw
 
         self._device = pieces[0].param.device
-        nvidia = self._device.type == "cuda" and not torch.version.hip
-        self._options = configuration(pieces[0].param.dtype, codes, nvidia=nvidia)
-        self._rows, owners = tabulate(pieces, self._options["ROUNDS"] * self._options["BLOCKS"] * BLOCK)
-        self._owners = self._upload(owners)
-        self._kernel = adamw[(len(owners),)]
+        self._on_gpu = self._device.type == "cuda"  # Otherwise Triton interprets.
+        options = configuration(pieces[0].param.dtype, codes, nvidia=self._on_gpu and not torch.version.hip)
+        self._rows, owners = tabulate(pieces, options["ROUNDS"] * options["BLOCKS"] * BLOCK)
+        grid = (len(owners), 1, 1)
+        with self._current():
+            self._owners = self._upload(owners)
+            if self._on_gpu:  # The compiled kernel itself, since Triton is slow to look it up at each call.
+                compiled = adamw.warmup(torch.int64, self._rows.size, self._owners, grid=grid, **options)
+                self._kernel = compiled[grid]
+            else:
+                self._kernel = adamw[grid]
+        self._constants = [options[name] for name in adamw.arg_names if name in options]
+
+    def _current(self) -> AbstractContextManager[object]:
+        elsewhere = self._on_gpu and torch.cuda.current_device() != self._device.index
+        return torch.cuda.device(self._device) if elsewhere else nullcontext()
 
     def _upload(self, array: NDArray[Any]) -> torch.Tensor:
         host = torch.from_numpy(array)
-        if self._device.type == "cpu":  # Triton's interpreter
+        if not self._on_gpu:
             return host
         if torch.cuda.is_current_stream_capturing():
             raise Error("AdamW4bit counts steps on the host. Call step() outside the CUDA graph's capture.")
@@ -68,8 +80,8 @@ class Launch:
         if remote:
             rules = [rule._replace(lr=0.0) if i in remote else rule for i, rule in enumerate(rules)]
         words = np.concatenate([self._rows.ravel(), np.frombuffer(pack_rules(rules), np.int64)])
-        with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
+        with self._current():
             table = self._upload(words)
             for index, lr in remote.items():
                 table.view(torch.float32)[(self._rows.nbytes + index * RULE.size) // 4].copy_(lr.reshape(()))
-            self._kernel(table, self._rows.size, self._owners, **self._options)
+            self._kernel(table, self._rows.size, self._owners, *self._constants)

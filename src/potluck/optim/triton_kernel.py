@@ -86,7 +86,7 @@ def _noise(seed: Tile, index: Tile) -> Tile:
 
 
 @triton.jit
-def _read_rule(at: Tile) -> tuple[Tile, ...]:
+def _read_rule(at: Tile) -> tl.tuple:
     lr = tl.load(at)
     decay, minus_rate = tl.fma(-lr, tl.load(at + 1), 1.0), -lr * tl.load(at + 6)
     beta1, gain1, beta2, gain2 = tl.load(at + 2), tl.load(at + 3), tl.load(at + 4), tl.load(at + 5)
@@ -94,7 +94,7 @@ def _read_rule(at: Tile) -> tuple[Tile, ...]:
 
 
 @triton.jit
-def _adamw(p: Tile, raw: Tile, decayed_m: Tile, v: Tile, rule: Tile) -> tuple[Tile, Tile, Tile, Tile]:
+def _adamw(p: Tile, raw: Tile, decayed_m: Tile, v: Tile, rule: tl.tuple) -> tuple[Tile, Tile, Tile, Tile]:
     """The new p, m, v and m / sqrt(v)."""
     decay, minus_rate, _, gain1, beta2, gain2, unbias2, eps = rule
     g = tl.where(tl.abs(raw) < GRADIENT_LIMIT, raw, 0.0)
@@ -175,7 +175,7 @@ def _update_blocks(
     grad: Tile,
     codes: Tile,
     scales: Tile,
-    rule: Tile,
+    rule: tl.tuple,
     seed: Tile,
     block: Tile,
     count: Tile,
@@ -264,18 +264,12 @@ def adamw(
         codes, scales = first + start, second + start // (BLOCK // 8)
         if (param | grad | codes) & 15 == 0:
             at = count // (BLOCKS * BLOCK) * BLOCKS
-        if ROUNDS == 1:
-            if at:
-                many = tl.arange(0, BLOCKS)
-                _update_blocks(
-                    param, grad, codes, scales, rule, seed, many, count, STORED, DTYPE, LOG, FOLDS, True, PTX
-                )
-        else:
-            for first_block in tl.range(0, at, BLOCKS, num_stages=STAGES):
-                many = first_block + tl.arange(0, BLOCKS)
-                _update_blocks(
-                    param, grad, codes, scales, rule, seed, many, count, STORED, DTYPE, LOG, FOLDS, True, PTX
-                )
+        # Triton fetches later rounds into shared memory while this one computes.
+        for first_block in tl.range(0, at, BLOCKS, num_stages=STAGES):
+            many = first_block + tl.arange(0, BLOCKS)
+            _update_blocks(
+                param, grad, codes, scales, rule, seed, many, count, STORED, DTYPE, LOG, FOLDS, True, PTX
+            )
         while at * BLOCK < count:
             few = at + tl.arange(0, EDGE_BLOCKS)
             _update_blocks(
