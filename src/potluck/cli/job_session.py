@@ -14,17 +14,19 @@ from potluck.recipes.options import JobOptions
 from potluck.training.interrupts import deferred_interrupt
 
 
-def run_session(options: JobOptions, train: Callable[..., Any], *, as_json: bool) -> Any:
+def run_session(
+    options: JobOptions, train: Callable[..., Any], *, as_json: bool, update_on_host: bool = False
+) -> Any:
     """Prepare, train, save and report. A stopped run exits with 128 plus the signal's number."""
     from potluck.recipes.finetune import optimizer_kernels, run_job, summarize
     from potluck.recipes.job import prepare_job
 
     with job_display(sys.stderr if as_json else sys.stdout) as display, prepare_job(options, display) as job:
-        display.begin(job, optimizer_kernels(job))
+        display.begin(job, optimizer_kernels(job, update_on_host))
         # Schedulers and containers send SIGTERM ahead of a kill.
         with deferred_interrupt(signal.SIGTERM) as terminated:
             result = run_job(job, train, on_step=display.step, stop=terminated)
-        outcome = summarize(job, result)
+        outcome = summarize(job, result, update_on_host)
         display.end(outcome)
     if as_json:
         print_json(asdict(outcome))

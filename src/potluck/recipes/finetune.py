@@ -37,11 +37,16 @@ class Outcome:
     sample: str | None
 
 
-def optimizer_kernels(job: Job) -> dict[str, str]:
-    """Which implementation of the optimizer each device uses."""
-    if job.options.optimizer == "adamw":
-        return {d: "torch's fused, on the host" if is_vulkan(d) else "torch's fused" for d in job.devices}
-    return {d: SHADER if is_vulkan(d) else kernel_name(torch.device(d)) for d in job.devices}
+def optimizer_kernels(job: Job, update_on_host: bool = False) -> dict[str, str]:
+    """Which implementation of the optimizer each device uses. `update_on_host` concerns Vulkan devices."""
+    fused = job.options.optimizer == "adamw"
+
+    def name(device: str) -> str:
+        if is_vulkan(device):
+            return f"{name('cpu')} host" if fused or update_on_host else SHADER
+        return "torch's fused" if fused else kernel_name(torch.device(device))
+
+    return {device: name(device) for device in job.devices}
 
 
 def run_job(
@@ -76,7 +81,7 @@ def run_job(
     return result
 
 
-def summarize(job: Job, result: Result) -> Outcome:
+def summarize(job: Job, result: Result, update_on_host: bool = False) -> Outcome:
     sample = None
     if isinstance(result.model, SmallTransformer) and not result.stopped:
         tokenizer, prompt = job.subject.tokenizer, job.data.store[0][0][:12].tolist()
@@ -91,7 +96,7 @@ def summarize(job: Job, result: Result) -> Outcome:
         held_out_loss=result.eval_history[-1].loss if result.eval_history else None,
         optimizer_bytes=result.optimizer_bytes,
         fp32_adamw_bytes=8 * sum(p.numel() for p in result.model.parameters() if p.requires_grad),
-        kernels=optimizer_kernels(job),
+        kernels=optimizer_kernels(job, update_on_host),
         out=str(job.folder.path) if job.folder and result.loss_history else None,
         sample=sample,
     )
