@@ -44,7 +44,8 @@ def bound(
     lowering = backend.lower(split)
     values = (*split.inputs, *split.outputs)
     with contextlib.ExitStack() as stack:
-        places = allocate_regions(backend, [each.nbytes for each in (*values, *lowering.temporaries)])
+        sizes = [value.nbytes for value in values] + [life.nbytes for life in lowering.temporaries]
+        places = allocate_regions(backend, sizes)
         stack.callback(free_regions, backend, places)
         regions, scratch = dict(zip(values, places, strict=False)), places[len(values) :]
         replay = backend.bind(lowering, regions, scratch)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -96,7 +97,7 @@ def _vulkan_only() -> list[str]:
     real = [(index, found) for index, found in enumerate(adapters.adapters()) if found.type != "software"]
     if not real:
         return []
-    cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    cards: list[Any] = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     seen: set[object] = {bytes(card.uuid.bytes) for card in cards}
     seen |= {(card.pci_domain_id, card.pci_bus_id, card.pci_device_id) for card in cards}
     # A card that CUDA_VISIBLE_DEVICES hides is someone else's, though Vulkan still sees it.

@@ -1,6 +1,7 @@
 """Machines with no Vulkan, devices that fail, and the checks that CI relies on."""
 
 import ctypes
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -93,6 +94,22 @@ def test_a_lost_device_is_an_error_and_is_still_released(driver, monkeypatch):
             with pytest.raises(potluck.Error, match="vulkan:0 was lost"):
                 program(torch.ones(3))
     assert len(closed) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_gets_an_error_and_not_a_hang(vulkan):
+    def child():
+        for use in (lambda: vulkan.allocate(1), lambda: VulkanBackend(0)):
+            with pytest.raises(potluck.Error, match="spawn"):
+                use()
+        vulkan.close()
+
+    block = vulkan.allocate(1)
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(60)
+    assert process.exitcode == 0
+    vulkan.free(block)
 
 
 def test_a_closed_backend_says_so(driver):

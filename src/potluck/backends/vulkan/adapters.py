@@ -16,6 +16,10 @@ INSTALL = (
     "Install the Vulkan loader and your GPU's driver: on Debian or Ubuntu, libvulkan1, and "
     "mesa-vulkan-drivers (AMD, Intel) or NVIDIA's own driver."
 )
+_FORKED = (
+    "This process was forked after Vulkan was first used, and has none of the driver's threads. "
+    'Start it with multiprocessing\'s "spawn" method.'
+)
 _TYPES = {2: "discrete", 1: "integrated", 3: "virtual", 0: "other", 4: "software"}  # Best first.
 _VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
 
@@ -58,6 +62,7 @@ class Instance:
     """Lives as long as the process: drivers do not survive being loaded and unloaded again and again."""
 
     def __init__(self) -> None:
+        self.process = os.getpid()
         self.messages: list[str] = []  # From the validation layer.
         loader = Commands(None, "Vulkan")
         # The loader switches the layer on. We only listen to it.
@@ -111,6 +116,8 @@ def instance() -> Instance:
                 raise Error(f"This machine has no Vulkan loader. {INSTALL}") from error
             except Error as error:
                 raise Error(f"This machine has no working Vulkan driver. {INSTALL}") from error
+        if _instance[0].process != os.getpid():
+            raise Error(_FORKED)
         return _instance[0]
 
 

@@ -7,7 +7,7 @@ import torch
 
 from potluck.backends.interface import Backend, Lowering, Op, Region, Replay, Split, Value
 from potluck.backends.vulkan import lowering as lowerings
-from potluck.backends.vulkan.adapters import adapter
+from potluck.backends.vulkan.adapters import adapter, instance
 from potluck.backends.vulkan.device import Buffer, Device
 from potluck.backends.vulkan.recording import Joined, Recording
 from potluck.backends.vulkan.session import Session
@@ -27,7 +27,8 @@ class VulkanBackend(Backend):
 
     @property
     def _session(self) -> Session:
-        if self._closed or (self._opened and not self._is_open):
+        if self._closed or (self._opened and not self._opened.is_open):
+            instance()  # Raises in a forked child.
             raise Error(f"{self.id} has been closed. Make a new program to use it again.")
         if self._opened is None:
             self._opened = Session(Device(self._adapter, self.id))
@@ -36,7 +37,7 @@ class VulkanBackend(Backend):
 
     @property
     def _is_open(self) -> bool:
-        return self._opened is not None and self._release.alive
+        return self._opened is not None and self._opened.is_open
 
     def supports(self, op: Op) -> bool:
         return lowerings.supports(op, self.limits)

@@ -119,7 +119,7 @@ class Device:
                 )
             if mapped:
                 pointer = create(call.vkMapMemory, self.handle, memory, 0, nbytes, 0)
-                host = np.frombuffer((ctypes.c_uint8 * nbytes).from_address(pointer), np.uint8)
+                host = np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(pointer))
         except BaseException:
             call.vkDestroyBuffer(self.handle, handle, None)
             call.vkFreeMemory(self.handle, memory, None)
@@ -194,7 +194,7 @@ class Device:
         self.is_behind = False
         if self._failure:
             raise Error(self._failure)
-        self._batch[: len(batch)] = batch
+        self._batch[: len(batch)] = list(batch)
         self._submission.commandBufferCount, self._ticket.value = len(batch), self.submitted + 1
         try:
             if copies is not None:

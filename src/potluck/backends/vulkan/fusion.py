@@ -134,7 +134,8 @@ class _Fusion:
 
     def on_scan(self, node: Node) -> Term:
         source, home = self.store(node.args[0], dense=True), self.home(node)
-        self.dispatches.append(kernels.scan(source, home, *node.detail, self.limits))
+        axis, product = node.detail
+        self.dispatches.append(kernels.scan(source, home, axis, product, self.limits))
         return Term.load(home)
 
     def on_concatenate(self, node: Node) -> Term:
@@ -181,10 +182,10 @@ class _Fusion:
         home = self.view(base)
         assert home.is_dense and home.storage, "only a whole input can change in place"
         for node, term in list(self.terms.items()):
-            waiting = [v for v in term.views if v.storage and v.storage.producer]
-            self.produce(
-                [v for v in waiting if home.storage in (o.storage for o in v.storage.producer.operands)]
-            )
+            for view in term.views:
+                producer = view.storage and view.storage.producer
+                if producer and any(operand.storage is home.storage for operand in producer.operands):
+                    self.produce([view])
             if node is not base and any(view.storage is home.storage for view in term.views):
                 self.copy(node)
         return home

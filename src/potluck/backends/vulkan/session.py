@@ -12,8 +12,8 @@ from potluck.errors import Error
 
 class Session:
     def __init__(self, device: Device) -> None:
-        self.device, self._process = device, os.getpid()
-        self.stages, self.is_open = Stages(device), True
+        self.device, self.process = device, os.getpid()
+        self.stages, self._closed = Stages(device), False
         try:
             self.transfers = Transfers(device)
             self.pipelines = Pipelines(device)
@@ -21,15 +21,20 @@ class Session:
             device.close()
             raise
 
+    @property
+    def is_open(self) -> bool:
+        """Never in a forked child, which must leave the driver alone."""
+        return not self._closed and self.process == os.getpid()
+
     def drain(self) -> None:
         if self.is_open:
             with contextlib.suppress(Error):  # A lost device is idle, and must still be released.
                 self.transfers.drain()
 
     def close(self) -> None:
-        if os.getpid() == self._process:  # A forked child has none of the driver's threads.
+        if self.is_open:
             self.drain()
+            self._closed = True
             self.transfers.close()
             self.pipelines.close()
             self.device.close()
-        self.is_open = False

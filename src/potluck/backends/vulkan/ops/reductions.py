@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -86,7 +87,7 @@ def cumulative(out: Value, x: Node, axis: int, dtype: Any, product: bool = False
     return node("scan", [x], x.shape, x.dtype, (axis % x.rank, product)) if x.shape else x
 
 
-rule("cumprod")(lambda *arguments: cumulative(*arguments, product=True))
+rule("cumprod")(partial(cumulative, product=True))
 
 
 @rule("var.correction")

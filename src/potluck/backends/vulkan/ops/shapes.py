@@ -20,7 +20,7 @@ from potluck.backends.vulkan.nodes import (
 from potluck.backends.vulkan.ops.rules import rule
 
 
-@rule("view unsqueeze squeeze.dims")
+@rule("view")
 def reshape(out: Value, x: Node, *_: Any) -> Node:
     return x.reshape(out.shape)
 
@@ -100,11 +100,6 @@ def upper_triangle(out: Value, x: Node, diagonal: int) -> Node:
     return where(position(x.shape[-2:], (-1, 1)) < diagonal, 0, x)
 
 
-@rule("copy")
-def copy(out: Value, base: Node, values: Node, *_: Any) -> Node:
-    return values.to(out.dtype)
-
-
 @rule("copy_")
 def overwrite(out: Value, base: Node, values: Node, *_: Any) -> Node:
     return node("overwrite", [base, values.to(out.dtype).expand(out.shape)], out.shape, out.dtype)
@@ -116,9 +111,8 @@ def _filled(out: Value, value: float) -> Node:
     return constant(value, out.dtype, out.shape)
 
 
-rule("full full_like fill.Scalar")(lambda out, _, value, *options: _filled(out, value))
+rule("full fill.Scalar")(lambda out, _, value, *options: _filled(out, value))
 rule("scalar_tensor")(lambda out, value, *options: _filled(out, value))
-rule("empty.memory_format")(lambda out, *options: _filled(out, 0))
 
 
 @rule("arange.start_step")
