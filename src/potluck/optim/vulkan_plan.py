@@ -62,7 +62,7 @@ class VulkanPlan:
         self._regions = allocate_regions(backend, [rule_bytes, 4, 4 * tiles, *(t.nbytes for t in tables)])
         self._rules, factor, sums, *homes = self._regions
         if sum(row.size for row in stepping) <= _FEW:
-            self._rules = Region(backend._session.device.allocate_mapped(rule_bytes), 0, rule_bytes)
+            self._rules = Region(backend.allocate_mapped(rule_bytes), 0, rule_bytes)
             self._regions.append(self._rules)
         for region, table in zip(homes, tables, strict=True):
             backend.upload(region, table)

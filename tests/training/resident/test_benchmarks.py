@@ -35,14 +35,21 @@ def test_a_shader_that_steps_a_little_too_far_fails(bench, monkeypatch):
     assert status == 1 and json.loads(out)["result"] == "FAIL"
 
 
-def test_steps_are_timed_beside_torchs(bench, tmp_path):
+def test_a_small_step_is_timed_beside_torchs(bench):
+    status, out, _ = bench("train-vulkan --case small --rounds 1 --steps 3")
+    assert status == 0 and out.count("speed") == 2
+
+
+@pytest.mark.gpu
+def test_a_language_models_steps_are_timed_beside_torchs(bench, tmp_path):
     gpt2().save_pretrained(tmp_path)
-    flags = f"--model {tmp_path} --batch-size 3 --length 40 --rounds 1 --steps 3 --peer cpu --json"
-    status, out, _ = bench(f"train-vulkan --case small --case fp32 {flags}")
+    flags = f"--model {tmp_path} --batch-size 3 --length 40 --rounds 1 --json"
+    status, out, _ = bench(f"train-vulkan --case fp32 --case mixed {flags}")
     rows = json.loads(out)
-    assert status == 0 and len(rows) == 3 and all(row["ours"] > 0 and row["theirs"] > 0 for row in rows)
+    assert status == 0 and len(rows) == 4 and all(row["ours"] > 0 and row["theirs"] > 0 for row in rows)
 
 
+@pytest.mark.gpu
 def test_the_curve_with_a_vulkan_worker_is_the_peers_own(bench):
     status, out, _ = bench("train-vulkan --case curve --batch-size 1 --length 8 --steps 10 --json")
     (row,) = json.loads(out)

@@ -32,7 +32,7 @@ class Mailbox:
     def __init__(self, backend: VulkanBackend) -> None:
         self._alignment = backend.alignment
         self._outside, self._inside = (
-            backend._session.device.allocate_mapped(_BYTES),
+            backend.allocate_mapped(_BYTES),
             backend.allocate(_BYTES),
         )
 

@@ -1,5 +1,6 @@
 """Reads and writes at computed places. Every index from a tensor is checked on the device."""
 
+from functools import partial
 from typing import Any
 
 from potluck.backends.interface import Value
@@ -82,7 +83,7 @@ def index_copy(out: Value, x: Node, axis: int, index: Node, values: Node, in_pla
     return scatter(x, indices, values.reshape(resized(x.shape, axis, index.numel)), in_place=in_place)
 
 
-rule("index_copy_")(lambda *arguments: index_copy(*arguments, in_place=True))
+rule("index_copy_")(partial(index_copy, in_place=True))
 
 
 @rule("scatter.src scatter.value")
@@ -95,4 +96,4 @@ def put(out: Value, x: Node, axis: int, index: Node, values: Node | float, add: 
     return scatter(x, indices, values, add=add)
 
 
-rule("scatter_add")(lambda *arguments: put(*arguments, add=True))
+rule("scatter_add")(partial(put, add=True))
