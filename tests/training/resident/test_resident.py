@@ -122,6 +122,23 @@ def test_a_step_that_does_not_fit_raises_a_memory_error_and_a_smaller_one_then_r
         pair.check(batch())
 
 
+def test_a_tensor_too_large_for_the_device_is_a_memory_error_and_no_fallback():
+    def outer(model, x):
+        y = model(x)
+        return (y @ y.T).softmax(1).square().sum()
+
+    with Pair(nn.Linear(1, 1), outer) as pair, pytest.raises(MemoryError, match="in one tensor"):
+        pair.resident.run(pair.function, torch.ones(50_000, 1), seed=0, gradients=True)
+
+
+def test_a_tensor_outside_the_model_may_change_between_steps():
+    factor = torch.tensor(1.0)
+    with Pair(network(), lambda model, batch: factor * loss_fn(model, batch)) as pair:
+        for _ in range(2):
+            pair.check(batch())
+            factor.mul_(3)
+
+
 def test_a_label_out_of_range_is_an_index_error():
     with Pair(network(), loss_fn) as pair, pytest.raises(IndexError, match="out of range"):
         pair.resident.run(pair.function, (batch()[0], torch.full((16,), 2)), seed=0, gradients=True)

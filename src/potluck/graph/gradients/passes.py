@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
+from potluck.backends.interface import Backend
+from potluck.errors import Error
 from potluck.graph.decompose import decompose
 from potluck.graph.gradients.mailbox import Slots
 from potluck.graph.gradients.products import tune_products
@@ -10,6 +12,7 @@ from potluck.graph.gradients.stores import fetching_for_the_host, with_loads, wi
 from potluck.graph.ir import Graph, Weight
 from potluck.graph.machine import Machine
 from potluck.graph.schedule import DoesNotFit, Schedule, assemble
+from potluck.hardware.sizes import format_size
 
 
 def schedule_step(
@@ -29,7 +32,18 @@ def schedule_step(
     graph = with_stores(graph, [slots.results, *gradients], adding, changed)
     graph = with_loads(graph, slots.inputs)
     graph = fetching_for_the_host(graph, supports)
+    _check_sizes(graph, machine.backends[0])
     schedule = assemble(graph, dict.fromkeys(graph.ops, 0), machine, parallel=True)
     if schedule.excess(machine)[0]:
         raise DoesNotFit(schedule, machine)
     return schedule
+
+
+def _check_sizes(graph: Graph, backend: Backend) -> None:
+    """The device refuses operations on so large a tensor, but a smaller batch serves better than the CPU."""
+    for value in (value for op in graph.ops for value in op.outputs):
+        if value.nbytes > backend.largest_block or value.numel >= 1 << 31:
+            raise Error(
+                f"{backend.id} is out of memory: the step needs {format_size(value.nbytes)} in one tensor, "
+                "which is more than it allows. Use a smaller batch, or micro_batch_size."
+            )
