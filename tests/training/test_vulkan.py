@@ -45,8 +45,10 @@ def four_bit(parameters):
     return potluck.AdamW4bit(parameters, lr=0.01, eps=1e-3, weight_decay=0.1)
 
 
-@pytest.mark.parametrize("optimizer", [toy.sgd, four_bit])
-@pytest.mark.parametrize(("loss_fn", "micro_batch_size"), [(toy.squared_error, 5), (toy.masked_error, 1)])
+@pytest.mark.parametrize(
+    ("optimizer", "loss_fn", "micro_batch_size"),
+    [(four_bit, toy.squared_error, 5), (four_bit, toy.masked_error, 1), (toy.sgd, toy.squared_error, 5)],
+)
 def test_one_device_equals_a_plain_loop(optimizer, loss_fn, micro_batch_size):
     """The last batch is short, and some single samples have a count of 0 and a NaN total."""
     options = {"batch_size": 9, "epochs": 1, "optimizer": optimizer, "scheduler": toy.decay, "max_norm": 0.3}

@@ -1,11 +1,10 @@
 """A job's output folder: potluck writes only into one that it has marked as its own."""
 
-import fcntl
 import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from potluck.errors import Error
+from potluck.training.disk import locked, sync
 
 VERSION = 1
 MARKER = "potluck.json"
@@ -92,19 +92,9 @@ class RunFolder:
             lock = os.open(self.path, os.O_RDONLY)
         except OSError as error:
             raise Error(f"Cannot make {self.path}: {error.strerror}. Give --out another folder.") from error
-        try:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise Error(f"Another run is using {self.path}. Stop it, or give --out a new one.") from None
-            except OSError:
-                pass  # Some network file systems have no locks.
+        with locked(lock, f"Another run is using {self.path}. Stop it, or give --out a new one."):
             self.mark()
             yield
-        finally:
-            with suppress(OSError):
-                fcntl.flock(lock, fcntl.LOCK_UN)
-            os.close(lock)
 
     def mark(self, **facts: Any) -> None:
         marker = {"format": _FORMAT, "version": VERSION} | self.check() | facts
@@ -120,13 +110,13 @@ class RunFolder:
             files = [path for path in staging.rglob("*") if path.is_file()]
             for file in files:
                 file.chmod(staging.stat().st_mode & 0o666)  # safetensors ignores the umask.
-                _sync(file)
+                sync(file)
             # config.json comes last, so that a folder that has one has the whole model.
             for file in sorted(files, key=lambda file: file.name == "config.json"):
                 target = self.path / file.relative_to(staging)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 file.replace(target)
-            _sync(self.path)
+            sync(self.path)
         except (OSError, SafetensorError) as error:
             raise Error(
                 f"Cannot write in {self.path}: {error}. Mend that, then run the command again."
@@ -141,11 +131,3 @@ def _marker(folder: Path) -> dict[str, Any] | None:
     except (OSError, ValueError):
         return None
     return marker if isinstance(marker, dict) and marker.get("format") == _FORMAT else None
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -1,6 +1,5 @@
 """A folder of checkpoints: safetensors and JSON, with checksums, written atomically and synced."""
 
-import fcntl
 import hashlib
 import json
 import os
@@ -17,6 +16,7 @@ import safetensors.torch
 from safetensors import SafetensorError
 
 from potluck.errors import Error
+from potluck.training.disk import locked, sync
 from potluck.training.encoding import decode, encode
 
 VERSION = 1
@@ -67,18 +67,8 @@ class Checkpoints:
             raise Error(
                 f"Checkpoints cannot be written in {self.folder}: {error.strerror}. Name another folder."
             ) from error
-        try:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise Error(f"Another run is using {self.folder}. Stop it, or name another folder.") from None
-            except OSError:
-                pass  # Some network file systems have no locks.
+        with locked(lock, f"Another run is using {self.folder}. Stop it, or name another folder."):
             yield
-        finally:
-            with suppress(OSError):  # Closing alone leaves it locked by any process forked meanwhile.
-                fcntl.flock(lock, fcntl.LOCK_UN)
-            os.close(lock)
 
     def save(self, step: int, state: Any) -> Path:
         """Write a checkpoint. Older ones go only once it is whole on the disk."""
@@ -96,10 +86,10 @@ class Checkpoints:
             (partial / _STATE).write_text(json.dumps(body | {"sha256": _body_digest(body)}))
             shutil.copymode(partial / _STATE, partial / _TENSORS)  # safetensors ignores the umask
             for path in (partial / _TENSORS, partial / _STATE, partial):
-                _sync(path)
+                sync(path)
             replaced = [self._retire(final)] if final.exists() else []
             partial.rename(final)
-            _sync(self.folder)
+            sync(self.folder)
             older = [earlier for earlier in self.steps() if earlier <= step][: -self._keep]
             for path in replaced + [self._retire(self.path(earlier)) for earlier in older]:
                 shutil.rmtree(path, ignore_errors=True)
@@ -165,11 +155,3 @@ def _body_digest(body: dict[str, Any]) -> str:
 def _file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -122,7 +122,7 @@ class Step:
             try:
                 if self._norms is not None:
                     self._norms.begin(index, divisor)
-                key = (self._seed, "step", number, places.start, *self._salt)
+                key: tuple[int | str, ...] = (self._seed, "step", number, places.start, *self._salt)
                 loss = replica.loss(self._stream.batch(places), len(places), key)
                 if len(batches) == team.size == 1:
                     divisor = loss.count or divisor

@@ -1,0 +1,34 @@
+"""Keeping other runs out of a folder, and making writes to it last."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from potluck.errors import Error
+
+
+@contextmanager
+def locked(descriptor: int, busy: str) -> Iterator[None]:
+    """Lock an open file or folder, and close it afterwards. If another run holds it, `busy` is the error."""
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Error(busy) from None
+        except OSError:
+            pass  # Some network file systems have no locks.
+        yield
+    finally:
+        with suppress(OSError):  # Closing alone leaves it locked by any process forked meanwhile.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
