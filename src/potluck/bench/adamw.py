@@ -129,7 +129,10 @@ def run(
 
 def _peers() -> Iterator[tuple[str, Callable[[list[Tensor]], torch.optim.Optimizer]]]:
     def build(module: str, name: str, params: list[Tensor]) -> torch.optim.Optimizer:
-        return getattr(import_module(module), name)(params, lr=1e-3)
+        # FlashOptim refuses its default, extra bits for 16-bit weights, beside fp32 ones.
+        plain = module == "flashoptim" and params[0].dtype == torch.float32
+        options = {"master_weight_bits": None} if plain else {}
+        return getattr(import_module(module), name)(params, lr=1e-3, **options)
 
     yield "torch fused AdamW", partial(torch.optim.AdamW, fused=True)
     for name, (module, class_name) in _PEERS.items():
@@ -158,6 +161,10 @@ def _state_bytes(optimizer: torch.optim.Optimizer) -> int:
 
 def _wall(work: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
     wait = partial(torch.cuda.synchronize, device) if device.type == "cuda" else lambda: None
+    return wall_seconds(work, wait, repeats)
+
+
+def wall_seconds(work: Callable[[], object], wait: Callable[[], object], repeats: int) -> float:
     wait()
     start = time.perf_counter()
     for _ in range(repeats):

@@ -163,10 +163,11 @@ def _encode_classic(m: Tile, v: Tile, PTX: tl.constexpr) -> tuple[Tile, Tile, Ti
         tl.fma(size, rate * (1 / 0.01625), 0.5 - 0.00275 / 0.01625),
         tl.fma(size, rate * (1 / 0.09), 2.5 - 0.055 / 0.09),
     )
-    rank = tl.minimum(rank, tl.minimum(tl.fma(size, rate * (1 / 0.225), 4.5 - 0.325 / 0.225), 7.0))
-    m_code = tl.where(m > 0.94375 * m_scale, 8.0, _with_sign(rank, m)) + (2.0**23 + 7)
+    rank = tl.minimum(rank, tl.fma(size, rate * (1 / 0.225), 4.5 - 0.325 / 0.225))
+    steep = tl.fma(m, rate * (15.5 / 0.94375), 2.0**23 - 1)  # Rounds to 15 where 1 is the nearest value.
+    m_code = tl.maximum(tl.maximum(_bits(_with_sign(rank, m) + (2.0**23 + 7)), _bits(steep)), 0x4B000000)
     v_code = tl.maximum(tl.fma(v, 16 / v_scale, 1.5 * 2.0**23 - 1), 1.5 * 2.0**23)
-    return join_codes(_bits(m_code), _bits(v_code), 0, PTX), m_scale, _bits(v_scale)
+    return join_codes(m_code, _bits(v_code), 0, PTX), m_scale, _bits(v_scale)
 
 
 @triton.jit
