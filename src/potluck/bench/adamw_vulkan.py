@@ -14,7 +14,7 @@ import torch
 from potluck.backends.interface import Op, Replay, Split, Value, aten
 from potluck.backends.vulkan.backend import VulkanBackend
 from potluck.backends.vulkan.storage import allocate_regions
-from potluck.bench.adamw import Report, Timing, _device_time
+from potluck.bench.adamw import Report, Timing, _device_time, wall_seconds
 from potluck.optim.adamw import AdamW4bit
 from potluck.optim.agreement import Agreement, checked_step
 from potluck.optim.kernels import kernel_for
@@ -54,7 +54,7 @@ def run(
             peer = AdamW4bit(params, codes=codes)
             wait = partial(torch.cuda.synchronize, home) if home.type == "cuda" else lambda: None
             sides[f"potluck on {home}: {kernel_for(params[0], params[0]).name}"] = (peer.step, wait)
-        first_steps = [_seconds(*side, 1) for side in sides.values()]
+        first_steps = [wall_seconds(*side, 1) for side in sides.values()]
 
         agreement = Agreement()
         for _ in range(steps):
@@ -69,13 +69,13 @@ def run(
         copies, kernels = [], []
         with alone():
             warm_until = time.perf_counter() + (not backend.limits.software)  # A GPU's clock starts low.
-            while _seconds(copy, backend.synchronize, 1) and time.perf_counter() < warm_until:
+            while wall_seconds(copy, backend.synchronize, 1) and time.perf_counter() < warm_until:
                 pass
             for _ in range(steps):
-                copies.append(_seconds(copy, backend.synchronize, _IN_A_ROW))
+                copies.append(wall_seconds(copy, backend.synchronize, _IN_A_ROW))
                 kernels += [_device_time(peer.step, home)] if compare and home.type == "cuda" else []
                 for name, side in sides.items():
-                    rounds[name].append((_seconds(*side, _IN_A_ROW), _seconds(*side, 1)))
+                    rounds[name].append((wall_seconds(*side, _IN_A_ROW), wall_seconds(*side, 1)))
     timings = []
     for name, first in zip(sides, first_steps, strict=True):
         step, lone = map(statistics.median, zip(*rounds[name], strict=True))
@@ -97,12 +97,3 @@ def _copy(backend: VulkanBackend, length: int) -> Replay:
     lowering = backend.lower(Split((Op(aten.clone.default, (source,), {}, (target,)),), (source,), (target,)))
     regions = allocate_regions(backend, [source.nbytes, target.nbytes])
     return backend.bind(lowering, {source: regions[0], target: regions[1]}, ())
-
-
-def _seconds(work: _Call, wait: _Call, repeats: int) -> float:
-    wait()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        work()
-    wait()
-    return (time.perf_counter() - start) / repeats

@@ -19,7 +19,7 @@ from potluck.optim.work import RULE, Rule, pack_rules
 _ROW = struct.Struct("=4Q6I")  # As in adamw.glsl, and so are the places that follow.
 _ROWS, _OWNERS, _RULES, _SUMS, _FACTOR = range(5)
 _CLIPPING = struct.Struct("=2f")  # The scale and the largest norm, ahead of the rules.
-_THREADS, _LANES, _NORM_TILE = 64, 16, 16384
+_THREADS, _NORM_TILE = 64, 16384
 _FEW = (
     1 << 17
 )  # Elements. The shader of so small a model reads its rules from the host, sooner than they upload.
@@ -46,10 +46,12 @@ class VulkanPlan:
     def __init__(self, backend: VulkanBackend, stepping: Sequence[Row], counting: Sequence[Row]) -> None:
         self._backend = backend
         limits = backend.limits
-        threads, lanes = fitting_threads(_THREADS, limits), min(_LANES, limits.subgroup)
-        tile = threads // lanes * BLOCK
+        threads = fitting_threads(_THREADS, limits)
+        # A thread takes 32 bytes of each tensor: 8 or 16 elements.
+        lanes = {row.dtype: min(BLOCK * row.dtype.itemsize // 32, limits.subgroup) for row in stepping}
+        tile = {dtype: threads // each * BLOCK for dtype, each in lanes.items()}
         updates = {
-            kind: _table([row for row in stepping if (row.dtype, row.codes) == kind], tile)
+            kind: _table([row for row in stepping if (row.dtype, row.codes) == kind], tile[kind[0]])
             for kind in dict.fromkeys((row.dtype, row.codes) for row in stepping)
         }
         norms = {
@@ -72,7 +74,9 @@ class VulkanPlan:
         operands = (shared | {_ROWS: homes[i], _OWNERS: homes[i + 1]} for i in range(0, len(homes), 2))
         updating: list[Launch] = []
         for (dtype, codes), (_, owners) in updates.items():
-            kernel = _kernel("adamw", threads, TILE=tile, TYPE=TYPES[dtype], LOG=codes == "log", LANES=lanes)
+            kernel = _kernel(
+                "adamw", threads, TILE=tile[dtype], TYPE=TYPES[dtype], LOG=codes == "log", LANES=lanes[dtype]
+            )
             updating.append((kernel, next(operands), len(owners), 0))
         summing: list[Launch] = []
         offset, threads = sums.offset, fitting_threads(256, limits)

@@ -12,6 +12,7 @@ layout(constant_id = 212) const bool LOG = true;
 layout(constant_id = 213) const uint LANES = 16;
 
 const uint BLOCK = 128, QUADS = BLOCK / 4 / LANES, LOG_RANGE = 30u << 23;
+const uint RUN = TYPE == F32 ? 1 : 2;
 const uint STRIDE = 0x9E3779B1u, MIXER = 0x7FEB352Du;
 const float V_FLOOR = 1.0 / 9903520314283042199192993792.0, GRADIENT_LIMIT = 1152921504606846976.0;
 const float SCALE_FLOOR = 1.0 / GRADIENT_LIMIT, TWO_23 = 8388608.0;
@@ -34,17 +35,34 @@ uvec4 noise_at(uint seed, uint at) {
     return (word ^ word >> 16) * MIXER;
 }
 
-void store_param(uint64_t at, vec4 p, uvec4 noise) {
-    if (TYPE == F32) {
-        Word4(at).value = BITS(p);
-    } else if (TYPE == BF16) {  // Noise could carry a NaN over to zero.
-        store_bits4(at, 2, mix(BITS(p) + (noise & 0xFFFFu), uvec4(0x7FC00000u), isnan(p)) >> 16);
-    } else {
-        vec4 lift = with_sign(mix(vec4(0), vec4(6.103515625e-5), lessThan(abs(p), vec4(6.103515625e-5))), p);
-        precise vec4 rounded = FLOAT((BITS(p + lift) + (noise & 0x1FFFu)) & ~0x1FFFu) - lift;
-        rounded = mix(p * INFINITY, rounded, lessThan(abs(p), vec4(65536.0)));
-        rounded = mix(rounded * INFINITY, rounded, lessThan(abs(rounded), vec4(65536.0)));
-        Word2(at).value = uvec2(packHalf2x16(rounded.xy), packHalf2x16(rounded.zw));
+// Where a thread's quad number i lies. A thread moves 16 bytes at once, which is two quads of a 16-bit type.
+uint quad_at(uint first, uint i) { return first + i / RUN * RUN * LANES * 4 + i % RUN * 4; }
+
+void load_quads(uint64_t base, uint first, out vec4 quads[QUADS]) {
+    [[unroll]] for (uint i = 0; i < QUADS; i += RUN) {
+        uvec4 bits = Word4(element(base, TYPE, int(quad_at(first, i)))).value;
+        quads[i] = RUN == 1 ? FLOAT(bits) : decode_pairs(TYPE, bits.xy);
+        if (RUN == 2) quads[i + RUN - 1] = decode_pairs(TYPE, bits.zw);
+    }
+}
+
+uvec2 round_randomly(vec4 p, uvec4 noise) {
+    if (TYPE == BF16) {  // Noise could carry a NaN over to zero.
+        uvec4 bits = mix(BITS(p) + (noise & 0xFFFFu), uvec4(0x7FC00000u), isnan(p));
+        return bits.xz >> 16 | bits.yw & 0xFFFF0000u;
+    }
+    vec4 lift = with_sign(mix(vec4(0), vec4(6.103515625e-5), lessThan(abs(p), vec4(6.103515625e-5))), p);
+    precise vec4 rounded = FLOAT((BITS(p + lift) + (noise & 0x1FFFu)) & ~0x1FFFu) - lift;
+    rounded = mix(p * INFINITY, rounded, lessThan(abs(p), vec4(65536.0)));
+    rounded = mix(rounded * INFINITY, rounded, lessThan(abs(rounded), vec4(65536.0)));
+    return uvec2(packHalf2x16(rounded.xy), packHalf2x16(rounded.zw));
+}
+
+void store_params(uint64_t base, uint first, uint seed, vec4 p[QUADS]) {
+    [[unroll]] for (uint i = 0; i < QUADS; i += RUN) {
+        uint at = quad_at(first, i);
+        Word4(element(base, TYPE, int(at))).value = RUN == 1 ? BITS(p[i])
+            : uvec4(round_randomly(p[i], noise_at(seed, at)), round_randomly(p[i + RUN - 1], noise_at(seed, at + 4)));
     }
 }
 
@@ -81,7 +99,7 @@ uvec4 encode_codes(vec4 m, vec4 v, uvec2 scales, uvec4 noise) {
         vec4 below = vec4(ivec4((scales.y & 0xFFFF0000u) - BITS(v)));
         vec4 m_code = fma(m, vec4(7.0 * rate), FLOAT(noise >> 16 | 0x43070000u));
         vec4 v_code = fma(below, vec4(1.0 / float(spacing_of(scales.y))), FLOAT(noise & 0xFFFFu | 0x43000000u));
-        return (BITS(min(v_code, 143.0)) << 4 & 0xF00000u | BITS(clamp(m_code, 128.0, 142.0))) >> 16;
+        return (BITS(min(v_code, 143.0)) << 4 & 0xF00000u | BITS(m_code)) >> 16;
     }
     vec4 size = abs(m) * rate;
     vec4 rank = min(size * (1.0 / 0.01625) + (0.5 - 0.00275 / 0.01625), size * (1.0 / 0.09) + (2.5 - 0.055 / 0.09));
@@ -100,13 +118,11 @@ void main() {
     uint last = (row.count - 1) / BLOCK;
     bool writes = block <= last;
     block = min(block, last);
-    uint first = block * BLOCK + thread % LANES * 4;
+    uint first = block * BLOCK + thread % LANES * RUN * 4;
 
     vec4 p[QUADS], g[QUADS], m[QUADS], v[QUADS];
-    [[unroll]] for (uint i = 0; i < QUADS; i++) {
-        p[i] = load_float4(row.param, TYPE, int(first + i * LANES * 4));
-        g[i] = load_float4(row.grad, TYPE, int(first + i * LANES * 4));
-    }
+    load_quads(row.param, first, p);
+    load_quads(row.grad, first, g);
     Rule rule = Rules(address[RULES]).rules[row.rule];
     float factor = Floats(address[FACTOR]).floats[0];
     uint seed = rule.key + row.salt;
@@ -114,31 +130,33 @@ void main() {
     if (row.is_fp32 != 0) {
         if (!writes) return;
         [[unroll]] for (uint i = 0; i < QUADS; i++) {
-            uint at = first + i * LANES * 4;
+            uint at = quad_at(first, i);
             m[i] = rule.beta1 * load_float4(row.first, F32, int(at)), v[i] = load_float4(row.second, F32, int(at));
             adamw(rule, p[i], g[i] * factor, m[i], v[i]);
-            store_param(element(row.param, TYPE, int(at)), p[i], noise_at(seed, at));
             Word4(element(row.first, F32, int(at))).value = BITS(m[i]);
             Word4(element(row.second, F32, int(at))).value = BITS(v[i]);
         }
+        store_params(row.param, first, seed, p);
         return;
     }
 
     uint codes[QUADS];
-    [[unroll]] for (uint i = 0; i < QUADS; i++) codes[i] = Word(row.first + first + i * LANES * 4).value;
+    [[unroll]] for (uint i = 0; i < QUADS; i += RUN) {
+        uvec2 bits = load_bits(row.first + quad_at(first, i), 4 * RUN);
+        codes[i + RUN - 1] = bits.y, codes[i] = bits.x;
+    }
     uvec2 scales = Word2(row.second + 8 * block).value;
     [[unroll]] for (uint i = 0; i < QUADS; i++) {
-        uint at = first + i * LANES * 4;
         decode_codes(uvec4(codes[i]) >> uvec4(0, 8, 16, 24), scales, rule.beta1, m[i], v[i]);
         vec4 inverse = adamw(rule, p[i], g[i] * factor, m[i], v[i]);
         if (LOG) m[i] *= inverse;
-        if (writes) store_param(element(row.param, TYPE, int(at)), p[i], noise_at(seed, at));
     }
+    if (writes) store_params(row.param, first, seed, p);
     if ((group_index() - row.first_tile + 1) * TILE > row.count) {
         // What lies past the end takes values that move no extreme.
         float some = subgroupShuffle(v[0].x, gl_SubgroupInvocationID / LANES * LANES);
         [[unroll]] for (uint i = 0; i < QUADS; i++) {
-            bvec4 inside = lessThan(first + i * LANES * 4 + uvec4(0, 1, 2, 3), uvec4(row.count));
+            bvec4 inside = lessThan(quad_at(first, i) + uvec4(0, 1, 2, 3), uvec4(row.count));
             m[i] = mix(vec4(0), m[i], inside), v[i] = mix(vec4(some), v[i], inside);
         }
     }
@@ -153,8 +171,9 @@ void main() {
         scales.y = top | max(BITS(-extremes.z), top - LOG_RANGE) >> 16;
     }
     [[unroll]] for (uint i = 0; i < QUADS; i++) {
-        uint at = first + i * LANES * 4;
-        store_bits4(row.first + at, 1, encode_codes(m[i], v[i], scales, noise_at(seed, at)));
+        uvec4 code = encode_codes(m[i], v[i], scales, noise_at(seed, quad_at(first, i))) & 0xFFu;
+        codes[i] = code.x | code.y << 8 | code.z << 16 | code.w << 24;
+        if (i % RUN == RUN - 1) store_bits(row.first + quad_at(first, i + 1 - RUN), 4 * RUN, uvec2(codes[i + 1 - RUN], codes[i]));
     }
     if (thread % LANES == 0) Word2(row.second + 8 * block).value = scales;
 }
