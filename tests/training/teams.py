@@ -39,7 +39,9 @@ def train_in_threads(model, data, loss_fn, shares, devices=None, nccl=False, **o
 
     def work(rank):
         team, owned = Team(rank, size), own_model(model, 0)
-        team.connect(store, {"hostname": "127.0.0.1"}, 60, layout.devices[rank] if nccl else None)
+        team.connect(
+            store, {"hostname": "127.0.0.1"}, 60, layout.devices[rank] if nccl else None, layout.lanes
+        )
         try:
             latest = checkpoints and checkpoints.latest()
             monitor = Snapshots(owned)

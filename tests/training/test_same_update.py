@@ -17,10 +17,12 @@ from potluck.training.team import Team
 
 @pytest.fixture(params=["small", "buckets"], autouse=True)
 def route(request, monkeypatch):
-    """Every test runs on both exchanges. The buckets are tiny, so that a toy model fills several."""
+    """Every test runs on both exchanges. The buckets are tiny, and cut over three lanes."""
     if request.param == "buckets":
         monkeypatch.setattr(exchange, "SMALL_BYTES", -1)
         monkeypatch.setattr(exchange, "BUCKET_BYTES", 128)
+        monkeypatch.setattr("potluck.training.team.LANE_BYTES", 16)
+        monkeypatch.setattr("potluck.training.layout.Layout.lanes", 3)
     return request.param
 
 

@@ -34,6 +34,11 @@ class Layout:
         """Whether NCCL can serve, which takes only CUDA devices, and one worker on each."""
         return len({device for device in self.devices if device.startswith("cuda")}) == len(self.devices)
 
+    @property
+    def lanes(self) -> int:
+        """Connections between two workers. Each keeps a core busy, and GPUs leave cores free."""
+        return 1 if all(device == "cpu" for device in self.devices) else 4
+
     def keeping(self, ranks: Sequence[int]) -> "Layout":
         shares = self.shares and tuple(self.shares[rank] for rank in ranks)
         devices = tuple(self.devices[rank] for rank in ranks)

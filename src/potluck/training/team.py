@@ -19,6 +19,7 @@ from potluck.errors import Error
 from potluck.training.encoding import from_bytes, to_bytes
 
 HOST = torch.device("cpu")
+LANE_BYTES = 256 << 10  # a smaller tensor is not worth cutting
 _TASKS = Path("/proc/self/task")
 
 
@@ -44,16 +45,19 @@ class Team:
         self.excused = False  # held up by something other than this worker's own computing
         self.ticks = 0  # grows while the worker makes progress
         self._control: Any = None
-        self._bulk: Any = None
+        self._nccl: Any = None
+        self._lanes: list[Any] = []  # without NCCL: gloo groups, each with its own sockets and thread
         self._others = [other for other in range(size) if other != rank]
         self._tag = 0
         # Room for incoming parts, by dtype and size. Fresh memory would cost a page fault every 4 KiB.
         self._spares: dict[tuple[torch.dtype, int], list[torch.Tensor]] = defaultdict(list)
 
-    def connect(self, store: dist.Store, interface: dict[str, str], timeout: float, gpu: str | None) -> None:
-        """Join the others over gloo, and move gradients and weights by NCCL if `gpu` is given.
+    def connect(
+        self, store: dist.Store, interface: dict[str, str], timeout: float, gpu: str | None, lanes: int = 1
+    ) -> None:
+        """Join the others over gloo. Gradients and weights go by NCCL if `gpu` is given, or else by `lanes`.
 
-        There are two groups so that BatchNorm's messages need no fixed order among the gradients'.
+        They have groups of their own so that BatchNorm's messages need no fixed order among them.
         """
         limit, earlier = timedelta(seconds=timeout), _threads()
 
@@ -67,11 +71,11 @@ class Team:
         with self._blocking():
             self._control = gloo("control")
             if gpu is None:
-                self._bulk = gloo("bulk")
+                self._lanes = [gloo(f"lane {lane}") for lane in range(lanes)]
             else:
                 options = dist.ProcessGroupNCCL.Options()
                 options._timeout = limit
-                self._bulk = dist.ProcessGroupNCCL(
+                self._nccl = dist.ProcessGroupNCCL(
                     dist.PrefixStore("bulk", store), self.rank, self.size, options
                 )
                 self.wire = torch.device(gpu)
@@ -84,9 +88,9 @@ class Team:
         return self._control is not None
 
     def close(self, cleanly: bool) -> None:
-        if self._bulk is not None and self.wire != HOST:
-            self._bulk.shutdown() if cleanly else self._bulk.abort()
-        self._control = self._bulk = None
+        if self._nccl is not None:
+            self._nccl.shutdown() if cleanly else self._nccl.abort()
+        self._control, self._nccl, self._lanes = None, None, []
 
     def fill_rows(self, rows: Sequence[torch.Tensor]) -> None:
         """Send this worker's row, on the host, to all the others, and receive theirs.
@@ -133,18 +137,17 @@ class Team:
         tensor = torch.view_as_real(tensor).flatten() if tensor.is_complex() else tensor
         if self.wire != HOST:
             with self._blocking():
-                return Transfer([self._bulk.reduce(tensor, owner)])
+                return Transfer([self._nccl.reduce(tensor, owner)])
         # gloo's own reduce takes three times as long as sending each part straight to the owner.
         tag = self._next_tag()
         if self.rank != owner:
             with self._blocking():
-                return Transfer([self._bulk.send([tensor], owner, tag)])
+                return Transfer(self._post("send", tensor, owner, tag))
         spares = self._spares[tensor.dtype, len(tensor)]
         parts = [spares.pop() if spares else torch.empty_like(tensor) for _ in self._others]
         with self._blocking():
-            works = [
-                self._bulk.recv([part], rank, tag) for part, rank in zip(parts, self._others, strict=True)
-            ]
+            pairs = zip(parts, self._others, strict=True)
+            works = [work for part, rank in pairs for work in self._post("recv", part, rank, tag)]
         return Transfer(works, tensor, parts)
 
     def broadcast(self, tensor: torch.Tensor, owner: int) -> Transfer:
@@ -152,10 +155,15 @@ class Team:
         tensor, tag = tensor.view(torch.uint8), self._next_tag()
         with self._blocking():
             if self.wire != HOST:
-                return Transfer([self._bulk.broadcast(tensor, owner)])
+                return Transfer([self._nccl.broadcast(tensor, owner)])
             if self.rank != owner:
-                return Transfer([self._bulk.recv([tensor], owner, tag)])
-            return Transfer([self._bulk.send([tensor], rank, tag) for rank in self._others])
+                return Transfer(self._post("recv", tensor, owner, tag))
+            return Transfer([work for rank in self._others for work in self._post("send", tensor, rank, tag)])
+
+    def _post(self, verb: str, tensor: torch.Tensor, rank: int, tag: int) -> list[Any]:
+        """Start to "send" or "recv" a flat tensor, a piece in each lane."""
+        pieces = tensor.chunk(len(self._lanes)) if tensor.nbytes >= LANE_BYTES else [tensor]
+        return [getattr(lane, verb)([p], rank, tag) for lane, p in zip(self._lanes, pieces, strict=False)]
 
     def wait(self, transfers: Iterable[Transfer]) -> None:
         with self._blocking():

@@ -66,17 +66,19 @@ def run_under_torchrun(
         *(store.get(f"device/{rank}").decode().split(" ") for rank in range(team.size)), strict=True
     )
     distinct_gpus = all(cards) and len(set(cards)) == team.size
+    layout = Layout(ids, explicit)
     with ExitStack() as stack:
         stack.push(lambda failed, *_: team.close(cleanly=failed is None))
         if team.rank == 0 and job.checkpoints is not None:
             stack.enter_context(job.checkpoints.claimed())
         if team.size > 1 or distinct_gpus:
-            team.connect(store, _interface(store, team), min(timeout, 1e6), device if distinct_gpus else None)
+            gpu = device if distinct_gpus else None
+            team.connect(store, _interface(store, team), min(timeout, 1e6), gpu, layout.lanes)
         start = _common_start(job, team)
         first = Progress.from_state(start["progress"]).step if start else 0
         if first:
             observer.console.say(f"Resuming from step {first}.")
-        return run_inline(job, Layout(ids, explicit), team, start, _Monitor(observer)), first
+        return run_inline(job, layout, team, start, _Monitor(observer)), first
 
 
 def _own_device(request: DeviceRequest, job: Job, team: Team) -> str:

@@ -184,7 +184,8 @@ def _train(orders: Orders, team: Team, line: _Line) -> None:
     if team.size > 1:
         # A file and loopback, since torch's TCPStore would listen on every interface.
         store = dist.FileStore(orders.store, team.size)
-        team.connect(store, {"hostname": "127.0.0.1"}, _NEVER, device if layout.distinct_gpus else None)
+        gpu = device if layout.distinct_gpus else None
+        team.connect(store, {"hostname": "127.0.0.1"}, _NEVER, gpu, layout.lanes)
     loop = Loop(unpack(orders.job), layout, team, unpack(orders.start))
     line.loop = loop
     outcome = loop.run(line)
