@@ -10,7 +10,7 @@ from backends.test_torch_code import split_of
 from torch.nn import functional as F
 
 from potluck.backends.torch_code import compile_split, written_in_place
-from potluck.backends.torch_fusion import fuse
+from potluck.backends.torch_fusion import fuse, with_fewer_calls
 from potluck.backends.torch_memory import is_view
 
 
@@ -89,6 +89,17 @@ def test_the_kernels_give_what_they_replace_in_the_interpreter():
 def test_what_the_kernels_do_not_cover_is_left_alone(function, shapes):
     split = split_of(function, *map(torch.randn, shapes))
     assert fuse(split) is split
+
+
+@pytest.mark.parametrize(("length", "calls"), [(1, 3), (5, 5)])
+def test_fewer_calls_on_the_cpu_give_the_same(length, calls):
+    def model(x, cos, sin):
+        return (rotate(x.unflatten(-1, (3, 8)).transpose(1, 2), cos, sin).transpose(1, 2).flatten(2),)
+
+    tensors = torch.randn(2, length, 24), *torch.randn(2, length, 8)
+    split = with_fewer_calls(split_of(model, *tensors))
+    assert len(split.ops) == calls
+    torch.testing.assert_close(compile_split(split, torch.device("cpu"))(*tensors), model(*tensors))
 
 
 if __name__ == "__main__":

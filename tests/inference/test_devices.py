@@ -182,9 +182,10 @@ def test_cuda_workers_copy_directly_and_overwrite_nothing_that_a_slow_one_has_ye
     ):
         for i, backend in enumerate(program._engine.machine.backends[:3]):
             backend.id = f"cuda:{i % cards}"  # Workers that seem to be on other cards replay split by split.
+        program.reserve(inputs[0])
         for x in inputs:
             with program._engine.machine.backends[slow].stream:
-                torch.cuda._sleep(5_000_000)
+                torch.cuda._sleep(5_000_000 if found else 500_000_000)  # The first call records graphs.
             found.append(program(x))
     assert_same(found, [eager(model, x.cpu()).cuda() for x in inputs])
     assert len(downloads) == len(inputs)

@@ -7,6 +7,7 @@ import torch
 
 from potluck.backends.interface import Backend, Lowering, Op, Region, Replay, Split, Value
 from potluck.backends.torch_code import compile_split
+from potluck.backends.torch_fusion import with_fewer_calls
 from potluck.backends.torch_memory import borrowed_outputs, is_view, peak_bytes
 
 
@@ -57,7 +58,7 @@ class CpuBackend(Backend):
 
 class _Call(Replay):
     def __init__(self, split: Split, regions: Mapping[Value, Region]) -> None:
-        self._function = compile_split(split, torch.device("cpu"))
+        self._function = compile_split(with_fewer_calls(split), torch.device("cpu"))
         self._inputs = [regions[value] for value in split.inputs]
         self._outputs = [regions[value] for value in split.outputs]
         borrowed = borrowed_outputs(split)

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,11 +23,14 @@ class Pool:
         self._lent = False  # Whether the stream's workspace may lie in another's pool, and keep that alive.
 
     def record(
-        self, launch: Callable[[], None], nbytes: int, others: Iterable["Pool"]
+        self, launch: Callable[[], None], nbytes: int, others: Sequence["Pool"]
     ) -> torch.cuda.CUDAGraph:
         """The function allocates about `nbytes`, and may branch to the streams of `others`."""
         if self._handle not in self.graphs.values():  # A handle dies with its last graph.
             self._handle = torch.cuda.graph_pool_handle()
+        # A first recording takes memory that queued work may still use, and other streams then write to it.
+        for pool in (self, *others):
+            pool.stream.synchronize()
         with _undisturbed():
             # torch frees a stream's cuBLAS workspace when any graph of that stream ends, though others point
             # to it. So free it now: the graph then takes one from this pool, whose memory outlives it.

@@ -1,4 +1,4 @@
-"""Replace runs of a split's operations with the kernels of `torch_triton`."""
+"""Replace runs of a split's operations with fewer: the kernels of `torch_triton`, or on the CPU, torch's."""
 
 import functools
 import warnings
@@ -12,6 +12,7 @@ import torch
 from potluck.backends.interface import IN_PLACE, Op, Split, Value, aten, values_in
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_SMALL = 8192  # Elements.
 _SIBLINGS = 3  # Linear layers in one launch.
 
 
@@ -41,12 +42,48 @@ def fuse(split: Split) -> Split:
     ops = [patterns.fused(op) or op for op in split.ops]
     if ops == list(split.ops):
         return split
+    return replace(split, ops=_with_siblings_together(_needed(ops, split), set(split.inputs)))
+
+
+def with_fewer_calls(split: Split) -> Split:
+    """For the CPU, where a small operation costs what calling it costs, and workers queue for the GIL."""
+    patterns, ops = _Patterns(split), []
+    reshaped: dict[Value, Value] = {}
+    for op in split.ops:
+        out = op.outputs[0]
+        if _only_reshapes(op):
+            reshaped[out] = reshaped.get(op.args[0], op.args[0])
+            op = Op(aten.view.default, (reshaped[out], list(out.shape)), {}, op.outputs)
+        elif out.numel <= _SMALL and (fused := patterns.fused(op)) and fused.target is rotary:
+            op = replace(fused, target=_rotary_by_matrix)
+        ops.append(op)
+    return replace(split, ops=tuple(_needed(ops, split)))
+
+
+def _only_reshapes(op: Op) -> bool:
+    if op.target is aten.permute.default:
+        moved = [axis for axis in op.args[1] if op.args[0].shape[axis] != 1]
+        return moved == sorted(moved)
+    return op.target is aten.view.default
+
+
+def _rotary_by_matrix(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> list[torch.Tensor]:
+    return [torch.addcmul(x * cos, x @ _quarter_turn(x.shape[-1], x.dtype), sin)]
+
+
+@functools.cache
+def _quarter_turn(width: int, dtype: torch.dtype) -> torch.Tensor:
+    low, high = torch.eye(width, dtype=dtype, device="cpu").chunk(2, dim=1)
+    return torch.cat([-high, low], dim=1)
+
+
+def _needed(ops: list[Op], split: Split) -> list[Op]:
     needed, kept = set(split.outputs), []
     for op in reversed(ops):
         if op.target in IN_PLACE or not needed.isdisjoint(op.outputs):
             needed.update(op.inputs)
             kept.append(op)
-    return replace(split, ops=_with_siblings_together(kept[::-1], set(split.inputs)))
+    return kept[::-1]
 
 
 class _Patterns:
