@@ -40,6 +40,14 @@ def test_the_tiles_of_a_large_gpu(vulkan, m, n, k, dtype):
     compare(vulkan, lambda a, b, c: F.linear(a, b, c).relu(), *inputs, software=False)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(1280, 1408, 32), (1280, 1408, 192), (704, 640, 128), (64, 96, 768)]
+)
+def test_whole_tiles_in_every_layout(vulkan, m, n, k):
+    test_matmul_in_every_layout(vulkan, m, n, k, torch.float16)
+
+
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 1100, 2056), (2, 9, 600), (4, 40, 4096)])
 def test_the_teams_of_a_large_gpu(vulkan, m, n, k):
     inputs = rand(m, k, dtype=torch.half), rand(n, k, dtype=torch.half), rand(k, n, dtype=torch.half)

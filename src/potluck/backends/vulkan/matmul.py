@@ -14,6 +14,7 @@ from potluck.backends.vulkan.program import Program
 from potluck.backends.vulkan.views import View
 
 _ENOUGH_GROUPS = 100  # To occupy a large GPU. Vulkan does not say how many cores a device has.
+_LARGEST = 128, 128, 32, 64, 64, 2  # The arguments of `cooperative_tiling` for a large product.
 
 
 class Tiling(NamedTuple):
@@ -31,14 +32,16 @@ def plain_tiling(m: int, n: int, k: int, quads_m: int, quads_n: int) -> Tiling:
     return Tiling("matmul", threads, m, n, k, {"QUADS_M": quads_m, "QUADS_N": quads_n}, 8 * k * (m + n + 4))
 
 
-def cooperative_tiling(m: int, n: int, k: int, own_m: int, own_n: int, held: int, limits: Limits) -> Tiling:
+def cooperative_tiling(
+    m: int, n: int, k: int, own_m: int, own_n: int, fetched: int, limits: Limits
+) -> Tiling:
     """Each subgroup sums `own_m` by `own_n` of the tile."""
     assert limits.cooperative
     block_m, block_n, block_k = limits.cooperative
     threads = m * n // (own_m * own_n) * limits.subgroup
     shared = 2 * sum(max(rows * (k + 8), k * (rows + 8)) for rows in (m, n))
     shared = max(shared, threads // limits.subgroup * block_m * (4 * own_n + 16))
-    constants = {"BLOCKS_M": own_m // block_m, "BLOCKS_N": own_n // block_n, "HELD": held}
+    constants = {"BLOCKS_M": own_m // block_m, "BLOCKS_N": own_n // block_n, "FETCHED": fetched}
     constants |= {"BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": block_k}
     return Tiling("matmul_cooperative", threads, m, n, k, constants, shared)
 
@@ -75,6 +78,14 @@ class Product:
             layout = dict(zip(["OUTER", "INNER", "ROW", "DEPTH"], view.strides, strict=True))
             layout |= {"TYPE": TYPES[view.dtype], "ALONG_K": along_k, "RUN": view.run(3 if along_k else 2)}
             constants |= {f"{name}_{key}": value for key, value in layout.items()}
+        if tiling.shader == "matmul_cooperative":
+            aligned = constants["A_RUN"] == constants["B_RUN"] == 8 and not (
+                self.windows or tiling.threads % 32
+            )
+            constants["WHOLE"] = aligned and not (m % tiling.m or n % tiling.n or k % tiling.k)
+            constants["FETCHED"] = (
+                math.gcd(constants["FETCHED"], ceil_div(k, tiling.k)) if constants["WHOLE"] else 1
+            )
         singly = tiling.shader == "matvec" and self.along_k(1)
         width = 1 if singly else program.width(n)
         groups = self.groups(tiling)
@@ -127,8 +138,13 @@ class Product:
         alone = batch * ceil_div(m, 32) * ceil_div(n, 32) <= _ENOUGH_GROUPS * 4 // 3  # A core for each group.
         steps = [step for step in (256, 128, 64) if step <= max(k, 64) and (alone or step < 256)]
         small = [cooperative_tiling(32, 32, step, 16, 16, 1, limits) for step in steps]
-        yield cooperative_tiling(128, 128, 32, 64, 64, 1, limits)
-        yield cooperative_tiling(64, 64, 64, 32, 32, 1, limits)
+        yield cooperative_tiling(*_LARGEST, limits)
+        medium = cooperative_tiling(64, 64, 64, 32, 32, 1, limits)
+        yield (
+            medium
+            if self.groups(medium) < 4 * _ENOUGH_GROUPS
+            else cooperative_tiling(64, 64, 32, 32, 32, 1, limits)
+        )
         yield next((tiling for tiling in small if tiling.shared_bytes <= limits.shared_bytes), small[-1])
 
     def vector_tiling(self, limits: Limits) -> Tiling:

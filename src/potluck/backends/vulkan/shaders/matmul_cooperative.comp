@@ -15,10 +15,11 @@
 layout(constant_id = 202) const uint SUBGROUP = 32;
 layout(constant_id = 270) const uint BLOCKS_M = 1;  // A subgroup sums BLOCKS_M by BLOCKS_N blocks.
 layout(constant_id = 271) const uint BLOCKS_N = 1;
-layout(constant_id = 272) const uint HELD = 1;  // Steps along K that wait in registers while the tiles are replaced.
+layout(constant_id = 272) const uint FETCHED = 1;  // Tiles along K that wait for memory together. Divides TILES_K.
 layout(constant_id = 273) const uint BLOCK_M = 16;  // The device's own shape: 8 or 16 each way.
 layout(constant_id = 274) const uint BLOCK_N = 16;
 layout(constant_id = 275) const uint BLOCK_K = 16;
+layout(constant_id = 276) const bool WHOLE = false;  // No tile overhangs, and all loads are of 8.
 
 const uint LOADS_A = TILE_M * TILE_K / 8 / THREADS, LOADS_B = TILE_N * TILE_K / 8 / THREADS;
 // A line has one word to spare, so that eight lines start in different banks.
@@ -31,7 +32,8 @@ const int ORDER_A = A_ALONG_K ? gl_CooperativeMatrixLayoutRowMajor : gl_Cooperat
 const int ORDER_B = B_ALONG_K ? gl_CooperativeMatrixLayoutColumnMajor : gl_CooperativeMatrixLayoutRowMajor;
 
 shared uvec4 tiles[TILE_WORDS > SPILL_WORDS ? TILE_WORDS : SPILL_WORDS];
-uvec4 staged[LOADS_A + LOADS_B];
+const uint LOADS = LOADS_A + LOADS_B;
+uvec4 staged[FETCHED * LOADS];
 
 uint slot(uint side, uint row, uint k) {
     uint line = side == A ? LINE_A : LINE_B;
@@ -59,31 +61,46 @@ uvec4 load_matrix8(uint side, uint row, uint k) {
     return uvec4(packHalf2x16(low.xy), packHalf2x16(low.zw), packHalf2x16(high.xy), packHalf2x16(high.zw));
 }
 
+// A thread's loads are whole lines apart, so one address and constant offsets serve them all.
+uvec4 load_whole(uint side, uint i, uint first_k, uint tile) {
+    uvec2 at = place(side, side * LOADS_A);
+    uint64_t first = element(matrix_base[side], F16, matrix_offset(side, (side == A ? first_m : first_n) + at.x, first_k + at.y));
+    uint lines = (i - side * LOADS_A) * THREADS / ((side == A ? LINE_A : LINE_B) - 1), k = tile * TILE_K;
+    return Word4(element(first, F16, along_k(side) ? matrix_offset(side, lines, k) : matrix_offset(side, 0, k + lines))).value;
+}
+
 void fetch(uint k) {
-    [[unroll]] for (uint i = 0; i < LOADS_A + LOADS_B; i++) {
-        uint side = i < LOADS_A ? A : B;
+    [[unroll]] for (uint j = 0; j < FETCHED * LOADS; j++) {
+        uint i = j / FETCHED, tile = j % FETCHED, side = i < LOADS_A ? A : B;
         uvec2 at = place(side, i);
-        staged[i] = load_matrix8(side, (side == A ? first_m : first_n) + at.x, k + at.y);
+        if (WHOLE) staged[j] = load_whole(side, i, k, tile);
+        else staged[j] = load_matrix8(side, (side == A ? first_m : first_n) + at.x, k + tile * TILE_K + at.y);
     }
 }
 
-void publish() {
-    [[unroll]] for (uint i = 0; i < LOADS_A + LOADS_B; i++) {
+void publish(uint tile) {
+    barrier();
+    [[unroll]] for (uint i = 0; i < LOADS; i++) {
         uint side = i < LOADS_A ? A : B;
         uvec2 at = place(side, i);
-        tiles[slot(side, at.x, at.y)] = staged[i];
+        tiles[slot(side, at.x, at.y)] = staged[i * FETCHED + tile];
     }
+    barrier();
 }
 
 #define Sums coopmat<float, gl_ScopeSubgroup, BLOCK_M, BLOCK_N, gl_MatrixUseAccumulator>
-#define LOAD_STEP(step, held) \
-    [[unroll]] for (uint j = 0; j < BLOCKS_N; j++) \
-        coopMatLoad(b[(held) * BLOCKS_N + j], tiles, slot(B, own_n + j * BLOCK_N, (step) * BLOCK_K), LINE_B, ORDER_B); \
-    [[unroll]] for (uint i = 0; i < BLOCKS_M; i++) \
-        coopMatLoad(a[(held) * BLOCKS_M + i], tiles, slot(A, own_m + i * BLOCK_M, (step) * BLOCK_K), LINE_A, ORDER_A);
-#define MULTIPLY_STEP(held) \
-    [[unroll]] for (uint i = 0; i < BLOCKS_M * BLOCKS_N; i++) \
-        sums[i] = coopMatMulAdd(a[(held) * BLOCKS_M + i / BLOCKS_N], b[(held) * BLOCKS_N + i % BLOCKS_N], sums[i]);
+#define MULTIPLY \
+    [[unroll]] for (uint k = 0; k < TILE_K; k += BLOCK_K) { \
+        coopmat<float16_t, gl_ScopeSubgroup, BLOCK_M, BLOCK_K, gl_MatrixUseA> a; \
+        coopmat<float16_t, gl_ScopeSubgroup, BLOCK_K, BLOCK_N, gl_MatrixUseB> b[BLOCKS_N]; \
+        [[unroll]] for (uint j = 0; j < BLOCKS_N; j++) \
+            coopMatLoad(b[j], tiles, slot(B, own_n + j * BLOCK_N, k), LINE_B, ORDER_B); \
+        [[unroll]] for (uint i = 0; i < BLOCKS_M; i++) { \
+            coopMatLoad(a, tiles, slot(A, own_m + i * BLOCK_M, k), LINE_A, ORDER_A); \
+            [[unroll]] for (uint j = 0; j < BLOCKS_N; j++) \
+                sums[i * BLOCKS_N + j] = coopMatMulAdd(a, b[j], sums[i * BLOCKS_N + j]); \
+        } \
+    }
 
 void main() {
     if (group_index() >= groups) return;
@@ -94,28 +111,21 @@ void main() {
     Sums sums[BLOCKS_M * BLOCKS_N];
     [[unroll]] for (uint i = 0; i < BLOCKS_M * BLOCKS_N; i++) sums[i] = Sums(0.0);
     fetch(0);
-    publish();
-    fetch(min(1, TILES_K - 1) * TILE_K);
-    barrier();
-    [[dont_unroll]] for (uint tile = 0; tile < TILES_K; tile++) {
-        const uint EARLY = TILE_K / BLOCK_K - HELD;
-        coopmat<float16_t, gl_ScopeSubgroup, BLOCK_M, BLOCK_K, gl_MatrixUseA> a[(HELD + 1) * BLOCKS_M];
-        coopmat<float16_t, gl_ScopeSubgroup, BLOCK_K, BLOCK_N, gl_MatrixUseB> b[(HELD + 1) * BLOCKS_N];
-        [[unroll]] for (uint step = 0; step < EARLY; step++) {
-            LOAD_STEP(step, HELD)
-            MULTIPLY_STEP(HELD)
-        }
-        [[unroll]] for (uint held = 0; held < HELD; held++) {
-            LOAD_STEP(EARLY + held, held)
-        }
-        barrier();
-        publish();
-        fetch(min(tile + 2, TILES_K - 1) * TILE_K);
-        [[unroll]] for (uint held = 0; held < HELD; held++) {
-            MULTIPLY_STEP(held)
-        }
-        barrier();
+    publish(0);
+    [[unroll]] for (uint tile = 1; tile < FETCHED; tile++) {
+        MULTIPLY
+        publish(tile);
     }
+    // Loads overlap the first product. Starting them a round earlier, across a barrier, measured slower.
+    [[dont_unroll]] for (uint first = FETCHED; first < TILES_K; first += FETCHED) {
+        fetch(first * TILE_K);
+        [[unroll]] for (uint tile = 0; tile < FETCHED; tile++) {
+            MULTIPLY
+            publish(tile);
+        }
+    }
+    MULTIPLY
+    barrier();
 
     uint spill = gl_SubgroupID * SPILL;
     // The loop is too large to unroll, and one varying index into `sums` would move them all out of registers.
