@@ -1,5 +1,10 @@
+import signal
+
 import pytest
 import torch
+
+# A test runner started in the background inherits an ignored Ctrl-C, and would hand that down.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

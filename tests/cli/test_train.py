@@ -57,10 +57,7 @@ def test_the_same_command_resumes_after_a_kill_a_termination_and_ctrl_c(tmp_path
     terminal, child = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
     shown, pressed = b"", False
-    # A test runner started in the background hands down an ignored SIGINT.
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen(command, stdout=child, stderr=child, env=environment) as process:
-        signal.signal(signal.SIGINT, previous)
         os.close(child)
         with suppress(OSError):  # The terminal closes with the process.
             while chunk := os.read(terminal, 4096):
