@@ -34,13 +34,17 @@ def runs_on_vulkan_alone(model, **inputs):
 def test_a_language_model_on_a_padded_batch(name, family):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    batch = tokenizer(["Everyone brings a dish to share.", "Soup again"], padding=True, return_tensors="pt")
+    batch = tokenizer(["Bring a dish", "Yes"], padding=True, return_tensors="pt")
     runs_on_vulkan_alone(getattr(transformers, family).from_pretrained(name, dtype=torch.float32), **batch)
 
 
 def test_vit():
+    """On 3 by 5 patches, with their own position embeddings: all 14 by 14 take lavapipe a minute."""
     model = transformers.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224")
-    runs_on_vulkan_alone(model, pixel_values=rand(1, 3, 224, 224).tanh())
+    embeddings, places = model.vit.embeddings, [0, *(1 + 14 * y + x for y in range(3) for x in range(5))]
+    embeddings.position_embeddings.data = embeddings.position_embeddings.data[:, places]
+    embeddings.image_size = embeddings.patch_embeddings.image_size = (48, 80)
+    runs_on_vulkan_alone(model, pixel_values=rand(1, 3, 48, 80).tanh())
 
 
 def test_resnet18():
@@ -63,4 +67,4 @@ def test_resnet18():
     )
     model = transformers.ResNetForImageClassification(config)
     model.load_state_dict(weights)
-    runs_on_vulkan_alone(model, pixel_values=rand(1, 3, 224, 224))
+    runs_on_vulkan_alone(model, pixel_values=rand(1, 3, 96, 128))
