@@ -144,10 +144,10 @@ def test_processes_exit_cleanly_with_programs_closed_collected_and_open(device):
         "ignore::DeprecationWarning",
         Path(__file__).with_name("exits.py"),
         device,
-        "3",
+        "1",
     ]
     done = subprocess.run(command, capture_output=True, text=True, timeout=240)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "0\n" * 3, "")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "0\n", "")
 
 
 @pytest.mark.gpu

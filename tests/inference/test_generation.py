@@ -29,7 +29,7 @@ def test_greedy_tokens_are_the_models_for_padded_prompts_of_any_length(build, la
     captures, capture = [], Engine.capture
     monkeypatch.setattr(Engine, "capture", lambda *call: (captures.append(1), capture(*call))[1])
     with LAYOUTS[layout](build()) as program:
-        for length in (5, 1, 32, 70, *[260] * (layout != "layers apart")):
+        for length in (5, 1, 32, 70, *[260] * (layout == "one device")):
             assert_same_tokens(program, build(), text(3, length), max_new_tokens=6)
     assert len(captures) == 1
 

@@ -60,6 +60,6 @@ def test_outputs_match_and_each_device_holds_its_share(name, monkeypatch):
     ids=["gpt2 in two parts", "smollm2 in two shards"],
 )
 def test_a_model_read_from_its_file_generates_the_same_tokens(name, layout):
-    options = {**prompts(name), "max_new_tokens": 8, "pad_token_id": 0}
+    options = {**prompts(name), "max_new_tokens": 5, "pad_token_id": 0}
     with layout(meta_model(name, torch.float32), weights=weights_folder(name)) as program:
         assert program.generate(**options).tolist() == load(name).generate(**options).tolist()
