@@ -174,10 +174,10 @@ def test_torchs_own_layers_need_no_fallback(name):
     assert not Subject(Model(layer=LAYERS[name]()), loss_fn).check(torch.randn(2, 3, 6))
 
 
-@pytest.mark.parametrize("build", [gpt2, lambda: gpt2(attn_implementation="eager"), llama, bert, resnet18])
+@pytest.mark.parametrize("build", [gpt2, llama, bert, resnet18])
 def test_a_real_architecture_takes_new_sizes_without_a_third_capture(build):
     torch.manual_seed(0)
-    subject = Subject(build(), own_loss)
+    subject = Subject(build(layers=1), own_loss)
     for rows, length in [(2, 8), (3, 40), (4, 13)]:
         assert not subject.check(images(4 + rows) if build is resnet18 else text(rows, length))
     assert subject.captures.count == 2

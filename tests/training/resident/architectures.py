@@ -4,7 +4,7 @@ import torch
 import transformers
 
 TEXT = {"vocab_size": 131, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.1}
-ENCODER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+ENCODER = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
 
 
 def shaken(model):
@@ -16,24 +16,26 @@ def shaken(model):
     return model.train()
 
 
-def gpt2(**options):
-    config = transformers.GPT2Config(n_embd=32, n_layer=2, n_head=4, n_positions=64, **TEXT, **options)
+def gpt2(layers=2):
+    config = transformers.GPT2Config(n_embd=32, n_layer=layers, n_head=4, n_positions=64, **TEXT)
     return shaken(transformers.GPT2LMHeadModel(config))
 
 
-def llama():
-    config = transformers.LlamaConfig(num_key_value_heads=2, **ENCODER, **TEXT)
+def llama(layers=2):
+    config = transformers.LlamaConfig(num_hidden_layers=layers, num_key_value_heads=2, **ENCODER, **TEXT)
     return shaken(transformers.LlamaForCausalLM(config))
 
 
-def bert():
-    return shaken(transformers.BertForMaskedLM(transformers.BertConfig(**ENCODER, **TEXT)))
+def bert(layers=2):
+    return shaken(
+        transformers.BertForMaskedLM(transformers.BertConfig(num_hidden_layers=layers, **ENCODER, **TEXT))
+    )
 
 
-def resnet18(width=8):
+def resnet18(layers=2, width=8):
     sizes = [width, 2 * width, 4 * width, 8 * width]
     config = transformers.ResNetConfig(
-        embedding_size=width, hidden_sizes=sizes, depths=[2, 2, 2, 2], layer_type="basic", num_labels=10
+        embedding_size=width, hidden_sizes=sizes, depths=[layers] * 4, layer_type="basic", num_labels=10
     )
     return shaken(transformers.ResNetForImageClassification(config))
 

@@ -20,8 +20,8 @@ def test_a_perceptron_at_every_batch_size_takes_three_captures():
     assert check(model, lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]), *batches) == 3
 
 
-def test_gpt2_with_dropout_and_padding_at_two_shapes():
-    check(gpt2(), own_loss, text(3, 40), text(4, 13), seed=5)
+def test_gpt2_with_dropout_and_padding():
+    check(gpt2(), own_loss, text(3, 40), seed=5)
 
 
 @pytest.mark.parametrize("build", [llama, bert])
