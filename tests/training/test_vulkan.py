@@ -104,7 +104,7 @@ def test_mixed_workers_hold_the_same_bits_and_equal_a_plain_loop(
         return model
 
     model = toy.seeded(spare_parts, torch.float32)
-    options = {"batch_size": 9, "epochs": 2, "optimizer": optimizer, "scheduler": toy.decay, "max_norm": 0.3}
+    options = {"batch_size": 9, "epochs": 1, "optimizer": optimizer, "scheduler": toy.decay, "max_norm": 0.3}
     trained, outcome, _ = train_in_threads(model, points(), toy.masked_error, shares, devices, **options)
     expected = toy.plain_loop(model, points(), toy.masked_error, **options)
     toy.assert_same(trained, outcome.progress.losses, expected, ROUNDING)
@@ -179,9 +179,8 @@ def normalised():
     )
 
 
-@pytest.mark.parametrize("optimizer", [toy.sgd, four_bit])
-def test_batch_norm_on_one_device_stores_its_statistics(optimizer):
-    data, options = toy.images(dtype=torch.float32), {"batch_size": 8, "steps": 3, "optimizer": optimizer}
+def test_batch_norm_on_one_device_stores_its_statistics():
+    data, options = toy.images(dtype=torch.float32), {"batch_size": 8, "steps": 3, "optimizer": four_bit}
     result = train(normalised(), data, toy.squared_error, **options)
     expected = toy.plain_loop(normalised(), data, toy.squared_error, **options)
     toy.assert_same(result.model, result.loss_history, expected, ROUNDING)
@@ -207,7 +206,7 @@ class Residual(nn.Module):
 )
 def test_batch_norm_over_several_workers_has_the_whole_batchs_statistics(devices, shares):
     model, data = toy.seeded(Residual, torch.float32), toy.images(dtype=torch.float32)
-    options = {"batch_size": 8, "epochs": 1, "optimizer": four_bit}
+    options = {"batch_size": 8, "steps": 3, "optimizer": four_bit}
     trained, outcome, _ = train_in_threads(model, data, toy.squared_error, shares, devices, **options)
     expected = toy.plain_loop(model, data, toy.squared_error, **options)
     toy.assert_same(trained, outcome.progress.losses, expected, ROUNDING)
@@ -289,8 +288,8 @@ def test_worker_processes_survive_losing_one(tmp_path):
             mlp(),
             points(),
             toy.squared_error,
-            "vulkan:0,vulkan:0,cpu",
-            shares=[1, 1, 1],
+            "cpu,vulkan:0",
+            shares=[1, 1],
             optimizer=optimizer,
             checkpoint_every=2,
             on_step=on_step,

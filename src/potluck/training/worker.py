@@ -106,7 +106,7 @@ class _Line:
 
     def __init__(self, channel: Connection, orders: Orders, team: Team) -> None:
         self._channel, self._orders, self._team = channel, orders, team
-        self._sending = threading.Lock()
+        self._sending = threading.RLock()
         self._words: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._stop = False
         self._records: list[StepRecord] = []  # sent with the next message, to spare the caller's core
@@ -119,6 +119,11 @@ class _Line:
                 self._channel.send(("records", self._records[:count]))
                 del self._records[:count]
             self._channel.send((kind, body))
+
+    def beat(self) -> None:
+        with self._sending:  # read under the lock, so that an older beat never follows a newer one
+            summary = self.loop and self.loop.summary()
+            self.send("beat", (self._team.ticks, self._team.excused, summary))
 
     def stop_requested(self) -> bool:
         return self._stop
@@ -138,8 +143,7 @@ class _Line:
         with suppress(OSError, EOFError):
             while True:
                 if time.monotonic() >= due:
-                    summary = self.loop and self.loop.summary()
-                    self.send("beat", (self._team.ticks, self._team.excused, summary))
+                    self.beat()
                     due = time.monotonic() + HEARTBEAT_SECONDS
                 if self._channel.poll(HEARTBEAT_SECONDS):
                     kind, stop = self._channel.recv()
@@ -188,6 +192,7 @@ def _train(orders: Orders, team: Team, line: _Line) -> None:
         team.connect(store, {"hostname": "127.0.0.1"}, _NEVER, gpu, layout.lanes)
     loop = Loop(unpack(orders.job), layout, team, unpack(orders.start))
     line.loop = loop
+    line.beat()  # Until the caller hears this, it allows the time for starting, not worker_timeout.
     outcome = loop.run(line)
     _flush()
     team.excused = True
