@@ -14,7 +14,7 @@ from potluck.backends.vulkan.program import Program
 from potluck.backends.vulkan.views import View
 
 _ENOUGH_GROUPS = 100  # To occupy a large GPU. Vulkan does not say how many cores a device has.
-_LARGEST = 128, 128, 32, 64, 64, 2  # The arguments of `cooperative_tiling` for a large product.
+_LARGEST = 128, 128, 32, 64, 64, 1  # The arguments of `cooperative_tiling` for a large product.
 
 
 class Tiling(NamedTuple):
