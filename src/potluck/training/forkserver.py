@@ -54,7 +54,7 @@ def main() -> NoReturn:
                 orders["scratch"] = None
         if orders["scratch"]:
             shutil.rmtree(orders["scratch"], ignore_errors=True)
-        os.killpg(0, signal.SIGKILL)  # this session: whatever the workers started, and this process
+        os.killpg(0, signal.SIGKILL)  # our process group: whatever the workers started, and this process
         os._exit(1)
 
 
