@@ -1,5 +1,6 @@
 """`potluck bench graph`."""
 
+import sys
 from dataclasses import asdict
 from typing import Annotated
 
@@ -31,7 +32,11 @@ def graph(
 
     present = {device.id: device for device in list_devices()}
     chosen = dict.fromkeys(resolve_devices(devices) if devices else present)
-    results = [(device, row) for device in chosen for row in benchmark.device_rows(present[device], small)]
+    results = []
+    for device in chosen:
+        for row in benchmark.device_rows(present[device], small):  # Minutes in all, so show each as it comes.
+            print(f"{device}: {row.case}: ratio {row.ratio:.2f}", file=sys.stderr, flush=True)
+            results.append((device, row))
     if json:
         print_json([{"device": device, **asdict(row), "ratio": row.ratio} for device, row in results])
         return
