@@ -2,6 +2,8 @@
 
 import torch
 
+from potluck.optim.agreement import Agreement, checked_step
+
 
 def network(device="cpu", dtype=torch.float32):
     torch.manual_seed(0)
@@ -23,3 +25,15 @@ def steps(model, optimizer, numbers):
 
 def same_weights(a, b):
     return all(torch.equal(x, y) for x, y in zip(a.parameters(), b.parameters(), strict=True))
+
+
+def checked_random_steps(optimizer, rng):
+    """Four steps beside the reference, on gradients that may be sparse, missing or spread over decades."""
+    total = Agreement()
+    for _ in range(4):
+        for param in (param for group in optimizer.param_groups for param in group["params"]):
+            spread = 10 ** (torch.rand(param.shape) * rng.choice([0, 3, 12]))
+            grad = torch.randn(param.shape) / spread * (torch.rand(param.shape) < rng.choice([0.01, 1]))
+            param.grad = grad.to(param) if rng.random() < 0.8 else None
+        total += checked_step(optimizer)
+    return total

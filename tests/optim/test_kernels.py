@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from optim.runs import checked_random_steps
 
 from potluck.optim.agreement import Agreement, checked_step
 
@@ -51,13 +52,7 @@ def test_a_kernel_equals_the_reference_under_random_options(kernel, case):
         for _ in range(2)
     ]
     optimizer = kernel.optimizer(groups)
-    total = Agreement()
-    for _ in range(4):
-        for param in (param for group in groups for param in group["params"]):
-            spread = 10 ** (torch.rand(param.shape) * rng.choice([0, 3, 12]))
-            grad = torch.randn(param.shape) / spread * (torch.rand(param.shape) < rng.choice([0.01, 1]))
-            param.grad = grad.to(param) if rng.random() < 0.8 else None
-        total += checked_step(optimizer)
+    total = checked_random_steps(optimizer, rng)
     assert total.passed, total
 
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -77,7 +76,6 @@ def descend(report, me, site, options):
         if record.step >= 20 and os.path.exists(dawdle):
             time.sleep(0.5)
 
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     options = QUIET | {"optimizer": sgd(0.2), "on_step": on_step} | site | options
     try:
         result = peers.train(Point, bowl(me), bowl_loss, **options)

@@ -77,10 +77,8 @@ def test_from_a_jupyter_kernel(script_env):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
 def test_nothing_outlives_a_caller_in_python_dash_c(tmp_path, script_env, number):
     folder = tmp_path / "run" if number == signal.SIGINT else ""
-    # A shell starts background jobs with Ctrl-C ignored, and children inherit that.
-    code = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n{ENDLESS}"
     caller = subprocess.Popen(
-        [sys.executable, "-c", code, tmp_path, folder], env=script_env, start_new_session=True
+        [sys.executable, "-c", ENDLESS, tmp_path, folder], env=script_env, start_new_session=True
     )
     try:
         processes.eventually(

@@ -167,17 +167,13 @@ def test_more_epochs_continue_after_a_short_step_with_no_sample_repeated(tmp_pat
 
 
 def test_ctrl_c_saves_and_stops(tmp_path):
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt) as caught:
-            train(
-                steps=9,
-                checkpoint_dir=tmp_path,
-                on_step=lambda r: r.step == 3 and os.kill(os.getpid(), signal.SIGINT),
-            )
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    finally:
-        signal.signal(signal.SIGINT, handler)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        train(
+            steps=9,
+            checkpoint_dir=tmp_path,
+            on_step=lambda r: r.step == 3 and os.kill(os.getpid(), signal.SIGINT),
+        )
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert len(caught.value.result.loss_history) == Checkpoints(tmp_path).latest().step == 3
 
 

@@ -103,8 +103,8 @@ def run(
     kernel_times, copy_times = [], []
     rounds: dict[str, list[tuple[float, float]]] = {name: [] for name in optimizers}
     for _ in range(steps):
-        kernel_times.append(_device_time(ours.step, device))
-        copy_times.append(_device_time(copy, device))
+        kernel_times.append(device_seconds(ours.step, device))
+        copy_times.append(device_seconds(copy, device))
         for name, optimizer in optimizers.items():
             lone = _wall(optimizer.step, device)
             rounds[name].append(
@@ -173,7 +173,7 @@ def wall_seconds(work: Callable[[], object], wait: Callable[[], object], repeats
     return (time.perf_counter() - start) / repeats
 
 
-def _device_time(work: Callable[[], object], device: torch.device) -> float:
+def device_seconds(work: Callable[[], object], device: torch.device) -> float:
     if device.type != "cuda":
         return _wall(work, device)
     with torch.cuda.device(device):

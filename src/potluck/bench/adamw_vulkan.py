@@ -4,17 +4,15 @@ import contextlib
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 
 from potluck.backends.interface import Op, Replay, Split, Value, aten
 from potluck.backends.vulkan.backend import VulkanBackend
 from potluck.backends.vulkan.storage import allocate_regions
-from potluck.bench.adamw import Report, Timing, _device_time, wall_seconds
+from potluck.bench.adamw import Report, Timing, device_seconds, wall_seconds
 from potluck.optim.adamw import AdamW4bit
 from potluck.optim.agreement import Agreement, checked_step
 from potluck.optim.kernels import kernel_for
@@ -33,7 +31,6 @@ def run(
     codes: str,
     *,
     compare: bool = False,
-    alone: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext,
 ) -> Report:
     """The reference runs on cuda:0 where there is one, and so does the kernel that `compare` times."""
     home = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
@@ -67,15 +64,14 @@ def run(
         copy = _copy(backend, length)
         rounds: dict[str, list[tuple[float, float]]] = {name: [] for name in sides}
         copies, kernels = [], []
-        with alone():
-            warm_until = time.perf_counter() + (not backend.limits.software)  # A GPU's clock starts low.
-            while wall_seconds(copy, backend.synchronize, 1) and time.perf_counter() < warm_until:
-                pass
-            for _ in range(steps):
-                copies.append(wall_seconds(copy, backend.synchronize, _IN_A_ROW))
-                kernels += [_device_time(peer.step, home)] if compare and home.type == "cuda" else []
-                for name, side in sides.items():
-                    rounds[name].append((wall_seconds(*side, _IN_A_ROW), wall_seconds(*side, 1)))
+        warm_until = time.perf_counter() + (not backend.limits.software)  # A GPU's clock starts low.
+        while wall_seconds(copy, backend.synchronize, 1) and time.perf_counter() < warm_until:
+            pass
+        for _ in range(steps):
+            copies.append(wall_seconds(copy, backend.synchronize, _IN_A_ROW))
+            kernels += [device_seconds(peer.step, home)] if compare and home.type == "cuda" else []
+            for name, side in sides.items():
+                rounds[name].append((wall_seconds(*side, _IN_A_ROW), wall_seconds(*side, 1)))
     timings = []
     for name, first in zip(sides, first_steps, strict=True):
         step, lone = map(statistics.median, zip(*rounds[name], strict=True))

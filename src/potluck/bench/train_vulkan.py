@@ -5,7 +5,6 @@ import copy
 import itertools
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pydoc_data.topics import topics
 from statistics import median
@@ -43,7 +42,6 @@ class Trial:
     length: int = 512
     rounds: int = 5
     steps: int = 200  # Of the loss curve, and of the small network in each round.
-    alone: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext  # Entered while timing.
 
 
 def run(case: str, trial: Trial) -> Iterator[Row]:
@@ -94,17 +92,16 @@ def _small(trial: Trial) -> Iterator[Row]:
     yield _speed("4-16-2 network", mine, peers, 2)
     # The whole loop also draws and collates each batch, which the peer's figure leaves out.
     times: list[float] = []
-    with trial.alone():
-        train(
-            work.model,
-            work.data,
-            work.loss_fn,
-            batch_size=work.batch_size,
-            steps=trial.rounds * trial.steps + 2,
-            devices=[trial.device],
-            on_step=lambda _: times.append(time.perf_counter()),
-            verbose=False,
-        )
+    train(
+        work.model,
+        work.data,
+        work.loss_fn,
+        batch_size=work.batch_size,
+        steps=trial.rounds * trial.steps + 2,
+        devices=[trial.device],
+        on_step=lambda _: times.append(time.perf_counter()),
+        verbose=False,
+    )
     marks = times[1 :: trial.steps]
     step = median(later - earlier for earlier, later in itertools.pairwise(marks)) / trial.steps
     yield _speed("4-16-2 network, through potluck.train", step, peers, 2)
@@ -189,12 +186,11 @@ def _in_turns(
     """Each side's median seconds a step. Reading torch's loss waits for its whole step."""
     times: tuple[list[float], list[float]] = [], []
     ours(), theirs()
-    with trial.alone():
-        for _ in range(trial.rounds + 1):  # The first round brings the clocks up.
-            for step, own in zip((ours, theirs), times, strict=True):
-                start = time.perf_counter()
-                for _ in range(steps):
-                    step()
-                resident.synchronize()
-                own.append((time.perf_counter() - start) / steps)
+    for _ in range(trial.rounds + 1):  # The first round brings the clocks up.
+        for step, own in zip((ours, theirs), times, strict=True):
+            start = time.perf_counter()
+            for _ in range(steps):
+                step()
+            resident.synchronize()
+            own.append((time.perf_counter() - start) / steps)
     return median(times[0][1:]), median(times[1][1:])

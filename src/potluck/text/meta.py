@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from potluck.text.models import _opening, import_transformers, load_config
+from potluck.text.models import import_transformers, load_config, opening
 
 
 def meta_model(name: str, dtype: torch.dtype | None = None) -> Any:
     """A causal language model from its configuration alone. With no dtype it has its stored one."""
     config, transformers = load_config(name), import_transformers()
-    with _opening("model", name), torch.device("meta"):
+    with opening("model", name), torch.device("meta"):
         dtype = dtype or config.dtype or torch.float32
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
     try:
@@ -29,7 +29,7 @@ def weights_folder(name: str) -> Path | None:
         return Path(name) if any(Path(name).glob("model*.safetensors")) else None
     from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
-    with _opening("model", name):
+    with opening("model", name):
         found = cached_file(name, "model.safetensors", _raise_exceptions_for_missing_entries=False)
         if found is None:
             found = cached_file(

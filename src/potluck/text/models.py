@@ -40,7 +40,7 @@ def load_config(name: str) -> Any:
     elif not _HUB_NAME.fullmatch(name):
         raise Error(f"There is no folder {name}. Give a model's folder, or its name on the Hugging Face Hub.")
     transformers = import_transformers()
-    with _opening("model", name):
+    with opening("model", name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         raise Error(
@@ -56,7 +56,7 @@ def load_config(name: str) -> Any:
 def load_model(name: str, *, dtype: torch.dtype | str = torch.float32) -> Any:
     """A causal language model on the CPU, in eval mode. `dtype="auto"` keeps the stored one."""
     config = load_config(name)
-    with _opening("model", name):
+    with opening("model", name):
         model, report = import_transformers().AutoModelForCausalLM.from_pretrained(
             name,
             config=config,
@@ -75,7 +75,7 @@ def load_model(name: str, *, dtype: torch.dtype | str = torch.float32) -> Any:
 
 def load_tokenizer(name: str) -> Any:
     """The model's transformers tokenizer."""
-    with _opening("tokenizer of", name):
+    with opening("tokenizer of", name):
         tokenizer = import_transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     # Without its files, transformers builds a tokenizer that knows only special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
@@ -177,7 +177,7 @@ def _quiet() -> Iterator[None]:
 
 
 @contextmanager
-def _opening(what: str, name: str) -> Iterator[None]:
+def opening(what: str, name: str) -> Iterator[None]:
     try:
         with _quiet():
             yield

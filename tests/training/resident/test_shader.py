@@ -6,6 +6,7 @@ import random
 
 import pytest
 import torch
+from optim.runs import checked_random_steps
 
 from potluck.backends.vulkan.backend import VulkanBackend
 from potluck.optim.adamw import AdamW4bit
@@ -63,13 +64,7 @@ def test_the_shader_equals_the_reference_under_random_options(on_device, case):
         for _ in range(2)
     ]
     on_device(optimizer := AdamW4bit(groups))
-    total = Agreement()
-    for _ in range(4):
-        for param in (param for group in groups for param in group["params"]):
-            spread = 10 ** (torch.rand(param.shape) * rng.choice([0, 3, 12]))
-            grad = torch.randn(param.shape) / spread * (torch.rand(param.shape) < rng.choice([0.01, 1]))
-            param.grad = grad.to(param) if rng.random() < 0.8 else None
-        total += checked_step(optimizer)
+    total = checked_random_steps(optimizer, rng)
     assert total.passed, total
 
 
