@@ -1,6 +1,6 @@
 """Codes and bfloat16 to and from 32-bit numbers, for triton_kernel.py.
 
-Left to the compiler, this is a third of the kernel's instructions on NVIDIA. So each function has a
+Left to the compiler, this takes several instructions a byte on NVIDIA. So each function has a
 form in PTX that moves four bytes at once, beside the portable one.
 """
 
