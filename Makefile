@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard src/potluck/*/csrc/*)
+BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard src/potluck/*/*/csrc/*)
 
 .PHONY: demo test lint
 

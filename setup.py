@@ -20,6 +20,6 @@ def kernel(name: str) -> Extension:
 
 
 setup(
-    ext_modules=[kernel("potluck.optim._adamw"), kernel("potluck.peers._exchange")],
+    ext_modules=[kernel("potluck.optim.kernels._adamw"), kernel("potluck.peers.algorithm._exchange")],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 import potluck
-from potluck.hardware.devices import resolve_devices
+from potluck.devices.listing import resolve_devices
 
 STEPS = 100
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from vulkan_object import get_vulkan_object
 
-BACKEND = Path(__file__).parents[1] / "src/potluck/backends/vulkan"
+BACKEND = Path(__file__).parents[1] / "src/potluck/devices/vulkan"
 TESTS = Path(__file__).parents[1] / "tests/backends/vulkan"
 SCALARS = {
     "char": "char",

@@ -42,15 +42,15 @@ def main() -> None:
         sys.exit(f"This needs glslang {GLSLANG}. {INSTALL}")
     name = next((argument for argument in sys.argv[1:] if argument != "--check"), "*")
     fresh = {f"{path.stem}.spv": compile_shader(path) for path in (BACKEND / "shaders").glob(f"{name}.comp")}
-    shipped = {path.name: path.read_bytes() for path in (BACKEND / "spirv").glob(f"{name}.spv")}
+    shipped = {path.name: path.read_bytes() for path in (BACKEND / "shaders/spirv").glob(f"{name}.spv")}
     stale = sorted(name for name in fresh | shipped if fresh.get(name) != shipped.get(name))
     if stale and "--check" in sys.argv:
         sys.exit(f"{', '.join(stale)}: not what the source compiles to. Run tools/vulkan_shaders.py.")
     for name in stale:
         if name in fresh:
-            (BACKEND / "spirv" / name).write_bytes(fresh[name])
+            (BACKEND / "shaders/spirv" / name).write_bytes(fresh[name])
         else:
-            (BACKEND / "spirv" / name).unlink()
+            (BACKEND / "shaders/spirv" / name).unlink()
 
 
 if __name__ == "__main__":

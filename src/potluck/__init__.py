@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from potluck.errors import Error
 
 if TYPE_CHECKING:
-    from potluck.hardware.devices import Device, list_devices
+    from potluck.devices.listing import Device, list_devices
     from potluck.inference.api import schedule, shard
     from potluck.optim.adamw import AdamW4bit
     from potluck.training.api import train
@@ -17,8 +17,8 @@ __all__ = ["AdamW4bit", "Device", "Error", "list_devices", "schedule", "shard", 
 # Loaded on first use, so that `import potluck` and `potluck --help` do not wait for torch.
 _HOMES = {
     "AdamW4bit": "potluck.optim.adamw",
-    "Device": "potluck.hardware.devices",
-    "list_devices": "potluck.hardware.devices",
+    "Device": "potluck.devices.listing",
+    "list_devices": "potluck.devices.listing",
     "schedule": "potluck.inference.api",
     "shard": "potluck.inference.api",
     "train": "potluck.training.api",

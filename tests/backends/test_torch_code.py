@@ -5,10 +5,10 @@ import torch
 from torch.nn import functional as F
 
 from potluck.backends.interface import Split
-from potluck.backends.torch_code import compile_split, written_in_place
-from potluck.graph.capture import capture
-from potluck.graph.nested import flatten
-from potluck.graph.sources import Sources
+from potluck.backends.torch.codegen import compile_split, written_in_place
+from potluck.compiler.trace.capture import capture
+from potluck.compiler.trace.tree_spec import flatten
+from potluck.weights.sources import Sources
 
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 

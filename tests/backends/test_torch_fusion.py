@@ -9,9 +9,9 @@ import torch
 from backends.test_torch_code import split_of
 from torch.nn import functional as F
 
-from potluck.backends.torch_code import compile_split, written_in_place
-from potluck.backends.torch_fusion import fuse, with_fewer_calls
-from potluck.backends.torch_memory import is_view
+from potluck.backends.torch.codegen import compile_split, written_in_place
+from potluck.backends.torch.fusion import fuse, with_fewer_calls
+from potluck.backends.torch.memory import is_view
 
 
 def rotate(x, cos, sin):

@@ -5,8 +5,9 @@ import pytest
 from backends.vulkan.harness import needs
 
 import potluck
-from potluck.backends.vulkan import adapters, kernels
+from potluck.backends.vulkan.compiler import kernels
 from potluck.bench import graph
+from potluck.devices.vulkan import adapters
 
 
 @pytest.fixture(autouse=True)

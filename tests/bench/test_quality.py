@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pytest
 import typer
-from text.tiny_models import prose, save_gpt2
+from models.tiny_models import prose, save_gpt2
 from typer.testing import CliRunner
 
 from potluck import Error
 from potluck.bench import quality
 from potluck.bench.quality_data import word_samples
 from potluck.cli.benchmarks.quality import register
-from potluck.text.small_model import Shape
+from potluck.models.small_model import Shape
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import torch
 import potluck
 from potluck.cli.app import main
 from potluck.cli.output import print_table, printable
-from potluck.optim import reference
+from potluck.optim.kernels import reference
 
 
 @pytest.fixture

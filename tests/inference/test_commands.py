@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from text.tiny_models import save_gpt2
+from models.tiny_models import save_gpt2
 
 from potluck.bench import scheduler
 from potluck.cli.app import main

@@ -14,9 +14,9 @@ from safetensors.torch import save_file
 from torch import nn
 
 import potluck
-from potluck.backends.torch_cuda import CudaBackend
-from potluck.graph.ir import Weight
-from potluck.inference.engine import SHAPES
+from potluck.backends.torch.cuda import CudaBackend
+from potluck.ir.graph import Weight
+from potluck.runtime.session import SHAPES
 
 GPU = pytest.param("cuda:0", marks=pytest.mark.gpu)
 

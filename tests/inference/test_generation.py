@@ -4,7 +4,7 @@ import transformers
 from inference.tiny_models import gpt2, llama, mlp, text, weight_bytes
 
 import potluck
-from potluck.inference.engine import Engine
+from potluck.runtime.session import Engine
 
 LAYOUTS = {
     "one device": lambda model: potluck.schedule(model, devices="cpu"),

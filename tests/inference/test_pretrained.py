@@ -8,8 +8,8 @@ import transformers
 from inference.tiny_models import assert_same, eager, weight_bytes
 
 import potluck
-from potluck.inference.engine import Engine
-from potluck.text.meta import meta_model, weights_folder
+from potluck.models.meta import meta_model, weights_folder
+from potluck.runtime.session import Engine
 
 pytestmark = pytest.mark.hub
 

@@ -15,8 +15,8 @@ from inference.tiny_models import assert_same, eager, inputs_for, mlp, weight_by
 from torch import nn
 
 import potluck
-from potluck.backends.torch_cpu import CpuBackend
-from potluck.inference import engine
+from potluck.backends.torch.cpu import CpuBackend
+from potluck.runtime import session as engine
 
 Pair = collections.namedtuple("Pair", "left right")
 

@@ -3,9 +3,10 @@ import os
 import pytest
 import torch
 
-from potluck.optim import cpu, kernels
 from potluck.optim.adamw import AdamW4bit
 from potluck.optim.agreement import pin_kernel
+from potluck.optim.kernels import choice as kernels
+from potluck.optim.kernels import cpu
 
 
 class Implementation:

@@ -10,8 +10,8 @@ from optim.runs import network, same_weights, steps
 from torch.optim import lr_scheduler
 
 from potluck import AdamW4bit
-from potluck.optim import cpu
 from potluck.optim.agreement import checked_step
+from potluck.optim.kernels import cpu
 
 SCHEDULERS = {
     "step": lambda o: lr_scheduler.StepLR(o, 2),

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from potluck import AdamW4bit, list_devices
-from potluck.optim import gpu, kernels, reference
 from potluck.optim.agreement import checked_step
+from potluck.optim.kernels import choice as kernels
+from potluck.optim.kernels import gpu, reference
 from potluck.optim.noise import salt
 from potluck.optim.work import Piece, Rule
 
@@ -46,7 +47,7 @@ def test_the_kernel_compiles_for(target, dtype, codes):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from potluck.optim.triton_kernel import adamw
+    from potluck.optim.kernels.triton_kernel import adamw
 
     options = gpu.configuration(dtype, codes, nvidia=target.startswith("sm"))
     constants = {name: options.pop(name) for name in adamw.arg_names if name in options}

@@ -5,8 +5,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from potluck import peers
-from potluck.peers.plan import make_plan
-from potluck.peers.simulation import Simulation
+from potluck.peers.site.plan import make_plan
+from potluck.peers.site.simulation import Simulation
 
 SIZE = 6
 

@@ -16,8 +16,8 @@ from potluck import peers
 from potluck.cli.app import main
 from potluck.peers.links.interface import Closed, Opened, Received
 from potluck.peers.links.tls import TlsLink
+from potluck.peers.protocol.wire import Kind, Message
 from potluck.peers.roster import read_roster
-from potluck.peers.wire import Kind, Message
 
 LEARN = {"steps": 9, "batch_size": 8, "lr": 0.01, "local_steps": 2, "devices": "cpu", "verbose": False}
 

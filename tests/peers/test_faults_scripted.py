@@ -11,7 +11,7 @@ from peers.problems import Point, Scripted, error, sgd
 import potluck
 from potluck.bench import peers_digits
 from potluck.bench.peers import through_faults
-from potluck.peers.wire import PROTOCOL, Kind, Message, frame
+from potluck.peers.protocol.wire import PROTOCOL, Kind, Message, frame
 
 
 def assert_one_model_at_optimum(results, members, tolerance=1e-9):

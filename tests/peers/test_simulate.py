@@ -15,7 +15,7 @@ from torch import nn
 
 import potluck
 from potluck import peers
-from potluck.peers import codecs, kernels
+from potluck.peers.algorithm import codecs, kernels
 
 BOWLS = [bowl(peer) for peer in range(4)]
 BLOBS = [blobs(label) for label in range(4)]
@@ -360,7 +360,7 @@ import sys
 sys.modules["grpc"] = sys.modules["cryptography"] = None
 import torch, potluck
 from potluck import peers
-from potluck.peers.keys import keygen
+from potluck.peers.site.keys import keygen
 peers.simulate(torch.nn.Linear(1, 1), [[0], [1]], lambda net, _: net.bias.sum(), steps=1, devices="cpu")
 try:
     keygen("a", "a:1", "never-written.key")

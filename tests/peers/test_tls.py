@@ -17,13 +17,13 @@ from peers.problems import QUIET, Point, bowl, bowl_loss
 
 import potluck
 from potluck import peers
-from potluck.peers.check import check_links
-from potluck.peers.keys import issue
 from potluck.peers.links import threaded
 from potluck.peers.links.interface import Closed, Opened, Probed, Received
 from potluck.peers.links.tls import SERVICE, TlsLink
+from potluck.peers.protocol.wire import CHUNK, Kind, Message, frame
 from potluck.peers.roster import Site, read_roster
-from potluck.peers.wire import CHUNK, Kind, Message, frame
+from potluck.peers.site.check import check_links
+from potluck.peers.site.keys import issue
 
 
 @pytest.fixture

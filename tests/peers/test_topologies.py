@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from potluck import peers
-from potluck.peers.repair import plan_repair
-from potluck.peers.topologies import spanning_tree
+from potluck.peers.algorithm.repair import plan_repair
+from potluck.peers.algorithm.topologies import spanning_tree
 
 NAMES = ["ring", "complete", "star", "torus", "exponential", "random"]
 

@@ -7,7 +7,7 @@ from peers import sites
 from peers.problems import blobs, classify, network, sgd
 
 from potluck import peers
-from potluck.backends.vulkan import adapters
+from potluck.devices.vulkan import adapters
 
 BLOBS = [blobs(label) for label in range(3)]
 OPTIONS = {"steps": 8, "batch_size": 8, "eval_every": 4, "max_norm": 1.0, "verbose": False}

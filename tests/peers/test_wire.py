@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from potluck.peers import kernels
-from potluck.peers.codecs import BLOCK, SLICE, Plain, Quantised
-from potluck.peers.wire import CHUNK, BadMessage, Kind, Message, Parser, frame
+from potluck.peers.algorithm import kernels
+from potluck.peers.algorithm.codecs import BLOCK, SLICE, Plain, Quantised
+from potluck.peers.protocol.wire import CHUNK, BadMessage, Kind, Message, Parser, frame
 
 CPU = torch.device("cpu")
 STORED = Path(__file__).parent / "stored"

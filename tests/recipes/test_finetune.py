@@ -7,16 +7,16 @@ from pathlib import Path
 import pytest
 import torch
 from backends.vulkan.conftest import driver, no_validation_message  # noqa: F401
+from models.tiny_models import byte_pair_tokenizer, prose, save_gpt2
 from safetensors.torch import load_file
-from text.tiny_models import byte_pair_tokenizer, prose, save_gpt2
 
 import potluck
+from potluck.models.pretrained import load_model, load_tokenizer
 from potluck.recipes import demo
 from potluck.recipes.finetune import run_job, summarize
 from potluck.recipes.job import prepare_job
 from potluck.recipes.metrics import MetricsFile
 from potluck.recipes.options import JobOptions
-from potluck.text.models import load_model, load_tokenizer
 
 
 class Notes(list):

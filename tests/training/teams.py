@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 import torch.distributed as dist
 
-from potluck.training.checkpoints import Checkpoints
-from potluck.training.layout import Layout
+from potluck.distributed.process_group import Team
+from potluck.training.checkpoint.folder import Checkpoints
 from potluck.training.loop import Job, Loop
 from potluck.training.loss import resolve_loss_fn
 from potluck.training.models import own_model
+from potluck.training.parallel.layout import Layout
 from potluck.training.settings import Settings
-from potluck.training.team import Team
 
 
 class Snapshots:

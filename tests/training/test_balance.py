@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from potluck.training.balance import Audition, Balance, quickest_split
-from potluck.training.layout import Layout, assign_owners, plan_buckets
+from potluck.training.parallel.balance import Audition, Balance, quickest_split
+from potluck.training.parallel.layout import Layout, assign_owners, plan_buckets
 
 TWO = Layout(("cpu", "cpu"))
 

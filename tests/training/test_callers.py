@@ -9,7 +9,7 @@ import sys
 import pytest
 from training import processes
 
-from potluck.training.checkpoints import Checkpoints
+from potluck.training.checkpoint.folder import Checkpoints
 
 UNGUARDED = """
 import torch, potluck

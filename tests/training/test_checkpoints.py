@@ -14,8 +14,8 @@ import torch
 from training import toy_models as toy
 
 import potluck
-from potluck.training import checkpoints as module
-from potluck.training.checkpoints import Checkpoints
+from potluck.training.checkpoint import folder as module
+from potluck.training.checkpoint.folder import Checkpoints
 
 
 def filled(folder, *steps):

@@ -12,7 +12,7 @@ from torch import nn
 from training import toy_models as toy
 
 import potluck
-from potluck.training.checkpoints import Checkpoints
+from potluck.training.checkpoint.folder import Checkpoints
 
 
 def train(model=None, data=None, loss_fn=toy.squared_error, **options):

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from training import toy_models as toy
 
+from potluck.distributed.shared_pickle import packed, unpack
 from potluck.training.models import own_model
-from potluck.training.parcel import packed, unpack
 
 
 def round_trip(value):

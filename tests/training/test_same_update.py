@@ -11,8 +11,8 @@ from training import toy_models as toy
 from training.teams import train_in_threads
 
 import potluck
-from potluck.training import exchange
-from potluck.training.team import Team
+from potluck.distributed.process_group import Team
+from potluck.training.parallel import gradient_sync as exchange
 
 
 @pytest.fixture(params=["small", "buckets"], autouse=True)
@@ -21,8 +21,8 @@ def route(request, monkeypatch):
     if request.param == "buckets":
         monkeypatch.setattr(exchange, "SMALL_BYTES", -1)
         monkeypatch.setattr(exchange, "BUCKET_BYTES", 128)
-        monkeypatch.setattr("potluck.training.team.LANE_BYTES", 16)
-        monkeypatch.setattr("potluck.training.layout.Layout.lanes", 3)
+        monkeypatch.setattr("potluck.distributed.process_group.LANE_BYTES", 16)
+        monkeypatch.setattr("potluck.training.parallel.layout.Layout.lanes", 3)
     return request.param
 
 

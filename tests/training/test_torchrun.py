@@ -10,10 +10,10 @@ import torch.distributed as dist
 from training import torchrun_job
 from training import toy_models as toy
 
+from potluck.distributed.process_group import Team
 from potluck.training.loop import Job
+from potluck.training.parallel.torchrun import _common_start
 from potluck.training.settings import Settings
-from potluck.training.team import Team
-from potluck.training.torchrun import _common_start
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 

@@ -16,8 +16,9 @@ from training.teams import train_in_threads
 from training.test_labels import gpt2, padded_text
 
 import potluck
-from potluck.training import choice, exchange
-from potluck.training.resident import Resident
+from potluck.training.parallel import choice
+from potluck.training.parallel import gradient_sync as exchange
+from potluck.training.replicas.resident import Resident
 
 pytestmark = [
     pytest.mark.usefixtures("driver"),

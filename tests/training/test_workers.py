@@ -17,8 +17,8 @@ from training import processes
 from training import toy_models as toy
 
 import potluck
-from potluck.training import choice
-from potluck.training.checkpoints import Checkpoints
+from potluck.training.checkpoint.folder import Checkpoints
+from potluck.training.parallel import choice
 
 
 @pytest.fixture(autouse=True)

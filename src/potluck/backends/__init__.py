@@ -1,1 +1,1 @@
-"""What runs a graph on one device."""
+"""What a device must do, and the two ways of doing it: `torch/` and `vulkan/`. Start at `interface.py`."""

@@ -7,78 +7,14 @@ Only what enters or leaves a split is laid out for it: contiguous and row-major,
 The life of a split is `supports` (each operation), `lower` (pure), `bind` (once), then replays.
 """
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import torch
 
-aten = torch.ops.aten
-
-# The only operations that write. The first argument is a persistent tensor, such as a key-value
-# cache; the output is the same memory, and no later operation reads the first argument itself.
-IN_PLACE = frozenset({aten.index_copy_.default, aten.copy_.default})
-
-
-@dataclass(frozen=True, eq=False)
-class Value:
-    """A tensor in a graph. Values compare by identity."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    @property
-    def numel(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.numel * self.dtype.itemsize
-
-
-@dataclass(frozen=True, eq=False)
-class Op:
-    """`outputs = target(*args, **kwargs)`, where a tensor argument is a `Value`, alone or in a list.
-
-    Arguments left at their defaults may be missing; `arguments` fills them in. A `device` argument
-    means nothing. An output that nothing reads (a norm's mean, a pool's indices) need not be computed.
-    """
-
-    target: Any  # An ATen overload, such as aten.add.Tensor. Refuse whatever you do not know.
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
-    outputs: tuple[Value, ...]
-    module: str = ""  # The submodule that it came from, such as "transformer.h.0.attn".
-
-    @property
-    def name(self) -> str:
-        return str(self.target)
-
-    @cached_property
-    def inputs(self) -> tuple[Value, ...]:
-        return tuple(values_in([*self.args, *self.kwargs.values()]))
-
-    @cached_property
-    def arguments(self) -> dict[str, Any]:
-        """Every argument by its name in the schema, in the schema's order."""
-        return {
-            argument.name: self.args[i]
-            if i < len(self.args)
-            else self.kwargs.get(argument.name, argument.default_value)
-            for i, argument in enumerate(self.target._schema.arguments)
-        }
-
-
-def values_in(nested: Any) -> Iterator[Value]:
-    if isinstance(nested, Value):
-        yield nested
-    elif isinstance(nested, list | tuple):
-        for item in nested:
-            yield from values_in(item)
+from potluck.ir.ops import Op, Value
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,5 +11,5 @@ def open_backend(device: str) -> Backend:
     if kind == "vulkan":
         return import_module("potluck.backends.vulkan.backend").VulkanBackend(int(index))
     if kind == "cuda":
-        return import_module("potluck.backends.torch_cuda").CudaBackend(int(index))
-    return import_module("potluck.backends.torch_cpu").CpuBackend()
+        return import_module("potluck.backends.torch.cuda").CudaBackend(int(index))
+    return import_module("potluck.backends.torch.cpu").CpuBackend()

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from potluck.errors import Error
-from potluck.optim import cpu
 from potluck.optim.adamw import AdamW4bit
 from potluck.optim.agreement import Agreement, checked_step, pin_kernel
-from potluck.optim.kernels import cpu_kernel, kernel_for
+from potluck.optim.kernels import cpu
+from potluck.optim.kernels.choice import cpu_kernel, kernel_for
 
 _BLOCK_SIZES = (768, 768, 768 * 2304, 2304, 768 * 768, 768, 768, 768, 768 * 3072, 3072, 3072 * 768, 768)
 GPT2_SIZES = (50257 * 768, 1024 * 768, *_BLOCK_SIZES * 12, 768, 768)

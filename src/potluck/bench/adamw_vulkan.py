@@ -9,14 +9,15 @@ from functools import partial
 
 import torch
 
-from potluck.backends.interface import Op, Replay, Split, Value, aten
+from potluck.backends.interface import Replay, Split
 from potluck.backends.vulkan.backend import VulkanBackend
-from potluck.backends.vulkan.storage import allocate_regions
+from potluck.backends.vulkan.runtime.storage import allocate_regions
 from potluck.bench.adamw import Report, Timing, device_seconds, wall_seconds
+from potluck.ir.ops import Op, Value, aten
 from potluck.optim.adamw import AdamW4bit
 from potluck.optim.agreement import Agreement, checked_step
-from potluck.optim.kernels import kernel_for
-from potluck.optim.vulkan_twin import VulkanTwin
+from potluck.optim.kernels.choice import kernel_for
+from potluck.optim.kernels.vulkan_twin import VulkanTwin
 
 _Call = Callable[[], object]
 _IN_A_ROW = 20

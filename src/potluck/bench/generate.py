@@ -12,8 +12,8 @@ import torch
 from potluck.bench.scheduler_models import random_model
 from potluck.bench.scheduler_rows import Row, in_turn
 from potluck.inference.api import schedule, shard
-from potluck.text.decoding_streams import Stopwatch
-from potluck.text.models import import_transformers
+from potluck.models.pretrained import import_transformers
+from potluck.models.streamers import Stopwatch
 
 _PROMPT = 32
 

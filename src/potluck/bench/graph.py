@@ -10,15 +10,16 @@ from importlib.util import find_spec
 
 import torch
 
-from potluck.backends.interface import Op, Split, Value, aten
+from potluck.backends.interface import Split
 from potluck.backends.vulkan.backend import VulkanBackend
-from potluck.backends.vulkan.storage import allocate_regions, free_regions
+from potluck.backends.vulkan.runtime.storage import allocate_regions, free_regions
 from potluck.bench import scheduler
 from potluck.bench.scheduler_models import random_model
 from potluck.bench.scheduler_rows import Row, in_turn
+from potluck.devices.listing import Device
 from potluck.errors import Error
-from potluck.hardware.devices import Device
 from potluck.inference.api import schedule
+from potluck.ir.ops import Op, Value, aten
 
 
 @dataclass(frozen=True)

@@ -25,11 +25,11 @@ from potluck.bench.peers_nvflare import nvflare_step_seconds
 from potluck.bench.peers_sites import children, free_addresses, write_roster
 from potluck.peers.links.interface import Closed, Opened, Received
 from potluck.peers.links.tls import TlsLink
-from potluck.peers.plan import make_plan
-from potluck.peers.records import PeerResult, PeerStep
+from potluck.peers.protocol.wire import Kind, Message
 from potluck.peers.roster import read_roster
-from potluck.peers.simulation import Simulation
-from potluck.peers.wire import Kind, Message
+from potluck.peers.site.plan import make_plan
+from potluck.peers.site.records import PeerResult, PeerStep
+from potluck.peers.site.simulation import Simulation
 from potluck.training.api import train
 
 Report = Callable[[Any], None]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from potluck.errors import Error
-from potluck.peers.keys import keygen
+from potluck.peers.site.keys import keygen
 
 
 def free_addresses(count: int) -> list[str]:

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from potluck.bench.quality_data import Samples
+from potluck.data.samples import next_token_loss
+from potluck.models.pretrained import load_model
+from potluck.models.small_model import Shape, SmallTransformer
 from potluck.recipes.job import best_precision
 from potluck.recipes.schedule import Schedule, Scheduler, build_optimizer
-from potluck.text.models import load_model
-from potluck.text.samples import next_token_loss
-from potluck.text.small_model import Shape, SmallTransformer
 from potluck.training.samples import SampleStream
 
 TOLERANCE = 0.02

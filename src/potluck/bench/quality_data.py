@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
+from potluck.data.corpus import Corpus, Passage, open_corpus
+from potluck.data.samples import collate
+from potluck.data.store import tokenize
 from potluck.errors import Error
 from potluck.recipes.demo import write_manual
 from potluck.recipes.subjects import pretrained_subject
-from potluck.text.corpus import Corpus, Passage, open_corpus
-from potluck.text.samples import collate
-from potluck.text.store import tokenize
 
 _WORD = re.compile(r"\w+|[^\w\s]")
 

@@ -4,14 +4,14 @@ import time
 
 import torch
 
-from potluck.backends.interface import Value, aten
 from potluck.bench.scheduler_models import random_model
 from potluck.bench.scheduler_rows import Row, in_turn
-from potluck.graph.builder import Builder
-from potluck.graph.ir import Graph, Source, Weight
-from potluck.graph.machine import Machine
-from potluck.graph.place import Problem, place
+from potluck.compiler.planning.machine import Machine
+from potluck.compiler.planning.place import Problem, place
 from potluck.inference.api import schedule
+from potluck.ir.builder import Builder
+from potluck.ir.graph import Graph, Source, Weight
+from potluck.ir.ops import Value, aten
 
 
 def forward(name: str, device: str, rounds: int = 15) -> Row:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from potluck.text.models import import_transformers
+from potluck.models.pretrained import import_transformers
 
 _LLAMA = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _SHAPES: dict[str, tuple[str, dict[str, Any]]] = {

@@ -20,7 +20,7 @@ from potluck.bench.train_peer import plain_loop
 from potluck.bench.train_workloads import Stopwatch, adamw, workload
 from potluck.errors import Error
 from potluck.training.api import train
-from potluck.training.layout import Layout
+from potluck.training.parallel.layout import Layout
 
 CASES = ("one-small", "one-lm", "two-small", "two-lm", "unequal")
 

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from potluck.bench.train_workloads import LossFn, workload
+from potluck.models.small_model import Shape, SmallTransformer
 from potluck.optim.adamw import AdamW4bit
-from potluck.text.small_model import Shape, SmallTransformer
 from potluck.training.api import train
-from potluck.training.resident import Resident
+from potluck.training.replicas.resident import Resident
 
 CASES = ("fp32", "mixed", "small", "curve")
 
@@ -52,7 +52,7 @@ def run(case: str, trial: Trial) -> Iterator[Row]:
 
 def _language_model(trial: Trial, precision: str | None) -> Iterator[Row]:
     """Both sides use AdamW4bit, which is quicker and smaller than any optimizer of torch's."""
-    from potluck.text.models import load_model
+    from potluck.models.pretrained import load_model
 
     model = load_model(trial.model).float().train()
     tokens = torch.randint(model.config.vocab_size, (trial.batch_size, trial.length))

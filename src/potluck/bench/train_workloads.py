@@ -38,7 +38,7 @@ def workload(name: str, on_gpu: bool) -> Workload:
         data = TensorDataset(torch.randn(256, 3, side, side), torch.randint(10, (256,)))
         return Workload(model, data, _cross_entropy, 64)
 
-    from potluck.text.models import context_length, load_model
+    from potluck.models.pretrained import context_length, load_model
 
     language_model = load_model(name).train()
     length = min(512 if on_gpu else 64, context_length(language_model.config) or 512)

@@ -16,7 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from potluck.cli.output import printable
-from potluck.hardware.sizes import format_size
+from potluck.devices.sizes import format_size
 
 if TYPE_CHECKING:
     from potluck.recipes.finetune import Outcome

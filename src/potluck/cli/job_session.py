@@ -10,8 +10,8 @@ import typer
 
 from potluck.cli.job_display import job_display
 from potluck.cli.output import print_json
+from potluck.distributed.interrupts import deferred_interrupt
 from potluck.recipes.options import JobOptions
-from potluck.training.interrupts import deferred_interrupt
 
 
 def run_session(

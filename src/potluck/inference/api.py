@@ -5,17 +5,17 @@ from typing import Any
 
 import torch
 
-from potluck.graph.machine import Machine
-from potluck.graph.sources import WeightFiles
-from potluck.hardware.devices import DeviceRequest, resolve_devices
+from potluck.compiler.planning.layouts import WholeOperations
+from potluck.compiler.planning.machine import Machine
+from potluck.compiler.sharding.replicas import Replicas
+from potluck.devices.listing import DeviceRequest, resolve_devices
 from potluck.inference import options
 from potluck.inference.batch_dims import check_batch_dims
-from potluck.inference.engine import Engine
-from potluck.inference.layouts import WholeOperations
 from potluck.inference.options import Limit
 from potluck.inference.program import Program
-from potluck.inference.replicas import Replicas
 from potluck.inference.stored_weights import sources_for
+from potluck.runtime.session import Engine
+from potluck.weights.sources import WeightFiles
 
 
 def schedule(

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from potluck.graph.nested import flatten
+from potluck.compiler.trace.tree_spec import flatten
 
 
 def check_batch_dims(dims: Any, top: bool = True) -> None:

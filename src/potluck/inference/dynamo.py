@@ -11,16 +11,16 @@ from typing import Any
 
 import torch
 
-from potluck.graph.allocate import aligned
-from potluck.graph.ir import Graph
-from potluck.graph.machine import Machine
-from potluck.graph.place import Homes
-from potluck.graph.sources import Sources
-from potluck.hardware.devices import resolve_devices
-from potluck.inference.engine import Engine
-from potluck.inference.layouts import Arranged, BatchAxes, WholeOperations
+from potluck.backends.allocate import aligned
+from potluck.compiler.planning.layouts import BatchAxes, CompiledGraph, WholeOperations
+from potluck.compiler.planning.machine import Machine
+from potluck.compiler.planning.place import Homes
+from potluck.devices.listing import resolve_devices
 from potluck.inference.options import memory_limits
 from potluck.inference.program import Program
+from potluck.ir.graph import Graph
+from potluck.runtime.session import Engine
+from potluck.weights.sources import Sources
 
 _OPTIONS = ("devices", "memory", "parallel")
 _GRAPHS = 256  # How many graphs and shapes of one compiled model stay bound.
@@ -81,7 +81,7 @@ class _BesideOtherGraphs:
     options: object  # Held, so that no other object takes its id.
     replicas = 1
 
-    def arrange(self, graph: Graph, axes: BatchAxes | None, machine: Machine, homes: Homes) -> Arranged:
+    def arrange(self, graph: Graph, axes: BatchAxes | None, machine: Machine, homes: Homes) -> CompiledGraph:
         rest = copy.copy(machine)
         rest.limits = list(machine.limits)
         for weight in homes.keys() - set(graph.weights.values()):

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
+from potluck.compiler.passes.caches import PLACEHOLDER_SLOTS, PLACEHOLDER_TOKENS, feeding_itself, with_caches
+from potluck.compiler.planning.layouts import CompiledGraph
+from potluck.compiler.planning.plan import Plan
+from potluck.compiler.trace.export import CaptureError
+from potluck.compiler.trace.tree_spec import flatten
 from potluck.errors import Error
-from potluck.graph.caches import PLACEHOLDER_SLOTS, PLACEHOLDER_TOKENS, feeding_itself, with_caches
-from potluck.graph.export import CaptureError
-from potluck.graph.ir import Graph
-from potluck.graph.nested import flatten
-from potluck.graph.plan import Plan
-from potluck.inference.engine import Engine
-from potluck.inference.layouts import Arranged
-from potluck.text import decoding
+from potluck.ir.graph import Graph
+from potluck.models import decoding
+from potluck.runtime.session import Engine
 
 CHUNK = 32  # Tokens of a prompt that go in together.
 _FEWEST_SLOTS = 256
@@ -25,8 +25,8 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class _Steps:
-    prefill: Arranged
-    decode: Arranged
+    prefill: CompiledGraph
+    decode: CompiledGraph
     feed_themselves: (
         bool  # The chosen token stays on the devices, so a step can be queued before it is known.
     )
@@ -83,7 +83,7 @@ class Generator:
         every, filled = torch.arange(slots), 0
         queued: deque[Callable[[], list[torch.Tensor]]] = deque()
 
-        def start(step: Arranged, tokens: torch.Tensor) -> None:
+        def start(step: CompiledGraph, tokens: torch.Tensor) -> None:
             nonlocal filled
             first, filled = filled, filled + tokens.shape[1]
             inputs = [tokens, positions[:, first:filled], every[first:filled], real]
@@ -120,7 +120,7 @@ class Generator:
 
         return self.engine.remembered(("generation", batch, slots, greedy), arrange)
 
-    def _arrange(self, chunk: Graph, token: Graph) -> tuple[Arranged, Arranged] | None:
+    def _arrange(self, chunk: Graph, token: Graph) -> tuple[CompiledGraph, CompiledGraph] | None:
         """None unless both steps keep each cache up to date, on the same devices."""
         prefill = self.engine.arrange(chunk, _BATCH_AXES)
         decode = self.engine.arrange(token, _BATCH_AXES, prefill.schedule.homes())

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from potluck.graph.machine import capacities
-from potluck.hardware.devices import DeviceRequest, resolve_devices
-from potluck.hardware.shares import check_shares
-from potluck.hardware.sizes import parse_size
+from potluck.compiler.planning.machine import capacities
+from potluck.devices.listing import DeviceRequest, resolve_devices
+from potluck.devices.shares import check_shares
+from potluck.devices.sizes import parse_size
 
 Limit = int | str | None
 _HEADROOM = 0.8  # With replicas="auto", the part of a device's memory that weights may take.

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from potluck.graph.plan import Plan
-from potluck.hardware.devices import resolve_devices
+from potluck.compiler.planning.plan import Plan
+from potluck.data.records import Chat
+from potluck.devices.listing import resolve_devices
 from potluck.inference.api import schedule, shard
 from potluck.inference.options import check_dtype
 from potluck.inference.program import Program
-from potluck.text.decoding_streams import Stopwatch, TextStream, continuation
-from potluck.text.meta import meta_model, weights_folder
-from potluck.text.models import PretrainedTokenizer, context_length, load_model, load_tokenizer
-from potluck.text.records import Chat
+from potluck.models.meta import meta_model, weights_folder
+from potluck.models.pretrained import PretrainedTokenizer, context_length, load_model, load_tokenizer
+from potluck.models.streamers import Stopwatch, TextStream, continuation
 
 DEFAULT_CONTEXT = 2048
 

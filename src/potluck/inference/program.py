@@ -7,16 +7,16 @@ from typing import Any, Self
 
 import torch
 
-from potluck.graph.capture import Capture
-from potluck.graph.nested import flatten
-from potluck.graph.plan import Plan
+from potluck.compiler.planning.layouts import CompiledGraph
+from potluck.compiler.planning.plan import Plan
+from potluck.compiler.trace.capture import Capture
+from potluck.compiler.trace.tree_spec import flatten
 from potluck.inference.batch_dims import batch_axes
-from potluck.inference.engine import Engine
 from potluck.inference.generation import Generator
-from potluck.inference.layouts import Arranged
 from potluck.inference.options import check_counts
-from potluck.text.decoding import can_generate
-from potluck.text.models import context_length
+from potluck.models.decoding import can_generate
+from potluck.models.pretrained import context_length
+from potluck.runtime.session import Engine
 
 
 class Program:
@@ -110,11 +110,11 @@ class Program:
 
     def _prepare(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[list[torch.Tensor], Capture, Arranged]:
+    ) -> tuple[list[torch.Tensor], Capture, CompiledGraph]:
         kwargs = self._defaults | kwargs
         tensors, form = flatten((args, kwargs))
 
-        def make() -> tuple[Capture, Arranged]:
+        def make() -> tuple[Capture, CompiledGraph]:
             captured = self._engine.capture(self._model, form, tensors)
             axes = batch_axes(self._batch_dims, self._model, args, kwargs)
             axes = axes and [*axes, *(None for _ in captured.buffers)]

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from potluck.errors import Error
-from potluck.graph.sources import Reader, Sources, WeightFiles, stored_tensors
-from potluck.text import meta
+from potluck.models import meta
+from potluck.weights.sources import Reader, Sources, WeightFiles, stored_tensors
 
 
 def sources_for(model: Any, weights: WeightFiles | None) -> Sources:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from potluck.optim.kernels import kernel_for
+from potluck.optim.kernels.choice import kernel_for
 from potluck.optim.plan import Entry, Plan
 from potluck.optim.saved import check_options, fit_state_dict
 from potluck.optim.snapshot import Snapshot

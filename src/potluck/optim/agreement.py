@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from potluck.optim.adamw import AdamW4bit
-from potluck.optim.kernels import REFERENCE, Kernel
+from potluck.optim.kernels.choice import REFERENCE, Kernel
 from potluck.optim.state import KEYS, form_of
 
 PARAMETER_TOLERANCE = 1e-6

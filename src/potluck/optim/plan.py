@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from potluck.optim import reference
-from potluck.optim.kernels import Kernel, Launch
+from potluck.optim.kernels import reference
+from potluck.optim.kernels.choice import Kernel, Launch
 from potluck.optim.noise import salt
 from potluck.optim.ranges import read_range, write_range
 from potluck.optim.state import KEYS, form_of, ranges, state_range

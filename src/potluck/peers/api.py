@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from potluck.peers import topologies
+from potluck.distributed.interrupts import deferred_interrupt, interruption
+from potluck.peers.algorithm import topologies
 from potluck.peers.links.cluster import ClusterLink, cluster_place, job_store
 from potluck.peers.links.threaded import ThreadedLink
 from potluck.peers.links.tls import TlsLink, check_identity
-from potluck.peers.plan import Plan, make_plan, working_on
-from potluck.peers.records import PeerResult
 from potluck.peers.roster import Roster, read_roster, split_address
-from potluck.peers.simulation import Simulation, numbered
-from potluck.training.interrupts import deferred_interrupt, interruption
+from potluck.peers.site.plan import Plan, make_plan, working_on
+from potluck.peers.site.records import PeerResult
+from potluck.peers.site.simulation import Simulation, numbered
 from potluck.training.loss import LossFn
 from potluck.training.models import own_model
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from potluck.errors import Error
-from potluck.peers.topologies import Topology, topology
+from potluck.peers.algorithm.topologies import Topology, topology
 
 VERSION = 1
 

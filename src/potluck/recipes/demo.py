@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from potluck.errors import Error
-from potluck.text.small_model import SmallTransformer
+from potluck.models.small_model import SmallTransformer
 
 NAME = "Python's reference manual (pydoc_data.topics)"
 STEPS = 400

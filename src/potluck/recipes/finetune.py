@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from potluck.optim.kernels import kernel_name
+from potluck.data.samples import next_token_loss
+from potluck.models.small_model import SmallTransformer
+from potluck.optim.kernels.choice import kernel_name
 from potluck.recipes import demo
 from potluck.recipes.job import Job
 from potluck.recipes.metrics import MetricsFile
 from potluck.recipes.plot import plot_records
 from potluck.recipes.survey import SHADER
-from potluck.text.samples import next_token_loss
-from potluck.text.small_model import SmallTransformer
-from potluck.training.layout import is_vulkan
+from potluck.training.parallel.layout import is_vulkan
 from potluck.training.records import Result, StepRecord
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from potluck.errors import Error
-from potluck.training.disk import locked, sync
+from potluck.storage.disk import locked, sync
 
 VERSION = 1
 MARKER = "potluck.json"

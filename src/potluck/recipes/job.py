@@ -10,18 +10,18 @@ from typing import Any, Protocol
 
 import torch
 
+from potluck.data.corpus import Corpus, open_corpus
+from potluck.data.samples import Split, collate
+from potluck.data.store import TokenStore, tokenize
+from potluck.data.tokenizers import Tokenizer
 from potluck.errors import Error
 from potluck.recipes import demo
 from potluck.recipes.folder import RunFolder, is_run_folder
 from potluck.recipes.options import JobOptions
 from potluck.recipes.schedule import Schedule, Scheduler, build_optimizer
 from potluck.recipes.subjects import Subject, byte_subject, pretrained_subject
-from potluck.text.corpus import Corpus, open_corpus
-from potluck.text.samples import Split, collate
-from potluck.text.store import TokenStore, tokenize
-from potluck.text.tokenizers import Tokenizer
-from potluck.training.choice import choose_layout
-from potluck.training.layout import is_vulkan
+from potluck.training.parallel.choice import choose_layout
+from potluck.training.parallel.layout import is_vulkan
 
 _HELD_OUT = 64  # samples at most, by default: each evaluation should cost a few steps
 _AMD_BF16 = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")

@@ -8,13 +8,13 @@ from torch.utils.data import Subset
 
 from potluck import peers
 from potluck.errors import Error
-from potluck.peers.records import PeerResult, PeerStep
-from potluck.peers.topologies import Topology
+from potluck.peers.algorithm.topologies import Topology
+from potluck.peers.site.records import PeerResult, PeerStep
 from potluck.recipes.finetune import run_job
 from potluck.recipes.job import Job
 from potluck.recipes.plot import plot_records
-from potluck.training.checkpoints import Checkpoints
-from potluck.training.progress import Progress
+from potluck.training.checkpoint.folder import Checkpoints
+from potluck.training.checkpoint.progress import Progress
 from potluck.training.records import EvalRecord, StepRecord
 
 _NOT_LOSSES = {"distance": "distance to the neighbours", "bytes_sent": "bytes sent"}

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from potluck.data.samples import next_token_logits
+from potluck.data.tokenizers import ByteTokenizer, Tokenizer
 from potluck.errors import Error
-from potluck.text import models
-from potluck.text.samples import next_token_logits
-from potluck.text.small_model import Shape, SmallTransformer
-from potluck.text.tokenizers import ByteTokenizer, Tokenizer
+from potluck.models import pretrained as models
+from potluck.models.small_model import Shape, SmallTransformer
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from potluck.hardware.devices import Device, list_devices
-from potluck.optim.kernels import best_kernel
+from potluck.devices.listing import Device, list_devices
+from potluck.optim.kernels.choice import best_kernel
 
 SHADER = "Vulkan shader"
 

@@ -13,26 +13,26 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from potluck.graph.export import CaptureError
-from potluck.hardware.devices import DeviceRequest
-from potluck.training.checkpoints import Checkpoints
-from potluck.training.choice import choose_layout, is_auto, is_count
+from potluck.compiler.trace.export import CaptureError
+from potluck.devices.listing import DeviceRequest
+from potluck.distributed.interrupts import deferred_interrupt, interruption
+from potluck.distributed.process_group import Team
+from potluck.training.checkpoint.folder import Checkpoints
+from potluck.training.checkpoint.progress import Progress, check_identity, identity_in
 from potluck.training.console import Console
-from potluck.training.inline import run_inline
-from potluck.training.interrupts import deferred_interrupt, interruption
-from potluck.training.layout import Layout
 from potluck.training.loop import Job, Outcome
 from potluck.training.loss import LossFn, resolve_loss_fn
 from potluck.training.models import load_weights, own_model
 from potluck.training.observer import Observer
-from potluck.training.progress import Progress, check_identity, identity_in
+from potluck.training.parallel.choice import choose_layout, is_auto, is_count
+from potluck.training.parallel.inline import run_inline
+from potluck.training.parallel.layout import Layout
+from potluck.training.parallel.supervisor import run_workers
+from potluck.training.parallel.torchrun import run_under_torchrun, under_torchrun
 from potluck.training.records import Result, StepRecord
-from potluck.training.replica import state_bytes
+from potluck.training.replicas.replica import state_bytes
 from potluck.training.samples import check_data
 from potluck.training.settings import Settings, real_number
-from potluck.training.supervisor import run_workers
-from potluck.training.team import Team
-from potluck.training.torchrun import run_under_torchrun, under_torchrun
 
 
 def train(

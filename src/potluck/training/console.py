@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from potluck.hardware.sizes import format_size
+from potluck.devices.sizes import format_size
 from potluck.training.records import DeviceSummary, StepRecord
 from potluck.training.settings import whole_number
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from potluck.training.records import EvalRecord
-from potluck.training.replica import Replica
+from potluck.training.replicas.replica import Replica
 from potluck.training.samples import SampleStream
 from potluck.training.settings import Settings
 

@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from potluck.text.lengths import rounded_length
-from potluck.text.models import context_length
+from potluck.data.lengths import rounded_length
+from potluck.models.pretrained import context_length
 from potluck.training.models import evaluating
 
 _IGNORED = -100

@@ -10,21 +10,21 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from potluck.devices.shares import divide
+from potluck.distributed.process_group import LinkError, Team
 from potluck.errors import Error
-from potluck.hardware.shares import divide
-from potluck.training.balance import Audition, Balance
-from potluck.training.checkpoints import Checkpoints
+from potluck.training.checkpoint.folder import Checkpoints
+from potluck.training.checkpoint.pace import SavePace
+from potluck.training.checkpoint.progress import Progress, identity
 from potluck.training.evaluation import eval_record, sum_loss
-from potluck.training.layout import Layout, is_vulkan
 from potluck.training.loss import LossFn
-from potluck.training.pace import SavePace
-from potluck.training.progress import Progress, identity
+from potluck.training.parallel.balance import Audition, Balance
+from potluck.training.parallel.layout import Layout, is_vulkan
 from potluck.training.records import DeviceSummary, EvalRecord, StepRecord
-from potluck.training.replica import open_replica
+from potluck.training.replicas.replica import open_replica
 from potluck.training.samples import SampleStream
 from potluck.training.settings import Settings
 from potluck.training.step import Step, own_part
-from potluck.training.team import LinkError, Team
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,15 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from potluck.distributed.process_group import HOST, Team
 from potluck.errors import Error
-from potluck.training.batchnorm import SharedNorms, batch_norms
 from potluck.training.evaluation import is_out_of_memory
-from potluck.training.exchange import Report, open_exchange
-from potluck.training.halves import check_halves
-from potluck.training.layout import Layout, assign_owners, is_vulkan
-from potluck.training.replica import Replica
+from potluck.training.parallel.batchnorm import SharedNorms, batch_norms
+from potluck.training.parallel.gradient_sync import Report, open_exchange
+from potluck.training.parallel.layout import Layout, assign_owners, is_vulkan
+from potluck.training.parallel.loss_check import check_halves
+from potluck.training.replicas.replica import Replica
 from potluck.training.samples import SampleStream, pieces
-from potluck.training.team import HOST, Team
 
 
 @dataclass(slots=True)

@@ -8,8 +8,8 @@ import os
 import pytest
 from backends.vulkan.harness import needs, validation_is_installed
 
-from potluck.backends.vulkan import adapters
 from potluck.backends.vulkan.backend import VulkanBackend
+from potluck.devices.vulkan import adapters
 
 if validation_is_installed():  # Set while tests are collected, which is before any makes the instance.
     os.environ["VK_INSTANCE_LAYERS"] = "VK_LAYER_KHRONOS_validation"

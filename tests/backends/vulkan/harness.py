@@ -12,12 +12,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from potluck.backends.interface import Op, Region, Split, Value
-from potluck.backends.vulkan import lowering
-from potluck.backends.vulkan.api import Commands, enumerate_all, vk
-from potluck.graph.allocate import allocate
-from potluck.graph.builder import Builder
-from potluck.graph.decompose import decompose
+from potluck.backends.allocate import allocate
+from potluck.backends.interface import Region, Split
+from potluck.backends.vulkan.compiler import lowering
+from potluck.compiler.passes.decompose import decompose
+from potluck.devices.vulkan.api import Commands, enumerate_all, vk
+from potluck.ir.builder import Builder
+from potluck.ir.ops import Op, Value
 
 GUARD = 256
 # Of the largest output. Halves get two roundings' worth, since torch rounds after every operation.

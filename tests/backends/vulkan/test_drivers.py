@@ -12,10 +12,10 @@ import torch
 from backends.vulkan.harness import needs, validation_is_installed
 
 import potluck
-from potluck.backends.vulkan import api
-from potluck.backends.vulkan.api import vk
 from potluck.backends.vulkan.backend import VulkanBackend
-from potluck.backends.vulkan.device import Device
+from potluck.backends.vulkan.runtime.device import Device
+from potluck.devices.vulkan import api
+from potluck.devices.vulkan.api import vk
 
 HERE = Path(__file__).parent
 WITHOUT_VULKAN = """
@@ -37,7 +37,7 @@ def python(*arguments, **environment):
 
 
 def test_without_a_loader_the_rest_works_and_vulkan_says_what_to_install():
-    absent = "from potluck.backends.vulkan import api; api._LOADER = 'libvulkan-absent.so.1'"
+    absent = "from potluck.devices.vulkan import api; api._LOADER = 'libvulkan-absent.so.1'"
     done = python("-c", absent + WITHOUT_VULKAN)
     assert done.returncode == 0, done.stderr
     assert "no Vulkan loader" in done.stdout and "libvulkan1" in done.stdout
@@ -124,7 +124,7 @@ def test_a_closed_backend_says_so(driver):
 def test_a_misuse_of_vulkan_is_noted_by_the_validation_layer(vulkan, driver):
     """Every test fails if it leaves such a note."""
     needs(validation_is_installed(), "the validation layers")
-    device = vulkan._session.device
+    device = vulkan._context.device
     info = vk.VkSemaphoreCreateInfo(flags=1)
     semaphore = api.create(device.call.vkCreateSemaphore, device.handle, ctypes.byref(info), None)
     device.call.vkDestroySemaphore(device.handle, semaphore, None)

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from backends.vulkan.harness import compare, rand, record
 
-from potluck.backends.interface import IN_PLACE, aten
-from potluck.backends.vulkan.adapters import Limits
-from potluck.backends.vulkan.ops import RULES, gradients
+from potluck.backends.vulkan.compiler.ops import RULES, gradients
+from potluck.devices.vulkan.adapters import Limits
+from potluck.ir.ops import IN_PLACE, aten
 
 # Each makes a [batch, 5, 7] view of a [7, 11, 7] tensor.
 LAYOUTS = {

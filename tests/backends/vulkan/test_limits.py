@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from backends.vulkan.harness import compare, needs, rand, record
 
-from potluck.backends.vulkan import lowering
-from potluck.backends.vulkan.adapters import Limits
-from potluck.backends.vulkan.linking import link
-from potluck.backends.vulkan.spirv_module import shipped
+from potluck.backends.vulkan.compiler import lowering
+from potluck.backends.vulkan.runtime.linking import link
+from potluck.backends.vulkan.runtime.spirv_module import shipped
+from potluck.devices.vulkan.adapters import Limits
 
 
 def every_shader(x, weight):
@@ -36,7 +36,8 @@ def test_other_subgroup_sizes_with_each_specialized_shader_validated(driver, sub
     needs(software, "lavapipe")
     script = f"""
 from backends.vulkan.test_limits import *
-from potluck.backends.vulkan import adapters, backend
+from potluck.devices.vulkan import adapters
+from potluck.backends.vulkan import backend
 vulkan = backend.VulkanBackend({software[0]})
 assert vulkan.limits.subgroup == {subgroup}
 compare(vulkan, every_shader, rand(70, 72), rand(40, 72), tolerance=1e-4, software={subgroup == 4})

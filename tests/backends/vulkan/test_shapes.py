@@ -4,7 +4,8 @@ import torch.nn.functional as F
 from backends.vulkan.harness import compare, execute, rand, record
 
 import potluck
-from potluck.backends.interface import Op, Split, Value, aten
+from potluck.backends.interface import Split
+from potluck.ir.ops import Op, Value, aten
 
 REARRANGEMENTS = {
     "transposed reshape": lambda x: x.transpose(0, 2).reshape(6, -1)[1:, ::3],

@@ -5,9 +5,10 @@ import pytest
 import torch
 from backends.vulkan.harness import rand
 
-from potluck.backends.interface import Region, Value
-from potluck.backends.vulkan import transfers
+from potluck.backends.interface import Region
 from potluck.backends.vulkan.backend import VulkanBackend
+from potluck.backends.vulkan.runtime import transfers
+from potluck.ir.ops import Value
 
 
 @pytest.fixture(params=["pinned", "staged"])

@@ -6,8 +6,8 @@ from backends.vulkan.harness import assert_matches, rand
 from torch import nn
 
 import potluck
-from potluck.backends.vulkan import queues
 from potluck.backends.vulkan.backend import VulkanBackend
+from potluck.backends.vulkan.runtime import queues
 
 
 @pytest.fixture(params=["one card", "as on two cards"])
@@ -53,8 +53,8 @@ def test_a_bad_index_on_an_earlier_worker_fails_that_call_alone(cards):
 def test_a_card_stays_open_until_its_last_worker_closes(driver, monkeypatch):
     monkeypatch.setattr(queues, "_open", {})
     first, second = VulkanBackend(0), VulkanBackend(0)
-    queue = first._session.device.queue
-    assert second._session.device.queue is queue
+    queue = first._context.device.queue
+    assert second._context.device.queue is queue
     first.close()
     second.allocate(256)
     assert not queue.finished

@@ -8,8 +8,8 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from potluck.graph.gradients.draws import random_substitutes
-from potluck.training.resident import Resident
+from potluck.compiler.trace.draws import random_substitutes
+from potluck.training.replicas.resident import Resident
 
 
 class SameDraws(TorchDispatchMode):

@@ -7,7 +7,7 @@ import pytest
 from training.resident.architectures import gpt2
 
 from potluck.cli.app import main
-from potluck.optim import vulkan_plan
+from potluck.optim.kernels import vulkan_plan
 
 
 @pytest.fixture

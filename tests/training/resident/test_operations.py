@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 from training.resident.against_autograd import Pair, check
 
-from potluck.graph.gradients import products
+from potluck.compiler.passes import products
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ from training.resident.against_autograd import Pair, check
 
 import potluck
 from potluck.backends.vulkan.backend import VulkanBackend
-from potluck.training.resident import Resident
+from potluck.training.replicas.resident import Resident
 
 
 @pytest.fixture(autouse=True)

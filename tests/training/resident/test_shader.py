@@ -11,8 +11,8 @@ from optim.runs import checked_random_steps
 from potluck.backends.vulkan.backend import VulkanBackend
 from potluck.optim.adamw import AdamW4bit
 from potluck.optim.agreement import Agreement, checked_step
-from potluck.optim.vulkan import DTYPES
-from potluck.optim.vulkan_twin import VulkanTwin
+from potluck.optim.kernels.vulkan import DTYPES
+from potluck.optim.kernels.vulkan_twin import VulkanTwin
 
 
 @pytest.fixture(scope="module")

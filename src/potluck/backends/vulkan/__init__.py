@@ -1,1 +1,1 @@
-"""The Vulkan backend: ctypes on the system loader, shipped SPIR-V, and recorded command buffers."""
+"""Any GPU, through Vulkan. Start at `backend.py`: `compiler/` lowers a split, and `runtime/` runs it."""

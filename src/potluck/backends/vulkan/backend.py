@@ -5,13 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from potluck.backends.interface import Backend, Lowering, Op, Region, Replay, Split, Value
-from potluck.backends.vulkan import lowering as lowerings
-from potluck.backends.vulkan.adapters import adapter, instance
-from potluck.backends.vulkan.device import Buffer, Device
-from potluck.backends.vulkan.recording import Joined, Recording
-from potluck.backends.vulkan.session import Session
+from potluck.backends.interface import Backend, Lowering, Region, Replay, Split
+from potluck.backends.vulkan.compiler import lowering as lowerings
+from potluck.backends.vulkan.runtime.context import Context
+from potluck.backends.vulkan.runtime.device import Buffer, Device
+from potluck.backends.vulkan.runtime.recording import Joined, Recording
+from potluck.devices.vulkan.adapters import adapter, instance
 from potluck.errors import Error
+from potluck.ir.ops import Op, Value
 
 
 class VulkanBackend(Backend):
@@ -22,16 +23,16 @@ class VulkanBackend(Backend):
         self.id, self.name = f"vulkan:{index}", f"{self._adapter.name}, {self._adapter.driver}"
         self.limits = self._adapter.limits
         self.largest_block = min(self.limits.allocation_bytes, 1 << 62)
-        self._opened: Session | None = None
+        self._opened: Context | None = None
         self._closed = False
 
     @property
-    def _session(self) -> Session:
+    def _context(self) -> Context:
         if self._closed or (self._opened and not self._opened.is_open):
             instance()  # Raises in a forked child.
             raise Error(f"{self.id} has been closed. Make a new program to use it again.")
         if self._opened is None:
-            self._opened = Session(Device(self._adapter, self.id))
+            self._opened = Context(Device(self._adapter, self.id))
             self._release = weakref.finalize(self, self._opened.close)  # Runs at exit too.
         return self._opened
 
@@ -46,17 +47,17 @@ class VulkanBackend(Backend):
         return lowerings.lower(split, self.limits)
 
     def allocate(self, nbytes: int) -> Buffer:
-        _ = self._session.transfers.arena  # Pinned now, so that no later call allocates.
-        return self._session.device.allocate(nbytes)
+        _ = self._context.transfers.arena  # Pinned now, so that no later call allocates.
+        return self._context.device.allocate(nbytes)
 
     def allocate_mapped(self, nbytes: int) -> Buffer:
         """A block of host memory that shaders can use. The host sees it as `block.host`."""
-        return self._session.device.allocate_mapped(nbytes)
+        return self._context.device.allocate_mapped(nbytes)
 
     def free(self, block: Buffer) -> None:
         if self._is_open:
-            self._session.drain()
-            self._session.device.free(block)
+            self._context.drain()
+            self._context.device.free(block)
 
     def bind(self, lowering: Lowering, regions: Mapping[Value, Region], scratch: Sequence[Region]) -> Replay:
         code = lowering.code
@@ -65,7 +66,7 @@ class VulkanBackend(Backend):
         addresses = {
             s: region.block.address + region.offset if region.nbytes else 0 for s, region in places.items()
         }
-        return Recording(self._session, code.levels, addresses, self.limits)
+        return Recording(self._context, code.levels, addresses, self.limits)
 
     def reaches(self, other: Backend) -> bool:
         return isinstance(other, VulkanBackend)
@@ -74,32 +75,32 @@ class VulkanBackend(Backend):
         """On one card the queue keeps the order, and across cards the host has already made the copies."""
 
     def join(self, replays: Sequence[Replay]) -> Replay:
-        queue = self._session.device.queue
+        queue = self._context.device.queue
         here = [
-            each for each in replays if isinstance(each, Recording) and each.session.device.queue is queue
+            each for each in replays if isinstance(each, Recording) and each.context.device.queue is queue
         ]
-        return Joined(self._session, here) if len(here) == len(replays) else super().join(replays)
+        return Joined(self._context, here) if len(here) == len(replays) else super().join(replays)
 
     def upload(self, region: Region, tensor: torch.Tensor) -> None:
         if tensor.nbytes > region.nbytes:
             raise ValueError(f"A tensor of {tensor.nbytes} bytes does not fit a region of {region.nbytes}.")
-        self._session.transfers.upload(region.block, region.offset, tensor)
+        self._context.transfers.upload(region.block, region.offset, tensor)
 
     def download(self, region: Region, value: Value) -> Callable[[], torch.Tensor]:
         if not value.nbytes:
             return lambda: torch.empty(value.shape, dtype=value.dtype, device="cpu")
-        arrive = self._session.transfers.download(region.block, region.offset, value.nbytes)
+        arrive = self._context.transfers.download(region.block, region.offset, value.nbytes)
         return lambda: arrive().view(value.dtype).view(value.shape)
 
     def pinned(self, value: Value) -> torch.Tensor | None:
         """An uninitialised tensor that `upload` copies without staging, if there is room for one."""
-        memory = self._session.transfers.pinned(value.nbytes) if value.nbytes else None
+        memory = self._context.transfers.pinned(value.nbytes) if value.nbytes else None
         return None if memory is None else memory.view(value.dtype).view(value.shape)
 
     def synchronize(self) -> None:
         if self._is_open:
-            self._session.transfers.drain()
-            self._session.transfers.check()
+            self._context.transfers.drain()
+            self._context.transfers.check()
 
     def close(self) -> None:
         self._closed = True

@@ -42,7 +42,7 @@ def adamw(
     import torch
 
     from potluck.bench.adamw import GPT2_SIZES, run
-    from potluck.hardware.devices import resolve_devices
+    from potluck.devices.listing import resolve_devices
 
     dtype_name = _DTYPES.get(dtype.lower(), dtype.lower())
     if dtype_name not in _DTYPES.values():

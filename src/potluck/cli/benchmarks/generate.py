@@ -32,7 +32,7 @@ def generate(
         raise ValueError(f"--model takes 135m, 1b or tiny, not {model!r}.")
 
     from potluck.bench.generate import rows
-    from potluck.hardware.devices import resolve_devices
+    from potluck.devices.listing import resolve_devices
 
     found = list(rows(model.lower(), resolve_devices(device, vulkan=True)[0], tokens, rounds))
     if json:

@@ -28,7 +28,7 @@ def graph(
       potluck bench graph --devices vulkan:0 --small --json
     """
     from potluck.bench import graph as benchmark
-    from potluck.hardware.devices import list_devices, resolve_devices
+    from potluck.devices.listing import list_devices, resolve_devices
 
     present = {device.id: device for device in list_devices()}
     chosen = dict.fromkeys(resolve_devices(devices) if devices else present)

@@ -43,7 +43,7 @@ def quality(
 
     from potluck.bench import quality as bench
     from potluck.bench.quality_data import model_samples, word_samples
-    from potluck.hardware.devices import list_devices, resolve_devices
+    from potluck.devices.listing import list_devices, resolve_devices
 
     chosen = resolve_devices(device)[0]
     if chosen.startswith("vulkan"):

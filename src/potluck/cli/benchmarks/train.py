@@ -34,7 +34,7 @@ def train(
       potluck bench train --devices cuda:0,cuda:1 --case two-lm --model gpt2
     """
     from potluck.bench.train import CASES, Row, run
-    from potluck.training.choice import choose_devices
+    from potluck.training.parallel.choice import choose_devices
 
     cases = list(case or CASES)
     if unknown := [name for name in cases if name not in CASES]:

@@ -40,7 +40,7 @@ def train_vulkan(
     import torch
 
     from potluck.bench.train_vulkan import CASES, Trial, run
-    from potluck.hardware.devices import resolve_devices
+    from potluck.devices.listing import resolve_devices
 
     if unknown := [name for name in case or () if name not in CASES]:
         raise ValueError(f"--case takes {', '.join(CASES)}, not {unknown[0]!r}.")

@@ -5,7 +5,7 @@ from dataclasses import asdict
 import typer
 
 from potluck.cli.output import JsonFlag, print_json, print_table, say
-from potluck.hardware.sizes import format_size
+from potluck.devices.sizes import format_size
 
 
 def register(app: typer.Typer) -> None:

@@ -12,7 +12,7 @@ from potluck.cli.job_display import job_display
 from potluck.cli.job_flags import with_job_flags
 from potluck.cli.job_session import run_session
 from potluck.cli.output import JsonFlag, print_json, print_table, printable, say
-from potluck.hardware.sizes import format_size
+from potluck.devices.sizes import format_size
 from potluck.recipes.options import JobOptions
 
 RosterFlag = Annotated[Path | None, typer.Option(metavar="FILE", help="The roster that all sites share.")]
@@ -67,7 +67,7 @@ def keygen(
     Example:
       potluck peers keygen lab-a --address a.example.org:7400 >> roster.toml
     """
-    from potluck.peers import keys
+    from potluck.peers.site import keys
 
     path = _key_file(name, key)
     say(keys.keygen(name, address, path, days=days).entry())
@@ -91,8 +91,8 @@ def check(
       potluck peers check --roster roster.toml
       potluck peers check --roster roster.toml --name lab-a --wait 300
     """
-    from potluck.peers.check import check_certificates, check_links
     from potluck.peers.roster import read_roster
+    from potluck.peers.site.check import check_certificates, check_links
 
     if name is None and (key or listen or wait):
         raise ValueError("--key, --listen and --wait are for testing links. Give this site's --name too.")
@@ -272,7 +272,7 @@ def plot(
 
 def _on_peer_devices(options: JobOptions) -> JobOptions:
     """With the devices that peers will use, so that the job names those, and picks its precision for them."""
-    from potluck.peers.plan import peer_devices
+    from potluck.peers.site.plan import peer_devices
 
     return replace(options, devices=",".join(peer_devices(options.devices)))
 
@@ -284,7 +284,7 @@ def _key_file(name: str, key: Path | None) -> Path:
 def _peer_options(
     options: JobOptions, algorithm: str, bits: str, local_steps: int, weighting: str, **more: Any
 ) -> dict[str, Any]:
-    from potluck.peers.options import Options
+    from potluck.peers.site.options import Options
 
     if options.steps is None:
         raise ValueError(

@@ -20,7 +20,8 @@ def train(options: JobOptions, as_json: JsonFlag = False) -> None:
       potluck train --model distilbert/distilgpt2 --data notes.txt --out tuned --plot
       potluck train --model ./base --data chats.jsonl --out tuned --epochs 3 --devices cuda:0,cuda:1
     """
-    from potluck.training import api, torchrun
+    from potluck.training import api
+    from potluck.training.parallel import torchrun
 
     if torchrun.under_torchrun():
         raise ValueError("potluck train starts its own workers. Run it without torchrun, and give --devices.")

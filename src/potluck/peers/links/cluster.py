@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from potluck.peers.links.interface import Probed
 from potluck.peers.links.threaded import Stream, ThreadedLink
-from potluck.peers.wire import CHUNK, BadMessage
+from potluck.peers.protocol.wire import CHUNK, BadMessage
 
 _PREFIX = 8  # gloo does not say how much arrived, so a chunk begins with its length, or with -1 to hang up.
 _POST_EVERY, _PATIENCE = 0.2, 2.0  # Seconds between a peer's notices, and to wait for its next.

@@ -4,7 +4,7 @@ from collections.abc import Set
 from dataclasses import dataclass
 from typing import Protocol
 
-from potluck.peers.wire import Message
+from potluck.peers.protocol.wire import Message
 
 
 class Connection(Protocol):

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Set
 
 from potluck.peers.links.interface import Closed, Event, Opened, Probed, Received
-from potluck.peers.wire import BadMessage, Message, Parser, frame
+from potluck.peers.protocol.wire import BadMessage, Message, Parser, frame
 
 
 class LocalNetwork:

@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from potluck.peers.links.interface import Closed, Event, Opened, Probed, Received
-from potluck.peers.wire import MAX_FIELDS, BadMessage, Frame, Message, Parser, frame
+from potluck.peers.protocol.wire import MAX_FIELDS, BadMessage, Frame, Message, Parser, frame
 
 # Seconds between knocks: a tenth of the time since anything changed, within these bounds. Each knock is a
 # name look-up and a TLS handshake, and a site may be away for hours.

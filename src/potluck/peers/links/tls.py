@@ -10,11 +10,11 @@ from typing import Any
 
 from potluck.errors import Error
 from potluck.peers.extra import require
-from potluck.peers.keys import HOST_NAME, read_key, validity_problem
 from potluck.peers.links.interface import Probed
 from potluck.peers.links.threaded import Stream, ThreadedLink
+from potluck.peers.protocol.wire import CHUNK, PROTOCOL, Incompatible
 from potluck.peers.roster import Roster, Site, split_address
-from potluck.peers.wire import CHUNK, PROTOCOL, Incompatible
+from potluck.peers.site.keys import HOST_NAME, read_key, validity_problem
 
 SERVICE = "potluck.Peer"
 IDLE = "not training"

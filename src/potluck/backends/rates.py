@@ -1,0 +1,146 @@
+"""How fast a device computes and copies: measured once through its backend, then read from disk."""
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from potluck.backends.interface import Backend, Region, Split
+from potluck.backends.registry import open_backend
+from potluck.ir.ops import Op, Value, aten
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Rates:
+    flops: float  # Of an fp32 matmul, a second.
+    half_flops: float  # Of an fp16 one.
+    bandwidth: float  # Bytes a second, of the device's own memory.
+    transfer: float  # Bytes a second, to or from the host.
+    launch: float  # Seconds for one small operation among many.
+    latency: float  # Seconds to start a split and wait for it.
+
+
+# Stands in where all devices are alike, so that no decision depends on their speed.
+NOMINAL = Rates(1e11, 1e11, 2e10, 1e10, 5e-6, 5e-5)
+
+
+def rates_of(backend: Backend) -> Rates:
+    """Kept under $XDG_CACHE_HOME/potluck/rates, by the hardware's name. Delete a file to measure again."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "potluck" / "rates"
+    kind = backend.id.partition(":")[0]
+    path = folder / f"{kind}-{hashlib.sha256(backend.name.encode()).hexdigest()[:16]}.json"
+    rates = read_rates(path)
+    if rates is None:
+        rates = measure(backend.id)
+        with contextlib.suppress(OSError):  # With no cache to write to, each process measures.
+            folder.mkdir(parents=True, exist_ok=True)
+            draft = path.with_suffix(f".{os.getpid()}.tmp")
+            draft.write_text(json.dumps({"version": VERSION, "device": backend.name, "rates": asdict(rates)}))
+            draft.replace(path)
+    return rates
+
+
+def read_rates(path: Path) -> Rates | None:
+    """None for a file that is missing, damaged or of another version."""
+    try:
+        stored = json.loads(path.read_text())
+        if stored["version"] == VERSION and all(0 < rate < math.inf for rate in stored["rates"].values()):
+            return Rates(**stored["rates"])
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        pass
+    return None
+
+
+def measure(device: str) -> Rates:
+    """Takes about a second and up to 200 MiB, on a worker of its own."""
+    with contextlib.closing(open_backend(device)) as backend, torch.no_grad():
+        latency = _seconds(backend, _chain(64, 1))
+        launch = max(_seconds(backend, _chain(64, 64)) - latency, latency / 10) / 63
+
+        def rate(work: Callable[[Any], tuple[Split, int]], sizes: Sequence[Any]) -> float:
+            for size in sizes:
+                split, amount = work(size)
+                if not all(map(backend.supports, split.ops)):
+                    return 0.0
+                if (seconds := _seconds(backend, split)) > 0.004:
+                    break
+            return amount / max(seconds - latency, seconds / 4)
+
+        sides = [128, 256, 512, 1024, 2048, 4096]
+        flops = rate(lambda side: (_linear(side, torch.float32), 2 * side**3), sides)
+        half_flops = rate(lambda side: (_linear(side, torch.float16), 2 * side**3), sides) or flops
+        bandwidth = rate(_matvecs, [(4096, 1), (7168, 4)])  # Weights larger than caches, as in decoding.
+        return Rates(flops, half_flops, bandwidth, min(_transfer(backend), 1e12), launch, latency)
+
+
+def _chain(width: int, length: int) -> Split:
+    """Softmaxes, since no backend fuses them."""
+    values = [Value("x", (1, width), torch.float32) for _ in range(length + 1)]
+    ops = (Op(aten._softmax.default, (values[i], -1, False), {}, (values[i + 1],)) for i in range(length))
+    return Split(tuple(ops), (values[0],), (values[-1],))
+
+
+def _linear(side: int, dtype: torch.dtype) -> Split:
+    x, weight, y = (Value(name, (side, side), dtype) for name in "xwy")
+    return Split((Op(aten.linear.default, (x, weight), {}, (y,)),), (x, weight), (y,))
+
+
+def _matvecs(size: tuple[int, int]) -> tuple[Split, int]:
+    side, count = size
+    weight = Value("w", (side, side), torch.float32)
+    rows = [Value("x", (1, side), torch.float32) for _ in range(count + 1)]
+    ops = (Op(aten.linear.default, (rows[i], weight), {}, (rows[i + 1],)) for i in range(count))
+    return Split(tuple(ops), (rows[0], weight), (rows[-1],)), count * weight.nbytes
+
+
+def _region(backend: Backend, nbytes: int) -> Region:
+    return Region(backend.allocate(max(nbytes, 1)), 0, nbytes)
+
+
+def _seconds(backend: Backend, split: Split) -> float:
+    lowering = backend.lower(split)
+    regions = {value: _region(backend, backend.size_of(value)) for value in (*split.inputs, *split.outputs)}
+    scratch = [_region(backend, temporary.nbytes) for temporary in lowering.temporaries]
+    for value in split.inputs:
+        backend.upload(
+            regions[value], torch.ones(value.shape, dtype=value.dtype, device=backend.torch_device)
+        )
+    replay = backend.bind(lowering, regions, scratch)
+    seconds = _fastest(backend, replay)
+    replay.close()
+    for region in (*regions.values(), *scratch):
+        backend.free(region.block)
+    return seconds
+
+
+def _transfer(backend: Backend) -> float:
+    value = Value("x", (1 << 20,), torch.float32)
+    region, tensor = _region(backend, backend.size_of(value)), torch.ones(value.shape, device="cpu")
+
+    def there_and_back() -> None:
+        backend.upload(region, tensor)
+        backend.download(region, value)().cpu()
+
+    return 2 * value.nbytes / _fastest(backend, there_and_back)
+
+
+def _fastest(backend: Backend, run: Callable[[], None]) -> float:
+    """The first run may compile. Short ones are tried more often, so that some find the machine quiet."""
+    times: list[float] = []
+    while len(times) < 3 or (len(times) < 30 and sum(times[1:]) < 0.1):
+        backend.synchronize()
+        start = time.perf_counter()
+        run()
+        backend.synchronize()
+        times.append(time.perf_counter() - start)
+    return min(times)

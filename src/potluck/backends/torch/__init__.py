@@ -1,0 +1,1 @@
+"""The CPU, CUDA and ROCm, through torch's own operations. Start at `codegen.py`, then `cpu.py`."""

@@ -1,0 +1,75 @@
+"""The CPU, through torch. It runs every operation, and copies nothing that it can share."""
+
+import platform
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from potluck.backends.interface import Backend, Lowering, Region, Replay, Split
+from potluck.backends.torch.codegen import compile_split
+from potluck.backends.torch.fusion import with_fewer_calls
+from potluck.backends.torch.memory import borrowed_outputs, is_view, peak_bytes
+from potluck.ir.ops import Op, Value
+
+
+class CpuBackend(Backend):
+    """A block is a table of the tensors that its regions stand for: torch's allocator holds the bytes."""
+
+    id = "cpu"
+    alignment = 1
+    blocking = True
+
+    def __init__(self) -> None:
+        self.name = f"{platform.node()} {platform.machine()}, {torch.get_num_threads()} threads"
+
+    def supports(self, op: Op) -> bool:
+        return True
+
+    def lower(self, split: Split) -> Lowering:
+        steps = sum(not is_view(op) for op in split.ops)
+        # The outputs have regions, but those take memory only once the outputs are made.
+        own = sum(value.nbytes for value in set(split.outputs) - borrowed_outputs(split))
+        return Lowering(split, steps, (), max(0, peak_bytes(split) - own))
+
+    def allocate(self, nbytes: int) -> dict[Region, torch.Tensor]:
+        return {}
+
+    def free(self, block: dict[Region, torch.Tensor]) -> None:
+        block.clear()
+
+    def bind(self, lowering: Lowering, regions: Mapping[Value, Region], scratch: Sequence[Region]) -> Replay:
+        return _Call(lowering.split, regions)
+
+    def upload(self, region: Region, tensor: torch.Tensor) -> None:
+        region.block[region] = tensor
+
+    def download(self, region: Region, value: Value) -> Callable[[], torch.Tensor]:
+        tensor = region.block[region]
+        return lambda: tensor
+
+    def discard(self, region: Region) -> None:
+        region.block.pop(region, None)
+
+    def synchronize(self) -> None:
+        """Every call has finished by the time it returns."""
+
+    def close(self) -> None:
+        """Blocks go with their last reference."""
+
+
+class _Call(Replay):
+    def __init__(self, split: Split, regions: Mapping[Value, Region]) -> None:
+        self._function = compile_split(with_fewer_calls(split), torch.device("cpu"))
+        self._inputs = [regions[value] for value in split.inputs]
+        self._outputs = [regions[value] for value in split.outputs]
+        borrowed = borrowed_outputs(split)
+        self._shared = [value in borrowed for value in split.outputs]
+
+    def __call__(self) -> None:
+        results = self._function(*[region.block[region] for region in self._inputs])
+        for region, tensor, shared in zip(self._outputs, results, self._shared, strict=True):
+            dense = tensor.clone(memory_format=torch.contiguous_format) if shared else tensor.contiguous()
+            region.block[region] = dense
+
+    def close(self) -> None:
+        """It holds no memory of its own."""

@@ -1,0 +1,200 @@
+"""A CUDA or ROCm device, through torch. Each worker has a stream, and splits replay as CUDA graphs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import cast
+
+import torch
+
+from potluck.backends.interface import Backend, InTurn, Lowering, Region, Replay, Split
+from potluck.backends.torch.codegen import compile_split, written_in_place
+from potluck.backends.torch.cuda_graphs import Pool, Recording
+from potluck.backends.torch.fusion import fuse, has_triton
+from potluck.backends.torch.memory import is_view, peak_bytes
+from potluck.errors import Error
+from potluck.ir.ops import IN_PLACE, Op, Value
+
+_MATMULS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "mv", "dot", "einsum", "convolution"}
+_MATMULS |= {"conv1d", "conv2d", "conv3d"}
+_KERNELS = ["CUDA", "CompositeImplicitAutograd", "CompositeExplicitAutograd"]
+_KERNELS += ["CompositeExplicitAutogradNonFunctional"]
+
+
+class CudaBackend(Backend):
+    def __init__(self, index: int) -> None:
+        self.id = f"cuda:{index}"
+        self.name = torch.cuda.get_device_name(index)
+        self.torch_device = torch.device("cuda", index)
+        self.stream = torch.cuda.Stream(self.torch_device)
+        self.pool = Pool(self.stream)
+        self._views: dict[Region, torch.Tensor] = {}
+
+    def supports(self, op: Op) -> bool:
+        if not isinstance(op.target, torch._ops.OpOverload):
+            return True
+        if op.target._opname in _MATMULS:
+            return all(value.dtype.is_floating_point or value.dtype.is_complex for value in op.inputs)
+        return any(torch._C._dispatch_has_kernel_for_dispatch_key(op.target.name(), key) for key in _KERNELS)
+
+    def lower(self, split: Split) -> Lowering:
+        if (fused := fuse(split)) is not split and not has_triton(self.torch_device):
+            fused = split
+        steps = sum(not is_view(op) for op in fused.ops)
+        downloads = sum(value.nbytes for value in split.outputs)
+        return Lowering(split, steps, (), peak_bytes(fused, written_in_place(fused)) + downloads, fused)
+
+    def allocate(self, nbytes: int) -> torch.Tensor:
+        try:
+            with self.stream:
+                return torch.zeros(nbytes, dtype=torch.uint8, device=self.torch_device)
+        except torch.OutOfMemoryError as error:
+            raise self.exhausted() from error
+
+    def exhausted(self) -> Error:
+        return Error(f"{self.id} ran out of memory. Give memory= a lower limit for it, or add a device.")
+
+    def free(self, block: torch.Tensor) -> None:
+        self.synchronize()
+        self._views = {region: view for region, view in self._views.items() if region.block is not block}
+        block.untyped_storage().resize_(0)
+
+    def view(self, region: Region, like: Value | torch.Tensor) -> torch.Tensor:
+        view = self._views.get(region)
+        if view is None or view.shape != like.shape or view.dtype != like.dtype:
+            piece = region.block[region.offset : region.offset + like.nbytes]
+            view = self._views[region] = piece.view(like.dtype).view(like.shape)
+        return view
+
+    def bind(self, lowering: Lowering, regions: Mapping[Value, Region], scratch: Sequence[Region]) -> Replay:
+        return _Call(self, lowering, regions)
+
+    def upload(self, region: Region, tensor: torch.Tensor) -> None:
+        if tensor.is_cuda:
+            self.stream.wait_stream(torch.cuda.current_stream(tensor.device))
+            if tensor.device == self.torch_device:  # Between cards, copy_ orders both streams itself.
+                tensor.record_stream(self.stream)
+        with self.stream:
+            # CUDA reads pinned memory later, when its owner may have changed it.
+            self.view(region, tensor).copy_(tensor, non_blocking=tensor.is_cuda or not tensor.is_pinned())
+
+    def download(self, region: Region, value: Value) -> Callable[[], torch.Tensor]:
+        try:
+            with self.stream:
+                tensor = self.view(region, value).clone()
+        except torch.OutOfMemoryError as error:
+            raise self.exhausted() from error
+        done = self.stream.record_event()
+
+        def arrive() -> torch.Tensor:
+            reader = torch.cuda.current_stream(self.torch_device)
+            reader.wait_event(done)
+            tensor.record_stream(reader)
+            return tensor
+
+        return arrive
+
+    def reaches(self, other: Backend) -> bool:
+        return isinstance(other, CudaBackend)
+
+    def follow(self, other: Backend) -> None:
+        assert isinstance(other, CudaBackend)
+        self.stream.wait_stream(other.stream)
+
+    def join(self, replays: Sequence[Replay]) -> Replay:
+        return _Joined(self, cast(Sequence[_Call], replays))
+
+    def synchronize(self) -> None:
+        self.stream.synchronize()
+
+    def close(self) -> None:
+        self.synchronize()
+        self._views.clear()
+        self.pool.close()
+
+
+class _Call(Replay):
+    """A split on its worker's stream."""
+
+    def __init__(self, backend: CudaBackend, lowering: Lowering, regions: Mapping[Value, Region]) -> None:
+        self.backend, split = backend, lowering.code
+        into = {
+            value: backend.view(regions[output], output).view(value.shape)
+            for value, output in written_in_place(split).items()
+        }
+        self.private_bytes = lowering.private_bytes
+        self.works = any(v.numel for v in split.outputs) or any(
+            op.target in IN_PLACE for op in lowering.split.ops
+        )
+        self._function = compile_split(split, backend.torch_device, into)
+        self._regions = [regions[value] for value in (*split.inputs, *split.outputs)]
+        self._inputs = [backend.view(regions[value], value) for value in split.inputs]
+        self._outputs = [backend.view(regions[value], value) for value in split.outputs]
+        self._pulls: list[tuple[torch.cuda.Event, torch.Tensor, torch.Tensor]] = []
+        self._done: torch.cuda.Event | None = None  # Recorded after each run, if another worker pulls.
+        self._graph = Recording(backend.pool, self._launch, self.private_bytes) if self.works else None
+
+    def pull(self, value: Value, region: Region, maker: Replay, origin: Region) -> None:
+        assert isinstance(maker, _Call)
+        maker._done = maker._done or torch.cuda.Event()
+        self._pulls.append((maker._done, self.backend.view(region, value), maker.backend.view(origin, value)))
+
+    def __call__(self, recorded: bool = True) -> None:
+        with (stream := self.backend.stream):
+            for made, target, source in self._pulls:
+                made.wait(stream)
+                target.copy_(source, non_blocking=True)
+            if recorded and self._graph:
+                self._graph()
+            else:
+                self._launch()
+            if self._done is not None:
+                self._done.record(stream)
+
+    def _launch(self) -> None:
+        try:
+            for target, result in zip(self._outputs, self._function(*self._inputs), strict=True):
+                if result.data_ptr() != target.data_ptr():
+                    target.copy_(result)
+        except torch.OutOfMemoryError as error:
+            raise self.backend.exhausted() from error
+
+    def close(self) -> None:
+        self.backend.synchronize()
+        if self._graph:
+            self._graph.close()
+        for region in self._regions:
+            self.backend._views.pop(region, None)
+        self._graph, self._inputs, self._outputs, self._pulls = None, [], [], []
+
+
+class _Joined(InTurn):
+    """The splits of several workers on one card, as the branches of one CUDA graph."""
+
+    def __init__(self, lead: CudaBackend, calls: Sequence[_Call]) -> None:
+        super().__init__(calls)
+        self._lead, self._calls = lead, calls
+        self._others = {call.backend for call in calls} - {lead}
+        largest = max(call.private_bytes for call in calls)
+        self._graph = Recording(lead.pool, self._launch, largest, [other.pool for other in self._others])
+
+    def __call__(self) -> None:
+        for other in self._others:
+            self._lead.follow(other)
+        with torch.cuda.stream(self._lead.stream):  # A stream's own `with` may not nest.
+            self._graph()
+        for other in self._others:
+            other.follow(self._lead)
+
+    def _launch(self) -> None:
+        for other in self._others:
+            other.follow(self._lead)
+        try:
+            for call in self._calls:
+                call(recorded=False)
+        finally:
+            for other in self._others:
+                self._lead.follow(other)
+
+    def close(self) -> None:
+        self._lead.synchronize()
+        self._graph.close()
+        super().close()

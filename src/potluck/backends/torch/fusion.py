@@ -1,0 +1,184 @@
+"""Replace runs of a split's operations with fewer: the kernels of `torch_triton`, or on the CPU, torch's."""
+
+import functools
+import warnings
+from collections import Counter
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from potluck.backends.interface import Split
+from potluck.ir.ops import IN_PLACE, Op, Value, aten, values_in
+
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_SMALL = 8192  # Elements.
+_SIBLINGS = 3  # Linear layers in one launch.
+
+
+def matvec(*arguments: Any, **options: Any) -> Any:
+    return import_module("potluck.backends.torch.triton_kernels").matvec(*arguments, **options)
+
+
+def rotary(*arguments: Any, **options: Any) -> Any:
+    return import_module("potluck.backends.torch.triton_kernels").rotary(*arguments, **options)
+
+
+@functools.cache
+def has_triton(device: torch.device) -> bool:
+    try:
+        import_module("triton").runtime.driver.active.get_current_target()  # Builds Triton's C helper.
+        if not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0):
+            raise NotImplementedError("it does not support this card")
+    except Exception as error:  # Triton has no error type of its own for a missing compiler or driver.
+        warnings.warn(f"Decoding on {device} is slower, since Triton does not start: {error}", stacklevel=2)
+        return False
+    return True
+
+
+def fuse(split: Split) -> Split:
+    """The same split if nothing fuses."""
+    patterns = _Patterns(split)
+    ops = [patterns.fused(op) or op for op in split.ops]
+    if ops == list(split.ops):
+        return split
+    return replace(split, ops=_with_siblings_together(_needed(ops, split), set(split.inputs)))
+
+
+def with_fewer_calls(split: Split) -> Split:
+    """For the CPU, where a small operation costs what calling it costs, and workers queue for the GIL."""
+    patterns, ops = _Patterns(split), []
+    reshaped: dict[Value, Value] = {}
+    for op in split.ops:
+        out = op.outputs[0]
+        if _only_reshapes(op):
+            reshaped[out] = reshaped.get(op.args[0], op.args[0])
+            op = Op(aten.view.default, (reshaped[out], list(out.shape)), {}, op.outputs)
+        elif out.numel <= _SMALL and (fused := patterns.fused(op)) and fused.target is rotary:
+            op = replace(fused, target=_rotary_by_matrix)
+        ops.append(op)
+    return replace(split, ops=tuple(_needed(ops, split)))
+
+
+def _only_reshapes(op: Op) -> bool:
+    if op.target is aten.permute.default:
+        moved = [axis for axis in op.args[1] if op.args[0].shape[axis] != 1]
+        return moved == sorted(moved)
+    return op.target is aten.view.default
+
+
+def _rotary_by_matrix(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> list[torch.Tensor]:
+    return [torch.addcmul(x * cos, x @ _quarter_turn(x.shape[-1], x.dtype), sin)]
+
+
+@functools.cache
+def _quarter_turn(width: int, dtype: torch.dtype) -> torch.Tensor:
+    low, high = torch.eye(width, dtype=dtype, device="cpu").chunk(2, dim=1)
+    return torch.cat([-high, low], dim=1)
+
+
+def _needed(ops: list[Op], split: Split) -> list[Op]:
+    needed, kept = set(split.outputs), []
+    for op in reversed(ops):
+        if op.target in IN_PLACE or not needed.isdisjoint(op.outputs):
+            needed.update(op.inputs)
+            kept.append(op)
+    return kept[::-1]
+
+
+class _Patterns:
+    def __init__(self, split: Split) -> None:
+        self._makers = {value: op for op in split.ops for value in op.outputs}
+        self._reads = Counter([*split.outputs, *(value for op in split.ops for value in op.inputs)])
+        self._written = {op.inputs[0] for op in split.ops if op.target in IN_PLACE}
+
+    def fused(self, op: Op) -> Op | None:
+        (out, *_), found = op.outputs, None
+        if op.kwargs or out.dtype not in _DTYPES or not 0 < out.numel < 2**30:
+            return None
+        if op.target is aten.linear.default:
+            found = self._matvec([op], None)
+        elif len(op.args) == 2 and [value.shape for value in op.inputs] == [out.shape] * 2:
+            rules: dict[Any, list[Any]] = {
+                aten.add.Tensor: [self._rotary, self._residual],
+                aten.mul.Tensor: [self._gated],
+            }
+            matches = (rule(*op.args[::way]) for rule in rules.get(op.target, ()) for way in (1, -1))
+            found = next(filter(None, matches), None)
+        if found is None:
+            return None
+        new = Op(found[0], found[1:], {}, op.outputs, op.module)
+        # A fused operation reads its inputs later than they were read, so a write must not come between.
+        sound = all(v.dtype == out.dtype and v not in self._written for v in new.inputs)
+        return new if sound else None
+
+    def _made(self, value: Any, target: Any, shared: bool = False) -> Op | None:
+        """The plain call of `target` that made a value, which nothing else may read unless `shared`."""
+        op = self._makers.get(value) if isinstance(value, Value) else None
+        return (
+            op
+            if op and op.target is target and not op.kwargs and (shared or self._reads[value] == 1)
+            else None
+        )
+
+    def _matvec(self, linears: list[Op], residual: Value | None) -> tuple[Any, ...] | None:
+        x = linears[0].args[0]
+        layers = [(op.arguments["weight"], op.arguments["bias"]) for op in linears]
+        if not 0 < x.numel == x.shape[-1] or any(op.args[0] is not x for op in linears):
+            return None
+        if any(
+            len(weight.shape) != 2 or (bias and bias.shape != weight.shape[:1]) for weight, bias in layers
+        ):
+            return None
+        norm = None
+        if made := self._made(x, aten.rms_norm.default, shared=True):
+            source, _, scale, eps = made.arguments.values()
+            if scale and scale.shape == x.shape[-1:] and eps is not None:
+                x, norm = source, (scale, eps)
+        return matvec, x, norm, layers, len(layers) > 1, residual
+
+    def _residual(self, residual: Value, y: Value) -> tuple[Any, ...] | None:
+        linear = self._made(y, aten.linear.default)
+        return self._matvec([linear], residual) if linear else None
+
+    def _gated(self, gate: Value, up: Value) -> tuple[Any, ...] | None:
+        silu = self._made(gate, aten.silu.default)
+        first, second = (self._made(y, aten.linear.default) for y in (silu and silu.args[0], up))
+        return self._matvec([first, second], None) if first and second else None
+
+    def _rotary(self, straight: Value, turned: Value) -> tuple[Any, ...] | None:
+        first, second = self._made(straight, aten.mul.Tensor), self._made(turned, aten.mul.Tensor)
+        if not (first and second and len(first.inputs) == len(second.inputs) == 2):
+            return None
+        (x, cos), (swapped, sin) = first.inputs, second.inputs
+        cat = self._made(swapped, aten.cat.default)
+        if not (
+            cat and len(cat.inputs) == 2 and len(x.shape) == 4 and x.shape == swapped.shape == turned.shape
+        ):
+            return None
+        negative, half = self._made(cat.inputs[0], aten.neg.default), x.shape[3] // 2
+        high, low = (
+            self._made(part, aten.slice.Tensor) for part in (negative and negative.args[0], cat.inputs[1])
+        )
+        if high and low and (high.args, low.args) == ((x, 3, half, 2 * half, 1), (x, 3, 0, half, 1)):
+            return rotary, x, cos, sin
+        return None
+
+
+def _with_siblings_together(ops: list[Op], given: set[Value]) -> tuple[Op, ...]:
+    """Plain linear layers that read the same row, such as queries, keys and values, share a launch."""
+    merged: list[Op] = []
+    first: dict[Any, int] = {}
+    for op in ops:
+        if op.target is matvec and op.args[3:] == (False, None) and given.issuperset(values_in(op.args[2])):
+            x, norm, layers, *rest = op.args
+            if (x, norm) in first and len((earlier := merged[first[x, norm]]).outputs) < _SIBLINGS:
+                arguments = (x, norm, earlier.args[2] + layers, *rest)
+                merged[first[x, norm]] = replace(
+                    earlier, args=arguments, outputs=earlier.outputs + op.outputs
+                )
+                continue
+            first[x, norm] = len(merged)
+        merged.append(op)
+    return tuple(merged)

@@ -1,0 +1,59 @@
+"""Which of a split's tensors share memory when torch runs it, and how much memory they take."""
+
+import itertools
+from collections.abc import Collection
+
+from potluck.backends.interface import Split
+from potluck.ir.ops import IN_PLACE, Op, Value, aten
+
+
+def is_view(op: Op) -> bool:
+    """Whether the result may share the first argument's memory."""
+    return getattr(op.target, "is_view", False) or op.target in IN_PLACE
+
+
+def peak_bytes(split: Split, elsewhere: Collection[Value] = ()) -> int:
+    """The most that the split's own tensors hold at once, its outputs too, but for those `elsewhere`.
+
+    Kernels' workspaces are not counted.
+    """
+    owner: dict[Value, Value] = {}
+    strided: set[Value] = set()
+    born: dict[Value, int] = {}
+    last: dict[Value, int] = {}
+    for i, op in enumerate(split.ops):
+        for value in op.inputs:
+            last[owner.get(value, value)] = i
+        reshapes = op.target is aten.view.default
+        copies = reshapes and op.inputs[0] in strided and _long(op.inputs[0]) != _long(op.outputs[0])
+        for value in op.outputs:
+            if is_view(op) and not copies:
+                owner[value] = owner.get(op.inputs[0], op.inputs[0])
+                if op.inputs[0] in strided or not (reshapes or op.target in IN_PLACE):
+                    strided.add(value)
+            elif value not in elsewhere:
+                born[value] = last[value] = i
+    last |= {owner.get(value, value): len(split.ops) for value in split.outputs}
+    change = [0] * (len(split.ops) + 2)
+    for value, i in born.items():
+        change[i] += value.nbytes
+        change[last[value] + 1] -= value.nbytes
+    return max(itertools.accumulate(change))
+
+
+def _long(value: Value) -> list[int]:
+    return [size for size in value.shape if size != 1]
+
+
+def borrowed_outputs(split: Split) -> set[Value]:
+    """Outputs that view an input, an earlier output or part of a larger tensor, and so need a copy."""
+    root: dict[Value, Value] = {}
+    for op in filter(is_view, split.ops):
+        root.update(dict.fromkeys(op.outputs, root.get(op.inputs[0], op.inputs[0])))
+    taken, borrowed = set(split.inputs), set()
+    for value in split.outputs:
+        base = root.get(value, value)
+        if base in taken or base.numel != value.numel:
+            borrowed.add(value)
+        taken.add(base)
+    return borrowed

@@ -1,0 +1,167 @@
+"""Which shader and tiles compute a product of matrices, or a convolution."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from potluck.backends.vulkan.compiler.dispatch import TYPES, Dispatch, ceil_div, power_of_two
+from potluck.backends.vulkan.compiler.kernels import fitting_threads
+from potluck.backends.vulkan.compiler.program import Program
+from potluck.backends.vulkan.compiler.views import View
+from potluck.devices.vulkan.adapters import Limits
+
+_ENOUGH_GROUPS = 100  # To occupy a large GPU. Vulkan does not say how many cores a device has.
+_LARGEST = 128, 128, 32, 64, 64, 1  # The arguments of `cooperative_tiling` for a large product.
+
+
+class Tiling(NamedTuple):
+    shader: str
+    threads: int
+    m: int
+    n: int
+    k: int
+    constants: Mapping[str, int]
+    shared_bytes: int = 0
+
+
+def plain_tiling(m: int, n: int, k: int, quads_m: int, quads_n: int) -> Tiling:
+    threads = m * n // (16 * quads_m * quads_n)
+    return Tiling("matmul", threads, m, n, k, {"QUADS_M": quads_m, "QUADS_N": quads_n}, 8 * k * (m + n + 4))
+
+
+def cooperative_tiling(
+    m: int, n: int, k: int, own_m: int, own_n: int, fetched: int, limits: Limits
+) -> Tiling:
+    """Each subgroup sums `own_m` by `own_n` of the tile."""
+    assert limits.cooperative
+    block_m, block_n, block_k = limits.cooperative
+    threads = m * n // (own_m * own_n) * limits.subgroup
+    shared = 2 * sum(max(rows * (k + 8), k * (rows + 8)) for rows in (m, n))
+    shared = max(shared, threads // limits.subgroup * block_m * (4 * own_n + 16))
+    constants = {"BLOCKS_M": own_m // block_m, "BLOCKS_N": own_n // block_n, "FETCHED": fetched}
+    constants |= {"BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": block_k}
+    return Tiling("matmul_cooperative", threads, m, n, k, constants, shared)
+
+
+@dataclass(frozen=True)
+class Product:
+    """C[i, j, m, n] is the sum over k of A[i, j, m, k] * B[i, j, n, k].
+
+    With `windows`, B stands for the windows of an image: its k stride is a channel's, and the rest is there.
+    """
+
+    operands: tuple[View, View]
+    windows: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        """The batch, M, N and K."""
+        a, b = self.operands
+        return a.shape[0] * a.shape[1], a.shape[2], b.shape[2], a.shape[3]
+
+    def launch(self, program: Program, limits: Limits) -> Dispatch:
+        _, m, n, k = self.sizes
+        tiling = self.tiling(limits)
+        constants = {
+            "N": n,
+            "K": k,
+            "INNER_BATCH": self.operands[0].shape[1],
+            **self.windows,
+            **tiling.constants,
+        }
+        constants |= {"TILE_M": tiling.m, "TILE_N": tiling.n, "TILE_K": tiling.k}
+        for side, (name, view) in enumerate(zip("AB", self.operands, strict=True)):
+            along_k = self.along_k(side) or (side == 0 and tiling.shader == "matvec")
+            layout = dict(zip(["OUTER", "INNER", "ROW", "DEPTH"], view.strides, strict=True))
+            layout |= {"TYPE": TYPES[view.dtype], "ALONG_K": along_k, "RUN": view.run(3 if along_k else 2)}
+            constants |= {f"{name}_{key}": value for key, value in layout.items()}
+        if tiling.shader == "matmul_cooperative":
+            aligned = constants["A_RUN"] == constants["B_RUN"] == 8 and not (
+                self.windows or tiling.threads % 32
+            )
+            constants["WHOLE"] = aligned and not (m % tiling.m or n % tiling.n or k % tiling.k)
+            constants["FETCHED"] = (
+                math.gcd(constants["FETCHED"], ceil_div(k, tiling.k)) if constants["WHOLE"] else 1
+            )
+        singly = tiling.shader == "matvec" and self.along_k(1)
+        width = 1 if singly else program.width(n)
+        groups = self.groups(tiling)
+        return program.launch(
+            tiling.shader,
+            constants,
+            self.operands,
+            threads=tiling.threads,
+            width=width,
+            groups=groups,
+            count=m,
+        )
+
+    def along_k(self, side: int) -> bool:
+        return not (side == 1 and self.windows) and self.operands[side].strides[2] != 1
+
+    def groups(self, tiling: Tiling) -> int:
+        batch, m, n, _ = self.sizes
+        return batch * ceil_div(m, tiling.m) * ceil_div(n, tiling.n)
+
+    def tiling(self, limits: Limits) -> Tiling:
+        """The largest tiles that still make enough workgroups, and are not mostly empty."""
+        _, m, n, _ = self.sizes
+        cooperative = limits.cooperative and all(view.dtype == torch.float16 for view in self.operands)
+        if m <= (4 if cooperative else 8) and not self.windows:
+            return self.vector_tiling(limits)
+        offered = self.cooperative_tilings(limits) if cooperative else self.plain_tilings(limits)
+        fitting = [
+            t for t in offered if t.threads <= limits.threads and t.shared_bytes <= limits.shared_bytes
+        ]
+        enough = 4 if limits.software else _ENOUGH_GROUPS
+        return next(
+            (t for t in fitting if self.groups(t) >= enough and t.m < 2 * m and t.n < 2 * n), fitting[-1]
+        )
+
+    def plain_tilings(self, limits: Limits) -> Iterator[Tiling]:
+        # Loads cost a processor the most, but the tiles that need fewest take it a second to compile.
+        if not limits.software:
+            yield plain_tiling(128, 128, 8, 2, 2)
+        elif math.prod(self.sizes) >= 1 << 26:
+            yield plain_tiling(128, 128, 4, 4, 4)
+        elif self.sizes[1] <= 16:
+            yield plain_tiling(16, 128, 4, 4, 2)
+        yield plain_tiling(64, 64, 16, 2, 1)
+        yield plain_tiling(32, 32, 8 if limits.software else 16, 1, 1)
+
+    def cooperative_tilings(self, limits: Limits) -> Iterator[Tiling]:
+        """Small tiles wait on memory once for each step along K, so their steps are as long as will fit."""
+        batch, m, n, k = self.sizes
+        alone = batch * ceil_div(m, 32) * ceil_div(n, 32) <= _ENOUGH_GROUPS * 4 // 3  # A core for each group.
+        steps = [step for step in (256, 128, 64) if step <= max(k, 64) and (alone or step < 256)]
+        small = [cooperative_tiling(32, 32, step, 16, 16, 1, limits) for step in steps]
+        yield cooperative_tiling(*_LARGEST, limits)
+        medium = cooperative_tiling(64, 64, 64, 32, 32, 1, limits)
+        yield (
+            medium
+            if self.groups(medium) < 4 * _ENOUGH_GROUPS
+            else cooperative_tiling(64, 64, 32, 32, 32, 1, limits)
+        )
+        yield next((tiling for tiling in small if tiling.shared_bytes <= limits.shared_bytes), small[-1])
+
+    def vector_tiling(self, limits: Limits) -> Tiling:
+        batch, m, n, k = self.sizes
+        if self.along_k(1):
+            threads, loads = fitting_threads(128, limits), 2
+            run = 8 if all(view.run(3) == 8 for view in self.operands) else 4
+            # Many short-lived threads keep more loads in flight than a few long-lived ones.
+            wanted = 32 if limits.software or m > 1 else max(32, power_of_two(k // run // loads + 1) // 2)
+            few = 0 if limits.software else power_of_two(ceil_div(32768, batch * n))
+            members = max(min(max(wanted, few), threads, power_of_two(ceil_div(k, run))), power_of_two(m))
+            columns = threads // members
+        else:
+            threads, run, loads = fitting_threads(256, limits), 1, max(1, 4 // power_of_two(m // 2))
+            members = threads // (4 if batch * n < 4096 else 16)
+            columns = threads // members * 4
+        unroll = min(1 if limits.software else loads, ceil_div(k, members * run))
+        return Tiling(
+            "matvec", threads, m, columns, unroll * members * run, {"MEMBERS": members, "UNROLL": unroll}
+        )

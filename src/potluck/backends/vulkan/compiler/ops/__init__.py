@@ -1,0 +1,14 @@
+"""Each ATen operation that runs on Vulkan, as a rule that rewrites it into primitives."""
+
+from potluck.backends.vulkan.compiler.ops import (
+    arithmetic,
+    gradients,
+    images,
+    indexing,
+    products,
+    reductions,
+    shapes,
+)
+from potluck.backends.vulkan.compiler.ops.rules import RULES
+
+__all__ = ["RULES", "arithmetic", "gradients", "images", "indexing", "products", "reductions", "shapes"]

@@ -1,6 +1,0 @@
-"""Each ATen operation that runs on Vulkan, as a rule that rewrites it into primitives."""
-
-from potluck.backends.vulkan.ops import arithmetic, gradients, images, indexing, products, reductions, shapes
-from potluck.backends.vulkan.ops.rules import RULES
-
-__all__ = ["RULES", "arithmetic", "gradients", "images", "indexing", "products", "reductions", "shapes"]

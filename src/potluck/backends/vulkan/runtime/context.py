@@ -1,0 +1,40 @@
+"""Everything that an open worker holds, released together."""
+
+import contextlib
+import os
+
+from potluck.backends.vulkan.runtime.device import Device
+from potluck.backends.vulkan.runtime.pipelines import Pipelines
+from potluck.backends.vulkan.runtime.stages import Stages
+from potluck.backends.vulkan.runtime.transfers import Transfers
+from potluck.errors import Error
+
+
+class Context:
+    def __init__(self, device: Device) -> None:
+        self.device, self.process = device, os.getpid()
+        self.stages, self._closed = Stages(device), False
+        try:
+            self.transfers = Transfers(device)
+            self.pipelines = Pipelines(device)
+        except BaseException:
+            device.close()
+            raise
+
+    @property
+    def is_open(self) -> bool:
+        """Never in a forked child, which must leave the driver alone."""
+        return not self._closed and self.process == os.getpid()
+
+    def drain(self) -> None:
+        if self.is_open:
+            with contextlib.suppress(Error):  # A lost device is idle, and must still be released.
+                self.transfers.drain()
+
+    def close(self) -> None:
+        if self.is_open:
+            self.drain()
+            self._closed = True
+            self.transfers.close()
+            self.pipelines.close()
+            self.device.close()

@@ -1,0 +1,259 @@
+"""One worker on a card: its memory, and its submissions, whose progress is counted in tickets."""
+
+import ctypes
+import time
+from collections import deque
+from collections.abc import Sequence
+from ctypes import byref
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from potluck.backends.vulkan.runtime import queues
+from potluck.devices.vulkan.adapters import Adapter, instance
+from potluck.devices.vulkan.api import Commands, chain, create, vk
+from potluck.errors import Error
+
+_PAGE = 1 << 16  # No driver asks more alignment of memory that it imports.
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    handle: int
+    memory: int
+    address: int  # As shaders see it.
+    nbytes: int
+    host: Any = None  # As the host sees it: an array of bytes.
+
+
+class Device:
+    def __init__(self, adapter: Adapter, name: str) -> None:
+        self.adapter, self.name = adapter, name
+        self.call = call = Commands(instance().handle, name)
+        self.queue = queues.join(adapter, call)
+        self.handle, family = self.queue.device, self.queue.family
+        pool = vk.VkCommandPoolCreateInfo(
+            flags=vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT, queueFamilyIndex=family
+        )
+        self._pool = create(call.vkCreateCommandPool, self.handle, pool, None)
+        timeline = vk.VkSemaphoreTypeCreateInfo(semaphoreType=vk.VK_SEMAPHORE_TYPE_TIMELINE)
+        self._semaphore = ctypes.c_uint64(
+            create(call.vkCreateSemaphore, self.handle, vk.VkSemaphoreCreateInfo(pNext=timeline), None)
+        )
+        self._memory = vk.VkPhysicalDeviceMemoryProperties()
+        call.vkGetPhysicalDeviceMemoryProperties(adapter.handle, byref(self._memory))
+        self._buffers: set[Buffer] = set()
+
+        self.submitted = 0  # The last ticket given out.
+        self._finished = 0  # A ticket known to be done.
+        self.is_behind = False  # Another worker has submitted work on this one's memory since that ticket.
+        self._failure = ""  # Why a submission failed. Its copies are gone, so nothing later can be trusted.
+        self.spin_seconds = 0 if adapter.limits.software else 2e-3
+        self._open: int | None = None  # The one-time commands that the next submission starts with.
+        self._used: deque[tuple[int, int]] = deque()  # One-time command buffers, with their tickets.
+        # Submissions are frequent, so one set of structures serves them all.
+        self._ticket, self._batch = ctypes.c_uint64(), (ctypes.c_void_p * 2)()
+        self._submission = vk.VkSubmitInfo(
+            pNext=vk.VkTimelineSemaphoreSubmitInfo(
+                signalSemaphoreValueCount=1, pSignalSemaphoreValues=self._ticket
+            ),
+            pCommandBuffers=self._batch,
+            signalSemaphoreCount=1,
+            pSignalSemaphores=self._semaphore,
+        )
+
+    def allocate(self, nbytes: int) -> Buffer:
+        """Memory on the device."""
+        return self._allocate(nbytes, [vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 0])
+
+    def allocate_mapped(self, nbytes: int) -> Buffer:
+        """Host memory that the device can reach. It is gone once freed."""
+        visible = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
+        return self._allocate(nbytes, [visible | vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT, visible], mapped=True)
+
+    def pin(self, nbytes: int) -> Buffer | None:
+        """Ordinary host memory that the device can copy to, and that outlives it. Not every driver can."""
+        if queues.HOST_MEMORY not in self.adapter.extensions:
+            return None
+        pages = np.empty(nbytes + _PAGE, np.uint8)
+        host = pages[-pages.ctypes.data % _PAGE :][:nbytes]
+        try:
+            return self._allocate(nbytes, [vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT], host=host)
+        except Error:
+            return None
+
+    def _allocate(self, nbytes: int, wishes: Sequence[int], mapped: bool = False, host: Any = None) -> Buffer:
+        call, handle_type = self.call, vk.VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
+        if nbytes > self.adapter.limits.allocation_bytes:
+            raise Error(
+                f"{self.name} is out of memory: it gives at most {self.adapter.limits.allocation_bytes:,} "
+                f"bytes in one piece, and {nbytes:,} were asked for. Use a smaller batch, or more devices."
+            )
+        info = vk.VkBufferCreateInfo(
+            size=nbytes, usage=vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
+        )
+        if host is None:
+            info.usage |= vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT
+            extra = vk.VkMemoryAllocateFlagsInfo(flags=vk.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
+        else:
+            chain(info, vk.VkExternalMemoryBufferCreateInfo(handleTypes=handle_type))
+            extra = vk.VkImportMemoryHostPointerInfoEXT(handleType=handle_type, pHostPointer=host.ctypes.data)
+        handle, memory, address = create(call.vkCreateBuffer, self.handle, info, None), 0, 0
+        try:
+            needs = vk.VkMemoryRequirements()
+            call.vkGetBufferMemoryRequirements(self.handle, handle, byref(needs))
+            if host is not None:
+                importable = vk.VkMemoryHostPointerPropertiesEXT()
+                call.vkGetMemoryHostPointerPropertiesEXT(
+                    self.handle, handle_type, host.ctypes.data, byref(importable)
+                )
+                needs.memoryTypeBits &= importable.memoryTypeBits
+            kind = self._memory_type(needs, wishes)
+            request = vk.VkMemoryAllocateInfo(pNext=extra, allocationSize=needs.size, memoryTypeIndex=kind)
+            memory = create(call.vkAllocateMemory, self.handle, request, None)
+            call.vkBindBufferMemory(self.handle, handle, memory, 0)
+            if host is None:
+                address = call.vkGetBufferDeviceAddress(
+                    self.handle, byref(vk.VkBufferDeviceAddressInfo(buffer=handle))
+                )
+            if mapped:
+                pointer = create(call.vkMapMemory, self.handle, memory, 0, nbytes, 0)
+                host = np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(pointer))
+        except BaseException:
+            call.vkDestroyBuffer(self.handle, handle, None)
+            call.vkFreeMemory(self.handle, memory, None)
+            raise
+        buffer = Buffer(handle, memory, address, nbytes, host)
+        self._buffers.add(buffer)
+        return buffer
+
+    def _memory_type(self, needs: Any, wishes: Sequence[int]) -> int:
+        for wish in wishes:
+            for index, kind in enumerate(self._memory.memoryTypes[: self._memory.memoryTypeCount]):
+                if needs.memoryTypeBits >> index & 1 and kind.propertyFlags & wish == wish:
+                    heap = self._memory.memoryHeaps[kind.heapIndex].size
+                    if needs.size > heap:
+                        raise Error(
+                            f"{self.name} is out of memory: it has {heap:,} bytes, and {needs.size:,} "
+                            "were asked for. Use a smaller batch, or more devices."
+                        )
+                    return index
+        raise Error(f"{self.name} has no memory of the kind that potluck needs. Try a newer driver.")
+
+    def free(self, buffer: Buffer) -> None:
+        if buffer in self._buffers:
+            self._buffers.remove(buffer)
+            self.call.vkDestroyBuffer(self.handle, buffer.handle, None)
+            self.call.vkFreeMemory(self.handle, buffer.memory, None)
+
+    def begin(self) -> int:
+        """A new command buffer, which may be submitted many times."""
+        commands = self._new_commands()
+        flags = vk.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT
+        self.call.vkBeginCommandBuffer(commands, byref(vk.VkCommandBufferBeginInfo(flags=flags)))
+        return commands
+
+    def discard(self, commands: int) -> None:
+        self.call.vkFreeCommandBuffers(self.handle, self._pool, 1, byref(ctypes.c_void_p(commands)))
+
+    def _new_commands(self) -> int:
+        info = vk.VkCommandBufferAllocateInfo(commandPool=self._pool, commandBufferCount=1)
+        return create(self.call.vkAllocateCommandBuffers, self.handle, info)
+
+    def copy(self, source: Buffer, start: int, target: Buffer, offset: int, nbytes: int) -> int:
+        """Copy after all earlier work. Returns the ticket that the next submission will have."""
+        if self._open is None:
+            if len(self._used) > 64:
+                self.wait(self._used[0][1])
+            reusable = self._used and self._used[0][1] <= self._finished
+            self._open = self._used.popleft()[0] if reusable else self._new_commands()
+            self.call.vkBeginCommandBuffer(self._open, byref(_ONE_TIME))
+        self.fence(self._open)
+        span = (ctypes.c_uint64 * 3)(start, offset, nbytes)
+        self.call.vkCmdCopyBuffer(self._open, source.handle, target.handle, 1, span)
+        return self.submitted + 1
+
+    def fence(self, commands: int) -> None:
+        """Order copies and dispatches, and the host's reads, after all before."""
+        self.call.vkCmdPipelineBarrier(
+            commands, _WORK, _WORK | vk.VK_PIPELINE_STAGE_HOST_BIT, 0, 1, byref(_ALL_ACCESS), 0, None, 0, None
+        )
+
+    def barrier(self, commands: int) -> None:
+        """Order dispatches after earlier dispatches."""
+        stage = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT
+        self.call.vkCmdPipelineBarrier(commands, stage, stage, 0, 1, byref(_SHADER_ACCESS), 0, None, 0, None)
+
+    def submit(self, commands: int | None = None) -> int:
+        """Start the waiting copies, then `commands`. Returns a ticket for all work so far."""
+        copies, self._open = self._open, None
+        batch = [each for each in (copies, commands) if each is not None]
+        if not (batch or self.is_behind):
+            return self.submitted
+        self.is_behind = False
+        if self._failure:
+            raise Error(self._failure)
+        self._batch[: len(batch)] = list(batch)
+        self._submission.commandBufferCount, self._ticket.value = len(batch), self.submitted + 1
+        try:
+            if copies is not None:
+                if commands is None:
+                    self.fence(copies)
+                self.call.vkEndCommandBuffer(copies)
+            with self.queue.lock:
+                self.call.vkQueueSubmit(self.queue.handle, 1, byref(self._submission), 0)
+        except Error as error:
+            self._failure, self.queue.finished = str(error), True
+            raise
+        self.submitted += 1
+        if copies is not None:
+            self._used.append((copies, self.submitted))
+        return self.submitted
+
+    def wait(self, ticket: int) -> None:
+        """Wait for a submitted ticket. Safe from any thread."""
+        if self._failure and ticket > self.submitted:
+            raise Error(self._failure)
+        try:
+            self._wait(ticket)
+        except Error:
+            self.queue.finished = True
+            raise
+
+    def _wait(self, ticket: int) -> None:
+        # A sleeping thread takes longer to wake than a small replay takes to run.
+        reached, patience = ctypes.c_uint64(), time.perf_counter() + self.spin_seconds
+        while ticket > self._finished and time.perf_counter() < patience:
+            self.call.vkGetSemaphoreCounterValue(self.handle, self._semaphore, byref(reached))
+            self._finished = max(self._finished, min(reached.value, self.submitted))
+        if ticket > self._finished:
+            info = vk.VkSemaphoreWaitInfo(
+                semaphoreCount=1, pSemaphores=self._semaphore, pValues=ctypes.c_uint64(ticket)
+            )
+            while self.call.vkWaitSemaphores(self.handle, byref(info), 200_000_000) == vk.VK_TIMEOUT:
+                pass  # Back in Python now and then, so that Ctrl-C is heard.
+            self._finished = max(self._finished, ticket)
+
+    def close(self) -> None:
+        """The caller has waited for the queue, or has seen the device lost."""
+        for buffer in list(self._buffers):
+            self.free(buffer)
+        self.call.vkDestroyCommandPool(self.handle, self._pool, None)
+        self.call.vkDestroySemaphore(self.handle, self._semaphore, None)
+        queues.leave(self.queue, self.call)
+
+
+_ONE_TIME = vk.VkCommandBufferBeginInfo(flags=vk.VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT)
+_WORK = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
+_SHADER_ACCESS = vk.VkMemoryBarrier(
+    srcAccessMask=vk.VK_ACCESS_SHADER_WRITE_BIT,
+    dstAccessMask=vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_SHADER_WRITE_BIT,
+)
+_ALL_ACCESS = vk.VkMemoryBarrier(
+    srcAccessMask=vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT,
+    dstAccessMask=_SHADER_ACCESS.dstAccessMask
+    | vk.VK_ACCESS_TRANSFER_READ_BIT
+    | vk.VK_ACCESS_TRANSFER_WRITE_BIT
+    | vk.VK_ACCESS_HOST_READ_BIT,
+)

@@ -1,0 +1,1 @@
+"""From a model to a schedule, with no device open: `trace/`, `passes/`, `sharding/`, then `planning/`."""

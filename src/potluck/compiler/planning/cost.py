@@ -1,0 +1,45 @@
+"""Estimates of time, from measured rates. An operation takes the longer of its arithmetic and its bytes."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from potluck.backends.rates import Rates
+from potluck.ir.builder import VIEWS
+from potluck.ir.ops import IN_PLACE, Op
+
+_UNKNOWN = 1e-3  # Seconds, for a custom operation.
+_LOOKUPS = {"embedding", "index", "index_select", "gather"}
+
+
+def flops(op: Op) -> int:
+    name, made = getattr(op.target, "_opname", ""), op.outputs[0].numel
+    if name in ("linear", "matmul", "mm", "bmm", "mv"):
+        return 2 * made * op.args[0].shape[-1]
+    if name in ("addmm", "baddbmm"):
+        return 2 * made * op.args[1].shape[-1]
+    if name.startswith("conv") and len(op.inputs) > 1:
+        return 2 * made * math.prod(op.inputs[1].shape[1:])
+    if name == "scaled_dot_product_attention":
+        return 4 * made * op.args[1].shape[-2]
+    return made
+
+
+def seconds(op: Op, rates: Rates) -> float:
+    if op.target in VIEWS:
+        return 0.0
+    if getattr(op.target, "namespace", "") != "aten":
+        return _UNKNOWN
+    if op.target in IN_PLACE:
+        moved = 2 * op.inputs[-1].nbytes
+    elif getattr(op.target, "_opname", "") in _LOOKUPS:
+        moved = 2 * op.outputs[0].nbytes
+    else:
+        moved = sum(value.nbytes for value in (*op.inputs, *op.outputs))
+    speed = rates.half_flops if op.outputs[0].dtype == torch.float16 else rates.flops
+    return rates.launch + max(flops(op) / speed, moved / rates.bandwidth)
+
+
+def copy_seconds(nbytes: int, ends: Sequence[Rates]) -> float:
+    return sum(rates.latency + nbytes / rates.transfer for rates in ends)

@@ -1,0 +1,70 @@
+"""The ways of spreading a graph over a machine. This one places whole operations; `replicas` divides them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from potluck.compiler.planning.machine import Machine
+from potluck.compiler.planning.place import Homes, Problem, place
+from potluck.compiler.planning.schedule import DoesNotFit, Schedule
+from potluck.compiler.sharding.replicate import Feed
+from potluck.ir.graph import Graph
+
+BatchAxes = Sequence[int | None]  # For each of a graph's inputs.
+
+
+@dataclass(eq=False)
+class CompiledGraph:
+    """A graph laid out. The schedule's own graph may take its inputs, and give its outputs, in pieces."""
+
+    whole: Graph
+    schedule: Schedule
+    feeds: Sequence[Feed] | None = None
+    joins: Sequence[tuple[int, int]] | None = None  # For each output: its batch axis, and its pieces.
+    notes: Sequence[str] = ()
+
+    def scatter(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        return tensors if self.feeds is None else [feed.of(tensors) for feed in self.feeds]
+
+    def gather(self, results: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+        pieces = (result.to(device) for result in results)
+        if self.joins is None:
+            return list(pieces)
+        return [
+            torch.cat([next(pieces) for _ in range(count)], axis) if count > 1 else next(pieces)
+            for axis, count in self.joins
+        ]
+
+
+class Layout(Protocol):
+    @property
+    def replicas(self) -> int:
+        """Among how many a batch is divided."""
+
+    def arrange(self, graph: Graph, axes: BatchAxes | None, machine: Machine, homes: Homes) -> CompiledGraph:
+        """A layout that fits, or `DoesNotFit`. Weights stay in their homes where they can."""
+
+
+@dataclass(frozen=True)
+class WholeOperations:
+    pins: Mapping[str, int]
+    parallel: bool
+    replicas = 1
+
+    def arrange(self, graph: Graph, axes: BatchAxes | None, machine: Machine, homes: Homes) -> CompiledGraph:
+        devices = {module: self._pin(module) for module in {op.module for op in graph.ops}}
+        pins = {op: device for op in graph.ops if (device := devices[op.module]) is not None}
+        try:
+            return CompiledGraph(graph, place(Problem(graph, machine, pins, homes, self.parallel)))
+        except DoesNotFit:
+            if not homes:
+                raise
+        return CompiledGraph(graph, place(Problem(graph, machine, pins, {}, self.parallel)))
+
+    def _pin(self, module: str) -> int | None:
+        """The innermost pin decides."""
+        while module and module not in self.pins:
+            module = module.rpartition(".")[0]
+        return self.pins.get(module)

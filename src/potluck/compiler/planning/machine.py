@@ -1,0 +1,72 @@
+"""The workers that a graph may be placed on, and what the passes know about each."""
+
+import os
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+
+from potluck.backends.interface import Backend
+from potluck.backends.rates import NOMINAL, Rates, rates_of
+from potluck.backends.registry import open_backend
+from potluck.devices.vulkan import adapters
+from potluck.ir.ops import Op
+
+
+class Machine:
+    """The devices asked for, then the CPU if it is not among them: it runs what the others cannot."""
+
+    def __init__(self, devices: Sequence[str], limits: Sequence[int | None]) -> None:
+        self.asked = len(devices)
+        self.ids = [*devices] if "cpu" in devices else [*devices, "cpu"]
+        self.fallback = self.ids.index("cpu")
+        self.backends: list[Backend] = []
+        try:
+            self.backends.extend(map(open_backend, self.ids))
+            self.limits = capacities(self.ids, [*limits, None][: len(self.ids)])
+        except BaseException:
+            self.close()
+            raise
+
+    @cached_property
+    def measured(self) -> list[Rates]:
+        by_id = {backend.id: backend for backend in self.backends}
+        rates = {device: rates_of(backend) for device, backend in by_id.items()}
+        return [rates[device] for device in self.ids]
+
+    @property
+    def rates(self) -> list[Rates]:
+        """What decisions go by. Devices that are all alike need no measuring."""
+        return [NOMINAL] * len(self.ids) if len(set(self.ids[: self.asked])) == 1 else self.measured
+
+    def runs(self, op: Op, device: int) -> int:
+        """Where an operation that is meant for a device runs."""
+        return device if self.backends[device].supports(op) else self.fallback
+
+    def all_support(self, op: Op) -> bool:
+        return all(backend.supports(op) for backend in self.backends)
+
+    def close(self) -> None:
+        for backend in self.backends:
+            backend.close()
+
+
+def capacities(devices: Sequence[str], limits: Sequence[int | None]) -> list[int]:
+    """The limits given, and elsewhere what the device has free. A GPU's mentions share that."""
+    return [
+        _capacity(device) // (1 if device == "cpu" else devices.count(device)) if limit is None else limit
+        for device, limit in zip(devices, limits, strict=True)
+    ]
+
+
+def _capacity(device: str) -> int:
+    if device.startswith("cuda"):  # What torch has cached is free to us.
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device == "cpu":  # Its weights are mostly the model's own tensors, which take memory already.
+        return _host_memory()
+    return adapters.memory(adapters.adapter(int(device.partition(":")[2])))[1]
+
+
+def _host_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

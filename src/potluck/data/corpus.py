@@ -1,0 +1,159 @@
+"""A corpus: the files under a path, read as a stream of passages and examples in constant memory."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from potluck.data.files import detect_encoding, is_text, read_lines, read_text
+from potluck.data.records import KEYS, Chat, Completion, Document, parse_record
+from potluck.errors import Error
+
+PIECE = 1 << 14  # characters; a tokenizer needs about a hundred times its input in memory
+
+_JSON_SUFFIXES = {".jsonl", ".ndjson", ".jsonlines", ".json"}
+_JSON_START = re.compile(rf'\s*\{{(?:\s*|\s*"[^\n]*?,\s*)"(?:{"|".join(KEYS)})"\s*:', re.IGNORECASE)
+_CLUTTER = re.compile(r"\..*|.*~|__MACOSX|__pycache__|desktop\.ini|thumbs\.db", re.IGNORECASE | re.DOTALL)
+# Tokenizers divide text at these places anyway: before the space between two words, or else before a line.
+_SEAMS = (re.compile(r".*\w(?= \w)", re.DOTALL), re.compile(r".*\S\n(?=\S)", re.DOTALL))
+_BLANK_LINES = re.compile(r"\s*\n")
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A piece of a document. The `last` one ends it."""
+
+    text: str
+    last: bool
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    encoding: str
+    json_lines: bool
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Files that have been read through once and found sound."""
+
+    sources: tuple[Source, ...]
+    skipped: tuple[Path, ...]  # in the folder, but not text
+    records: int
+    has_chats: bool
+    digest: str  # of the content, whatever the files' names, encodings and line endings
+
+    def __iter__(self) -> Iterator[tuple[str, Passage | Completion | Chat]]:
+        """Each record, after the place that an error about it should name."""
+        return _read(self.sources)
+
+
+def open_corpus(path: Path, *, exclude: Callable[[Path], bool] = lambda path: False) -> Corpus:
+    """Find a file, or a folder's files, and check every line. `exclude` leaves out parts of a folder."""
+    if path.is_dir():
+        found = list(_walk(path, exclude, set()))
+    elif path.is_file():
+        found = [path]
+        if not is_text(path):
+            raise Error(f"{path} is not a text file. Give plain text or JSON Lines, or a folder of them.")
+    elif path.exists():
+        raise Error(f"{path} is a pipe or a device, and the data is read more than once. Save it to a file.")
+    else:
+        raise Error(f"{path} does not exist. Give a text file, a JSON Lines file, or a folder of them.")
+    readable = {file: file.is_file() and is_text(file) for file in found}
+    sources = tuple(_source(file) for file in found if readable[file])
+    digest, records, has_chats = hashlib.sha256(), 0, False
+    for _, record in _read(sources):
+        if isinstance(record, Passage):  # 0xff is in no UTF-8, so it can end a document.
+            digest.update(record.text.encode() + b"\xff" * record.last)
+        else:
+            digest.update(b"\xfe" + json.dumps(vars(record), sort_keys=True).encode() + b"\xff")
+        records += 1
+        has_chats |= isinstance(record, Chat)
+    if not records:
+        raise Error(f"{path} holds no text. Give a text file, a JSON Lines file, or a folder of them.")
+    skipped = tuple(file for file in found if not readable[file])
+    return Corpus(sources, skipped, records, has_chats, digest.hexdigest())
+
+
+def cut(blocks: Iterable[str]) -> Iterator[str]:
+    """The same text in pieces of at most PIECE characters, at places that do not depend on the blocks."""
+    text = ""
+    for block in blocks:
+        text, start = text + block, 0
+        while len(text) - start > PIECE:
+            seams = (seam.match(text, start + PIECE // 2, start + PIECE) for seam in _SEAMS)
+            end = next((seam.end() for seam in seams if seam), start + PIECE)
+            yield text[start:end]
+            start = end
+        text = text[start:]
+    if text:
+        yield text
+
+
+def _walk(folder: Path, exclude: Callable[[Path], bool], seen: set[str]) -> Iterator[Path]:
+    seen.add(os.path.realpath(folder))  # Links may form a loop.
+    for path in sorted(folder.iterdir(), key=lambda path: (path.name.lower(), path.name)):
+        if _CLUTTER.fullmatch(path.name) or exclude(path):
+            continue
+        if not path.is_dir():
+            yield path
+        elif os.path.realpath(path) not in seen:
+            yield from _walk(path, exclude, seen)
+
+
+def _source(path: Path) -> Source:
+    encoding = detect_encoding(path)
+    if Path(path.name.lower().removesuffix(".gz")).suffix in _JSON_SUFFIXES:
+        return Source(path, encoding, json_lines=True)
+    # Editors and downloads turn data.jsonl into data.jsonl.txt or data.
+    return Source(path, encoding, bool(_JSON_START.match(next(read_text(path, encoding))[:PIECE])))
+
+
+def _read(sources: Sequence[Source]) -> Iterator[tuple[str, Passage | Completion | Chat]]:
+    for source in sources:
+        if not source.json_lines:
+            for passage in _passages(read_text(source.path, source.encoding)):
+                yield str(source.path), passage
+            continue
+        for number, line in read_lines(source.path, source.encoding):
+            line = line.removeprefix("\ufeff")  # Joined files keep their marks.
+            if not line.strip():
+                continue
+            place = f"{source.path}, line {number}"
+            try:
+                record = parse_record(line)
+            except ValueError as error:
+                raise Error(f"{place}: {error}") from None
+            if isinstance(record, Document):
+                yield from ((place, passage) for passage in _passages([record.text]))
+            else:
+                yield place, record
+
+
+def _passages(blocks: Iterable[str]) -> Iterator[Passage]:
+    previous = None
+    for piece in cut(_trimmed(blocks)):
+        if previous is not None:
+            yield Passage(previous, last=False)
+        previous = piece
+    if previous is not None:
+        yield Passage(previous, last=True)
+
+
+def _trimmed(blocks: Iterable[str]) -> Iterator[str]:
+    """Without blank lines at the start, or white space at the end: editors add and remove both."""
+    held, begun = "", False
+    for block in blocks:
+        text = held + block
+        if not begun and (blank := _BLANK_LINES.match(text)):
+            text = text[blank.end() :]
+        body = text.rstrip()
+        if len(text) - len(body) > 64 * PIECE:  # Endless white space must not fill the memory.
+            body = text
+        held, begun = text[len(body) :], begun or bool(body)
+        yield body

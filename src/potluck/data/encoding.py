@@ -1,0 +1,140 @@
+"""From a corpus's records to tokens, and which of them the model is trained to predict."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from potluck.data.corpus import Passage, cut
+from potluck.data.records import Chat, Completion
+from potluck.data.tokenizers import Tokenizer
+from potluck.errors import Error
+
+_BATCH = 1 << 18  # characters for one call of the tokenizer, which spreads them over the cores
+_CONTEXT = 32  # characters
+_LAST_WORD = re.compile(r"\s\S+\s*\Z")
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """An example's tokens, or with `trained=None` a stretch of running text, all of which is trained on."""
+
+    tokens: np.ndarray  # int32
+    trained: np.ndarray | None  # bool
+    records: int  # read so far
+
+
+@dataclass(frozen=True)
+class _Span:
+    before: str  # the end of the text that this continues
+    text: str
+    trained: bool
+
+
+@dataclass(frozen=True)
+class _Layout:
+    start: list[int]
+    spans: list[_Span]
+    end: list[int]
+    example: bool
+    records: int
+
+
+def encode(
+    records: Iterable[tuple[str, Passage | Completion | Chat]], tokenizer: Tokenizer
+) -> Iterator[Encoded]:
+    batch: list[_Layout] = []
+    size = 0
+    for layout in _layouts(records, tokenizer):
+        batch.append(layout)
+        size += sum(len(span.text) + 2 * _CONTEXT for span in layout.spans)
+        if size >= _BATCH:
+            yield from _encode_batch(batch, tokenizer)
+            batch, size = [], 0
+    yield from _encode_batch(batch, tokenizer)
+
+
+def _layouts(
+    records: Iterable[tuple[str, Passage | Completion | Chat]], tokenizer: Tokenizer
+) -> Iterator[_Layout]:
+    before = ""
+    for count, (place, record) in enumerate(records, start=1):
+        if isinstance(record, Passage):
+            start, end = [] if before else tokenizer.start, tokenizer.end if record.last else []
+            yield _Layout(start, [_Span(before, record.text, True)], end, False, count)
+            before = "" if record.last else _tail(record.text)
+        elif isinstance(record, Completion):
+            spans = _spans([(record.prompt, False), (record.completion, True)])
+            yield _Layout(tokenizer.start, spans, tokenizer.end, True, count)
+        else:
+            try:  # The template writes the model's start and end tokens itself.
+                yield from (
+                    _Layout([], _spans(parts), [], True, count) for parts in _turns(record, tokenizer)
+                )
+            except ValueError as error:
+                raise Error(f"{place}: {error}") from None
+
+
+def _turns(chat: Chat, tokenizer: Tokenizer) -> Iterator[list[tuple[str, bool]]]:
+    """The chat as (text, trained) parts. What is trained is what the template adds for each reply.
+
+    Some templates rewrite earlier turns once another follows (they drop reasoning, say). A new example
+    begins there, so that every reply is trained after exactly the text that would precede it in use.
+    """
+    parts: list[tuple[str, bool]] = []
+    written = ""
+    for index, message in enumerate(chat.messages):
+        if index == 0 or message["role"] != "assistant":
+            continue
+        asked = tokenizer.render(Chat(chat.messages[:index], chat.tools), invite_reply=True)
+        answered = tokenizer.render(Chat(chat.messages[: index + 1], chat.tools), invite_reply=False)
+        prompt = asked if answered.startswith(asked) else os.path.commonprefix([asked, answered])  # noqa: RUF071
+        if not prompt.startswith(written):
+            yield parts
+            parts, written = [], ""
+        parts += [(prompt[len(written) :], False), (answered[len(prompt) :], True)]
+        written = answered
+    yield parts
+
+
+def _spans(parts: list[tuple[str, bool]]) -> list[_Span]:
+    spans: list[_Span] = []
+    for text, trained in parts:
+        for piece in cut([text]):
+            spans.append(_Span(_tail(spans[-1].text) if spans else "", piece, trained))
+    return spans
+
+
+def _tail(text: str) -> str:
+    tail = text[-_CONTEXT:]
+    word = _LAST_WORD.search(tail)
+    return word[0] if word else tail
+
+
+def _encode_batch(batch: list[_Layout], tokenizer: Tokenizer) -> Iterator[Encoded]:
+    encoded = _encode_spans([span for layout in batch for span in layout.spans], tokenizer)
+    for layout in batch:
+        parts = [(layout.start, False), *((next(encoded), span.trained) for span in layout.spans)]
+        parts.append((layout.end, True))
+        tokens = np.concatenate([np.fromiter(part, np.int32, len(part)) for part, _ in parts])
+        trained = np.repeat([flag for _, flag in parts], [len(part) for part, _ in parts])
+        yield Encoded(tokens, trained if layout.example else None, layout.records)
+
+
+def _encode_spans(spans: list[_Span], tokenizer: Tokenizer) -> Iterator[list[int]]:
+    """Each span's tokens as a continuation: alone, SentencePiece would put a space before it."""
+    for first in range(0, len(spans), 256):
+        group = spans[first : first + 256]
+        contexts = tokenizer.encode([span.before for span in group])
+        joined = tokenizer.encode([span.before + span.text for span in group])
+        for span, context, tokens in zip(group, contexts, joined, strict=True):
+            if tokens[: len(context)] != context:
+                # A token lies across the seam. In use the prompt is encoded by itself, so keep the seam.
+                context, tokens = tokenizer.encode(["\x01", "\x01" + span.text])
+            yield (
+                tokens[len(context) :]
+                if tokens[: len(context)] == context
+                else tokenizer.encode([span.text])[0]
+            )

@@ -1,0 +1,158 @@
+"""A corpus's tokens on disk, cut into samples. Only the sample in hand is ever in memory."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from potluck.data.corpus import Corpus
+from potluck.data.encoding import encode
+from potluck.data.tokenizers import Tokenizer
+from potluck.errors import Error
+
+VERSION = 1
+IGNORED = -100  # a target that the loss leaves out
+
+_INDEX = "index.json"
+
+
+@dataclass(frozen=True)
+class TokenStore:
+    """A data set of (inputs, targets): windows of the running text, then the examples.
+
+    It holds no open file, so it pickles to a few hundred bytes.
+    """
+
+    folder: Path
+    seq_len: int
+    dtype: str  # of text.bin
+    text_tokens: int
+    example_tokens: int
+    examples: int
+    divided: int  # examples that were longer than seq_len
+    longest: int  # the seq_len that would hold every example whole
+
+    @property
+    def windows(self) -> int:
+        return max(0, -(-(self.text_tokens - 1) // self.seq_len))
+
+    @property
+    def tokens(self) -> int:
+        return self.text_tokens + self.example_tokens
+
+    def __len__(self) -> int:
+        return self.windows + self.examples
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        if not 0 <= index < len(self):
+            raise IndexError(f"There is no sample {index} among {len(self)}.")
+        if index < self.windows:
+            start = index * self.seq_len
+            end = min(start + self.seq_len + 1, self.text_tokens)
+            tokens = self._read("text.bin", self.dtype, start, end)
+            return tokens[:-1], tokens[1:]
+        index -= self.windows
+        signed = self._read("examples.bin", "<i4", *self._read("offsets.bin", "<i8", index, index + 2))
+        return np.where(signed < 0, ~signed, signed)[:-1], np.where(signed < 0, IGNORED, signed)[1:]
+
+    def _read(self, name: str, dtype: str, start: int, end: int) -> np.ndarray:
+        # Not a memory map: its pages would count as this process's, and a shortened file would crash it.
+        size = np.dtype(dtype).itemsize
+        with open(self.folder / name, "rb", buffering=0) as file:
+            file.seek(start * size)
+            data = file.read((end - start) * size)
+        if len(data) != (end - start) * size:
+            raise Error(f"{self.folder / name} was cut short. Run the command again to rebuild it.")
+        return np.frombuffer(data, dtype).astype(np.int64)
+
+    def _whole(self) -> bool:
+        sizes = {
+            "text.bin": self.text_tokens * np.dtype(self.dtype).itemsize,
+            "examples.bin": self.example_tokens * 4,
+            "offsets.bin": (self.examples + 1) * 8,
+        }
+        return all((self.folder / name).stat().st_size == size for name, size in sizes.items())
+
+
+def tokenize(
+    corpus: Corpus,
+    tokenizer: Tokenizer,
+    folder: Path,
+    *,
+    seq_len: int,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+) -> TokenStore:
+    """The corpus's store in `folder`: the one that is there if it matches, else a new one in its place."""
+    folder = folder.absolute()
+    source = {"corpus": corpus.digest, "tokenizer": tokenizer.digest()}
+    store = open_store(folder, source)
+    if store is None or store.seq_len != seq_len:
+        if folder.exists():
+            shutil.rmtree(folder)
+        folder.mkdir(parents=True)
+        try:
+            store = _write(corpus, tokenizer, folder, seq_len, on_progress)
+            # The index comes last: a store without one is unfinished.
+            counts = {key: value for key, value in asdict(store).items() if key != "folder"}
+            (folder / _INDEX).write_text(json.dumps({"version": VERSION, "source": source, **counts}))
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+    return store
+
+
+def open_store(folder: Path, source: dict[str, str]) -> TokenStore | None:
+    """The store in `folder`, if it is whole and was made from `source`."""
+    try:
+        index = json.loads((folder / _INDEX).read_bytes())
+        if index.pop("version") != VERSION or index.pop("source") != source:
+            return None
+        store = TokenStore(folder, **index)
+        return store if store._whole() else None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None
+
+
+def _write(
+    corpus: Corpus, tokenizer: Tokenizer, folder: Path, seq_len: int, on_progress: Callable[[int, int], None]
+) -> TokenStore:
+    dtype = "<u2" if tokenizer.size <= 1 << 16 else "<u4"
+    text_tokens = example_tokens = count = divided = longest = 0
+    with (
+        open(folder / "text.bin", "wb") as text,
+        open(folder / "examples.bin", "wb") as examples,
+        open(folder / "offsets.bin", "wb") as offsets,
+    ):
+        offsets.write(bytes(8))
+        for item in encode(corpus, tokenizer):
+            if item.trained is None:
+                text.write(item.tokens.astype(dtype).tobytes())
+                text_tokens += len(item.tokens)
+            else:
+                tokens = item.tokens
+                divided += len(tokens) - 1 > seq_len
+                longest = max(longest, len(tokens) - 1)
+                for piece in _pieces(np.where(item.trained, tokens, ~tokens), seq_len):
+                    examples.write(piece.astype("<i4").tobytes())
+                    count, example_tokens = count + 1, example_tokens + len(piece)
+                    offsets.write(example_tokens.to_bytes(8, "little"))
+            on_progress(item.records, corpus.records)
+        for file in (text, examples, offsets):
+            file.flush()
+            os.fsync(file.fileno())
+    return TokenStore(folder, seq_len, dtype, text_tokens, example_tokens, count, divided, longest)
+
+
+def _pieces(signed: np.ndarray, seq_len: int) -> Iterator[np.ndarray]:
+    """Samples in which each trained token is a target once.
+
+    They are measured from the end, so that an answer keeps as much of its question as fits.
+    """
+    for end in reversed(range(len(signed), 1, -seq_len)):
+        piece = signed[max(0, end - seq_len - 1) : end]
+        if (piece[1:] >= 0).any():
+            yield piece

@@ -1,0 +1,1 @@
+"""List and choose devices, and read sizes and shares. Start at `listing.py`."""

@@ -1,0 +1,157 @@
+"""The devices of this machine, and the ways of asking for them."""
+
+import os
+import platform
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from potluck.devices.vulkan import adapters
+from potluck.errors import Error
+
+DeviceRequest = str | int | torch.device | Sequence[str | torch.device]
+
+
+@dataclass(frozen=True)
+class Device:
+    """One device. Memory is in bytes.
+
+    `type` is "discrete", "integrated", "virtual", "software", "other" or "cpu". A card that both CUDA and
+    Vulkan see is listed under each.
+    """
+
+    id: str
+    kind: str
+    name: str
+    memory_total: int
+    memory_free: int
+    type: str = "other"
+    driver: str = ""
+    features: tuple[str, ...] = ()
+
+
+def list_devices() -> list[Device]:
+    """The devices that potluck can use here: GPUs first, then the CPU.
+
+    >>> list_devices()[-1].id
+    'cpu'
+    """
+    cuda, vulkan = range(torch.cuda.device_count()), range(len(adapters.adapters()))
+    return [*map(_cuda, cuda), *map(_vulkan, vulkan), _cpu()]
+
+
+def resolve_devices(request: DeviceRequest, *, vulkan: bool = False) -> list[str]:
+    """The ids of the devices asked for, one for each mention.
+
+    "auto" and a count choose among Vulkan GPUs only with `vulkan=True`. A named one is always accepted.
+    """
+    if isinstance(request, bool) or not isinstance(request, str | int | torch.device | Sequence):
+        raise TypeError(f'devices must be "auto", a count, or ids such as "cuda:0,cpu", not {request!r}.')
+    if isinstance(request, str | torch.device):
+        text = str(request).strip().lower()
+        if text == "auto":
+            return _best_gpus(vulkan) or ["cpu"]
+        request = int(text) if re.fullmatch(r"-?\d+", text) else text.split(",")
+    if isinstance(request, int):
+        if request < 1:
+            raise ValueError(f"devices={request} asks for no device. Give a count of 1 or more.")
+        best = _best_gpus(vulkan) or ["cpu"]
+        return [best[i % len(best)] for i in range(request)]
+    if not request:
+        raise ValueError('devices is empty. Name at least one, such as "cpu", or give "auto".')
+    return [_existing(mention) for mention in request]
+
+
+def _existing(mention: str | torch.device) -> str:
+    if not isinstance(mention, str | torch.device):
+        raise TypeError(f'A device is an id such as "cpu" or "cuda:0", not {mention!r}.')
+    match = re.fullmatch(r"cpu(?::0)?|(cuda|vulkan)(?::(\d+))?", str(mention).strip().lower())
+    if not match:
+        raise ValueError(f'{mention!r} is not a device. Name "cpu", "cuda:N" or "vulkan:N".')
+    if not match[1]:
+        return "cpu"
+    device = f"{match[1]}:{int(match[2] or 0)}"
+    if match[1] == "vulkan":
+        adapters.adapter(int(match[2] or 0))
+        return device
+    present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if device not in present:
+        present += [f"vulkan:{index}" for index in range(len(adapters.adapters()))]
+        has = f"{', '.join(present)} and cpu" if present else "only cpu"
+        raise Error(
+            f'{device} was asked for, but this machine has {has}. Run "potluck devices" to list them.'
+        )
+    return device
+
+
+def _best_gpus(vulkan: bool) -> list[str]:
+    return _best_cuda() + (_vulkan_only() if vulkan else [])
+
+
+def _vulkan_only() -> list[str]:
+    """The real Vulkan GPUs that CUDA does not drive, each once even if two drivers offer it."""
+    real = [(index, found) for index, found in enumerate(adapters.adapters()) if found.type != "software"]
+    if not real:
+        return []
+    cards: list[Any] = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    seen: set[object] = {bytes(card.uuid.bytes) for card in cards}
+    seen |= {(card.pci_domain_id, card.pci_bus_id, card.pci_device_id) for card in cards}
+    # A card that CUDA_VISIBLE_DEVICES hides is someone else's, though Vulkan still sees it.
+    hidden = {adapters.NVIDIA} if torch.version.cuda and "CUDA_VISIBLE_DEVICES" in os.environ else set()
+    chosen = []
+    for index, found in real:
+        marks = {found.uuid, found.slot} - {None}
+        if not marks & seen and found.vendor not in hidden:
+            chosen.append(f"vulkan:{index}")
+        seen |= marks
+    return chosen
+
+
+def _best_cuda() -> list[str]:
+    count = torch.cuda.device_count()
+    if count == 1:  # Nothing to rank, so leave CUDA uninitialised.
+        return ["cuda:0"]
+
+    def strength(index: int) -> tuple[int, int]:
+        properties = torch.cuda.get_device_properties(index)
+        return properties.multi_processor_count, properties.total_memory
+
+    return [f"cuda:{index}" for index in sorted(range(count), key=strength, reverse=True)]
+
+
+def _cuda(index: int) -> Device:
+    free, total = torch.cuda.mem_get_info(index)
+    card = torch.cuda.get_device_properties(index)
+    kind = "integrated" if card.is_integrated else "discrete"
+    driver = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+    architecture = card.gcnArchName if torch.version.hip else f"sm_{card.major}{card.minor}"
+    return Device(f"cuda:{index}", "cuda", card.name, total, free, kind, driver, (architecture,))
+
+
+def _vulkan(index: int) -> Device:
+    found = adapters.adapter(index)
+    total, free = adapters.memory(found)
+    return Device(
+        f"vulkan:{index}", "vulkan", found.name, total, free, found.type, found.driver, found.features
+    )
+
+
+def _cpu() -> Device:
+    name = _field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine()
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    available = _field("/proc/meminfo", "MemAvailable")
+    free = int(available.split()[0]) * 1024 if available else total
+    features = (torch.backends.cpu.get_cpu_capability().lower(),)
+    return Device("cpu", "cpu", name, total, free, "cpu", f"torch {torch.__version__}", features)
+
+
+def _field(path: str, key: str) -> str | None:
+    try:
+        match = re.search(rf"^{key}\s*:\s*(.+)$", Path(path).read_text(), re.MULTILINE)
+    except OSError:
+        return None
+    return match[1] if match else None

@@ -1,0 +1,1 @@
+"""Vulkan's loader, and what each card offers. Start at `adapters.py`; `api.py` has the bindings."""

@@ -1,0 +1,243 @@
+"""The process's Vulkan instance, and what each physical device can do. Nothing here opens a device."""
+
+import ctypes
+import os
+import sys
+import threading
+from ctypes import byref
+from dataclasses import dataclass, field
+
+from potluck.devices.vulkan.api import Commands, chain, create, enumerate_all, strings, vk
+from potluck.errors import Error
+
+VULKAN_1_2, VULKAN_1_3 = 1 << 22 | 2 << 12, 1 << 22 | 3 << 12
+NVIDIA = 0x10DE
+INSTALL = (
+    "Install the Vulkan loader and your GPU's driver: on Debian or Ubuntu, libvulkan1, and "
+    "mesa-vulkan-drivers (AMD, Intel) or NVIDIA's own driver."
+)
+_FORKED = (
+    "This process was forked after Vulkan was first used, and has none of the driver's threads. "
+    'Start it with multiprocessing\'s "spawn" method.'
+)
+_TYPES = {2: "discrete", 1: "integrated", 3: "virtual", 0: "other", 4: "software"}  # Best first.
+_VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What choosing a kernel needs to know of a device. The defaults are the least that potluck accepts."""
+
+    subgroup: int = 4
+    threads: int = 128
+    shared_bytes: int = 16384
+    groups: int = 65535  # Along one axis.
+    allocation_bytes: int = 1 << 30
+    cooperative: tuple[int, int, int] | None = None  # M, N and K of a subgroup's fp16 matrices.
+    software: bool = False
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """One physical device. `lacks` names what it would need for potluck to use it."""
+
+    handle: int
+    name: str
+    type: str
+    driver: str
+    uuid: bytes = b""
+    lacks: tuple[str, ...] = ()
+    limits: Limits = field(default_factory=Limits)
+    extensions: frozenset[str] = frozenset()
+    fixes_subgroup: bool = False
+    vendor: int = 0
+    slot: tuple[int, int, int] | None = None  # PCI domain, bus and device.
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        return f"subgroup-{self.limits.subgroup}", *["cooperative-matrix"] * bool(self.limits.cooperative)
+
+
+class Instance:
+    """Lives as long as the process: drivers do not survive being loaded and unloaded again and again."""
+
+    def __init__(self) -> None:
+        self.process = os.getpid()
+        self.messages: list[str] = []  # From the validation layer.
+        loader = Commands(None, "Vulkan")
+        # The loader switches the layer on. We only listen to it.
+        validate = _VALIDATION_LAYER in os.environ.get("VK_INSTANCE_LAYERS", "")
+        wanted = ["VK_KHR_portability_enumeration", *["VK_EXT_debug_utils"] * validate]
+        offered = enumerate_all(loader.vkEnumerateInstanceExtensionProperties, vk.VkExtensionProperties, None)
+        extensions = sorted({extension.extensionName.decode() for extension in offered}.intersection(wanted))
+        info = vk.VkInstanceCreateInfo(
+            flags=vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR * (wanted[0] in extensions),
+            pApplicationInfo=vk.VkApplicationInfo(apiVersion=VULKAN_1_3),
+            enabledExtensionCount=len(extensions),
+            ppEnabledExtensionNames=strings(extensions),
+        )
+        self.handle = create(loader.vkCreateInstance, info, None)
+        self.call = Commands(self.handle, "Vulkan")
+        if "VK_EXT_debug_utils" in extensions:
+            self._listen()
+        handles = enumerate_all(self.call.vkEnumeratePhysicalDevices, ctypes.c_void_p, self.handle)
+        order = list(_TYPES.values())
+        self.adapters = sorted((_describe(self.call, h) for h in handles), key=lambda a: order.index(a.type))
+
+    def _listen(self) -> None:
+        def note(severity: int, kind: int, data: int, user: int) -> int:
+            message = vk.VkDebugUtilsMessengerCallbackDataEXT.from_address(data).pMessage
+            self.messages.append(ctypes.string_at(message).decode(errors="replace"))
+            print(self.messages[-1], file=sys.stderr)
+            return 0
+
+        word, pointer = ctypes.c_uint32, ctypes.c_void_p
+        self._callback = ctypes.CFUNCTYPE(word, word, word, pointer, pointer)(note)
+        info = vk.VkDebugUtilsMessengerCreateInfoEXT(
+            messageSeverity=vk.VK_DEBUG_UTILS_MESSAGE_SEVERITY_WARNING_BIT_EXT
+            | vk.VK_DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT,
+            messageType=vk.VK_DEBUG_UTILS_MESSAGE_TYPE_VALIDATION_BIT_EXT,
+            pfnUserCallback=ctypes.cast(self._callback, pointer).value,
+        )
+        create(self.call.vkCreateDebugUtilsMessengerEXT, self.handle, info, None)
+
+
+_lock = threading.Lock()
+_instance: list[Instance] = []
+
+
+def instance() -> Instance:
+    """Raises `Error`, saying what to install, where there is no loader or no driver."""
+    with _lock:
+        if not _instance:
+            try:
+                _instance.append(Instance())
+            except OSError as error:
+                raise Error(f"This machine has no Vulkan loader. {INSTALL}") from error
+            except Error as error:
+                raise Error(f"This machine has no working Vulkan driver. {INSTALL}") from error
+        if _instance[0].process != os.getpid():
+            raise Error(_FORKED)
+        return _instance[0]
+
+
+def adapters() -> list[Adapter]:
+    """The usable devices, in the order of their ids: real GPUs first."""
+    try:
+        return [found for found in instance().adapters if not found.lacks]
+    except Error:
+        return []
+
+
+def adapter(index: int) -> Adapter:
+    """The device `vulkan:index`, or an `Error` that says why there is none."""
+    usable = adapters()
+    if 0 <= index < len(usable):
+        return usable[index]
+    asked = f"vulkan:{index} was asked for"
+    try:
+        unfit = [
+            f" {a.name} lacks {', '.join(a.lacks)}; a newer driver may help."
+            for a in instance().adapters
+            if a.lacks
+        ]
+    except Error as error:
+        raise Error(f"{asked}. {error}") from error
+    has = ", ".join(f"vulkan:{i}" for i in range(len(usable))) or "no usable Vulkan device"
+    remedy = 'Run "potluck devices" to list them.' if usable else INSTALL
+    raise Error(f"{asked}, but this machine has {has}.{''.join(unfit)} {remedy}")
+
+
+def memory(device: Adapter) -> tuple[int, int]:
+    """Total and free bytes of the largest heap on the device. A driver that gives no budget seems empty."""
+    budget, properties = (
+        vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT(),
+        vk.VkPhysicalDeviceMemoryProperties2(),
+    )
+    budgeted = "VK_EXT_memory_budget" in device.extensions
+    if budgeted:
+        chain(properties, budget)
+    instance().call.vkGetPhysicalDeviceMemoryProperties2(device.handle, byref(properties))
+    heaps = properties.memoryProperties.memoryHeaps[: properties.memoryProperties.memoryHeapCount]
+    size, index = max(
+        (h.size, i) for i, h in enumerate(heaps) if h.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT
+    )
+    return size, max(0, budget.heapBudget[index] - budget.heapUsage[index]) if budgeted else size
+
+
+def _describe(call: Commands, handle: int) -> Adapter:
+    basic = vk.VkPhysicalDeviceProperties()
+    call.vkGetPhysicalDeviceProperties(handle, byref(basic))
+    name, kind = basic.deviceName.decode(errors="replace"), _TYPES.get(basic.deviceType, "other")
+    if basic.apiVersion < VULKAN_1_2:
+        return Adapter(handle, name, kind, "", lacks=("Vulkan 1.2",))
+    offered = enumerate_all(call.vkEnumerateDeviceExtensionProperties, vk.VkExtensionProperties, handle, None)
+    extensions = frozenset(extension.extensionName.decode() for extension in offered)
+
+    core, v11, v12 = (
+        vk.VkPhysicalDeviceFeatures2(),
+        vk.VkPhysicalDeviceVulkan11Features(),
+        vk.VkPhysicalDeviceVulkan12Features(),
+    )
+    sizes = vk.VkPhysicalDeviceSubgroupSizeControlFeatures()
+    matrices = vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR()
+    optional = {
+        "VK_EXT_subgroup_size_control": sizes,
+        "VK_KHR_cooperative_matrix": matrices,
+    }
+    chain(core, v11, v12, *(features for extension, features in optional.items() if extension in extensions))
+    call.vkGetPhysicalDeviceFeatures2(handle, byref(core))
+
+    p11, p12 = vk.VkPhysicalDeviceVulkan11Properties(), vk.VkPhysicalDeviceVulkan12Properties()
+    size_range = vk.VkPhysicalDeviceSubgroupSizeControlProperties()
+    bus, on_bus = vk.VkPhysicalDevicePCIBusInfoPropertiesEXT(), "VK_EXT_pci_bus_info" in extensions
+    extras = [size_range] * sizes.subgroupSizeControl + [bus] * on_bus
+    properties = chain(vk.VkPhysicalDeviceProperties2(), p11, p12, *extras)
+    call.vkGetPhysicalDeviceProperties2(handle, byref(properties))
+
+    needs = {
+        "bufferDeviceAddress": v12.bufferDeviceAddress,
+        "shaderInt64": core.features.shaderInt64,
+        "storageBuffer16BitAccess": v11.storageBuffer16BitAccess,
+        "storageBuffer8BitAccess": v12.storageBuffer8BitAccess,
+        "shaderSignedZeroInfNanPreserveFloat32": p12.shaderSignedZeroInfNanPreserveFloat32,
+        "subgroup shuffles": p11.subgroupSupportedOperations & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT,
+        "subgroups of 4 to 128": 4 <= p11.subgroupSize <= 128,
+    }
+    has_matrices = matrices.cooperativeMatrix and v12.shaderFloat16 and v12.vulkanMemoryModelDeviceScope
+    cooperative = _matrix_shape(call, handle) if has_matrices else None
+    limits = Limits(
+        subgroup=p11.subgroupSize,
+        threads=min(basic.limits.maxComputeWorkGroupInvocations, basic.limits.maxComputeWorkGroupSize[0]),
+        shared_bytes=basic.limits.maxComputeSharedMemorySize,
+        groups=min(*basic.limits.maxComputeWorkGroupCount, 1 << 20),
+        allocation_bytes=p11.maxMemoryAllocationSize,
+        cooperative=cooperative,
+        software=kind == "software",
+    )
+    # Where the size is left to the driver, it may launch subgroups that are only partly filled.
+    fixes_subgroup = bool(
+        size_range.minSubgroupSize < size_range.maxSubgroupSize
+        and size_range.requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT
+        and sizes.computeFullSubgroups
+    )
+    driver = f"{p12.driverName.decode(errors='replace')} {p12.driverInfo.decode(errors='replace')}".strip()
+    lacks = tuple(need for need, met in needs.items() if not met)
+    slot = (bus.pciDomain, bus.pciBus, bus.pciDevice) if on_bus else None
+    uuid = bytes(p11.deviceUUID)
+    return Adapter(
+        handle, name, kind, driver, uuid, lacks, limits, extensions, fixes_subgroup, basic.vendorID, slot
+    )
+
+
+def _matrix_shape(call: Commands, handle: int) -> tuple[int, int, int] | None:
+    half, single = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+    wanted = (half, half, single, single, vk.VK_SCOPE_SUBGROUP_KHR)
+    query = call.vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR
+    offered = enumerate_all(query, vk.VkCooperativeMatrixPropertiesKHR, handle)
+    shapes = [
+        (m.MSize, m.NSize, m.KSize)
+        for m in offered
+        if (m.AType, m.BType, m.CType, m.ResultType, m.scope) == wanted
+    ]
+    return max((shape for shape in shapes if set(shape) <= {8, 16}), default=None)

@@ -1,0 +1,243 @@
+"""The workers of a run, and the few collectives between them.
+
+The process groups are private objects, so torch.distributed's global state stays the caller's own.
+"""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from potluck.errors import Error
+from potluck.storage.encoding import from_bytes, to_bytes
+
+HOST = torch.device("cpu")
+LANE_BYTES = 256 << 10  # a smaller tensor is not worth cutting
+_TASKS = Path("/proc/self/task")
+
+
+class LinkError(Error):
+    """A collective failed, nearly always because another worker did."""
+
+
+class Transfer(NamedTuple):
+    """Messages on their way, and on an owner the parts that they will add to its total."""
+
+    works: list[Any]
+    total: Any = None
+    parts: Sequence[torch.Tensor] = ()
+
+
+class Team:
+    """One worker's view of all of them. As built here it is alone; `connect` joins the others."""
+
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank, self.size = rank, size
+        self.wire = HOST  # where a tensor must be for `reduce` and `broadcast`
+        self.blocked = 0.0  # seconds spent in collectives
+        self.excused = False  # held up by something other than this worker's own computing
+        self.ticks = 0  # grows while the worker makes progress
+        self._control: Any = None
+        self._nccl: Any = None
+        self._lanes: list[Any] = []  # without NCCL: gloo groups, each with its own sockets and thread
+        self._others = [other for other in range(size) if other != rank]
+        self._tag = 0
+        # Room for incoming parts, by dtype and size. Fresh memory would cost a page fault every 4 KiB.
+        self._spares: dict[tuple[torch.dtype, int], list[torch.Tensor]] = defaultdict(list)
+
+    def connect(
+        self, store: dist.Store, interface: dict[str, str], timeout: float, gpu: str | None, lanes: int = 1
+    ) -> None:
+        """Join the others over gloo. Gradients and weights go by NCCL if `gpu` is given, or else by `lanes`.
+
+        They have groups of their own so that BatchNorm's messages need no fixed order among them.
+        """
+        limit, earlier = timedelta(seconds=timeout), _threads()
+
+        def gloo(name: str) -> Any:
+            group: Any = dist.ProcessGroupGloo
+            options = group._Options()
+            options._devices = [group.create_device(**interface)]
+            options._timeout = limit
+            return group(dist.PrefixStore(name, store), self.rank, self.size, options)
+
+        with self._blocking():
+            self._control = gloo("control")
+            if gpu is None:
+                self._lanes = [gloo(f"lane {lane}") for lane in range(lanes)]
+            else:
+                options = dist.ProcessGroupNCCL.Options()
+                options._timeout = limit
+                self._nccl = dist.ProcessGroupNCCL(
+                    dist.PrefixStore("bulk", store), self.rank, self.size, options
+                )
+                self.wire = torch.device(gpu)
+        _calm(_threads() - earlier)
+        if gpu is not None:  # NCCL takes its memory at first use, which must not be a backward pass.
+            self.wait([self.broadcast(torch.zeros(1, device=self.wire), 0)])
+
+    @property
+    def connected(self) -> bool:
+        return self._control is not None
+
+    def close(self, cleanly: bool) -> None:
+        if self._nccl is not None:
+            self._nccl.shutdown() if cleanly else self._nccl.abort()
+        self._control, self._nccl, self._lanes = None, None, []
+
+    def fill_rows(self, rows: Sequence[torch.Tensor]) -> None:
+        """Send this worker's row, on the host, to all the others, and receive theirs.
+
+        Direct messages take one hop, where gloo's own all-gather takes a ring of them and a thread.
+        """
+        with self._blocking():
+            works = [self._control.recv([rows[rank]], rank, 0) for rank in self._others]
+            works += [self._control.send([rows[self.rank]], rank, 0) for rank in self._others]
+            for work in works:
+                work.wait()
+
+    def gather(self, values: Sequence[float]) -> list[list[float]]:
+        """Every worker's numbers, by rank."""
+        if self.size == 1:
+            return [list(values)]
+        rows = torch.tensor([values] * self.size, dtype=torch.float64, device=HOST)
+        self.fill_rows(rows.unbind())
+        return rows.tolist()
+
+    def share(self, state: Any, source: int) -> Any:
+        """`source`'s nested state, on every worker."""
+        if self.rank != source:
+            return self._receive(source)
+        self._send(state, self._others)
+        return state
+
+    def collect(self, state: Any) -> list[Any]:
+        """Every worker's nested state on rank 0, by rank, and nothing elsewhere.
+
+        A worker whose state cannot be encoded gives None, and raises the TypeError itself.
+        """
+        if self.rank == 0:
+            return [state, *map(self._receive, range(1, self.size))]
+        try:
+            self._send(state, [0])
+        except TypeError:
+            self._send(None, [0])
+            raise
+        return []
+
+    def reduce(self, tensor: torch.Tensor, owner: int) -> Transfer:
+        """Start summing a flat tensor into the owner's. Pass the result to `wait`."""
+        tensor = torch.view_as_real(tensor).flatten() if tensor.is_complex() else tensor
+        if self.wire != HOST:
+            with self._blocking():
+                return Transfer([self._nccl.reduce(tensor, owner)])
+        # gloo's own reduce takes three times as long as sending each part straight to the owner.
+        tag = self._next_tag()
+        if self.rank != owner:
+            with self._blocking():
+                return Transfer(self._post("send", tensor, owner, tag))
+        spares = self._spares[tensor.dtype, len(tensor)]
+        parts = [spares.pop() if spares else torch.empty_like(tensor) for _ in self._others]
+        with self._blocking():
+            pairs = zip(parts, self._others, strict=True)
+            works = [work for part, rank in pairs for work in self._post("recv", part, rank, tag)]
+        return Transfer(works, tensor, parts)
+
+    def broadcast(self, tensor: torch.Tensor, owner: int) -> Transfer:
+        """Start copying the owner's flat tensor into the others'."""
+        tensor, tag = tensor.view(torch.uint8), self._next_tag()
+        with self._blocking():
+            if self.wire != HOST:
+                return Transfer([self._nccl.broadcast(tensor, owner)])
+            if self.rank != owner:
+                return Transfer(self._post("recv", tensor, owner, tag))
+            return Transfer([work for rank in self._others for work in self._post("send", tensor, rank, tag)])
+
+    def _post(self, verb: str, tensor: torch.Tensor, rank: int, tag: int) -> list[Any]:
+        """Start to "send" or "recv" a flat tensor, a piece in each lane."""
+        pieces = tensor.chunk(len(self._lanes)) if tensor.nbytes >= LANE_BYTES else [tensor]
+        return [getattr(lane, verb)([p], rank, tag) for lane, p in zip(self._lanes, pieces, strict=False)]
+
+    def wait(self, transfers: Iterable[Transfer]) -> None:
+        with self._blocking():
+            for works, total, parts in transfers:
+                for work in works:
+                    work.wait()
+                for part in parts:  # in the order of ranks, so that a run repeats
+                    total.add_(part)
+                    self._spares[part.dtype, len(part)].append(part)
+                self.ticks += 1
+            if self.wire != HOST:  # NCCL's wait holds up only the stream
+                torch.cuda.current_stream(self.wire).synchronize()
+
+    def tick(self) -> None:
+        self.ticks += 1
+
+    def _next_tag(self) -> int:
+        self._tag = (self._tag + 1) % 2**30
+        return self._tag
+
+    @contextmanager
+    def excuse(self) -> Iterator[None]:
+        """However long this takes, the worker is not frozen."""
+        self.excused = True
+        try:
+            yield
+        finally:
+            self.ticks += 1
+            self.excused = False
+
+    @contextmanager
+    def _blocking(self) -> Iterator[None]:
+        began = time.perf_counter()
+        self.excused = True
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise LinkError(f"Worker {self.rank} lost touch with another worker: {error}") from error
+        finally:
+            self.ticks += 1
+            self.excused = False
+            self.blocked += time.perf_counter() - began
+
+    def _send(self, state: Any, ranks: list[int]) -> None:
+        if ranks:
+            message = torch.frombuffer(bytearray(to_bytes(state)), dtype=torch.uint8)
+            parts = (torch.tensor([len(message)], device=HOST), message)
+            with self._blocking():
+                for part in parts:
+                    for work in [self._control.send([part], rank, 0) for rank in ranks]:
+                        work.wait()
+
+    def _receive(self, source: int) -> Any:
+        length = torch.zeros(1, dtype=torch.int64, device=HOST)
+        with self._blocking():
+            self._control.recv([length], source, 0).wait()
+            message = torch.empty(int(length), dtype=torch.uint8, device=HOST)
+            self._control.recv([message], source, 0).wait()
+        return from_bytes(message.numpy().tobytes())
+
+
+def _threads() -> set[str]:
+    return set(os.listdir(_TASKS)) if _TASKS.is_dir() else set()
+
+
+def _calm(threads: set[str]) -> None:
+    """Keep gloo's socket threads from preempting the worker.
+
+    Woken while the worker holds a connection's lock, such a thread takes its core and spins on that lock for
+    a whole time slice. With no core to spare, that makes a small message about nine times slower.
+    """
+    for thread in threads:
+        with suppress(OSError):
+            if (_TASKS / thread / "comm").read_text().startswith("gloo_tcp"):
+                os.sched_setscheduler(int(thread), os.SCHED_BATCH, os.sched_param(0))

@@ -1,1 +1,0 @@
-"""Capture a model, plan it over devices, and run the plan."""

@@ -1,1 +1,0 @@
-"""List, choose and measure devices, and divide a count by shares."""

@@ -1,0 +1,115 @@
+"""A whole graph: the operations of `backends.interface`, with its inputs, weights and outputs."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from potluck.ir.ops import IN_PLACE, Op, Value, aten
+
+Ranges = tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Where a weight's numbers are: a tensor in memory, or a function that reads them."""
+
+    name: str
+    tensor: torch.Tensor
+    read: Callable[[], torch.Tensor] | None = None
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A tensor that stays on a device between calls. Equal weights are stored once on each device.
+
+    With a name for its `source` it is a cache: zeros at first, then whatever the graph writes.
+    """
+
+    source: Source | str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    transposed: bool = False
+    cuts: tuple[tuple[int, Ranges], ...] = ()  # After transposing: an axis, and the ranges kept of it.
+
+    @property
+    def is_cache(self) -> bool:
+        return isinstance(self.source, str)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def cut(self, axis: int, ranges: Ranges) -> "Weight":
+        shape = (*self.shape[:axis], sum(stop - start for start, stop in ranges), *self.shape[axis + 1 :])
+        return replace(self, shape=shape, cuts=(*self.cuts, (axis, ranges)))
+
+    def load(self) -> torch.Tensor:
+        """A view of the model's own tensor, where that is possible."""
+        if isinstance(self.source, str):
+            return torch.zeros(self.shape, dtype=self.dtype, device="cpu")
+        tensor = self.source.read() if self.source.read else self.source.tensor.detach()
+        if self.transposed:
+            tensor = tensor.T
+        for axis, ranges in self.cuts:
+            pieces = [tensor.narrow(axis, start, stop - start) for start, stop in ranges]
+            tensor = pieces[0] if len(pieces) == 1 else torch.cat(pieces, axis)
+        # A view of what was read would keep all of it, and its file, in memory.
+        return tensor.to(self.dtype, copy=self.source.read is not None)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[Value, ...]
+    weights: Mapping[Value, Weight]
+    ops: tuple[Op, ...]
+    outputs: tuple[Value, ...]
+
+
+def substitute(nested: Any, new: Callable[[Value], Any]) -> Any:
+    """An argument, with `new(value)` in the place of each value."""
+    if isinstance(nested, Value):
+        return new(nested)
+    if isinstance(nested, list | tuple):
+        items = [substitute(item, new) for item in nested]
+        return items if isinstance(nested, list) else tuple(items)
+    if isinstance(nested, dict):
+        return {key: substitute(item, new) for key, item in nested.items()}
+    return nested
+
+
+def is_random(op: Op) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(op.target, "tags", ()):
+        return False
+    off = (op.arguments.get("dropout_p") == 0, op.arguments.get("train") is False)
+    return not any(off)
+
+
+def prune(graph: Graph) -> Graph:
+    """Without the operations and weights that neither an output nor a cache depends on."""
+    needed = set(graph.outputs)
+    kept = []
+    for op in reversed(graph.ops):
+        if op.target in IN_PLACE or not needed.isdisjoint(op.outputs):
+            needed.update(op.inputs)
+            kept.append(op)
+    weights = {value: weight for value, weight in graph.weights.items() if value in needed}
+    return Graph(graph.inputs, weights, tuple(reversed(kept)), graph.outputs)
+
+
+def readers(ops: Iterable[Op]) -> dict[Value, list[Op]]:
+    found: dict[Value, list[Op]] = {}
+    for op in ops:
+        for value in op.inputs:
+            found.setdefault(value, []).append(op)
+    return found
+
+
+def with_own_outputs(graph: Graph) -> Graph:
+    """An input or a weight that is returned as it is gets an operation, so that some split makes it."""
+    given = {*graph.inputs, *graph.weights}.intersection(graph.outputs)
+    copies = {value: Value(value.name, value.shape, value.dtype) for value in given}
+    ops = [Op(aten.view.default, (value, list(value.shape)), {}, (copy,)) for value, copy in copies.items()]
+    return replace(graph, ops=(*graph.ops, *ops), outputs=tuple(copies.get(v, v) for v in graph.outputs))

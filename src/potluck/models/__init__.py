@@ -1,0 +1,1 @@
+"""Language models and tokenizers, in and out. The only importer of transformers. Start at `pretrained.py`."""

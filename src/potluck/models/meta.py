@@ -1,0 +1,85 @@
+"""transformers models on the meta device: building one, and finding its weights without loading them."""
+
+import copy
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from potluck.models.pretrained import import_transformers, load_config, opening
+
+
+def meta_model(name: str, dtype: torch.dtype | None = None) -> Any:
+    """A causal language model from its configuration alone. With no dtype it has its stored one."""
+    config, transformers = load_config(name), import_transformers()
+    with opening("model", name), torch.device("meta"):
+        dtype = dtype or config.dtype or torch.float32
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+    try:
+        model.generation_config = transformers.GenerationConfig.from_pretrained(name)
+    except OSError:
+        model.generation_config = transformers.GenerationConfig.from_model_config(config)
+    return model.eval()
+
+
+def weights_folder(name: str) -> Path | None:
+    """The folder with the model's safetensors, which are fetched if need be. None if it has none."""
+    if Path(name).is_dir():
+        return Path(name) if any(Path(name).glob("model*.safetensors")) else None
+    from transformers.utils.hub import cached_file, get_checkpoint_shard_files
+
+    with opening("model", name):
+        found = cached_file(name, "model.safetensors", _raise_exceptions_for_missing_entries=False)
+        if found is None:
+            found = cached_file(
+                name, "model.safetensors.index.json", _raise_exceptions_for_missing_entries=False
+            )
+            if found is not None:
+                get_checkpoint_shard_files(name, found)
+    return None if found is None else Path(found).parent
+
+
+def model_names(model: Any, stored: Iterable[str]) -> dict[str, str]:
+    """For the model's names of its tensors, a checkpoint's, which may be older or lack a prefix."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
+    own = model.state_dict()
+    return {rename_source_key(key, renamings, [], model.base_model_prefix, own)[0]: key for key in stored}
+
+
+def rebuilt_buffers(model: torch.nn.Module) -> dict[int, torch.Tensor]:
+    """Meta buffers that no checkpoint holds, such as rotary frequencies, made as the model would make them.
+
+    They are keyed by the id of the meta tensor. One that the model does not set is left out.
+    """
+    rebuilt: dict[int, torch.Tensor] = {}
+
+    def visit(module: torch.nn.Module, initialise: Any) -> None:
+        initialise = getattr(module, "_init_weights", initialise)
+        wanted = {n: b for n, b in module._buffers.items() if n in module._non_persistent_buffers_set}
+        wanted = {name: buffer for name, buffer in wanted.items() if buffer is not None and buffer.is_meta}
+        if wanted and initialise:
+            # Two tries from different fillings tell what was set from what was left alone.
+            first, second = (_initialised(module, wanted, filling, initialise) for filling in (0, 1))
+            rebuilt.update({id(wanted[n]): first[n] for n in wanted if torch.equal(first[n], second[n])})
+        for child in module.children():
+            visit(child, initialise)
+
+    visit(model, None)
+    return rebuilt
+
+
+def _initialised(
+    module: torch.nn.Module, wanted: dict[str, Any], filling: int, initialise: Any
+) -> dict[str, Any]:
+    twin = copy.copy(module)
+    twin._modules = {name: copy.deepcopy(child) for name, child in module._modules.items()}
+    twin._parameters = copy.deepcopy(module._parameters)
+    twin._buffers = copy.deepcopy(module._buffers)
+    twin._buffers |= {name: torch.full_like(buffer, filling, device="cpu") for name, buffer in wanted.items()}
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        initialise(twin)
+    return twin._buffers

@@ -1,0 +1,194 @@
+"""Open Hugging Face language models and tokenizers, without running any code that comes with them."""
+
+import hashlib
+import json
+import pickle
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from potluck.data.records import Chat
+from potluck.data.tokenizers import PLAIN_CHAT_TEMPLATE, plain_chat
+from potluck.errors import Error
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def import_transformers() -> Any:
+    try:
+        import transformers
+    except ImportError:
+        raise Error(
+            'Hugging Face models need the transformers package. Install potluck with its "text" extra.'
+        ) from None
+    return transformers
+
+
+def load_config(name: str) -> Any:
+    """The configuration of a causal language model, given its folder or its name on the Hugging Face Hub."""
+    path = Path(name)
+    if path.is_dir():
+        if not (path / "config.json").is_file():
+            raise Error(f"{name} has no config.json. Give the folder that save_pretrained wrote.")
+    elif path.exists():
+        raise Error(f"{name} is a file. Give the model's folder, which holds config.json and the weights.")
+    elif not _HUB_NAME.fullmatch(name):
+        raise Error(f"There is no folder {name}. Give a model's folder, or its name on the Hugging Face Hub.")
+    transformers = import_transformers()
+    with opening("model", name):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        raise Error(
+            f"{name} is a {config.model_type} model, not a causal language model. "
+            "Choose one that predicts the next token, such as GPT-2, Llama or Qwen."
+        )
+    if getattr(config, "quantization_config", None):
+        raise Error(f"{name} has quantized weights. Give the model that it was made from.")
+    _forget_code(config)
+    return config
+
+
+def load_model(name: str, *, dtype: torch.dtype | str = torch.float32) -> Any:
+    """A causal language model on the CPU, in eval mode. `dtype="auto"` keeps the stored one."""
+    config = load_config(name)
+    with opening("model", name):
+        model, report = import_transformers().AutoModelForCausalLM.from_pretrained(
+            name,
+            config=config,
+            dtype=dtype,
+            trust_remote_code=False,
+            weights_only=True,
+            output_loading_info=True,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise Error(
+            f"{name} lacks {len(missing)} of the weights of a {type(model).__name__}, such as {missing[0]}. "
+            "Give a whole causal language model."
+        )
+    return model
+
+
+def load_tokenizer(name: str) -> Any:
+    """The model's transformers tokenizer."""
+    with opening("tokenizer of", name):
+        tokenizer = import_transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    # Without its files, transformers builds a tokenizer that knows only special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise Error(f"{name} has no tokenizer. Save one beside the model with tokenizer.save_pretrained.")
+    tokenizer.init_kwargs.pop("auto_map", None)
+    return tokenizer
+
+
+def context_length(config: Any) -> int | None:
+    """The most tokens that the model reads at once, if it has a limit."""
+    text = config.get_text_config()
+    limits = (getattr(text, key, None) for key in ("max_position_embeddings", "max_seq_len"))
+    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+
+
+def save_model(model: Any, folder: Path) -> None:
+    # transformers loads sampling settings that it then refuses to save, which would lose a trained model.
+    try:
+        model.generation_config.validate(strict=True)
+    except ValueError:
+        tokens = {f"{kind}_token_id" for kind in ("bos", "eos", "pad")}
+        kept = {key: getattr(model.generation_config, key) for key in tokens}
+        valid = {key: value for key, value in kept.items() if not isinstance(value, int) or value >= 0}
+        model.generation_config = import_transformers().GenerationConfig(**valid)
+    with _quiet():
+        model.save_pretrained(folder)
+
+
+class PretrainedTokenizer:
+    """A transformers tokenizer as a `Tokenizer`."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self.size = max(tokenizer.get_vocab().values()) + 1
+        self.start = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
+        self.end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        return self._tokenizer(texts, **options)["input_ids"]
+
+    def decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=True)
+
+    def render(self, chat: Chat, *, invite_reply: bool) -> str:
+        if not self._tokenizer.chat_template:
+            text = plain_chat(chat, self._tokenizer.eos_token or "", invite_reply=invite_reply)
+            return self._start_text() + text
+        try:
+            return self._tokenizer.apply_chat_template(
+                chat.messages, tools=chat.tools, tokenize=False, add_generation_prompt=invite_reply
+            )
+        except Exception as error:  # A template may raise anything.
+            raise ValueError(f"the model's chat template refuses this chat: {error}") from None
+
+    def digest(self) -> str:
+        vocabulary = sorted(self._tokenizer.get_vocab().items())
+        probe = self.encode(["The  Quick brown fox's 1234\n\tjumps, naïvely."])
+        parts = [vocabulary, probe, self.start, self.end, self._tokenizer.chat_template]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+    def save(self, folder: Path, *, chat: bool) -> None:
+        own = self._tokenizer.chat_template
+        if chat and not own:
+            self._tokenizer.chat_template = "{{ bos_token }}" * bool(self.start) + PLAIN_CHAT_TEMPLATE
+        try:
+            self._tokenizer.save_pretrained(folder)
+        finally:
+            self._tokenizer.chat_template = own
+
+    def _start_text(self) -> str:
+        return self._tokenizer.bos_token if self.start else ""
+
+
+def _forget_code(config: Any) -> None:
+    """A configuration can name classes, and kernels on the Hub that transformers would fetch and run."""
+    vars(config).pop("auto_map", None)
+    for key, value in vars(config).items():
+        if re.fullmatch(r"_?(attn|experts)_implementation(_internal)?", key):
+            vars(config)[key] = None
+        elif hasattr(value, "sub_configs"):
+            _forget_code(value)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    logging = import_transformers().logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    hide_bars = logging.is_progress_bar_enabled() and not sys.stderr.isatty()
+    if hide_bars:
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if hide_bars:
+            logging.enable_progress_bar()
+
+
+@contextmanager
+def opening(what: str, name: str) -> Iterator[None]:
+    try:
+        with _quiet():
+            yield
+    except (Error, MemoryError):
+        raise
+    except Exception as error:  # Loaders raise every kind of exception for a damaged or absent file.
+        if "trust_remote_code" in str(error) or isinstance(error, pickle.UnpicklingError):
+            raise Error(
+                f"{name} needs code of its own to open, and potluck never runs a model's code. "
+                "Choose a model that transformers supports by itself, with weights in safetensors."
+            ) from None
+        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        remedy = "Check the folder's files" if Path(name).is_dir() else "Check the name and the connection"
+        raise Error(f"Could not open the {what} {name}: {reason}. {remedy}.") from error

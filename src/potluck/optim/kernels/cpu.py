@@ -1,0 +1,86 @@
+"""Run the C kernel on torch's threads."""
+
+import ctypes
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from potluck.errors import Error
+from potluck.optim.work import GRAD, Piece, Rule, pack_rules, tabulate
+
+_INSTRUCTION_SETS = ("portable", "AVX2", "AVX-512")
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_TILE = 1 << 16  # elements that a thread takes at a time
+
+
+class _Job(ctypes.Structure):
+    """`Job` in csrc/job.h."""
+
+    _fields_ = (
+        ("rows", ctypes.c_void_p),
+        ("owners", ctypes.c_void_p),
+        ("rules", ctypes.c_char_p),
+        *((name, ctypes.c_int64) for name in ("tiles", "tile_size", "dtype", "log", "instructions", "next")),
+    )
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    remedy = "Install a C compiler (gcc or clang), then reinstall potluck with pip's --no-cache-dir."
+    spec = find_spec("potluck.optim.kernels._adamw")
+    if spec is None or spec.origin is None:
+        raise Error(f"potluck was installed without its CPU kernel. {remedy}")
+    try:
+        library = ctypes.CDLL(spec.origin)  # Calls through a CDLL release the GIL.
+    except OSError as error:
+        raise Error(f"potluck's CPU kernel does not load ({error}). {remedy}") from error
+    library.potluck_adamw.argtypes = (ctypes.c_void_p,)
+    library.potluck_adamw.restype = None
+    return library
+
+
+@cache
+def _openmp() -> Any:
+    """The fork of torch's own OpenMP, if it has one. Threads of ours would compete with its spinning ones."""
+    fork = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if fork is not None:
+        fork.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+        fork.restype = None
+    return fork
+
+
+def instruction_sets() -> tuple[str, ...]:
+    """Those that this processor runs, the best last."""
+    return _INSTRUCTION_SETS[: _library().potluck_best_instructions() + 1]
+
+
+class Launch:
+    def __init__(self, pieces: Sequence[Piece], codes: str, *, instructions: str) -> None:
+        self._rows, self._owners = tabulate(pieces, _TILE)
+        self._useful_threads = -(-sum(piece.param.numel() for piece in pieces) // _TILE)
+        self._job = _Job(
+            rows=self._rows.ctypes.data,
+            owners=self._owners.ctypes.data,
+            tiles=len(self._owners),
+            tile_size=_TILE,
+            dtype=_DTYPES.index(pieces[0].param.dtype),
+            log=codes == "log",
+            instructions=instruction_sets().index(instructions),
+        )
+
+    def __call__(self, grads: Sequence[int], rules: Sequence[Rule]) -> None:
+        self._rows[:, GRAD] = grads
+        self._job.rules, self._job.next = pack_rules(rules), 0
+        work, job = _library().potluck_adamw, ctypes.addressof(self._job)
+        threads = min(torch.get_num_threads(), self._useful_threads)
+        if threads == 1:
+            work(job)
+        elif fork := _openmp():
+            fork(work, job, torch.get_num_threads(), 0)  # A team of another size would rebuild the pool.
+        else:
+            with ThreadPoolExecutor(threads) as pool:
+                list(pool.map(work, [job] * threads))

@@ -1,0 +1,87 @@
+"""Launch the Triton kernel."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from potluck.errors import Error
+from potluck.optim.codecs import BLOCK
+from potluck.optim.work import GRAD, RULE, Piece, Rule, pack_rules, tabulate
+
+
+def require_triton(device: torch.device) -> None:
+    try:
+        import triton
+
+        triton.runtime.driver.active.get_current_target()  # Builds Triton's C helper.
+    except Exception as error:  # Triton has no error type of its own for a missing compiler or driver.
+        raise Error(
+            f"Triton does not start ({error}). It needs the triton package that goes with this torch, "
+            "a C compiler and Python's headers."
+        ) from error
+    if not torch.version.hip and torch.cuda.get_device_capability(device) < (7, 0):
+        raise Error(f"Triton does not support the {torch.cuda.get_device_name(device)}.")
+
+
+def configuration(dtype: torch.dtype, codes: str, *, nvidia: bool) -> dict[str, Any]:
+    """The kernel's compile-time arguments, from a sweep on an H200. Those for AMD are not tuned."""
+    wide = dtype == torch.float32
+    return {
+        "DTYPE": str(dtype).removeprefix("torch."),
+        "LOG": codes == "log",
+        "BLOCKS": 8,
+        "FOLDS": 2,
+        "ROUNDS": 4 if wide else 16,
+        "STAGES": 3 if nvidia else 1,
+        "PTX": nvidia,
+        "num_warps": 4 if wide else 2,
+        "enable_fp_fusion": False,  # Every path through the kernel must round alike.
+    } | ({"maxnreg": 64 if wide else 128} if nvidia else {})
+
+
+class Launch:
+    def __init__(self, pieces: Sequence[Piece], codes: str) -> None:
+        from potluck.optim.kernels.triton_kernel import adamw
+
+        self._device = pieces[0].param.device
+        self._on_gpu = self._device.type == "cuda"  # Otherwise Triton interprets.
+        options = configuration(pieces[0].param.dtype, codes, nvidia=self._on_gpu and not torch.version.hip)
+        self._rows, owners = tabulate(pieces, options["ROUNDS"] * options["BLOCKS"] * BLOCK)
+        grid = (len(owners), 1, 1)
+        with self._current():
+            self._owners = self._upload(owners)
+            if self._on_gpu:  # The compiled kernel itself, since Triton is slow to look it up at each call.
+                compiled = adamw.warmup(torch.int64, self._rows.size, self._owners, grid=grid, **options)
+                self._kernel = compiled[grid]
+            else:
+                self._kernel = adamw[grid]
+        self._constants = [options[name] for name in adamw.arg_names if name in options]
+
+    def _current(self) -> AbstractContextManager[object]:
+        elsewhere = self._on_gpu and torch.cuda.current_device() != self._device.index
+        return torch.cuda.device(self._device) if elsewhere else nullcontext()
+
+    def _upload(self, array: NDArray[Any]) -> torch.Tensor:
+        host = torch.from_numpy(array)
+        if not self._on_gpu:
+            return host
+        if torch.cuda.is_current_stream_capturing():
+            raise Error("AdamW4bit counts steps on the host. Call step() outside the CUDA graph's capture.")
+        return host.pin_memory().to(self._device, non_blocking=True)
+
+    def __call__(self, grads: Sequence[int], rules: Sequence[Rule]) -> None:
+        self._rows[:, GRAD] = grads
+        # A learning rate that lives on a GPU is copied into the table there: reading it would wait.
+        remote = {i: r.lr for i, r in enumerate(rules) if isinstance(r.lr, torch.Tensor) and not r.lr.is_cpu}
+        if remote:
+            rules = [rule._replace(lr=0.0) if i in remote else rule for i, rule in enumerate(rules)]
+        words = np.concatenate([self._rows.ravel(), np.frombuffer(pack_rules(rules), np.int64)])
+        with self._current():
+            table = self._upload(words)
+            for index, lr in remote.items():
+                table.view(torch.float32)[(self._rows.nbytes + index * RULE.size) // 4].copy_(lr.reshape(()))
+            self._kernel(table, self._rows.size, self._owners, *self._constants)

@@ -1,0 +1,136 @@
+"""One peer's numbers: its weights, its tracker, and the copies and correction on each edge."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from potluck.peers.algorithm import kernels
+from potluck.peers.algorithm.codecs import Codec, Plain, Quantised, slices
+from potluck.peers.algorithm.layout import Layout, copy_all
+from potluck.peers.algorithm.rules import pull, tracked
+from potluck.peers.protocol.wire import BadMessage
+from potluck.peers.site.options import Options
+
+
+@dataclass(eq=False)
+class Copy:
+    """A public copy of one peer's x, followed by its y where the algorithm tracks."""
+
+    vector: Tensor | None = None
+
+
+@dataclass(eq=False)
+class Edge:
+    """One end of an edge. Forgetting it is the whole repair: the other end drops the opposite correction."""
+
+    weight: float
+    start: int  # The first step whose exchange it takes part in.
+    due: int  # The step of the next update to arrive.
+    inbox: deque[Tensor] = field(default_factory=deque)
+    mine: Copy | None = None  # Shared by the edges that began together, which are sent the same bytes.
+    theirs: Copy = field(default_factory=Copy)
+    correction: Tensor | None = None
+
+
+class Gossip:
+    def __init__(self, parameters: list[nn.Parameter], options: Options) -> None:
+        self._parameters, self._options = parameters, options
+        self._layout = layout = Layout(parameters)
+        parts = 2 if options.rule.tracks else 1
+        self.codec: Codec = (
+            Plain(layout.runs * parts, layout.dtype, layout.device)
+            if options.bits is None
+            else Quantised(options.bits, layout.length * parts, layout.dtype, layout.device)
+        )
+        self._value = torch.zeros(parts * layout.length, dtype=layout.dtype, device=layout.device)
+        self._x, self._y = self._value[: layout.length], self._value[layout.length :]
+        # One step's y. Over local steps the mean y is sent, so it then needs room of its own.
+        self._latest = self._y if options.local_steps == 1 else torch.empty_like(self._y)
+        # Made once: for a small model, cutting a vector into views costs more than copying it.
+        self._x_parts = layout.views(self._x)
+        self._latest_parts = layout.views(self._latest) if options.rule.tracks else []
+        self._slices = slices(layout.length, layout.device)
+        self.restart()
+
+    def restart(self) -> None:
+        """Begin again from the parameters as they are now."""
+        self._residual: Tensor | None = None  # What a bf16 parameter could not hold of the mixed x.
+        self._read_weights()
+        self._tracked_steps = 0
+
+    def track(self, edges: Sequence[Edge], scale: float) -> None:
+        """Replace each parameter's gradient g by y, for the optimizer to step on."""
+        local = [p.grad.to_dense() if p.grad is not None else torch.zeros_like(p) for p in self._parameters]
+        copy_all(self._latest_parts, local)
+        corrections = [edge.correction for edge in edges if edge.correction is not None]
+        for where in self._slices:
+            gradient = self._latest[where]
+            gradient.copy_(
+                tracked(gradient if scale == 1 else gradient * scale, (c[where] for c in corrections))
+            )
+        self._tracked_steps += 1
+        if self._latest is not self._y:
+            self._y.lerp_(self._latest, 1 / self._tracked_steps)
+        copy_all(local, self._latest_parts)
+        for parameter, part in zip(self._parameters, local, strict=True):
+            # A parameter that no peer uses keeps no gradient, and so escapes weight decay as on one device.
+            if parameter.grad is not None or part.any():
+                parameter.grad = part
+
+    def publish(self, edges: Sequence[Edge]) -> list[Tensor]:
+        """This round's payload for each edge. Raises FloatingPointError rather than send a non-finite one."""
+        if self._options.adapt_first:
+            self._read_weights()
+        fresh, payloads = Copy(), {}
+        for edge in edges:
+            edge.mine = edge.mine or fresh
+            if edge.mine not in payloads:
+                payloads[edge.mine], edge.mine.vector = self.codec.publish(self._value, edge.mine.vector)
+                try:
+                    self.codec.check(payloads[edge.mine])
+                except BadMessage:
+                    raise FloatingPointError from None
+        self._tracked_steps = 0
+        return [payloads[edge.mine] for edge in edges if edge.mine]
+
+    def mix(self, edges: Sequence[Edge]) -> None:
+        """Take each edge's update, and move x and the edge's correction towards the neighbour."""
+        if not self._options.adapt_first:
+            self._read_weights()
+        for edge in edges:
+            theirs = edge.theirs.vector = self.codec.apply(edge.inbox.popleft(), edge.theirs.vector)
+            assert edge.mine and edge.mine.vector is not None
+            self._add_pull(self._x, edge.mine.vector, theirs, 0, edge.weight)
+            if self._options.rule.tracks:
+                if edge.correction is None:
+                    edge.correction = torch.zeros_like(self._y)
+                self._add_pull(edge.correction, edge.mine.vector, theirs, self._layout.length, edge.weight)
+        copy_all(self._parameters, self._x_parts)
+        if not self._layout.uniform:
+            self._residual = self._layout.gather(self._parameters).neg_().add_(self._x)
+
+    def distance(self, edges: Sequence[Edge]) -> float:
+        """The mean Euclidean distance to the neighbours' weights, as last exchanged."""
+        n = self._layout.length
+        distances = [
+            torch.dist(edge.mine.vector[:n], edge.theirs.vector[:n]).item()
+            for edge in edges
+            if edge.mine and edge.mine.vector is not None and edge.theirs.vector is not None
+        ]
+        return sum(distances) / len(distances) if distances else 0.0
+
+    def _add_pull(self, target: Tensor, mine: Tensor, theirs: Tensor, first: int, weight: float) -> None:
+        """`first` is where the copies hold the vector that `target` follows."""
+        if kernels.serve(self._layout.dtype, self._layout.device):
+            return kernels.add_pull(target, mine, theirs, first, weight)
+        for where in self._slices:
+            target[where].add_(pull(mine[first:][where], theirs[first:][where], weight))
+
+    def _read_weights(self) -> None:
+        """Bring x to where the optimizer has moved the parameters."""
+        copy_all(self._x_parts, self._parameters)
+        if self._residual is not None:
+            self._x += self._residual

@@ -1,0 +1,125 @@
+"""A call's options, checked once, from which each of its peers is built."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import Subset
+
+from potluck.devices.listing import DeviceRequest
+from potluck.peers.site.learner import Learner
+from potluck.peers.site.options import Options
+from potluck.peers.site.peer import Peer
+from potluck.training.console import Console
+from potluck.training.loss import LossFn, resolve_loss_fn
+from potluck.training.observer import Observer
+from potluck.training.parallel.choice import choose_devices, is_auto
+from potluck.training.parallel.layout import is_vulkan, torch_device
+from potluck.training.randomness import preserved_randomness
+from potluck.training.samples import check_data
+from potluck.training.settings import Settings
+
+_OWN_METRICS = ("train", "distance", "bytes_sent")
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    options: Options
+    eval_every: int | None
+    request: DeviceRequest
+    devices: list[str]  # What the request comes to, for a model that any device trains.
+    observer: Observer
+
+    def device_for(self, model: nn.Module, place: int) -> str:
+        """The device of this process's peer number `place`."""
+        devices = self.devices
+        if any(map(is_vulkan, devices)):  # One that was not named is left out if it cannot train the model.
+            devices = peer_devices(self.request, model)
+        return devices[place % len(devices)]
+
+    def build(
+        self,
+        stack: ExitStack,
+        model: nn.Module,
+        data: Any,
+        loss_fn: LossFn | None,
+        *,
+        name: str,
+        device: str,
+        subfolder: str = "",
+        quiet: bool = False,
+    ) -> Peer:
+        """A peer that takes `model` over. It holds its device and checkpoints until `stack` closes."""
+        check_data(data)
+        named = {"eval" if key is None else key: value for key, value in self.settings.eval_sets.items()}
+        folder = self.settings.checkpoint_dir
+        settings = replace(
+            self.settings,
+            eval_data=named | {"train": _spread(data, self.options.eval_samples)},
+            eval_every=self.eval_every,
+            checkpoint_dir=folder and Path(folder) / subfolder,
+        )
+        learner = Learner(model, data, resolve_loss_fn(model, loss_fn), settings, device, name)
+        stack.enter_context(closing(learner))
+        if learner.checkpoints:
+            stack.enter_context(learner.checkpoints.claimed())
+        observer = Observer(self.observer.on_step, None, Console(False) if quiet else self.observer.console)
+        observer.stops = self.observer.stops
+        return Peer(learner, self.options, observer)
+
+
+@contextmanager
+def working_on(device: str) -> Iterator[None]:
+    """Make `device` the current one, and leave the caller's random state as it was."""
+    place = torch_device(device)
+    with preserved_randomness(place), torch.cuda.device(place.index if place.type == "cuda" else -1):
+        yield
+
+
+def make_plan(
+    *,
+    devices: DeviceRequest = "auto",
+    shares: Any = "auto",
+    eval_every: int | None = None,
+    on_step: Callable[[Any], object] | None = None,
+    stop: threading.Event | None = None,
+    verbose: bool | int = True,
+    **rest: Any,
+) -> Plan:
+    ours, trainings = ({field.name for field in fields(kind)} for kind in (Options, Settings))
+    for name in sorted(rest.keys() - ours - trainings):
+        raise TypeError(f"Peers have no option {name}=.")
+    if rest.get("epochs") is not None or rest.get("steps") is None:
+        raise ValueError(
+            "Give steps=, and not epochs=: peers step together, and their epochs differ in length."
+        )
+    if not is_auto(shares):
+        raise ValueError("shares= divides a batch over devices, and a peer trains on one. Leave it out.")
+    observer = Observer(on_step, stop, Console(verbose))
+    settings = Settings(**{name: value for name, value in rest.items() if name in trainings})
+    for name in filter(settings.eval_sets.__contains__, _OWN_METRICS):
+        raise ValueError(
+            f"A peer's records have their own {name!r}. Give that set in eval_data another name."
+        )
+    options = Options(**{name: value for name, value in rest.items() if name in ours})
+    return Plan(settings, options, eval_every, devices, peer_devices(devices), observer)
+
+
+def peer_devices(request: DeviceRequest, model: nn.Module | None = None) -> list[str]:
+    """The devices asked for. To a peer, "auto" means one: under torchrun, another for each local rank."""
+    devices = choose_devices(request, lambda text: None, model)
+    return [devices[int(os.environ.get("LOCAL_RANK", 0)) % len(devices)]] if is_auto(request) else devices
+
+
+def _spread(data: Any, count: int | None) -> Any:
+    """At most `count` samples, evenly spaced."""
+    if count is None or count >= len(data):
+        return data
+    return Subset(data, [place * len(data) // count for place in range(count)])

@@ -1,0 +1,1 @@
+"""Run compiled graphs on open devices. Start at `session.py`."""

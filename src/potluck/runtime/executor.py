@@ -1,0 +1,210 @@
+"""Run a bound schedule: one thread feeds the GPUs' queues, and each CPU worker has a thread of its own."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from potluck.backends.interface import Backend, InTurn, Region, Replay
+from potluck.ir.graph import Graph
+from potluck.ir.ops import Value
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    device: int
+    backend: Backend
+    uploads: Sequence[tuple[Value, Region]]
+    replay: Replay
+    downloads: Sequence[tuple[Value, Region]]
+    dead: Sequence[Region]
+    pulls_from: Collection[Backend] = ()
+
+
+def as_one(steps: Sequence[Step]) -> list[Step]:
+    """Every upload, then one replay for all of the steps, then every download."""
+    idle, first = InTurn(()), steps[0]
+    return [
+        *(Step(s.device, s.backend, s.uploads, idle, (), ()) for s in steps if s.uploads),
+        Step(first.device, first.backend, (), first.backend.join([step.replay for step in steps]), (), ()),
+        *(Step(s.device, s.backend, (), idle, s.downloads, ()) for s in steps if s.downloads),
+    ]
+
+
+def send(backend: Backend, region: Region, tensor: torch.Tensor) -> None:
+    """A CUDA device takes a tensor from anywhere. The others take theirs through host memory."""
+    backend.upload(region, tensor if tensor.is_cpu or backend.torch_device.type != "cpu" else tensor.cpu())
+
+
+@contextlib.contextmanager
+def plainly() -> Iterator[None]:
+    """Without the caller's autograd, autocast or inference mode, which our tensors must outlive."""
+    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+class _Abandoned(Exception):
+    """Another thread of this call failed."""
+
+
+class _Mail:
+    """The tensors that travel in one call. Each is dropped when its last reader has taken it."""
+
+    def __init__(self, readers: dict[Value, int]) -> None:
+        self._readers = dict(readers)
+        self._sent: dict[Value, Callable[[], torch.Tensor] | torch.Tensor | None] = {}
+        self._changed = threading.Condition(threading.Lock())
+        self._abandoned = False
+
+    def post(self, value: Value, tensor: Callable[[], torch.Tensor] | torch.Tensor) -> None:
+        with self._changed:
+            self._sent[value] = tensor
+            self._changed.notify_all()
+
+    def take(self, value: Value) -> torch.Tensor:
+        with self._changed:
+            while (tensor := self._sent.get(value)) is None and not self._abandoned:
+                self._changed.wait()
+            if self._abandoned or tensor is None:
+                raise _Abandoned
+            self._readers[value] -= 1
+            more = self._readers[value]
+            if callable(tensor) or not more:
+                self._sent[value] = None  # A download arrives once, so other readers wait for this one.
+        if callable(tensor):
+            tensor = tensor()
+            if more:
+                self.post(value, tensor)
+        return tensor
+
+    def abandon(self) -> None:
+        with self._changed:
+            self._abandoned = True
+            self._changed.notify_all()
+
+
+class _Worker:
+    def __init__(self, cores: int) -> None:
+        self.cores = cores
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], object], Future[None]] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="potluck-cpu", daemon=True)
+        self._thread.start()
+        # The count is each thread's own, but it also becomes that of new threads until it is set back.
+        callers = torch.get_num_threads()
+        self.submit(torch.get_num_threads)  # A thread's first call would undo the next.
+        self.submit(partial(torch.set_num_threads, cores)).result()
+        torch.set_num_threads(callers)
+
+    def submit(self, job: Callable[[], object]) -> Future[None]:
+        future: Future[None] = Future()
+        self._jobs.put((job, future))
+        return future
+
+    def _serve(self) -> None:
+        torch.set_grad_enabled(False)
+        while item := self._jobs.get():
+            try:
+                item[0]()
+                item[1].set_result(None)
+            except BaseException as error:
+                item[1].set_exception(error)
+            del item
+
+    def close(self) -> None:
+        self._jobs.put(None)
+        if self._thread is not threading.current_thread():
+            self._thread.join()
+
+
+class Route:
+    """Which thread runs which steps, and how many read each tensor that travels."""
+
+    def __init__(self, graph: Graph, steps: Sequence[Step], parallel: bool) -> None:
+        self.graph, self.steps, self.parallel = graph, steps, parallel
+        self.readers: dict[Value, int] = {}
+        for value in (*dict.fromkeys(graph.outputs), *(value for step in steps for value, _ in step.uploads)):
+            self.readers[value] = self.readers.get(value, 0) + 1
+        self.lenders = {(source, step.backend) for step in steps for source in step.pulls_from}
+        self.own: list[Step] = []
+        self.lanes: dict[int, list[Step]] = {}
+        apart = parallel and any(map(_independent, steps, steps[1:]))
+        for step in steps:
+            (self.lanes.setdefault(step.device, []) if apart and step.backend.blocking else self.own).append(
+                step
+            )
+
+
+def _independent(earlier: Step, later: Step) -> bool:
+    return earlier.device != later.device and dict(earlier.downloads).keys().isdisjoint(dict(later.uploads))
+
+
+class Executor:
+    """Runs one call at a time."""
+
+    def __init__(self) -> None:
+        self._workers: dict[int, _Worker] = {}
+
+    def run(self, route: Route, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return self.start(route, tensors)()
+
+    def start(self, route: Route, tensors: Sequence[torch.Tensor]) -> Callable[[], list[torch.Tensor]]:
+        """Queue a call. The function returned waits for its outputs; later calls may start before that."""
+        mail = _Mail(route.readers)
+        for value, tensor in zip(route.graph.inputs, tensors, strict=True):
+            mail.post(value, tensor)
+        futures = []
+        try:
+            for device, steps in route.lanes.items():
+                worker = self._worker(device, max(1, torch.get_num_threads() // len(route.lanes)))
+                futures.append(worker.submit(partial(_run_steps, steps, mail, True)))
+            with contextlib.suppress(_Abandoned):
+                _run_steps(route.own, mail, route.parallel)
+            for future in futures:
+                if (error := future.exception()) and not isinstance(error, _Abandoned):
+                    raise error
+        except BaseException:
+            mail.abandon()
+            wait(futures)
+            raise
+        finally:
+            for lender, reader in route.lenders:  # The next call reuses the memory that this one pulls from.
+                lender.follow(reader)
+        results: dict[Value, torch.Tensor] = {}
+        return lambda: [
+            results[value].clone() if value in results else results.setdefault(value, mail.take(value))
+            for value in route.graph.outputs
+        ]
+
+    def _worker(self, device: int, cores: int) -> _Worker:
+        if device in self._workers and self._workers[device].cores != cores:
+            self._workers.pop(device).close()
+        if device not in self._workers:
+            self._workers[device] = _Worker(cores)
+        return self._workers[device]
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.popitem()[1].close()
+
+
+def _run_steps(steps: Sequence[Step], mail: _Mail, parallel: bool) -> None:
+    try:
+        for step in steps:
+            backend = step.backend
+            for value, region in step.uploads:
+                send(backend, region, mail.take(value))
+            step.replay()
+            for value, region in step.downloads:
+                mail.post(value, backend.download(region, value))
+            for region in step.dead:
+                backend.discard(region)
+            if not parallel:
+                backend.synchronize()
+    except BaseException:
+        mail.abandon()
+        raise

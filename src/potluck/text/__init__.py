@@ -1,1 +1,0 @@
-"""Corpora, tokenizers and language models. The only importer of transformers."""

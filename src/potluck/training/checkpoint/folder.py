@@ -1,0 +1,157 @@
+"""A folder of checkpoints: safetensors and JSON, with checksums, written atomically and synced."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from safetensors import SafetensorError
+
+from potluck.errors import Error
+from potluck.storage.disk import locked, sync
+from potluck.storage.encoding import decode, encode
+
+VERSION = 1
+_FORMAT = "potluck-checkpoint"
+_STATE, _TENSORS = "state.json", "tensors.safetensors"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    path: Path
+    state: Any
+
+
+class _DamagedError(Error):
+    pass
+
+
+class Checkpoints:
+    """The checkpoints in one folder. A state is any nesting of tensors, plain values, lists and dicts.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = Checkpoints(folder).save(3, {"position": 96})
+    ...     path.name, Checkpoints(folder).latest().state
+    ('step-00000003', {'position': 96})
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], keep: int = 2) -> None:
+        self.folder = Path(folder).expanduser().absolute()
+        self._keep = keep
+
+    def steps(self) -> list[int]:
+        """The steps that have a checkpoint, sound or not, oldest first."""
+        names = os.listdir(self.folder) if self.folder.is_dir() else []
+        return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-(\d{8}|[1-9]\d{8,})", name))
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}"
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Make the folder, and keep other runs out of it meanwhile."""
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            lock = os.open(self.folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            raise Error(
+                f"Checkpoints cannot be written in {self.folder}: {error.strerror}. Name another folder."
+            ) from error
+        with locked(lock, f"Another run is using {self.folder}. Stop it, or name another folder."):
+            yield
+
+    def save(self, step: int, state: Any) -> Path:
+        """Write a checkpoint. Older ones go only once it is whole on the disk."""
+        tree, tensors = encode(state)
+        final = self.path(step)
+        partial = self.folder / f".{final.name}.partial"
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            for leftover in [*self.folder.glob(".step-*.partial"), *self.folder.glob(".step-*.old")]:
+                shutil.rmtree(leftover, ignore_errors=True)
+            partial.mkdir()
+            safetensors.torch.save_file(tensors, partial / _TENSORS)
+            body = {"format": _FORMAT, "version": VERSION, "step": step, "state": tree}
+            body["tensors_sha256"] = _file_digest(partial / _TENSORS)
+            (partial / _STATE).write_text(json.dumps(body | {"sha256": _body_digest(body)}))
+            shutil.copymode(partial / _STATE, partial / _TENSORS)  # safetensors ignores the umask
+            for path in (partial / _TENSORS, partial / _STATE, partial):
+                sync(path)
+            replaced = [self._retire(final)] if final.exists() else []
+            partial.rename(final)
+            sync(self.folder)
+            older = [earlier for earlier in self.steps() if earlier <= step][: -self._keep]
+            for path in replaced + [self._retire(self.path(earlier)) for earlier in older]:
+                shutil.rmtree(path, ignore_errors=True)
+        except (OSError, SafetensorError) as error:
+            shutil.rmtree(partial, ignore_errors=True)
+            raise Error(
+                f"The checkpoint of step {step} could not be written in {self.folder}: {error}. "
+                "Earlier checkpoints are intact. Make room there, then run again to resume."
+            ) from error
+        return final
+
+    def latest(self) -> Checkpoint | None:
+        """The newest sound checkpoint. Damaged ones after it are named in a warning, and set aside."""
+        damaged: dict[Path, str] = {}
+        for step in reversed(self.steps()):
+            try:
+                checkpoint = self.read(step)
+            except _DamagedError as error:
+                damaged[self.path(step)] = str(error)
+                continue
+            for path, reason in damaged.items():
+                warnings.warn(f"{reason} Using {checkpoint.path.name} instead.", stacklevel=2)
+                aside = path.with_name(f"{path.name}.damaged")
+                shutil.rmtree(aside, ignore_errors=True)
+                with suppress(OSError):
+                    path.rename(aside)
+            return checkpoint
+        if damaged:
+            reasons = " ".join(damaged.values())
+            raise Error(f"{reasons} No sound one is left. Restore one, or remove them to start afresh.")
+        return None
+
+    def read(self, step: int) -> Checkpoint:
+        path = self.path(step)
+        try:
+            body = json.loads((path / _STATE).read_bytes())
+            if not isinstance(body, dict) or body.pop("sha256", None) != _body_digest(body):
+                raise ValueError(f"{_STATE} does not match its checksum")
+            if body["format"] != _FORMAT or body["version"] != VERSION:
+                raise Error(
+                    f"The checkpoint {path} has format version {body['version']}, and this potluck reads "
+                    f"version {VERSION}. Upgrade potluck, or name another folder."
+                )
+            if body["tensors_sha256"] != _file_digest(path / _TENSORS):
+                raise ValueError(f"{_TENSORS} does not match its checksum")
+            # Cloned, or the tensors would map a file that is soon deleted, and hold its disk space.
+            tensors = {name: t.clone() for name, t in safetensors.torch.load_file(path / _TENSORS).items()}
+            return Checkpoint(body["step"], path, decode(body["state"], tensors))
+        except PermissionError as error:
+            raise Error(f"The checkpoint {path} cannot be read: {error}. Check its permissions.") from error
+        except (OSError, ValueError, KeyError, RecursionError, SafetensorError) as error:
+            raise _DamagedError(f"The checkpoint {path} is damaged: {error}.") from error
+
+    def _retire(self, path: Path) -> Path:
+        """Renamed before it is deleted, so that a kill leaves no half of a checkpoint under its name."""
+        return path.rename(self.folder / f".{path.name}.old")
+
+
+def _body_digest(body: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,59 @@
+"""Buffers that a forward pass changes, kept the same on every worker."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from potluck.distributed.process_group import Team
+
+
+class SharedBuffers:
+    """Each changed buffer takes the value of the first worker that changed it."""
+
+    def __init__(self, model: nn.Module, team: Team) -> None:
+        self._team = team
+        self._slots = [
+            (module, name, buffer.shape, buffer.dtype)
+            for module in model.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if name not in module._non_persistent_buffers_set and not buffer.is_sparse
+        ]
+        self._before: list[tuple[torch.Tensor, int]] = []
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def _buffers(self) -> list[torch.Tensor]:
+        return [getattr(module, name) for module, name, _, _ in self._slots]
+
+    def remember(self) -> None:
+        self._before = [(buffer, getattr(buffer, "_version", 0)) for buffer in self._buffers()]
+
+    def marks(self) -> list[int]:
+        """For each buffer: 0 if it is as remembered, 1 if changed, 2 if it no longer fits its slot."""
+        return [
+            2
+            if now is None or now.shape != shape or now.dtype != dtype
+            else int(now is not before or now._version != version)
+            for now, (before, version), (_, _, shape, dtype) in zip(
+                self._buffers(), self._before, self._slots, strict=True
+            )
+        ]
+
+    @torch.no_grad()
+    def share(self, marks: np.ndarray) -> None:
+        """`marks` has a row for each worker."""
+        if not marks.any():
+            return
+        buffers, team = self._buffers(), self._team
+        groups: dict[tuple[int, torch.dtype], list[torch.Tensor]] = {}
+        for index in np.flatnonzero(marks.max(axis=0) == 1):
+            groups.setdefault((int(marks[:, index].argmax()), buffers[index].dtype), []).append(
+                buffers[index]
+            )
+        flats = [torch.cat([buffer.flatten() for buffer in group]).to(team.wire) for group in groups.values()]
+        team.wait([team.broadcast(flat, source) for flat, (source, _) in zip(flats, groups, strict=True)])
+        for flat, group in zip(flats, groups.values(), strict=True):
+            parts = flat.to(group[0].device).split([buffer.numel() for buffer in group])
+            for buffer, part in zip(group, parts, strict=True):
+                buffer.copy_(part.view(buffer.shape))

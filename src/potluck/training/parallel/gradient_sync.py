@@ -1,0 +1,321 @@
+"""Gradients to each parameter's owner, and new weights back from it.
+
+Only the owner runs the optimizer on a tensor. That divides the optimizer's state, and it keeps the replicas
+bit-identical on devices that round differently.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields
+from functools import partial
+from operator import attrgetter
+
+import numpy as np
+import torch
+from torch import nn
+
+from potluck.distributed.process_group import HOST, Team, Transfer
+from potluck.training.parallel.buffers import SharedBuffers
+from potluck.training.parallel.layout import plan_buckets
+
+BUCKET_BYTES = 2 << 20
+SMALL_BYTES = 256 << 10  # a model whose gradients, from all other workers, fit in this is sent whole
+
+_UNUSED, _SPARSE, _DENSE, _LATE = 0, 1, 2, 4  # a worker's mark on a parameter
+
+
+@dataclass(slots=True)
+class Report:
+    """What each worker tells the others in a step."""
+
+    total: float = 0.0
+    count: float = 0.0
+    computing: float = 0.0  # seconds
+    repeat: float = 0.0  # it ran out of memory
+    stop: float = 0.0
+    save: float = 0.0
+
+
+_numbers = attrgetter(*(entry.name for entry in fields(Report)))
+
+
+class Exchange:
+    """A lone worker's exchange, which has nothing to do."""
+
+    whole_norm: Callable[[], float] | None = None
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        self._parameters = parameters
+
+    def begin(self) -> None:
+        """Before a step's first micro-batch."""
+
+    def last_backward(self) -> None:
+        """The coming backward pass completes the gradients, so each may leave as soon as it is made."""
+
+    def combine(self, report: Report) -> list[Report]:
+        """Leave each summed gradient with its owner and none elsewhere. Returns every worker's report."""
+        return [report]
+
+    def any_gradient(self) -> bool:
+        """Whether any worker brought one to `combine`."""
+        return any(parameter.grad is not None for parameter in self._parameters)
+
+    def share_weights(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+def open_exchange(
+    model: nn.Module, parameters: list[nn.Parameter], owners: list[int], team: Team, overlap: bool
+) -> Exchange:
+    if not team.connected:
+        return Exchange(parameters)
+    size = sum(parameter.nbytes for parameter in parameters)
+    uniform = len({parameter.dtype for parameter in parameters}) == 1
+    if uniform and size * (team.size - 1) <= SMALL_BYTES and team.wire == HOST:
+        return SmallExchange(model, parameters, owners, team)
+    return BucketExchange(model, parameters, owners, team, overlap)
+
+
+class _TeamExchange(Exchange):
+    """Holds a row for each worker: its report, its marks on parameters and buffers, then `payload` bytes."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        parameters: list[nn.Parameter],
+        owners: list[int],
+        team: Team,
+        payload: int = 0,
+    ) -> None:
+        super().__init__(parameters)
+        self._owners, self._team = owners, team
+        self._buffers = SharedBuffers(model, team)
+        first = 8 * len(fields(Report))
+        middle = first + len(parameters)
+        last = middle + len(self._buffers)
+        start = _aligned(last)
+        table = torch.zeros(team.size, _aligned(start + payload), dtype=torch.uint8, device=HOST)
+        self._rows, self._payload = table.unbind(), table[:, start : start + payload]
+        self._reports = table.numpy()[:, :first].view(np.float64)
+        self._marks, self._buffer_marks = table.numpy()[:, first:middle], table.numpy()[:, middle:last]
+
+    def begin(self) -> None:
+        self._buffers.remember()
+
+    def any_gradient(self) -> bool:
+        return bool(self._marks.any())
+
+    def _swap_reports(self, report: Report, marks: Sequence[int]) -> list[Report]:
+        rank = self._team.rank
+        self._reports[rank] = _numbers(report)
+        self._marks[rank], self._buffer_marks[rank] = marks, self._buffers.marks()
+        self._team.fill_rows(self._rows)
+        return [Report(*row) for row in self._reports.tolist()]
+
+    def _hand_over(self, index: int, gradient: torch.Tensor, mark: int) -> None:
+        """A parameter that no worker used keeps no gradient, so weight decay and momentum pass it by."""
+        parameter = self._parameters[index]
+        if mark == _UNUSED or self._owners[index] != self._team.rank:
+            parameter.grad = None
+        elif mark == _SPARSE:
+            parameter.grad = gradient.to(parameter.device).to_sparse(1)
+        elif parameter.is_contiguous():
+            parameter.grad = gradient.to(parameter.device)
+        else:
+            parameter.grad = torch.empty_like(parameter).copy_(gradient)
+
+
+class SmallExchange(_TeamExchange):
+    """Two messages a step, for a model so small that latency is the whole cost."""
+
+    def __init__(
+        self, model: nn.Module, parameters: list[nn.Parameter], owners: list[int], team: Team
+    ) -> None:
+        super().__init__(model, parameters, owners, team, sum(parameter.nbytes for parameter in parameters))
+        self._gradients = self._payload.view(parameters[0].dtype)
+        self._sum = self._gradients.new_zeros(self._gradients.shape[1])
+        self._outgoing, self._summed = (
+            _views(self._gradients[team.rank], parameters),
+            _views(self._sum, parameters),
+        )
+        self._weight_rows = self._gradients.new_zeros(self._gradients.shape).unbind()
+        slots = [_views(row, parameters) for row in self._weight_rows]
+        self._own = [(i, slots[owner][i]) for i, owner in enumerate(owners) if owner == team.rank]
+        self._foreign = [(i, slots[owner][i]) for i, owner in enumerate(owners) if owner != team.rank]
+        self.whole_norm = lambda: math.sqrt(_squared_norm([self._sum]))
+
+    @torch.no_grad()
+    def combine(self, report: Report) -> list[Report]:
+        marks = [_copy_gradient(p, slot) for p, slot in zip(self._parameters, self._outgoing, strict=True)]
+        reports = self._swap_reports(report, marks)
+        torch.sum(self._gradients, dim=0, out=self._sum)
+        for index, mark in enumerate(self._marks.max(axis=0).tolist()):
+            gradient = self._summed[index]
+            # A copy, since the optimizer may keep it past the next sum.
+            self._hand_over(
+                index, gradient.clone() if self._owners[index] == self._team.rank else gradient, mark
+            )
+        return reports
+
+    @torch.no_grad()
+    def share_weights(self) -> None:
+        for index, slot in self._own:
+            slot.copy_(self._parameters[index])
+        self._team.fill_rows(self._weight_rows)
+        for index, slot in self._foreign:
+            self._parameters[index].copy_(slot)
+        self._buffers.share(self._buffer_marks)
+
+
+@dataclass
+class _Bucket:
+    indices: list[int]
+    parameters: list[nn.Parameter]
+    owner: int
+    missing: set[int] = field(default_factory=set)  # gradients that this backward pass has yet to make
+
+
+class BucketExchange(_TeamExchange):
+    """Buckets leave during the backward pass, in one fixed order, which every worker must keep to."""
+
+    def __init__(
+        self, model: nn.Module, parameters: list[nn.Parameter], owners: list[int], team: Team, overlap: bool
+    ) -> None:
+        super().__init__(model, parameters, owners, team)
+        kinds = [(owner, parameter.dtype) for owner, parameter in zip(owners, parameters, strict=True)]
+        self._buckets = [
+            _Bucket(indices, [parameters[index] for index in indices], owners[indices[0]])
+            for indices in plan_buckets([parameter.nbytes for parameter in parameters], kinds, BUCKET_BYTES)
+        ]
+        self._armed = False
+        self._sent: list[tuple[torch.Tensor, Transfer]] = []  # a bucket's gradients, and their collective
+        self._own_marks = [_UNUSED] * len(parameters)
+        self._hooks = [
+            parameters[index].register_post_accumulate_grad_hook(partial(self._on_gradient, bucket, index))
+            for bucket in self._buckets
+            for index in bucket.indices
+            if overlap
+        ]
+        self.whole_norm = self._gather_norm
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def last_backward(self) -> None:
+        self._armed = True
+        for bucket in self._buckets:
+            bucket.missing = set(bucket.indices)
+
+    def _on_gradient(self, bucket: _Bucket, index: int, parameter: torch.Tensor) -> None:
+        if self._armed:
+            bucket.missing.discard(index)
+            while len(self._sent) < len(self._buckets) and not self._buckets[len(self._sent)].missing:
+                self._send(self._buckets[len(self._sent)])
+
+    @torch.no_grad()
+    def _send(self, bucket: _Bucket) -> None:
+        gradient = bucket.parameters[0].grad
+        if gradient is not None and self._travels_as_is(bucket, gradient) and _unshared(gradient):
+            flat, marks = gradient.view(-1), [_DENSE]
+        else:
+            flat = self._staging(bucket)
+            marks = list(map(_copy_gradient, bucket.parameters, _views(flat, bucket.parameters)))
+        self._sent.append((flat, self._team.reduce(flat, bucket.owner)))
+        for index, mark in zip(bucket.indices, marks, strict=True):
+            self._own_marks[index], self._parameters[index].grad = mark, None
+
+    def _flush(self) -> None:
+        self._armed = False
+        for bucket in self._buckets[len(self._sent) :]:
+            self._send(bucket)
+
+    def _sums(self) -> list[torch.Tensor]:
+        sent, self._sent = self._sent, []
+        self._team.wait(work for _, work in sent)
+        return [flat for flat, _ in sent]
+
+    @torch.no_grad()
+    def combine(self, report: Report) -> list[Report]:
+        self._flush()
+        # Reentrant checkpointing can add to a gradient after it has left. That follows in a second round.
+        late = [_LATE * (parameter.grad is not None) for parameter in self._parameters]
+        reports = self._swap_reports(report, [a | b for a, b in zip(self._own_marks, late, strict=True)])
+        sums, marks = self._sums(), self._marks.max(axis=0).tolist()
+        if max(marks) >= _LATE:
+            self.close()  # and from now on gradients wait for the end of the pass
+            self._flush()
+            sums = [first.add_(second) for first, second in zip(sums, self._sums(), strict=True)]
+        for bucket, flat in zip(self._buckets, sums, strict=True):
+            if bucket.owner == self._team.rank:
+                views = _views(flat.to(bucket.parameters[0].device), bucket.parameters)
+                for index, gradient in zip(bucket.indices, views, strict=True):
+                    self._hand_over(index, gradient, marks[index])
+        return reports
+
+    def _gather_norm(self) -> float:
+        own = _squared_norm([parameter.grad for parameter in self._parameters if parameter.grad is not None])
+        return math.sqrt(sum(row[0] for row in self._team.gather([own])))
+
+    @torch.no_grad()
+    def share_weights(self) -> None:
+        works, arriving = [], []
+        for bucket in self._buckets:
+            if self._travels_as_is(bucket, bucket.parameters[0]):
+                flat = bucket.parameters[0].detach().view(-1)
+                if bucket.owner != self._team.rank:  # A message leaves no mark, and a mirror looks for one.
+                    torch.autograd.graph.increment_version(flat)
+            else:
+                flat = self._staging(bucket)
+                if bucket.owner == self._team.rank:
+                    torch._foreach_copy_(_views(flat, bucket.parameters), list(bucket.parameters))
+                else:
+                    arriving.append((bucket, flat))
+            works.append(self._team.broadcast(flat, bucket.owner))
+        self._team.wait(works)
+        for bucket, flat in arriving:
+            views = _views(flat.to(bucket.parameters[0].device), bucket.parameters)
+            torch._foreach_copy_(list(bucket.parameters), views)
+        self._buffers.share(self._buffer_marks)
+
+    def _travels_as_is(self, bucket: _Bucket, tensor: torch.Tensor) -> bool:
+        alone = len(bucket.indices) == 1
+        return alone and tensor.device == self._team.wire and not tensor.is_sparse and tensor.is_contiguous()
+
+    def _staging(self, bucket: _Bucket) -> torch.Tensor:
+        first, wire = bucket.parameters[0], self._team.wire
+        size = sum(parameter.numel() for parameter in bucket.parameters)
+        return torch.empty(size, dtype=first.dtype, device=wire, pin_memory=first.device != wire)
+
+
+def _aligned(size: int) -> int:
+    return -(-size // 16) * 16
+
+
+def _views(flat: torch.Tensor, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    parts = flat.split([parameter.numel() for parameter in parameters])
+    return [part.view(parameter.shape) for part, parameter in zip(parts, parameters, strict=True)]
+
+
+def _copy_gradient(parameter: nn.Parameter, slot: torch.Tensor) -> int:
+    if parameter.grad is None:
+        slot.zero_()
+        return _UNUSED
+    slot.copy_(parameter.grad.to_dense())
+    return _SPARSE if parameter.grad.is_sparse else _DENSE
+
+
+def _unshared(gradient: torch.Tensor) -> bool:
+    """False where autograd handed over a view of a tensor that the rest of the pass still reads."""
+    storage = gradient.untyped_storage()  # itself the second user
+    return torch._C._storage_Use_Count(storage._cdata) <= 2
+
+
+def _squared_norm(gradients: Sequence[torch.Tensor]) -> float:
+    values = [gradient.values() if gradient.is_sparse else gradient for gradient in gradients]
+    norms = [torch.linalg.vector_norm(v, dtype=torch.promote_types(v.dtype, torch.float32)) for v in values]
+    return torch.stack(norms).double().square().sum().item() if norms else 0.0

@@ -1,0 +1,101 @@
+"""Several workers on this machine: start them, and go on without any that is lost or not worth having."""
+
+import sys
+import tempfile
+import warnings
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from potluck.distributed.shared_pickle import packed
+from potluck.errors import Error
+from potluck.training.checkpoint.folder import Checkpoints
+from potluck.training.labels import is_transformers_model
+from potluck.training.loop import Job, Outcome
+from potluck.training.models import load_weights
+from potluck.training.observer import Observer
+from potluck.training.parallel.launcher import Crew, started
+from potluck.training.parallel.layout import Layout, is_vulkan
+from potluck.training.parallel.worker import Numerics, Orders
+from potluck.training.records import DeviceSummary
+
+
+def run_workers(
+    job: Job, layout: Layout, start: dict[str, Any], observer: Observer, timeout: float
+) -> Outcome:
+    """Train the job's model in place. `start` is a checkpoint's state, or empty."""
+    names = list(range(len(layout.devices)))  # each present worker's place in the first layout
+    summaries = [DeviceSummary(device, 0, 0.0, 0.0, 0.0, 0) for device in layout.devices]
+    warned: set[str] = set()
+
+    def warn(message: str, category: type[Warning] = UserWarning) -> None:
+        if message not in warned:  # Every worker may say the same.
+            warned.add(message)
+            warnings.warn(message, category, stacklevel=2)
+
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="potluck-")))
+        checkpoints = job.checkpoints or Checkpoints(scratch / "checkpoints", keep=1)
+        parcel = stack.enter_context(packed(replace(job, checkpoints=checkpoints)))
+        while True:
+            store = str(scratch / f"store-{len(names)}")
+            with (
+                packed(start) as state,
+                started(len(names), [parcel, state], _imports(job, layout), scratch) as channels,
+            ):
+                start.clear()
+                crew = Crew(channels, layout.devices, observer, warn, timeout)
+                numerics, lockstep = Numerics.current(), observer.on_step is not None
+                for rank, threads in enumerate(layout.threads(torch.get_num_threads())):
+                    crew.tell(
+                        rank, Orders(layout, parcel, state, store, threads, numerics, sys.argv, lockstep)
+                    )
+                crew.watch()
+            for name, summary in zip(names, crew.summaries, strict=True):
+                summaries[name] = _added(summaries[name], summary)
+            if crew.outcome is not None and not crew.outcome.left_out:
+                load_weights(job.model, crew.weights)
+                return replace(crew.outcome, devices=tuple(summaries))
+
+            gone = crew.lost if crew.outcome is None else crew.outcome.left_out
+            kept = [rank for rank in range(len(names)) if rank not in gone]
+            workers = {rank: f"Worker {names[rank]} on {layout.devices[rank]}" for rank in gone}
+            if not kept:
+                fates = "; ".join(f"{workers[rank]} {fate}" for rank, fate in gone.items())
+                advice = (
+                    "Run again to resume." if job.checkpoints else "With checkpoint_dir=, a run can resume."
+                )
+                raise Error(
+                    f"No worker is left. {fates}. If the machine ran out of memory, use fewer. {advice}"
+                )
+            checkpoint = checkpoints.latest()
+            start, step = (checkpoint.state, checkpoint.step) if checkpoint else ({}, 0)
+            for rank, why in gone.items():
+                if crew.outcome is None:
+                    warn(f"{workers[rank]} {why}, and is dropped. The rest go on from step {step}.")
+                else:
+                    observer.console.say(f"Leaving out {layout.devices[rank]}: {why}.")
+            layout = replace(layout.keeping(kept), optional=layout.optional and crew.outcome is None)
+            names = [names[rank] for rank in kept]
+
+
+def _imports(job: Job, layout: Layout) -> list[str]:
+    """What the workers would each import anyway. torch's own optimizers and transformers need dynamo."""
+    foreign = job.settings.optimizer is not None or is_transformers_model(job.model)
+    captures = ["potluck.training.replicas.compiled"] * any(map(is_vulkan, layout.devices))
+    return ["torch", "potluck.optim.adamw", *["torch._dynamo"] * (foreign or bool(captures)), *captures]
+
+
+def _added(earlier: DeviceSummary, later: DeviceSummary | None) -> DeviceSummary:
+    if later is None:
+        return earlier
+    return replace(
+        later,
+        samples=earlier.samples + later.samples,
+        computing=earlier.computing + later.computing,
+        exchanging=earlier.exchanging + later.exchanging,
+        waiting=earlier.waiting + later.waiting,
+    )

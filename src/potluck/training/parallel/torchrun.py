@@ -1,0 +1,173 @@
+"""Joining a job that torchrun started. Each of its processes is one worker."""
+
+import ipaddress
+import os
+import socket
+import time
+import uuid
+from collections.abc import Sequence
+from contextlib import ExitStack
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from potluck.devices.listing import DeviceRequest
+from potluck.devices.shares import check_shares
+from potluck.distributed.process_group import Team
+from potluck.errors import Error
+from potluck.training.checkpoint.progress import (
+    MismatchError,
+    Progress,
+    check_identity,
+    differences,
+    identity_in,
+)
+from potluck.training.console import Console
+from potluck.training.loop import Job, Outcome
+from potluck.training.models import load_weights
+from potluck.training.observer import Observer
+from potluck.training.parallel.choice import choose_devices, is_auto, is_count
+from potluck.training.parallel.inline import run_inline
+from potluck.training.parallel.layout import Layout
+from potluck.training.records import StepRecord
+
+_JOIN_SECONDS = 1800.0  # machines may take very different times to prepare their data
+
+
+def under_torchrun() -> bool:
+    return all(
+        name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
+    )
+
+
+class _Monitor:
+    """Each process has its own caller, so one's stop reaches the others only through the next step."""
+
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+
+    def stop_requested(self) -> bool:
+        return self._observer.stop_requested()
+
+    def report(self, record: StepRecord) -> bool:
+        self._observer.report(record)
+        return False
+
+
+def run_under_torchrun(
+    job: Job, devices: DeviceRequest, shares: Sequence[float] | str, observer: Observer, timeout: float
+) -> tuple[Outcome, int]:
+    """The outcome, and the step that the run began from. Every process ends with the trained model."""
+    team = Team(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    if team.rank > 0:
+        observer.console = Console(False)
+    device = _own_device(devices, job, team)
+    explicit = None if is_auto(shares) else check_shares(shares, team.size)
+    store = _fresh_store(team)
+    card = str(torch.cuda.get_device_properties(device).uuid) if device.startswith("cuda") else ""
+    store.set(f"device/{team.rank}", f"{device} {card}")
+    ids, cards = zip(
+        *(store.get(f"device/{rank}").decode().split(" ") for rank in range(team.size)), strict=True
+    )
+    distinct_gpus = all(cards) and len(set(cards)) == team.size
+    layout = Layout(ids, explicit)
+    with ExitStack() as stack:
+        stack.push(lambda failed, *_: team.close(cleanly=failed is None))
+        if team.rank == 0 and job.checkpoints is not None:
+            stack.enter_context(job.checkpoints.claimed())
+        if team.size > 1 or distinct_gpus:
+            gpu = device if distinct_gpus else None
+            team.connect(store, _interface(store, team), min(timeout, 1e6), gpu, layout.lanes)
+        start = _common_start(job, team)
+        first = Progress.from_state(start["progress"]).step if start else 0
+        if first:
+            observer.console.say(f"Resuming from step {first}.")
+        return run_inline(job, layout, team, start, _Monitor(observer)), first
+
+
+def _own_device(request: DeviceRequest, job: Job, team: Team) -> str:
+    local, neighbours = int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", team.size))
+    devices = choose_devices(request, lambda _: None, job.model)
+    if is_auto(request) or is_count(request) or len(set(devices)) == 1 or len(devices) == neighbours:
+        return devices[local % len(devices)]
+    if len(devices) == team.size:
+        return devices[team.rank]
+    raise ValueError(
+        f"devices names {len(devices)}, but torchrun started {neighbours} here and {team.size} in all. "
+        'Name one for each, or give "auto".'
+    )
+
+
+def _fresh_store(team: Team) -> dist.Store:
+    """torchrun's store, under a prefix that no earlier call or restart has used.
+
+    The store outlives restarts, and machines count restarts differently. So each worker asks with a new
+    random word, and rank 0 answers whatever words it finds until all have heard the answer.
+    """
+    limit = timedelta(seconds=_JOIN_SECONDS)
+    try:
+        shared = dist.PrefixStore("potluck", next(dist.rendezvous("env://", timeout=limit))[0])
+        word = uuid.uuid4().hex
+        if team.rank > 0:
+            shared.set(f"asks/{team.rank}", word)
+            word = shared.get(f"answer/{word}").decode()
+            shared.add(f"heard/{word}", 1)
+        deadline = time.monotonic() + _JOIN_SECONDS
+        while team.rank == 0 and shared.add(f"heard/{word}", 0) < team.size - 1:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"not all came in {_JOIN_SECONDS:g} s")
+            for rank in range(1, team.size):
+                shared.set(f"answer/{shared.get(f'asks/{rank}').decode()}", word)
+            time.sleep(0.01)
+    except (RuntimeError, TimeoutError) as error:
+        raise Error(f"torchrun's workers did not meet: {error}. Each must call potluck.train.") from error
+    return dist.PrefixStore(word, shared)
+
+
+def _interface(store: dist.Store, team: Team) -> dict[str, str]:
+    """Where gloo listens. Its default, the host name's address, is often one that others cannot reach."""
+    if int(os.environ.get("LOCAL_WORLD_SIZE", 0)) == team.size:
+        return {"hostname": "127.0.0.1"}
+    family, kind, _, _, master = socket.getaddrinfo(os.environ["MASTER_ADDR"], 1, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(master)  # picks a route, and sends nothing
+        own = probe.getsockname()[0]
+    store.set(f"master/{team.rank}", str(master[0]))
+    if name := os.environ.get("GLOO_SOCKET_IFNAME"):
+        return {"interface": name.split(",")[0]}
+    if ipaddress.ip_address(own).is_loopback:  # The master knows its own name as loopback; the others do not.
+        seen = (store.get(f"master/{rank}").decode() for rank in range(team.size))
+        own = next((address for address in seen if not ipaddress.ip_address(address).is_loopback), own)
+    return {"hostname": own}
+
+
+def _common_start(job: Job, team: Team) -> dict[str, Any]:
+    """Give every worker the newest checkpoint that any machine has, or else rank 0's weights."""
+    settings = job.settings
+    ours = job.identity | {
+        "steps": settings.steps,
+        "epochs": settings.epochs,
+        "eval_every": settings.eval_every,
+        "eval_data's lengths": [len(data) for data in settings.eval_sets.values()],
+        "checkpoint_every": settings.checkpoint_every,
+        "saving": job.checkpoints is not None,
+    }
+    if found := differences(team.share(ours, 0), ours):
+        raise MismatchError(
+            f"Rank 0 runs another job than rank {team.rank}: {'; '.join(found)}. Give every process the same "
+            "arguments and the whole data set; potluck divides it."
+        )
+    newest = max(job.checkpoints.steps(), default=0) if job.checkpoints else 0
+    steps = [row[0] for row in team.gather([newest])]
+    if job.checkpoints is None or not any(steps):
+        weights = team.share(job.model.state_dict(), 0)
+        if team.rank > 0:
+            load_weights(job.model, weights)
+        return {}
+    holder = steps.index(max(steps))
+    checkpoint = job.checkpoints.latest() if team.rank == holder else None
+    start = team.share(checkpoint and checkpoint.state, holder)
+    check_identity(identity_in(start, job.checkpoints.folder), job.identity, job.checkpoints.folder)
+    return start

@@ -1,0 +1,209 @@
+"""A replica on a Vulkan device, which runs the loss and its gradients as one captured graph."""
+
+import math
+import warnings
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from potluck.errors import Error
+from potluck.optim.adamw import AdamW4bit
+from potluck.training.labels import LabelLoss
+from potluck.training.loss import Loss, LossFn, counted, read_returned
+from potluck.training.parallel.batchnorm import MEETING
+from potluck.training.randomness import derive_seed
+from potluck.training.replicas.replica import Replica
+from potluck.training.replicas.resident import Resident
+from potluck.training.settings import Settings
+
+_STAND_IN = torch.zeros((), dtype=torch.float32, device="cpu")  # for a loss whose tensor stays on the device
+
+
+class VulkanReplica(Replica):
+    """The model and the optimizer that it inherits are a mirror, refreshed only when someone looks at it.
+
+    The device sums the gradients of totals, since a step's divisor is known only once the graph has run.
+    """
+
+    def __init__(
+        self, model: nn.Module, loss_fn: LossFn, settings: Settings, device: str, shared: bool, on_host: bool
+    ) -> None:
+        super().__init__(model, loss_fn, settings, "cpu")
+        if not (on_host or _has_shader(self.optimizer)):
+            on_host = True
+            hooked = " with hooks" * (type(self.optimizer) is AdamW4bit)
+            warnings.warn(
+                f"{type(self.optimizer).__name__}{hooked} runs on the host for {device}, which is slower: "
+                "gradients and weights cross in every step. The default, AdamW4bit, runs on the device.",
+                stacklevel=2,
+            )
+        self._on_host, self._mirrored = on_host, on_host or shared
+        self._resident = Resident(model, device)
+        tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse]
+        self._objective = _Objective(loss_fn, tables)
+        self._sparse = {table.weight for table in tables} if on_host else set()
+        self._tensors: list[torch.Tensor] = [*model.parameters(), *model.buffers()]
+        self._versions = {id(tensor): tensor._version for tensor in self._tensors}  # when last in agreement
+        self._stale = False  # whether the device has newer weights than the mirror
+        self._summed: list[tuple[Any, int]] = []  # the micro-batches in the device's gradients, and seeds
+        self._unit = 1  # the samples whose mean has a weight of 1 in the sums
+        self._divisor = 1.0
+
+    @property
+    def fallbacks(self) -> tuple[str, ...]:
+        return tuple(sorted(set(self._resident.fallbacks) - {MEETING}))
+
+    def loss(self, batch: Any, samples: int, key: tuple[int | str, ...]) -> Loss:
+        if self._mirrored:
+            self._upload_changes()
+        if isinstance(self._loss_fn, LabelLoss):
+            batch = self._loss_fn.for_capture(self.model, batch)
+        seed, training = derive_seed(*key), torch.is_grad_enabled()
+        if training and not (self._mirrored or self._summed):
+            self._unit = samples  # so that a step of one micro-batch has no weight to upload
+        weight = samples / self._unit if training else 1
+        inputs = batch, None if weight == 1 else torch.full((), weight, dtype=torch.float32, device="cpu")
+        _, value, *count = self._run(inputs, seed, training)
+        if training:
+            self._stale = not self._mirrored
+            if count == [0] and not math.isfinite(value):
+                self._drop_last()
+            else:
+                self._summed.append((inputs, seed))
+        return counted(_STAND_IN, value, count[0] if count else None, samples)
+
+    def _drop_last(self) -> None:
+        """A mean over nothing may have put NaN into the sums, so they are made again without it."""
+        if MEETING not in self._resident.fallbacks:
+            self._resident.clear_gradients()
+            for earlier in self._summed:
+                self._run(*earlier, True)
+            return
+        # Through BatchNorm these samples shaped the other workers' losses, so their gradients must stay.
+        self._resident.download_gradients()
+        if not all(p.grad.isfinite().all() for p in self.parameters if p.grad is not None):
+            raise Error(
+                "loss_fn gave a count of 0 and a total of NaN on a Vulkan worker that shares BatchNorm's "
+                "statistics, and its gradient is NaN. Make the total a sum, not a mean times the count."
+            )
+
+    def _run(self, inputs: Any, seed: int, gradients: bool) -> tuple[float, ...]:
+        precision = self.settings.precision
+        return self._resident.run(
+            self._objective, inputs, seed=seed, gradients=gradients, precision=precision
+        )
+
+    def backward(self, loss: Loss, divisor: float) -> None:
+        self._divisor = divisor / self._unit if loss.plain else divisor
+
+    def finish_gradients(self, wait: bool) -> None:
+        if self._mirrored:
+            self._resident.download_gradients()
+            if gradients := [p.grad for p in self.parameters if p.grad is not None]:
+                torch._foreach_div_(gradients, self._divisor)
+            for weight in self._sparse:
+                weight.grad = None if weight.grad is None else weight.grad.to_sparse(1)
+            self._download(self._resident.written_buffers)
+
+    def holds_gradients(self) -> bool:
+        return self._resident.has_gradients
+
+    def clear_gradients(self) -> None:
+        if self._mirrored:
+            super().clear_gradients()
+        self._resident.clear_gradients()
+        self._summed.clear()
+
+    def _descend(self, scale: float, max_norm: float | None) -> None:
+        changing = [p for p in self.parameters if p.grad is not None] if self._mirrored else []
+        if self._on_host:
+            super()._descend(scale, max_norm)
+            torch.autograd.graph.increment_version(changing)  # Some optimizers write through `.data`.
+            return
+        if self._mirrored:
+            self._resident.upload_gradients()
+        else:
+            scale /= self._divisor
+        self._resident.step(self.optimizer, scale, max_norm)
+        self.optimizer._opt_called = True  # type: ignore[attr-defined]  # or a scheduler would warn
+        self._download(changing)
+
+    def spoiled(self) -> str | None:
+        self._refresh()
+        return super().spoiled()
+
+    def weights(self) -> dict[str, Any]:
+        self._refresh()
+        return super().weights()
+
+    def optimizer_state(self) -> dict[str, Any]:
+        if self._on_host:
+            return super().optimizer_state()
+        self.optimizer.state.update(self._resident.download_state())
+        try:
+            return super().optimizer_state()
+        finally:
+            self.optimizer.state.clear()
+
+    def optimizer_bytes(self) -> int:
+        return super().optimizer_bytes() if self._on_host else self._resident.state_bytes()
+
+    def load(
+        self, weights: dict[str, Any], state: dict[str, Any], owned: Collection[int] | None = None
+    ) -> None:
+        super().load(weights, state, owned)
+        self._upload_changes()
+        if not self._on_host:
+            self._resident.upload_state(self.optimizer.state)
+            self.optimizer.state.clear()
+
+    def close(self) -> None:
+        self._resident.close()
+
+    def _refresh(self) -> None:
+        if self._stale:
+            self._download([*self.parameters, *self._resident.written_buffers])
+            self._stale = False
+
+    def _download(self, tensors: Iterable[torch.Tensor]) -> None:
+        if tensors := list(tensors):
+            self._resident.download(tensors)
+            torch.autograd.graph.increment_version(tensors)
+            self._versions.update((id(tensor), tensor._version) for tensor in tensors)
+
+    def _upload_changes(self) -> None:
+        if changed := [tensor for tensor in self._tensors if tensor._version != self._versions[id(tensor)]]:
+            self._resident.upload(changed)
+            self._versions.update((id(tensor), tensor._version) for tensor in changed)
+
+
+class _Objective:
+    """What is captured: the total to differentiate, the value that `loss_fn` gave, and any count."""
+
+    def __init__(self, loss_fn: LossFn, sparse_tables: list[Any]) -> None:
+        self._loss_fn, self._sparse_tables = loss_fn, sparse_tables
+
+    def __call__(self, model: nn.Module, inputs: tuple[Any, torch.Tensor | None]) -> tuple[torch.Tensor, ...]:
+        batch, weight = inputs
+        try:
+            for table in self._sparse_tables:  # The device makes only dense gradients.
+                table.sparse = False
+            value, count = read_returned(self._loss_fn(model, batch))
+        finally:
+            for table in self._sparse_tables:
+                table.sparse = True
+        value = value.reshape(())
+        if count is None:
+            return value if weight is None else value * weight, value.detach()
+        if not isinstance(count, torch.Tensor):
+            count = torch.scalar_tensor(count, dtype=torch.float32, device="cpu")
+        return value, value.detach(), count.reshape(())
+
+
+def _has_shader(optimizer: Optimizer) -> bool:
+    """Hooks and subclasses expect the step, and its gradients, on the host."""
+    hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return type(optimizer) is AdamW4bit and not hooked

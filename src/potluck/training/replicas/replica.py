@@ -1,0 +1,235 @@
+"""One worker's copy of the model: asked for gradients, then for an update."""
+
+import warnings
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, suppress
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from potluck.storage.encoding import encode
+from potluck.training.checkpoint.progress import MismatchError
+from potluck.training.loss import Loss, LossFn, compute_loss
+from potluck.training.models import evaluating, load_weights, trainable
+from potluck.training.parallel.layout import is_vulkan
+from potluck.training.randomness import reseed
+from potluck.training.samples import to_device
+from potluck.training.settings import Settings
+
+
+class Replica:
+    """All that the step, the loop and evaluation ask of a device. It takes the model over.
+
+    This class serves the devices that torch drives. For any other, a subclass keeps `model`, `parameters`
+    (the trainable ones, in model order) and `optimizer` as a mirror on the host.
+    """
+
+    def __init__(self, model: nn.Module, loss_fn: LossFn, settings: Settings, device: str) -> None:
+        self.device = torch.device(device)
+        self.model = model.to(self.device)
+        self.parameters = trainable(model)
+        self._loss_fn, self.settings = loss_fn, settings
+        self._on_heap = [p for p in self.parameters if p.is_cpu and 16 << 10 <= p.nbytes < 16 << 20]
+        self._unbounded = _not_finite(model)  # such as a mask of -inf
+        reseed(settings.seed, "optimizer", device=self.device)
+        self.optimizer = build_optimizer(self.parameters, settings)
+        self._first_rates = [float(group.get("lr", 0.0)) for group in self.optimizer.param_groups]
+        self.scheduler = settings.scheduler(self.optimizer) if settings.scheduler else None
+        if settings.scheduler and not hasattr(self.scheduler, "step"):
+            raise TypeError(f"scheduler= returned a {type(self.scheduler).__name__}, not an LRScheduler.")
+
+    @property
+    def lr(self) -> float:
+        return float(self.optimizer.param_groups[0].get("lr", 0.0))
+
+    @property
+    def fallbacks(self) -> tuple[str, ...]:
+        """The operations that the device lacks, and that ran on the CPU."""
+        return ()
+
+    def loss(self, batch: Any, samples: int, key: tuple[int | str, ...]) -> Loss:
+        """A micro-batch's loss, with randomness seeded by `key`."""
+        batch = to_device(batch, self.device)
+        reseed(*key, device=self.device)
+        return compute_loss(self._loss_fn, self.model, batch, samples, self.device, self.settings.precision)
+
+    def backward(self, loss: Loss, divisor: float) -> None:
+        """Add the gradient of the latest loss's `total / divisor`. A step has one divisor."""
+        loss.backward(divisor)
+
+    def finish_gradients(self, wait: bool) -> None:
+        """After a step's last micro-batch. With `wait` the device is idle afterwards, and can be timed."""
+        if wait and self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+
+    def holds_gradients(self) -> bool:
+        """Whether the device has gradients that `parameters` do not show."""
+        return False
+
+    def clear_gradients(self) -> None:
+        # malloc returns a free top of the heap to the system, and the next step would fault it all in again.
+        # Keeping the highest small gradient prevents that, which saves a quarter of distilgpt2's faults.
+        if small := [p.grad for p in self._on_heap if p.grad is not None and not p.grad.is_sparse]:
+            self._heap_top = max(small, key=torch.Tensor.data_ptr)
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def update(self, loss: float, scale: float = 1.0, whole_norm: Callable[[], float] | None = None) -> None:
+        """Multiply the gradients by `scale`, clip them, and step the optimizer and the scheduler.
+
+        `whole_norm` gives the norm before scaling, where other workers hold some of the gradients.
+        """
+        max_norm = self.settings.max_norm
+        if max_norm is not None and whole_norm is not None:
+            scale *= min(max_norm / (whole_norm() * scale + 1e-6), 1.0)  # as clip_grad_norm_
+            max_norm = None
+        self._descend(scale, max_norm)
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.step(loss)
+        elif self.scheduler is not None:
+            self.scheduler.step()
+
+    def _descend(self, scale: float, max_norm: float | None) -> None:
+        if scale != 1 and (gradients := [p.grad for p in self.parameters if p.grad is not None]):
+            torch._foreach_mul_(gradients, scale)
+        if max_norm is not None:
+            nn.utils.clip_grad_norm_(self.parameters, max_norm)
+        self.optimizer.step()
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        return evaluating(self.model)
+
+    def spoiled(self) -> str | None:
+        """The name of a parameter that training has left not finite."""
+        return next((name for name in _not_finite(self.model) if name not in self._unbounded), None)
+
+    def weights(self) -> dict[str, Any]:
+        return self.model.state_dict()
+
+    def optimizer_state(self) -> dict[str, Any]:
+        """The optimizer's and the scheduler's state. Entries are numbered alike on every worker."""
+        scheduler = self.scheduler.state_dict() if self.scheduler else {}
+        optimizer = self.optimizer.state_dict()
+        return {
+            "kind": type(self.optimizer).__name__,
+            "first_rates": self._first_rates,
+            "optimizer": optimizer | {"param_groups": list(map(_storable, optimizer["param_groups"]))},
+            "scheduler_kind": type(self.scheduler).__name__ if self.scheduler else None,
+            "scheduler": _storable(scheduler),
+        }
+
+    def optimizer_bytes(self) -> int:
+        return state_bytes(list(self.optimizer.state.values()))
+
+    def load(
+        self, weights: dict[str, Any], state: dict[str, Any], owned: Collection[int] | None = None
+    ) -> None:
+        """Take `weights()` and `optimizer_state()` back, the latter only for the `owned` parameters."""
+        kinds = state["kind"], type(self.optimizer).__name__
+        schedulers = state["scheduler_kind"], type(self.scheduler).__name__ if self.scheduler else None
+        for role, (there, here) in (("optimizer", kinds), ("scheduler", schedulers)):
+            if there != here and (there, here) != ("AdamW", "AdamW4bit"):
+                raise MismatchError(
+                    f"The checkpoint is from another run: the {role} is {there} there and {here} here. "
+                    "Use that run's settings, or name another folder."
+                )
+        if state["first_rates"] != self._first_rates:
+            warnings.warn(
+                f"The checkpoint's run began with lr={state['first_rates']}, and goes on with its own rate, "
+                f"not {self._first_rates}. To change it, train the result's model in another folder.",
+                stacklevel=2,
+            )
+        load_weights(self.model, weights)
+        saved = state["optimizer"]
+        if owned is not None:
+            mine = {id(self.parameters[index]) for index in owned}
+            held = [id(p) in mine for group in self.optimizer.param_groups for p in group["params"]]
+            keys = [key for group in saved["param_groups"] for key in group["params"]]
+            others = {key for key, is_mine in zip(keys, held, strict=False) if not is_mine}
+            saved = saved | {"state": {k: v for k, v in saved["state"].items() if k not in others}}
+        fresh = self.optimizer.param_groups
+        self.optimizer.load_state_dict(saved)
+        for group, before in zip(self.optimizer.param_groups, fresh, strict=True):
+            group.update({key: before[key] for key in before.keys() - group.keys()})
+        if self.scheduler is not None:
+            self.scheduler.load_state_dict(self.scheduler.state_dict() | state["scheduler"])
+
+    def keep_state_of(self, owned: Collection[int]) -> None:
+        """Drop the state that an optimizer such as Adagrad makes ahead for other workers' parameters."""
+        for index, parameter in enumerate(self.parameters):
+            if index not in owned:
+                self.optimizer.state.pop(parameter, None)
+
+    def close(self) -> None:
+        """Release the device. `weights()` stays as `spoiled()` or `weights()` last saw them."""
+
+
+def open_replica(
+    model: nn.Module,
+    loss_fn: LossFn,
+    settings: Settings,
+    device: str,
+    *,
+    shared: bool = False,
+    on_host: bool = False,
+) -> Replica:
+    """The one place that picks a replica for a kind of device.
+
+    With `shared`, gradients and weights pass through `parameters` in every step, for other workers. With
+    `on_host` the optimizer works on those too, so the caller may change any of them in place between steps.
+    """
+    if is_vulkan(device):
+        from potluck.training.replicas.compiled import VulkanReplica
+
+        return VulkanReplica(model, loss_fn, settings, device, shared, on_host)
+    return Replica(model, loss_fn, settings, device)
+
+
+def build_optimizer(parameters: list[nn.Parameter], settings: Settings) -> Optimizer:
+    if settings.optimizer is None:
+        from potluck.optim.adamw import AdamW4bit
+
+        return AdamW4bit(parameters, lr=1e-3 if settings.lr is None else settings.lr)
+    optimizer = settings.optimizer(list(parameters))
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer= returned a {type(optimizer).__name__}, not a torch.optim.Optimizer.")
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise ValueError("LBFGS evaluates the loss many times a step, and potluck does so once. Use another.")
+    given = set(map(id, parameters))
+    if any(
+        p.requires_grad and id(p) not in given for group in optimizer.param_groups for p in group["params"]
+    ):
+        raise ValueError(
+            "optimizer= must use the parameters that it is given, since a copy of the model is trained: "
+            "lambda parameters: torch.optim.AdamW(parameters)."
+        )
+    return optimizer
+
+
+def state_bytes(state: Any) -> int:
+    if isinstance(state, torch.Tensor):
+        return state_bytes(state._values()) if state.is_sparse else state.numel() * state.element_size()
+    if isinstance(state, dict):
+        return sum(map(state_bytes, state.values()))
+    return sum(map(state_bytes, state)) if isinstance(state, list | tuple) else 0
+
+
+def _not_finite(model: nn.Module) -> list[str]:
+    def finite(tensor: torch.Tensor) -> bool:
+        # A sum needs no temporary and settles nearly every case; it may overflow, though.
+        return bool(tensor.sum().isfinite() or tensor.isfinite().all())
+
+    return [name for name, p in model.named_parameters() if p.requires_grad and not finite(p.detach())]
+
+
+def _storable(options: dict[str, Any]) -> dict[str, Any]:
+    """Functions and such are left out of a checkpoint, since the user's factory makes them again."""
+    kept = {}
+    for key, value in options.items():
+        with suppress(TypeError):
+            encode(value)
+            kept[key] = value
+    return kept
