@@ -3,3 +3,7 @@
 
 class Error(Exception):
     """A failure of potluck's. Its message names the cause and the remedy."""
+
+
+class OutOfMemory(Error, MemoryError):
+    """The work needs more memory than a device has or may use. A smaller batch may fit."""

@@ -75,3 +75,17 @@ def values_in(nested: Any) -> Iterator[Value]:
     elif isinstance(nested, list | tuple):
         for item in nested:
             yield from values_in(item)
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Operations that a graph runs several times, as a model does its layers, and that are lowered once.
+
+    It is the target of a call: an `Op` whose arguments stand for `inputs`, and its outputs for `outputs`.
+    Only an `IN_PLACE` operation may change an input. Each output is made here, and is no `IN_PLACE` result.
+    Blocks do not nest.
+    """
+
+    ops: tuple[Op, ...]
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
