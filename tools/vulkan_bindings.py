@@ -12,7 +12,8 @@ from typing import Any
 
 from vulkan_object import get_vulkan_object
 
-BACKEND = Path(__file__).parents[1] / "src/potluck/devices/vulkan"
+SOURCE = Path(__file__).parents[1] / "src/potluck"
+BINDINGS = SOURCE / "devices/vulkan"
 TESTS = Path(__file__).parents[1] / "tests/backends/vulkan"
 SCALARS = {
     "char": "char",
@@ -30,7 +31,7 @@ SCALARS = {
 
 def extract() -> dict[str, Any]:
     registry = get_vulkan_object()
-    source = "\n".join(path.read_text() for path in [*BACKEND.glob("*.py"), *TESTS.glob("*.py")])
+    source = "\n".join(path.read_text() for path in [*SOURCE.rglob("*.py"), *TESTS.glob("*.py")])
     names = sorted(set(re.findall(r"\b(?:Vk[A-Z]|vk[A-Z]|VK_)\w+", source)))
     values = {name: constant.value for name, constant in registry.constants.items()}
     values |= {field.name: field.value for enum in registry.enums.values() for field in enum.fields}
@@ -76,7 +77,7 @@ def extract() -> dict[str, Any]:
 
 
 def main() -> None:
-    text, target = json.dumps(extract(), indent=1, sort_keys=True) + "\n", BACKEND / "registry.json"
+    text, target = json.dumps(extract(), indent=1, sort_keys=True) + "\n", BINDINGS / "registry.json"
     if "--check" not in sys.argv:
         target.write_text(text)
     elif target.read_text() != text:
