@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TextIO
 
-from rich.console import Console
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
@@ -17,6 +17,7 @@ from rich.text import Text
 
 from potluck.cli.output import printable
 from potluck.devices.sizes import format_size
+from potluck.waiting import waits_shown_by
 
 if TYPE_CHECKING:
     from potluck.recipes.finetune import Outcome
@@ -32,6 +33,8 @@ class JobDisplay:
         self._stream, self._live = stream, live
         self._last_line = time.monotonic()
         self._recent: deque[tuple[float, StepRecord]] = deque(maxlen=50)  # each with the time it came
+        self._bar: list[RenderableType] = []
+        self._wait: list[RenderableType] = []
 
     def note(self, text: str) -> None:
         self._last_line = time.monotonic()
@@ -39,6 +42,11 @@ class JobDisplay:
             self._live.console.print(Text(printable(text)), soft_wrap=True)
         else:
             print(printable(text), file=self._stream, flush=True)
+
+    def waiting(self, note: str) -> None:
+        """Show under the bar what a long wait is for."""
+        self._wait = [Text(printable(note), style="dim")] if note else []
+        self._redraw()
 
     def tokenizing(self, done: int, total: int) -> None:
         if self._live and (done == total or time.monotonic() - self._last_line > 0.2):
@@ -78,8 +86,8 @@ class JobDisplay:
             self.note(f"{position}  {status}")
 
     def end(self, outcome: "Outcome") -> None:
-        if self._live:
-            self._live.update(Text(), refresh=True)
+        self._bar = []
+        self._redraw(now=True)
         if outcome.stopped:
             resume = " Run the same command to resume." if outcome.out else ""
             self.note(f"Stopped after step {outcome.steps}.{resume}")
@@ -120,7 +128,12 @@ class JobDisplay:
             row = Table.grid(padding=(0, 2))
             room = self._live.console.width - len(label) - len(status) - 5
             row.add_row(Text(label), ProgressBar(total, done, width=max(4, min(30, room))), Text(status))
-            self._live.update(row)
+            self._bar = [row]
+            self._redraw()
+
+    def _redraw(self, now: bool = False) -> None:
+        if self._live:
+            self._live.update(Group(*self._bar, *self._wait), refresh=now)
 
 
 @contextmanager
@@ -138,7 +151,7 @@ def job_display(stream: TextIO | None = None) -> Iterator[JobDisplay]:
         if live is None:
             yield display
             return
-        with live:
+        with waits_shown_by(display.waiting), live:
             yield display
 
 
