@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from potluck.data.samples import next_token_loss
+from potluck.devices.eager import is_eager
 from potluck.models.small_model import SmallTransformer
 from potluck.optim.kernels.choice import kernel_name
 from potluck.recipes import demo
@@ -16,7 +17,6 @@ from potluck.recipes.job import Job
 from potluck.recipes.metrics import MetricsFile
 from potluck.recipes.plot import plot_records
 from potluck.recipes.survey import SHADER
-from potluck.training.parallel.layout import is_vulkan
 from potluck.training.records import Result, StepRecord
 
 
@@ -42,7 +42,7 @@ def optimizer_kernels(job: Job, update_on_host: bool = False) -> dict[str, str]:
     fused = job.options.optimizer == "adamw"
 
     def name(device: str) -> str:
-        if is_vulkan(device):
+        if not is_eager(device):
             return f"{name('cpu')} host" if fused or update_on_host else SHADER
         return "torch's fused" if fused else kernel_name(torch.device(device))
 

@@ -14,6 +14,7 @@ from potluck.data.corpus import Corpus, open_corpus
 from potluck.data.samples import Split, collate
 from potluck.data.store import TokenStore, tokenize
 from potluck.data.tokenizers import Tokenizer
+from potluck.devices.eager import is_eager
 from potluck.errors import Error
 from potluck.recipes import demo
 from potluck.recipes.folder import RunFolder, is_run_folder
@@ -21,7 +22,6 @@ from potluck.recipes.options import JobOptions
 from potluck.recipes.schedule import Schedule, Scheduler, build_optimizer
 from potluck.recipes.subjects import Subject, byte_subject, pretrained_subject
 from potluck.training.parallel.choice import choose_layout
-from potluck.training.parallel.layout import is_vulkan
 
 _HELD_OUT = 64  # samples at most, by default: each evaluation should cost a few steps
 _AMD_BF16 = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
@@ -54,7 +54,7 @@ class Job:
         """Keyword arguments for `potluck.train`, to follow the model, the data and `next_token_loss`."""
         options, steps = self.options, self.schedule.steps
         eval_every = options.eval_every or min(max(-(-steps // 8), 10), 500)
-        on_vulkan = any(map(is_vulkan, self.devices))  # It prepares each new shape of batch, for seconds.
+        on_vulkan = not all(map(is_eager, self.devices))  # It prepares each new shape of batch, for seconds.
         chosen = {"epochs": self.epochs} if self.epochs else {"steps": steps}
         return {
             **chosen,

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from potluck.devices.eager import is_eager
 from potluck.devices.shares import divide
 from potluck.distributed.process_group import LinkError, Team
 from potluck.errors import Error
@@ -19,9 +20,9 @@ from potluck.training.checkpoint.progress import Progress, identity
 from potluck.training.evaluation import eval_record, sum_loss
 from potluck.training.loss import LossFn
 from potluck.training.parallel.balance import Audition, Balance
-from potluck.training.parallel.layout import Layout, is_vulkan
+from potluck.training.parallel.layout import Layout
 from potluck.training.records import DeviceSummary, EvalRecord, StepRecord
-from potluck.training.replicas.replica import open_replica
+from potluck.training.replicas.opening import open_replica
 from potluck.training.samples import SampleStream
 from potluck.training.settings import Settings
 from potluck.training.step import Step, own_part
@@ -133,7 +134,7 @@ class Loop:
         summaries = []
         for rank, device in enumerate(self._layout.devices):
             samples, computing, exchanging, waiting, held = rows[rank]
-            fallbacks = self._team.share(self.replica.fallbacks, rank) if is_vulkan(device) else ()
+            fallbacks = () if is_eager(device) else self._team.share(self.replica.fallbacks, rank)
             summaries.append(
                 DeviceSummary(device, int(samples), computing, exchanging, waiting, int(held), fallbacks)
             )

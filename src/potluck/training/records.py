@@ -41,7 +41,7 @@ class DeviceSummary:
     exchanging: float
     waiting: float
     optimizer_bytes: int
-    fallbacks: tuple[str, ...] = ()  # operations that a Vulkan device lacks, and that ran on the CPU
+    fallbacks: tuple[str, ...] = ()  # operations that a compiled replica's device lacks, so the CPU ran
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,12 +6,13 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from potluck.devices.eager import is_eager
 from potluck.distributed.process_group import HOST, Team
 from potluck.errors import Error
 from potluck.training.evaluation import is_out_of_memory
 from potluck.training.parallel.batchnorm import SharedNorms, batch_norms
 from potluck.training.parallel.gradient_sync import Report, open_exchange
-from potluck.training.parallel.layout import Layout, assign_owners, is_vulkan
+from potluck.training.parallel.layout import Layout, assign_owners
 from potluck.training.parallel.loss_check import check_halves
 from potluck.training.replicas.replica import Replica
 from potluck.training.samples import SampleStream, pieces
@@ -55,7 +56,7 @@ class Step:
         owners = assign_owners([parameter.numel() for parameter in replica.parameters], layout.speeds)
         self.owned = {index for index, owner in enumerate(owners) if owner == team.rank}
         shares_norms = self.has_norms and team.connected
-        self._norms = SharedNorms(replica.model, team, is_vulkan(self._device)) if shares_norms else None
+        self._norms = SharedNorms(replica.model, team, not is_eager(self._device)) if shares_norms else None
         # A pending NCCL kernel can stall the device, and so a worker that another awaits in a BatchNorm.
         overlap = not (self.has_norms and team.wire != HOST)
         self._exchange = open_exchange(replica.model, replica.parameters, owners, team, overlap)

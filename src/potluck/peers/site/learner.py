@@ -21,7 +21,7 @@ from potluck.training.evaluation import eval_record, sum_loss
 from potluck.training.loss import LossFn
 from potluck.training.parallel.layout import Layout
 from potluck.training.records import EvalRecord
-from potluck.training.replicas.replica import open_replica
+from potluck.training.replicas.opening import open_replica
 from potluck.training.samples import SampleStream
 from potluck.training.settings import Settings
 from potluck.training.step import Step

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.utils.data import Subset
 
+from potluck.devices.eager import is_eager, torch_device
 from potluck.devices.listing import DeviceRequest
 from potluck.peers.site.learner import Learner
 from potluck.peers.site.options import Options
@@ -20,7 +21,6 @@ from potluck.training.console import Console
 from potluck.training.loss import LossFn, resolve_loss_fn
 from potluck.training.observer import Observer
 from potluck.training.parallel.choice import choose_devices, is_auto
-from potluck.training.parallel.layout import is_vulkan, torch_device
 from potluck.training.randomness import preserved_randomness
 from potluck.training.samples import check_data
 from potluck.training.settings import Settings
@@ -40,7 +40,9 @@ class Plan:
     def device_for(self, model: nn.Module, place: int) -> str:
         """The device of this process's peer number `place`."""
         devices = self.devices
-        if any(map(is_vulkan, devices)):  # One that was not named is left out if it cannot train the model.
+        if not all(
+            map(is_eager, devices)
+        ):  # Unless named, one that cannot train the model is left out.
             devices = peer_devices(self.request, model)
         return devices[place % len(devices)]
 

@@ -5,8 +5,9 @@ from collections import deque
 from collections.abc import Sequence
 from statistics import median_low
 
+from potluck.devices.eager import is_eager
 from potluck.devices.shares import divide
-from potluck.training.parallel.layout import Layout, is_vulkan
+from potluck.training.parallel.layout import Layout
 
 _GAIN, _GAIN_SECONDS = 0.04, 1e-3  # samples move only to save this part of a step, and this long
 _URGENT_SECONDS = 0.1  # a saving that is taken on the evidence of a single step
@@ -35,7 +36,7 @@ class Balance:
         self._speeds = layout.speeds
         self.parts = divide(batch_size, self._speeds)
         self._costs: list[deque[float]] = [deque(maxlen=5) for _ in layout.devices]  # seconds a sample
-        self._captures = list(map(is_vulkan, layout.devices))
+        self._compiled = [not is_eager(device) for device in layout.devices]
         self._warm: set[tuple[int, int]] = set()
         self._idle = [0.0] * len(layout.devices)  # seconds since the worker last had a sample
 
@@ -64,7 +65,7 @@ class Balance:
         for rank, (part, taken) in enumerate(zip(parts, seconds, strict=True)):
             self._idle[rank] = 0.0 if part else self._idle[rank] + max(seconds)
             # A first step pays for allocation and for loading kernels, and with a captured graph each size's.
-            size = rank, part if self._captures[rank] else min(part, 1)
+            size = rank, part if self._compiled[rank] else min(part, 1)
             if part and size in self._warm:
                 if not self.parts[rank]:
                     self._costs[rank].clear()  # A probe replaces times from long ago.

@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import nn
 
+from potluck.devices.eager import is_eager
 from potluck.devices.listing import DeviceRequest, resolve_devices
 from potluck.devices.shares import check_shares
 from potluck.training.models import trainable
-from potluck.training.parallel.layout import Layout, is_vulkan
+from potluck.training.parallel.layout import Layout
 
-_VULKAN_DTYPES = {torch.float32, torch.bfloat16, torch.float16}
+_COMPILED_DTYPES = {torch.float32, torch.bfloat16, torch.float16}  # what a compiled replica can train
 
 
 def is_auto(request: object) -> bool:
@@ -27,14 +28,18 @@ def choose_devices(
     model: nn.Module | None = None,
     obstacle: str | None = None,
 ) -> list[str]:
-    """The workers' devices. "auto" and a count pass over Vulkan if the model, or `obstacle`, rules it out."""
+    """The workers' devices.
+
+    "auto" and a count keep to eager devices if the model's dtype, or the reason `obstacle`, rules out
+    compiling it. A device that was named is always kept.
+    """
     devices = resolve_devices(request, vulkan=True)
     if not (is_auto(request) or is_count(request)):
         return devices
-    if model is not None and (others := {p.dtype for p in trainable(model)} - _VULKAN_DTYPES):
+    if model is not None and (others := {p.dtype for p in trainable(model)} - _COMPILED_DTYPES):
         obstacle = f"it cannot hold the model's {min(map(str, others))} parameters"
-    if obstacle and any(map(is_vulkan, devices)):
-        for device in filter(is_vulkan, dict.fromkeys(devices)):
+    if obstacle and (compiled := [device for device in dict.fromkeys(devices) if not is_eager(device)]):
+        for device in compiled:
             say(f"Leaving out {device}: {obstacle}.")
         devices = resolve_devices(request)
     if is_auto(request) and "cpu" not in devices:

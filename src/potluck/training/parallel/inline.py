@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
+from potluck.devices.eager import torch_device
 from potluck.distributed.process_group import Team
 from potluck.errors import Error
 from potluck.training.loop import Job, Loop, Monitor, Outcome
-from potluck.training.parallel.layout import Layout, torch_device
+from potluck.training.parallel.layout import Layout
 from potluck.training.randomness import preserved_randomness
 
 

@@ -3,19 +3,8 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
-import torch
-
 # Until it is measured, a GPU is taken to be this many times as fast as a CPU worker.
 _GPU_SPEED = 16.0
-
-
-def is_vulkan(device: str) -> bool:
-    return device.startswith("vulkan")
-
-
-def torch_device(device: str) -> torch.device:
-    """Where a worker's torch tensors are. A Vulkan device has its mirror on the host."""
-    return torch.device("cpu" if is_vulkan(device) else device)
 
 
 @dataclass(frozen=True)

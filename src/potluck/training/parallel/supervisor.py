@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from potluck.devices.eager import is_eager
 from potluck.distributed.shared_pickle import packed
 from potluck.errors import Error
 from potluck.training.checkpoint.folder import Checkpoints
@@ -18,7 +19,7 @@ from potluck.training.loop import Job, Outcome
 from potluck.training.models import load_weights
 from potluck.training.observer import Observer
 from potluck.training.parallel.launcher import Crew, started
-from potluck.training.parallel.layout import Layout, is_vulkan
+from potluck.training.parallel.layout import Layout
 from potluck.training.parallel.worker import Numerics, Orders
 from potluck.training.records import DeviceSummary
 
@@ -85,7 +86,7 @@ def run_workers(
 def _imports(job: Job, layout: Layout) -> list[str]:
     """What the workers would each import anyway. torch's own optimizers and transformers need dynamo."""
     foreign = job.settings.optimizer is not None or is_transformers_model(job.model)
-    captures = ["potluck.training.replicas.compiled"] * any(map(is_vulkan, layout.devices))
+    captures = ["potluck.training.replicas.compiled"] * (not all(map(is_eager, layout.devices)))
     return ["torch", "potluck.optim.adamw", *["torch._dynamo"] * (foreign or bool(captures)), *captures]
 
 

@@ -19,12 +19,13 @@ import torch
 import torch.distributed as dist
 
 from potluck.compiler.trace.export import CaptureError
+from potluck.devices.eager import torch_device
 from potluck.distributed.process_group import LinkError, Team
 from potluck.distributed.shared_pickle import unpack
 from potluck.errors import Error
 from potluck.storage.encoding import to_bytes
 from potluck.training.loop import Loop
-from potluck.training.parallel.layout import Layout, torch_device
+from potluck.training.parallel.layout import Layout
 from potluck.training.records import StepRecord
 
 HEARTBEAT_SECONDS = 0.1

@@ -1,4 +1,4 @@
-"""A replica on a Vulkan device, which runs the loss and its gradients as one captured graph."""
+"""A replica on a device that torch does not drive. The loss and its gradients are one captured graph."""
 
 import math
 import warnings
@@ -22,7 +22,7 @@ from potluck.training.settings import Settings
 _STAND_IN = torch.zeros((), dtype=torch.float32, device="cpu")  # for a loss whose tensor stays on the device
 
 
-class VulkanReplica(Replica):
+class CompiledReplica(Replica):
     """The model and the optimizer that it inherits are a mirror, refreshed only when someone looks at it.
 
     The device sums the gradients of totals, since a step's divisor is known only once the graph has run.
@@ -31,7 +31,7 @@ class VulkanReplica(Replica):
     def __init__(
         self, model: nn.Module, loss_fn: LossFn, settings: Settings, device: str, shared: bool, on_host: bool
     ) -> None:
-        super().__init__(model, loss_fn, settings, "cpu")
+        super().__init__(model, loss_fn, settings, device)
         if not (on_host or _has_shader(self.optimizer)):
             on_host = True
             hooked = " with hooks" * (type(self.optimizer) is AdamW4bit)

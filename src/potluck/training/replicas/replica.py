@@ -1,6 +1,11 @@
-"""One worker's copy of the model: asked for gradients, then for an update."""
+"""A replica: one worker's copy of the model, which is asked for gradients and then for an update.
+
+Every replica has a model, an optimizer and a scheduler in torch, and this file is about those: updating,
+saving and loading them. How the loss and its gradients are computed is left to the subclasses.
+"""
 
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, suppress
 from typing import Any
@@ -10,25 +15,24 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from potluck.devices.eager import torch_device
 from potluck.storage.encoding import encode
 from potluck.training.checkpoint.progress import MismatchError
-from potluck.training.loss import Loss, LossFn, compute_loss
+from potluck.training.loss import Loss, LossFn
 from potluck.training.models import evaluating, load_weights, trainable
-from potluck.training.parallel.layout import is_vulkan
 from potluck.training.randomness import reseed
-from potluck.training.samples import to_device
 from potluck.training.settings import Settings
 
 
-class Replica:
+class Replica(ABC):
     """All that the step, the loop and evaluation ask of a device. It takes the model over.
 
-    This class serves the devices that torch drives. For any other, a subclass keeps `model`, `parameters`
-    (the trainable ones, in model order) and `optimizer` as a mirror on the host.
+    `model`, `parameters` (the trainable ones, in model order) and `optimizer` are on the torch device
+    `device`. If torch does not drive the worker's device, they are a mirror of it on the host.
     """
 
     def __init__(self, model: nn.Module, loss_fn: LossFn, settings: Settings, device: str) -> None:
-        self.device = torch.device(device)
+        self.device = torch_device(device)
         self.model = model.to(self.device)
         self.parameters = trainable(model)
         self._loss_fn, self.settings = loss_fn, settings
@@ -50,20 +54,17 @@ class Replica:
         """The operations that the device lacks, and that ran on the CPU."""
         return ()
 
+    @abstractmethod
     def loss(self, batch: Any, samples: int, key: tuple[int | str, ...]) -> Loss:
         """A micro-batch's loss, with randomness seeded by `key`."""
-        batch = to_device(batch, self.device)
-        reseed(*key, device=self.device)
-        return compute_loss(self._loss_fn, self.model, batch, samples, self.device, self.settings.precision)
 
+    @abstractmethod
     def backward(self, loss: Loss, divisor: float) -> None:
         """Add the gradient of the latest loss's `total / divisor`. A step has one divisor."""
-        loss.backward(divisor)
 
+    @abstractmethod
     def finish_gradients(self, wait: bool) -> None:
         """After a step's last micro-batch. With `wait` the device is idle afterwards, and can be timed."""
-        if wait and self.device.type == "cuda":
-            torch.cuda.current_stream(self.device).synchronize()
 
     def holds_gradients(self) -> bool:
         """Whether the device has gradients that `parameters` do not show."""
@@ -163,29 +164,8 @@ class Replica:
             if index not in owned:
                 self.optimizer.state.pop(parameter, None)
 
-    def close(self) -> None:
+    def close(self) -> None:  # noqa: B027 (optional for a subclass)
         """Release the device. `weights()` stays as `spoiled()` or `weights()` last saw them."""
-
-
-def open_replica(
-    model: nn.Module,
-    loss_fn: LossFn,
-    settings: Settings,
-    device: str,
-    *,
-    shared: bool = False,
-    on_host: bool = False,
-) -> Replica:
-    """The one place that picks a replica for a kind of device.
-
-    With `shared`, gradients and weights pass through `parameters` in every step, for other workers. With
-    `on_host` the optimizer works on those too, so the caller may change any of them in place between steps.
-    """
-    if is_vulkan(device):
-        from potluck.training.replicas.compiled import VulkanReplica
-
-        return VulkanReplica(model, loss_fn, settings, device, shared, on_host)
-    return Replica(model, loss_fn, settings, device)
 
 
 def build_optimizer(parameters: list[nn.Parameter], settings: Settings) -> Optimizer:

@@ -1,0 +1,30 @@
+"""The one place that picks a kind of replica for a device."""
+
+from torch import nn
+
+from potluck.devices.eager import is_eager
+from potluck.training.loss import LossFn
+from potluck.training.replicas.eager import EagerReplica
+from potluck.training.replicas.replica import Replica
+from potluck.training.settings import Settings
+
+
+def open_replica(
+    model: nn.Module,
+    loss_fn: LossFn,
+    settings: Settings,
+    device: str,
+    *,
+    shared: bool = False,
+    on_host: bool = False,
+) -> Replica:
+    """An eager replica where torch drives the device, and a compiled one elsewhere.
+
+    With `shared`, gradients and weights pass through `parameters` in every step, for other workers. With
+    `on_host` the optimizer works on those too, so the caller may change any of them in place between steps.
+    """
+    if is_eager(device):
+        return EagerReplica(model, loss_fn, settings, device)
+    from potluck.training.replicas.compiled import CompiledReplica  # Importing the compiler takes seconds.
+
+    return CompiledReplica(model, loss_fn, settings, device, shared, on_host)
