@@ -70,6 +70,7 @@ class Dispatch:
     groups: int
     count: int
     piece_of: object = None  # Dispatches that share this write different parts of one storage.
+    table: bytes = b""  # Sizes that the shader reads as it runs, as uint32 words.
 
     @property
     def reads(self) -> set[Storage]:
@@ -81,7 +82,7 @@ class Dispatch:
         assert storage is not None
         return storage
 
-    def arguments(self, addresses: Mapping[Storage, int], fault: int) -> bytes:
+    def arguments(self, addresses: Mapping[Storage, int], fault: int, table_address: int) -> bytes:
         table = [0] * CODES["ADDRESSES"]
         table[CODES["FAULT"]] = fault
         for slot, view in self.operands.items():

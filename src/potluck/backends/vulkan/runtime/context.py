@@ -6,6 +6,7 @@ import os
 from potluck.backends.vulkan.runtime.device import Device
 from potluck.backends.vulkan.runtime.pipelines import Pipelines
 from potluck.backends.vulkan.runtime.stages import Stages
+from potluck.backends.vulkan.runtime.tables import Tables
 from potluck.backends.vulkan.runtime.transfers import Transfers
 from potluck.errors import Error
 
@@ -16,6 +17,7 @@ class Context:
         self.stages, self._closed = Stages(device), False
         try:
             self.transfers = Transfers(device)
+            self.tables = Tables(device, self.transfers)
             self.pipelines = Pipelines(device)
         except BaseException:
             device.close()

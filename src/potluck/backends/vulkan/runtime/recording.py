@@ -13,6 +13,7 @@ from potluck.backends.vulkan.compiler.terms import Term
 from potluck.backends.vulkan.compiler.views import Storage, View
 from potluck.backends.vulkan.runtime.context import Context
 from potluck.backends.vulkan.runtime.stages import Stage
+from potluck.backends.vulkan.runtime.tables import Slab
 from potluck.devices.vulkan.adapters import Limits
 from potluck.devices.vulkan.api import vk
 from potluck.errors import Error
@@ -61,24 +62,27 @@ class Recording(Replay):
         self._sends: list[Stage] = []
         self._readers: set[Context] = set()
         self._kernels: list[set[Kernel]] = []
+        self._slabs: list[Slab | None] = []
         try:
             # The first level is for copies from other workers, and the last for copies to them.
             self.levels = [[], *self._bind(levels, addresses), []]
             self._record()
         except BaseException:
-            self._release_pipelines()
+            self._release()
             raise
 
     def _bind(self, levels: Levels, addresses: Mapping[Storage, int]) -> list[list[_Launch]]:
         pipelines = self.context.pipelines.acquire({each.kernel for level in levels for each in level})
         self._kernels.append(set(pipelines))
+        tables, slab = self.context.tables.acquire(each.table for level in levels for each in level)
+        self._slabs.append(slab)
         layout, fault = self.context.pipelines.layout, self.context.transfers.fault_address
         return [
             [
                 _Launch(
                     pipelines[each.kernel],
                     layout,
-                    each.arguments(addresses, fault),
+                    each.arguments(addresses, fault, tables[each.table]),
                     each.grid(self._limits.groups),
                 )
                 for each in level
@@ -140,16 +144,18 @@ class Recording(Replay):
             for each in (context, *self._readers):
                 each.drain()
             context.device.discard(commands)
-            self._release_pipelines()
+            self._release()
             for stage in (
                 *self._sends,
                 *(received for _, sent, received in self.pulls if received is not sent),
             ):
                 context.stages.release(stage)
 
-    def _release_pipelines(self) -> None:
+    def _release(self) -> None:
         while self._kernels:
             self.context.pipelines.release(self._kernels.pop())
+        while self._slabs:
+            self.context.tables.release(self._slabs.pop())
 
 
 class Joined(Replay):
