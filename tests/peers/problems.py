@@ -5,7 +5,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from potluck import peers
-from potluck.peers.site.plan import make_plan
+from potluck.peers.site.setup import make_setup
 from potluck.peers.site.simulation import Simulation
 
 SIZE = 6
@@ -77,7 +77,7 @@ class Scripted(Simulation):
 
     def start(self, *members, model=Point, **changes):
         for me in members:
-            self.add(me, make_plan(**self.options | changes), model, bowl(me), bowl_loss)
+            self.add(me, make_setup(**self.options | changes), model, bowl(me), bowl_loss)
         return self
 
     def turn(self):

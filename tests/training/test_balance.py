@@ -4,9 +4,9 @@ import random
 import pytest
 
 from potluck.training.parallel.balance import Audition, Balance, quickest_split
-from potluck.training.parallel.layout import Layout, assign_owners, plan_buckets
+from potluck.training.parallel.layout import WorkerLayout, assign_owners, plan_buckets
 
-TWO = Layout(("cpu", "cpu"))
+TWO = WorkerLayout(("cpu", "cpu"))
 
 
 def simulate(balance, seconds, steps, batch_size=32):
@@ -50,13 +50,13 @@ def test_a_hopeless_worker_idles_is_probed_rarely_and_comes_back():
 
 
 def test_explicit_shares_never_move():
-    balance = Balance(Layout(("cpu", "cpu"), (3, 1)), 32)
+    balance = Balance(WorkerLayout(("cpu", "cpu"), (3, 1)), 32)
     assert simulate(balance, lambda rank, n: n * (1.0, 0.01)[rank], 9) == [[24, 8]] * 9
     assert balance.divide(4) == [3, 1]
 
 
 @pytest.mark.parametrize(
-    ("costs", "exchange", "steps_left", "left_out"),
+    ("costs", "sync", "steps_left", "left_out"),
     [
         ((0.01, 0.01), 0.01, 1000, {}),
         ((0.01, 0.01), 0.5, 1000, {1: "a step takes 660.0 ms, but 320.0 on cuda:0 alone"}),
@@ -64,16 +64,16 @@ def test_explicit_shares_never_move():
         ((0.01, 0.01, 1.0), 0.01, 1000, {2: "one sample takes it 1000.0 ms, and a step the others 160.0"}),
     ],
 )
-def test_auto_leaves_out_only_what_slows_the_run(costs, exchange, steps_left, left_out):
+def test_auto_leaves_out_only_what_slows_the_run(costs, sync, steps_left, left_out):
     devices = [f"cuda:{rank}" for rank in range(len(costs))]
-    balance = Balance(Layout(tuple(devices)), 32)
+    balance = Balance(WorkerLayout(tuple(devices)), 32)
     audition = Audition(balance, can_try_alone=True)
     while not audition.over:
         parts = (audition if audition.trying_alone else balance).divide(32)
         computing = [part * cost for part, cost in zip(parts, costs, strict=True)]
         if not audition.trying_alone:
             balance.observe(parts, computing)
-        audition.observe(max(computing) + exchange, computing, [0.0] * len(costs))
+        audition.observe(max(computing) + sync, computing, [0.0] * len(costs))
     assert audition.verdict(devices, steps_left) == left_out
 
 
@@ -93,13 +93,13 @@ def test_owners_are_even_and_buckets_hold_each_tensor_once():
 
 def test_nccl_serves_only_distinct_gpus_and_cpu_workers_divide_the_cores():
     layouts = [("cuda:0", "cuda:1"), ("cuda:0", "cuda:0"), ("cuda:0", "cpu")]
-    assert [Layout(devices).distinct_gpus for devices in layouts] == [True, False, False]
-    assert [Layout(devices).threads(8) for devices in layouts] == [[4, 4], [4, 4], [1, 7]]
-    assert Layout(("cpu",) * 3).threads(2) == [1, 1, 1]
+    assert [WorkerLayout(devices).distinct_gpus for devices in layouts] == [True, False, False]
+    assert [WorkerLayout(devices).threads(8) for devices in layouts] == [[4, 4], [4, 4], [1, 7]]
+    assert WorkerLayout(("cpu",) * 3).threads(2) == [1, 1, 1]
 
 
 def test_the_time_to_prepare_a_new_size_does_not_count_against_a_vulkan_device():
-    balance, prepared = Balance(Layout(("vulkan:0", "cuda:0")), 32), set()
+    balance, prepared = Balance(WorkerLayout(("vulkan:0", "cuda:0")), 32), set()
     for step in range(12):
         parts = balance.divide(32 - step * (step < 6))
         balance.observe(parts, [0.01 * parts[0] + 5 * (parts[0] not in prepared), 0.03 * parts[1]])

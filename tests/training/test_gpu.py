@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from training import torchrun_job
 from training import toy_models as toy
-from training.teams import train_in_threads
+from training.thread_workers import train_in_threads
 
 import potluck
 

@@ -3,7 +3,7 @@ import torch
 import transformers
 from torch.nn import functional as F
 from training import toy_models as toy
-from training.teams import train_in_threads
+from training.thread_workers import train_in_threads
 
 import potluck
 from potluck.training.labels import LabelLoss

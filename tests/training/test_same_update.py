@@ -8,21 +8,21 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from training import toy_models as toy
-from training.teams import train_in_threads
+from training.thread_workers import train_in_threads
 
 import potluck
-from potluck.distributed.process_group import Team
-from potluck.training.parallel import gradient_sync as exchange
+from potluck.distributed.process_group import ProcessGroup
+from potluck.training.parallel import gradient_sync
 
 
 @pytest.fixture(params=["small", "buckets"], autouse=True)
 def route(request, monkeypatch):
-    """Every test runs on both exchanges. The buckets are tiny, and cut over three lanes."""
+    """Every test runs on both kinds of gradient sync. The buckets are tiny, and cut over three lanes."""
     if request.param == "buckets":
-        monkeypatch.setattr(exchange, "SMALL_BYTES", -1)
-        monkeypatch.setattr(exchange, "BUCKET_BYTES", 128)
+        monkeypatch.setattr(gradient_sync, "SMALL_BYTES", -1)
+        monkeypatch.setattr(gradient_sync, "BUCKET_BYTES", 128)
         monkeypatch.setattr("potluck.distributed.process_group.LANE_BYTES", 16)
-        monkeypatch.setattr("potluck.training.parallel.layout.Layout.lanes", 3)
+        monkeypatch.setattr("potluck.training.parallel.layout.WorkerLayout.lanes", 3)
     return request.param
 
 
@@ -201,8 +201,8 @@ def test_mixed_and_complex_dtypes_travel():
 
 
 def test_gradients_leave_before_the_backward_pass_ends(route, monkeypatch):
-    events, reduce = [], Team.reduce
-    monkeypatch.setattr(Team, "reduce", lambda *args: events.append("sent") or reduce(*args))
+    events, reduce = [], ProcessGroup.reduce
+    monkeypatch.setattr(ProcessGroup, "reduce", lambda *args: events.append("sent") or reduce(*args))
 
     def loss_fn(model, batch):
         hidden = model[0](batch[0])

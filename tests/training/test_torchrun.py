@@ -10,8 +10,8 @@ import torch.distributed as dist
 from training import torchrun_job
 from training import toy_models as toy
 
-from potluck.distributed.process_group import Team
-from potluck.training.loop import Job
+from potluck.distributed.process_group import ProcessGroup
+from potluck.training.loop import TrainingTask
 from potluck.training.parallel.torchrun import _common_start
 from potluck.training.settings import Settings
 
@@ -71,14 +71,15 @@ def test_a_process_with_other_data_is_told_the_difference():
     store = dist.HashStore()
 
     def join(rank):
-        team = Team(rank, 2)
-        team.connect(store, {"hostname": "127.0.0.1"}, 60, None)
+        group = ProcessGroup(rank, 2)
+        group.connect(store, {"hostname": "127.0.0.1"}, 60, None)
         try:
             _common_start(
-                Job(models[rank], toy.points(20 + rank), toy.squared_error, Settings(steps=1), None), team
+                TrainingTask(models[rank], toy.points(20 + rank), toy.squared_error, Settings(steps=1), None),
+                group,
             )
         finally:
-            team.close(cleanly=True)
+            group.close(cleanly=True)
 
     models = [toy.mlp(), toy.mlp()]
     with (

@@ -12,12 +12,11 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import default_collate
 from training import toy_models as toy
-from training.teams import train_in_threads
 from training.test_labels import gpt2, padded_text
+from training.thread_workers import train_in_threads
 
 import potluck
-from potluck.training.parallel import choice
-from potluck.training.parallel import gradient_sync as exchange
+from potluck.training.parallel import choice, gradient_sync
 from potluck.training.replicas.resident import Resident
 
 pytestmark = [
@@ -94,8 +93,8 @@ def test_mixed_workers_hold_the_same_bits_and_equal_a_plain_loop(
     devices, shares, optimizer, buckets, monkeypatch
 ):
     if buckets:
-        monkeypatch.setattr(exchange, "SMALL_BYTES", -1)
-        monkeypatch.setattr(exchange, "BUCKET_BYTES", 128)
+        monkeypatch.setattr(gradient_sync, "SMALL_BYTES", -1)
+        monkeypatch.setattr(gradient_sync, "BUCKET_BYTES", 128)
 
     def spare_parts():
         model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4), nn.Linear(4, 8), nn.Linear(8, 2))

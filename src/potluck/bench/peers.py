@@ -27,8 +27,8 @@ from potluck.peers.links.interface import Closed, Opened, Received
 from potluck.peers.links.tls import TlsLink
 from potluck.peers.protocol.wire import Kind, Message
 from potluck.peers.roster import read_roster
-from potluck.peers.site.plan import make_plan
 from potluck.peers.site.records import PeerResult, PeerStep
+from potluck.peers.site.setup import make_setup
 from potluck.peers.site.simulation import Simulation
 from potluck.training.api import train
 
@@ -96,7 +96,7 @@ def through_faults(
     """Train on the digits over the in-process link. Each fault lasts from one step to another."""
     data, steps = digits.load_digits(), [0]
     options = digits.recipe(seed=seed, eval_every=digits.STEPS, **RECIPES["4 bits"][0])
-    plan = make_plan(on_step=lambda record: steps.append(record.step), **options)
+    plan = make_setup(on_step=lambda record: steps.append(record.step), **options)
     simulation = Simulation(peers.topology("ring", digits.PEERS))
 
     def start(me: int) -> None:

@@ -20,7 +20,7 @@ from potluck.bench.train_peer import plain_loop
 from potluck.bench.train_workloads import Stopwatch, adamw, workload
 from potluck.errors import Error
 from potluck.training.api import train
-from potluck.training.parallel.layout import Layout
+from potluck.training.parallel.layout import WorkerLayout
 
 CASES = ("one-small", "one-lm", "two-small", "two-lm", "unequal")
 
@@ -129,7 +129,7 @@ def _ddp(trial: _Trial, folder: Path) -> _Timing:
     watch = Stopwatch(lambda model, batch: batch, folder)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    threads = Layout(tuple(trial.devices)).threads(torch.get_num_threads())[0]  # as many as ours get
+    threads = WorkerLayout(tuple(trial.devices)).threads(torch.get_num_threads())[0]  # as many as ours get
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={len(trial.devices)}"]
     command += ["--master-addr=127.0.0.1", f"--master-port={port}", "-m", "potluck.bench.train_peer"]
     called = time.time()

@@ -35,7 +35,7 @@ class Transfer(NamedTuple):
     parts: Sequence[torch.Tensor] = ()
 
 
-class Team:
+class ProcessGroup:
     """One worker's view of all of them. As built here it is alone; `connect` joins the others."""
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
@@ -62,11 +62,11 @@ class Team:
         limit, earlier = timedelta(seconds=timeout), _threads()
 
         def gloo(name: str) -> Any:
-            group: Any = dist.ProcessGroupGloo
-            options = group._Options()
-            options._devices = [group.create_device(**interface)]
+            backend: Any = dist.ProcessGroupGloo
+            options = backend._Options()
+            options._devices = [backend.create_device(**interface)]
             options._timeout = limit
-            return group(dist.PrefixStore(name, store), self.rank, self.size, options)
+            return backend(dist.PrefixStore(name, store), self.rank, self.size, options)
 
         with self._blocking():
             self._control = gloo("control")

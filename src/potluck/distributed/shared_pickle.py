@@ -1,4 +1,4 @@
-"""A job, packed once by the caller for its own workers. Tensors and arrays go in memory that all share.
+"""A value, packed once by the caller for its own workers. Tensors and arrays go in memory that all share.
 
 The memory is a file with no name, so it ends with the last process that holds it. Workers map it
 copy-on-write: reading costs nothing, and one that writes changes only its own copy.

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from potluck.optim.kernels.choice import kernel_for
-from potluck.optim.plan import Entry, Plan
+from potluck.optim.launches import Entry, Launches
 from potluck.optim.saved import check_options, fit_state_dict
 from potluck.optim.snapshot import Snapshot
 from potluck.optim.state import FORMAT_VERSION, KEYS, fitted, form_of
@@ -22,7 +22,7 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class _Prepared(NamedTuple):
-    plan: Plan
+    launches: Launches
     snapshot: Snapshot
     groups: list[tuple[int, str]]  # each one's size and format
     positions: Sequence[int]  # of the parameters that have gradients
@@ -123,7 +123,9 @@ class AdamW4bit(Optimizer):
             ):
                 prepared = self._prepared = self._prepare(positions, params, grads)
             steps = prepared.snapshot.steps
-            prepared.plan.run(grads, [Rule.of(self.param_groups[g], steps[i] + 1) for g, i in prepared.rules])
+            prepared.launches.run(
+                grads, [Rule.of(self.param_groups[g], steps[i] + 1) for g, i in prepared.rules]
+            )
         prepared.snapshot.count_step()
         torch.autograd.graph.increment_version(params)
 
@@ -150,7 +152,7 @@ class AdamW4bit(Optimizer):
             entries.append(Entry(param, state, position, codes, rule))
             keys.append(KEYS[form])
         return _Prepared(
-            Plan(entries, grads, self._choose_kernel),
+            Launches(entries, grads, self._choose_kernel),
             Snapshot(params, grads, states, keys, self.state),
             self._group_facts(),
             positions,

@@ -20,7 +20,7 @@ CLASSIC_LEVELS = (*(-level for level in reversed(_MAGNITUDES)), 0.0, *_MAGNITUDE
 
 
 @dataclass(frozen=True)
-class Codec:
+class Format:
     decode: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # codes, scales -> m, v
     encode: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]  # m, v, noise -> codes, scales
 
@@ -73,7 +73,7 @@ def _encode_classic(m: Tensor, v: Tensor, noise: Tensor) -> tuple[Tensor, Tensor
     return _pack(m_codes, v_codes), torch.cat([m_scale, v_scale], 1).view(torch.int32)
 
 
-CODECS = {"log": Codec(_decode_log, _encode_log), "classic": Codec(_decode_classic, _encode_classic)}
+FORMATS = {"log": Format(_decode_log, _encode_log), "classic": Format(_decode_classic, _encode_classic)}
 
 
 def _blocks(flat: Tensor) -> Tensor:
@@ -83,11 +83,11 @@ def _blocks(flat: Tensor) -> Tensor:
 
 def decode(form: str, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     """Flat m and v from flat codes."""
-    m, v = CODECS[form].decode(_blocks(codes), scales)
+    m, v = FORMATS[form].decode(_blocks(codes), scales)
     return m.view(-1)[: len(codes)], v.view(-1)[: len(codes)]
 
 
 def encode(form: str, m: Tensor, v: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """Flat codes and their scales from flat, finite moments with v >= V_FLOOR."""
-    codes, scales = CODECS[form].encode(_blocks(m), _blocks(v), _blocks(noise))
+    codes, scales = FORMATS[form].encode(_blocks(m), _blocks(v), _blocks(noise))
     return codes.view(-1)[: len(m)], scales

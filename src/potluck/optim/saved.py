@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from potluck.optim.codecs import CODECS
+from potluck.optim.codecs import FORMATS
 from potluck.optim.state import FORMAT_VERSION, fitted, form_of
 
 Group = dict[str, Any]
@@ -21,7 +21,7 @@ def check_options(group: Mapping[str, Any]) -> None:
             raise ValueError(f"{name} must be finite and at least 0, not {group[name]}.")
     if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
         raise ValueError(f"betas must be two numbers, each at least 0 and below 1, not {betas}.")
-    if group["codes"] not in CODECS:
+    if group["codes"] not in FORMATS:
         raise ValueError(f'codes must be "log" or "classic", not {group["codes"]!r}.')
     if group.get("amsgrad"):
         raise ValueError("AdamW4bit has no amsgrad. Leave it out, or use torch.optim.AdamW.")

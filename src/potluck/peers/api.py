@@ -15,8 +15,8 @@ from potluck.peers.links.cluster import ClusterLink, cluster_place, job_store
 from potluck.peers.links.threaded import ThreadedLink
 from potluck.peers.links.tls import TlsLink, check_identity
 from potluck.peers.roster import Roster, read_roster, split_address
-from potluck.peers.site.plan import Plan, make_plan, working_on
 from potluck.peers.site.records import PeerResult
+from potluck.peers.site.setup import PeerSetup, make_setup, working_on
 from potluck.peers.site.simulation import Simulation, numbered
 from potluck.training.loss import LossFn
 from potluck.training.models import own_model
@@ -46,9 +46,9 @@ def train(
     ...     model, data, loss_fn, roster="roster.toml", name="lab-a", key="lab-a.key", steps=1000
     ... )
     """
-    plan = make_plan(**options)
-    if len(plan.devices) > 1:
-        raise ValueError(f"A peer trains on one device, and {len(plan.devices)} were given. Name one.")
+    setup = make_setup(**options)
+    if len(setup.devices) > 1:
+        raise ValueError(f"A peer trains on one device, and {len(setup.devices)} were given. Name one.")
     if roster is not None:
         if topology is not None:
             raise ValueError("The roster holds the topology. Leave topology= out.")
@@ -64,10 +64,10 @@ def train(
     else:
         me, names = place[0], numbered(place[1])
         graph = topologies.topology("ring" if topology is None else topology, place[1])
-    with _run(plan) as finish, ExitStack() as stack:
-        owned = own_model(model, plan.settings.seed)
-        stack.enter_context(working_on(device := plan.device_for(owned, 0)))
-        peer = plan.build(
+    with _run(setup) as finish, ExitStack() as stack:
+        owned = own_model(model, setup.settings.seed)
+        stack.enter_context(working_on(device := setup.device_for(owned, 0)))
+        peer = setup.build(
             stack,
             owned,
             data,
@@ -80,12 +80,12 @@ def train(
         link: ThreadedLink
         if key is not None:
             link = stack.enter_context(
-                closing(tls := TlsLink(sites, me, key, peer.limit, plan.options.timeout))
+                closing(tls := TlsLink(sites, me, key, peer.limit, setup.options.timeout))
             )
             tls.listen(listen)
         else:
             link = stack.enter_context(
-                closing(ClusterLink(job_store(), me, peer.limit, plan.options.timeout))
+                closing(ClusterLink(job_store(), me, peer.limit, setup.options.timeout))
             )
         peer.attach(link, graph, names, me)
         for blocked in peer.run():
@@ -125,7 +125,7 @@ def simulate(
     >>> [round(result.model.weight.item(), 4) for result in results]
     [3.0, 3.0, 3.0]
     """
-    plan = make_plan(**options)
+    setup = make_setup(**options)
     if not isinstance(data, list | tuple):
         raise TypeError(f"data must be a list with one data set for each peer, not a {type(data).__name__}.")
     models: list[Any] = list(model) if isinstance(model, list | tuple) else [model] * len(data)
@@ -134,14 +134,14 @@ def simulate(
             f"There are {len(models)} models for {len(data)} data sets. Give one, or one for each."
         )
     simulation = Simulation(topologies.topology(topology, len(data)))
-    with _run(plan) as finish, closing(simulation):
+    with _run(setup) as finish, closing(simulation):
         for me, own in enumerate(data):
-            simulation.add(me, plan, models[me], own, loss_fn)
+            simulation.add(me, setup, models[me], own, loss_fn)
         return finish(list(simulation.finish().values()))
 
 
 @contextmanager
-def _run(plan: Plan) -> Iterator[Callable[[Any], Any]]:
+def _run(setup: PeerSetup) -> Iterator[Callable[[Any], Any]]:
     """Wraps every run, which signals then stop too. Gives a function to pass the result through."""
     with (
         torch.inference_mode(False),
@@ -155,5 +155,5 @@ def _run(plan: Plan) -> Iterator[Callable[[Any], Any]]:
                 raise interruption(result)
             return result
 
-        plan.observer.stops.extend([interrupted, terminated])
+        setup.observer.stops.extend([interrupted, terminated])
         yield finish

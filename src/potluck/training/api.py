@@ -1,4 +1,4 @@
-"""`potluck.train`: check the arguments, find where to start, and hand the job to its workers."""
+"""`potluck.train`: check the arguments, find where to start, and hand the task to its workers."""
 
 import os
 import threading
@@ -16,17 +16,17 @@ from torch.optim.lr_scheduler import LRScheduler
 from potluck.compiler.trace.export import CaptureError
 from potluck.devices.listing import DeviceRequest
 from potluck.distributed.interrupts import deferred_interrupt, interruption
-from potluck.distributed.process_group import Team
+from potluck.distributed.process_group import ProcessGroup
 from potluck.training.checkpoint.folder import Checkpoints
 from potluck.training.checkpoint.progress import Progress, check_identity, identity_in
 from potluck.training.console import Console
-from potluck.training.loop import Job, Outcome
+from potluck.training.loop import RunEnding, TrainingTask
 from potluck.training.loss import LossFn, resolve_loss_fn
 from potluck.training.models import load_weights, own_model
 from potluck.training.observer import Observer
 from potluck.training.parallel.choice import choose_layout, is_auto, is_count
 from potluck.training.parallel.inline import run_inline
-from potluck.training.parallel.layout import Layout
+from potluck.training.parallel.layout import WorkerLayout
 from potluck.training.parallel.supervisor import run_workers
 from potluck.training.parallel.torchrun import run_under_torchrun, under_torchrun
 from potluck.training.records import Result, StepRecord
@@ -134,24 +134,24 @@ def train(
         owned = own_model(model, settings.seed)
         layout = None if under_torchrun() else choose_layout(devices, shares, observer.console.say, owned)
         checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir)
-        job = Job(owned, data, resolve_loss_fn(owned, loss_fn), settings, checkpoints)
+        task = TrainingTask(owned, data, resolve_loss_fn(owned, loss_fn), settings, checkpoints)
         interrupted = stack.enter_context(deferred_interrupt())
         observer.stops.append(interrupted)
         if layout is None:
-            outcome, first = run_under_torchrun(job, devices, shares, observer, worker_timeout)
+            outcome, first = run_under_torchrun(task, devices, shares, observer, worker_timeout)
         else:
             if checkpoints is not None:
                 stack.enter_context(checkpoints.claimed())
             try:
-                outcome, first = _run_here(job, layout, observer, worker_timeout)
+                outcome, first = _run_here(task, layout, observer, worker_timeout)
             except CaptureError as error:
                 if not (is_auto(devices) or is_count(devices)):
                     raise
                 reason = str(error).rstrip(".")
                 layout = choose_layout(devices, shares, observer.console.say, obstacle=reason)
-                job = replace(job, model=own_model(model, settings.seed))
-                outcome, first = _run_here(job, layout, observer, worker_timeout)
-        job.model.cpu().eval()
+                task = replace(task, model=own_model(model, settings.seed))
+                outcome, first = _run_here(task, layout, observer, worker_timeout)
+        task.model.cpu().eval()
     last, _ = outcome.progress.horizon(settings, len(data))
     if first > last:
         warnings.warn(
@@ -160,7 +160,7 @@ def train(
         )
     observer.console.summary(outcome.devices)
     result = Result(
-        model=job.model,
+        model=task.model,
         loss_history=outcome.progress.losses,
         eval_history=outcome.progress.evaluations,
         optimizer_bytes=outcome.optimizer_bytes,
@@ -173,20 +173,22 @@ def train(
     return result
 
 
-def _run_here(job: Job, layout: Layout, observer: Observer, timeout: float) -> tuple[Outcome, int]:
-    """The outcome, and the step that the run began from. The job's model ends with the trained weights."""
+def _run_here(
+    task: TrainingTask, layout: WorkerLayout, observer: Observer, timeout: float
+) -> tuple[RunEnding, int]:
+    """The outcome, and the step that the run began from. The task's model ends with the trained weights."""
     start: dict[str, Any] = {}
-    if job.checkpoints is not None and (checkpoint := job.checkpoints.latest()):
+    if task.checkpoints is not None and (checkpoint := task.checkpoints.latest()):
         start = checkpoint.state
-        check_identity(identity_in(start, job.checkpoints.folder), job.identity, job.checkpoints.folder)
+        check_identity(identity_in(start, task.checkpoints.folder), task.identity, task.checkpoints.folder)
         observer.console.say(f"Resuming from step {checkpoint.step}.")
     progress = Progress.from_state(start["progress"]) if start else Progress()
-    unfinished = progress.step < progress.horizon(job.settings, len(job.data))[0]
+    unfinished = progress.step < progress.horizon(task.settings, len(task.data))[0]
     if not unfinished or observer.stop_requested():
         held = state_bytes(start["update"]["optimizer"]["state"]) if start else 0
         if start:
-            load_weights(job.model, start["model"])
-        return Outcome(progress, optimizer_bytes=held, stopped=unfinished), progress.step
+            load_weights(task.model, start["model"])
+        return RunEnding(progress, optimizer_bytes=held, stopped=unfinished), progress.step
     if len(layout.devices) == 1:
-        return run_inline(job, layout, Team(), start, observer), progress.step
-    return run_workers(job, layout, start, observer, timeout), progress.step
+        return run_inline(task, layout, ProcessGroup(), start, observer), progress.step
+    return run_workers(task, layout, start, observer, timeout), progress.step

@@ -12,7 +12,7 @@ from torch import nn
 
 from potluck.devices.eager import is_eager
 from potluck.devices.shares import divide
-from potluck.distributed.process_group import LinkError, Team
+from potluck.distributed.process_group import LinkError, ProcessGroup
 from potluck.errors import Error
 from potluck.training.checkpoint.folder import Checkpoints
 from potluck.training.checkpoint.pace import SavePace
@@ -20,16 +20,16 @@ from potluck.training.checkpoint.progress import Progress, identity
 from potluck.training.evaluation import eval_record, sum_loss
 from potluck.training.loss import LossFn
 from potluck.training.parallel.balance import Audition, Balance
-from potluck.training.parallel.layout import Layout
+from potluck.training.parallel.layout import WorkerLayout
 from potluck.training.records import DeviceSummary, EvalRecord, StepRecord
 from potluck.training.replicas.opening import open_replica
 from potluck.training.samples import SampleStream
 from potluck.training.settings import Settings
-from potluck.training.step import Step, own_part
+from potluck.training.step import TrainingStep, own_part
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainingTask:
     model: nn.Module
     data: Any
     loss_fn: LossFn
@@ -42,7 +42,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RunEnding:
     progress: Progress
     devices: tuple[DeviceSummary, ...] = ()
     optimizer_bytes: int = 0
@@ -50,7 +50,7 @@ class Outcome:
     left_out: dict[int, str] = field(default_factory=dict)  # ranks to go on without, and why
 
 
-class Monitor(Protocol):
+class Caller(Protocol):
     """A worker's line to the caller."""
 
     def stop_requested(self) -> bool:
@@ -61,17 +61,19 @@ class Monitor(Protocol):
 
 
 class Loop:
-    def __init__(self, job: Job, layout: Layout, team: Team, start: dict[str, Any]) -> None:
+    def __init__(
+        self, task: TrainingTask, layout: WorkerLayout, group: ProcessGroup, start: dict[str, Any]
+    ) -> None:
         """`start` is a checkpoint's state, or empty. It is emptied, to free its memory."""
-        self._job, self._layout, self._team = job, layout, team
-        self._settings = settings = job.settings
-        self._identity = job.identity
-        device = layout.devices[team.rank]
-        self.replica = open_replica(job.model, job.loss_fn, settings, device, shared=team.connected)
+        self._task, self._layout, self._group = task, layout, group
+        self._settings = settings = task.settings
+        self._identity = task.identity
+        device = layout.devices[group.rank]
+        self.replica = open_replica(task.model, task.loss_fn, settings, device, shared=group.connected)
         stream = SampleStream(
-            job.data, seed=settings.seed, shuffle=settings.shuffle, collate_fn=settings.collate_fn
+            task.data, seed=settings.seed, shuffle=settings.shuffle, collate_fn=settings.collate_fn
         )
-        self._step = Step(self.replica, stream, layout, team)
+        self._step = TrainingStep(self.replica, stream, layout, group)
         self._progress = Progress.from_state(start["progress"]) if start else Progress()
         if start:
             try:
@@ -82,7 +84,7 @@ class Loop:
             start.clear()
         self.replica.keep_state_of(self._step.owned)
         self._balance = Balance(layout, settings.batch_size)
-        auditions = layout.optional and layout.shares is None and team.size > 1
+        auditions = layout.optional and layout.shares is None and group.size > 1
         self._audition = Audition(self._balance, not self._step.has_norms) if auditions else None
         self._left_out: dict[int, str] = {}
         self._samples, self._computing, self._exchanging, self._waiting = 0, 0.0, 0.0, 0.0
@@ -90,22 +92,22 @@ class Loop:
         self._pace = SavePace()
 
     def summary(self, optimizer_bytes: int = 0) -> DeviceSummary:
-        device = self._layout.devices[self._team.rank]
+        device = self._layout.devices[self._group.rank]
         times = self._computing, self._exchanging, self._waiting
         return DeviceSummary(device, self._samples, *times, optimizer_bytes)
 
-    def run(self, monitor: Monitor) -> Outcome:
+    def run(self, caller: Caller) -> RunEnding:
         with closing(self.replica):
-            stopped = self._train(monitor)
+            stopped = self._train(caller)
             self._check_weights()
             devices = self._summaries()
         held = sum(part.optimizer_bytes for part in devices)
-        return Outcome(self._progress, devices, held, stopped, {} if stopped else self._left_out)
+        return RunEnding(self._progress, devices, held, stopped, {} if stopped else self._left_out)
 
-    def _train(self, monitor: Monitor) -> bool:
+    def _train(self, caller: Caller) -> bool:
         """True if the run was stopped before its last step."""
         progress, settings = self._progress, self._settings
-        last, end = progress.horizon(settings, len(self._job.data))
+        last, end = progress.horizon(settings, len(self._task.data))
         named, stop = settings.checkpoint_dir is not None, False
         try:
             # With one device, handing each backward pass to autograd's own thread only costs time.
@@ -113,8 +115,8 @@ class Loop:
                 if settings.eval_first and progress.step == 0:
                     self._evaluate()
                 while progress.step < last:
-                    record, stop, save = self._advance(last, end, monitor.stop_requested)
-                    stop |= monitor.report(record)
+                    record, stop, save = self._advance(last, end, caller.stop_requested)
+                    stop |= caller.report(record)
                     if settings.checkpoint_every is not None:
                         save = record.step % settings.checkpoint_every == 0
                     ending = stop or record.step == last
@@ -128,13 +130,13 @@ class Loop:
 
     def _summaries(self) -> tuple[DeviceSummary, ...]:
         own = self.summary(self.replica.optimizer_bytes())
-        rows = self._team.gather(
+        rows = self._group.gather(
             [own.samples, own.computing, own.exchanging, own.waiting, own.optimizer_bytes]
         )
         summaries = []
         for rank, device in enumerate(self._layout.devices):
             samples, computing, exchanging, waiting, held = rows[rank]
-            fallbacks = () if is_eager(device) else self._team.share(self.replica.fallbacks, rank)
+            fallbacks = () if is_eager(device) else self._group.share(self.replica.fallbacks, rank)
             summaries.append(
                 DeviceSummary(device, int(samples), computing, exchanging, waiting, int(held), fallbacks)
             )
@@ -144,8 +146,8 @@ class Loop:
         self, last: int, end: int, stop_requested: Callable[[], bool]
     ) -> tuple[StepRecord, bool, bool]:
         """One step. Returns its record, and whether any worker asks to stop, or the first one to save."""
-        progress, team, audition = self._progress, self._team, self._audition
-        began, blocked = time.perf_counter(), team.blocked
+        progress, group, audition = self._progress, self._group, self._audition
+        began, blocked = time.perf_counter(), group.blocked
         number, lr = progress.step + 1, self.replica.lr
         places = range(progress.position, min(end, progress.position + self._settings.batch_size))
         trial = audition if audition is not None and audition.trying_alone else None
@@ -153,14 +155,14 @@ class Loop:
         done = self._step(number, places, parts, stop_requested(), self._pace.due)
         loss, count, reports, updating = done.loss, done.count, done.reports, done.updating
         now = time.perf_counter()
-        duration, blocked = now - began, team.blocked - blocked
+        duration, blocked = now - began, group.blocked - blocked
         computing = [report.computing for report in reports]
         if trial is None:
             self._balance.observe(parts, computing)
         if audition is not None:
             self._hear(audition, duration, computing, updating, last - number)
-        waiting = min(blocked, max(computing) - computing[team.rank])
-        self._samples += parts[team.rank]
+        waiting = min(blocked, max(computing) - computing[group.rank])
+        self._samples += parts[group.rank]
         self._computing += duration - blocked
         self._exchanging += blocked - waiting
         self._waiting += waiting
@@ -175,21 +177,21 @@ class Loop:
     def _hear(
         self, audition: Audition, duration: float, computing: list[float], updating: float, left: int
     ) -> None:
-        rows = self._team.gather([duration, updating])
+        rows = self._group.gather([duration, updating])
         audition.observe(max(row[0] for row in rows), computing, [row[1] for row in rows])
         if audition.over:
             self._left_out, self._audition = audition.verdict(self._layout.devices, left), None
             self._step.micro_batch_size = self._settings.micro_batch_size  # the trial may have halved it
 
     def _evaluate(self) -> EvalRecord:
-        settings, team, progress = self._settings, self._team, self._progress
+        settings, group, progress = self._settings, self._group, self._progress
         sets, parts = settings.eval_sets, self._balance.parts
-        size = min(parts[team.rank], self._step.micro_batch_size or settings.batch_size)
+        size = min(parts[group.rank], self._step.micro_batch_size or settings.batch_size)
         own: list[float] = []
         for data in sets.values():
-            places = own_part(range(len(data)), divide(len(data), parts), team.rank)
-            own += sum_loss(self.replica, data, settings, places, size, team.tick)
-        sums = [sum(column) for column in zip(*team.gather(own), strict=True)]
+            places = own_part(range(len(data)), divide(len(data), parts), group.rank)
+            own += sum_loss(self.replica, data, settings, places, size, group.tick)
+        sums = [sum(column) for column in zip(*group.gather(own), strict=True)]
         progress.seconds = time.perf_counter() - self._origin
         by_name = {name: sums[2 * index : 2 * index + 2] for index, name in enumerate(sets)}
         progress.evaluations.append(eval_record(progress.step, progress.seconds, by_name))
@@ -203,11 +205,11 @@ class Loop:
             )
 
     def _save(self) -> None:
-        if self._job.checkpoints is None:
+        if self._task.checkpoints is None:
             return
         self._check_weights()
         with self._pace.saving():
-            self._try_writing(self._job.checkpoints)
+            self._try_writing(self._task.checkpoints)
 
     def _try_writing(self, checkpoints: Checkpoints) -> None:
         try:
@@ -220,7 +222,7 @@ class Loop:
 
     def _write(self, checkpoints: Checkpoints) -> None:
         """Rank 0 joins the owners' optimizer states into the one that a lone worker would have."""
-        parts = self._team.collect(self.replica.optimizer_state())
+        parts = self._group.collect(self.replica.optimizer_state())
         if not parts or None in parts:
             return
         entries = {key: entry for part in parts for key, entry in part["optimizer"]["state"].items() if entry}
@@ -231,5 +233,5 @@ class Loop:
             "model": self.replica.weights(),
             "update": parts[0] | {"optimizer": optimizer},
         }
-        with self._team.excuse():
+        with self._group.excuse():
             checkpoints.save(self._progress.step, state)

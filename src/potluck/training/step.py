@@ -7,22 +7,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from potluck.devices.eager import is_eager
-from potluck.distributed.process_group import HOST, Team
+from potluck.distributed.process_group import HOST, ProcessGroup
 from potluck.errors import Error
 from potluck.training.evaluation import is_out_of_memory
 from potluck.training.parallel.batchnorm import SharedNorms, batch_norms
-from potluck.training.parallel.gradient_sync import Report, open_exchange
-from potluck.training.parallel.layout import Layout, assign_owners
-from potluck.training.parallel.loss_check import check_halves
+from potluck.training.parallel.gradient_sync import WorkerReport, open_sync
+from potluck.training.parallel.layout import WorkerLayout, assign_owners
+from potluck.training.parallel.loss_check import check_loss_is_mean
 from potluck.training.replicas.replica import Replica
 from potluck.training.samples import SampleStream, pieces
 
 
 @dataclass(slots=True)
-class StepOutcome:
+class StepTotals:
     loss: float
     count: float
-    reports: list[Report]  # by rank
+    reports: list[WorkerReport]  # by rank
     updating: float  # this worker's seconds in the optimizer
 
 
@@ -31,7 +31,7 @@ def own_part(places: range, parts: list[int], rank: int) -> range:
     return places[first : first + parts[rank]]
 
 
-class Step:
+class TrainingStep:
     """One worker's side of every step. Whatever the layout, the update is that of the whole batch.
 
     A peer gives its `name`, for dropout of its own, and an `update(loss, scale)` in place of the replica's.
@@ -41,43 +41,43 @@ class Step:
         self,
         replica: Replica,
         stream: SampleStream,
-        layout: Layout,
-        team: Team,
+        layout: WorkerLayout,
+        group: ProcessGroup,
         *,
         name: str | None = None,
         update: Callable[[float, float], None] | None = None,
     ) -> None:
-        self._replica, self._stream, self._team = replica, stream, team
-        self._device, self._update = layout.devices[team.rank], update
+        self._replica, self._stream, self._group = replica, stream, group
+        self._device, self._update = layout.devices[group.rank], update
         self._seed = replica.settings.seed
         self._salt: tuple[str, ...] = () if name is None else (name,)
         self.micro_batch_size = replica.settings.micro_batch_size
         self.has_norms = bool(batch_norms(replica.model))
         owners = assign_owners([parameter.numel() for parameter in replica.parameters], layout.speeds)
-        self.owned = {index for index, owner in enumerate(owners) if owner == team.rank}
-        shares_norms = self.has_norms and team.connected
-        self._norms = SharedNorms(replica.model, team, not is_eager(self._device)) if shares_norms else None
+        self.owned = {index for index, owner in enumerate(owners) if owner == group.rank}
+        shares_norms = self.has_norms and group.connected
+        self._norms = SharedNorms(replica.model, group, not is_eager(self._device)) if shares_norms else None
         # A pending NCCL kernel can stall the device, and so a worker that another awaits in a BatchNorm.
-        overlap = not (self.has_norms and team.wire != HOST)
-        self._exchange = open_exchange(replica.model, replica.parameters, owners, team, overlap)
+        overlap = not (self.has_norms and group.wire != HOST)
+        self._sync = open_sync(replica.model, replica.parameters, owners, group, overlap)
         self._said: set[str] = set()
         self._plain = self._checked = self._looked_for_gradient = False
 
     def close(self) -> None:
         self._replica.clear_gradients()
-        self._exchange.close()
+        self._sync.close()
         if self._norms is not None:
             self._norms.close()
 
-    def __call__(self, number: int, places: range, parts: list[int], stop: bool, save: bool) -> StepOutcome:
+    def __call__(self, number: int, places: range, parts: list[int], stop: bool, save: bool) -> StepTotals:
         """Train on `places`, of which each worker takes its part. `stop` and `save` are reported."""
-        replica, exchange = self._replica, self._exchange
-        mine = own_part(places, parts, self._team.rank)
+        replica, sync = self._replica, self._sync
+        mine = own_part(places, parts, self._group.rank)
         while True:
-            began, blocked = time.perf_counter(), self._team.blocked
+            began, blocked = time.perf_counter(), self._group.blocked
             total, count, divisor, repeat = self._gradients(number, mine, len(places))
-            computing = time.perf_counter() - began - (self._team.blocked - blocked)
-            reports = exchange.combine(Report(total, count, computing, repeat, stop, save))
+            computing = time.perf_counter() - began - (self._group.blocked - blocked)
+            reports = sync.combine(WorkerReport(total, count, computing, repeat, stop, save))
             if not any(report.repeat for report in reports):
                 break
         count = sum(report.count for report in reports)
@@ -89,46 +89,46 @@ class Step:
             )
         if not self._looked_for_gradient and count:
             self._looked_for_gradient = True
-            if not (exchange.any_gradient() or replica.holds_gradients()):
+            if not (sync.any_gradient() or replica.holds_gradients()):
                 self._warn(
                     "no gradient",
                     f"Step {number} gave the model no gradient. loss_fn must use the model that it is given, "
                     "which is a copy, and must not detach the loss.",
                 )
-        if not self._checked and (self._team.size > 1 or self.micro_batch_size):
+        if not self._checked and (self._group.size > 1 or self.micro_batch_size):
             self._check_first_division(places, parts)
         if count == 0:
             self._warn("empty", f"Step {number} has a count of 0. It records 0 and changes no weight.")
             replica.clear_gradients()
-        began, blocked = time.perf_counter(), self._team.blocked
+        began, blocked = time.perf_counter(), self._group.blocked
         scale = divisor / count if count else 1.0
         if self._update is None:
-            replica.update(loss, scale, exchange.whole_norm)
+            replica.update(loss, scale, sync.whole_norm)
         else:
             self._update(loss, scale)
-        updating = time.perf_counter() - began - (self._team.blocked - blocked)
-        exchange.share_weights()
+        updating = time.perf_counter() - began - (self._group.blocked - blocked)
+        sync.share_weights()
         replica.clear_gradients()
-        return StepOutcome(loss, count, reports, updating)
+        return StepTotals(loss, count, reports, updating)
 
     def _gradients(self, number: int, mine: range, samples: int) -> tuple[float, float, float, bool]:
         """Make the gradient of total / divisor. Returns total, count, divisor, and whether to try again."""
-        replica, team = self._replica, self._team
+        replica, group = self._replica, self._group
         batches = pieces(mine, self.micro_batch_size)
-        # The whole count is known only after the exchange. Until then the samples stand in for it.
+        # The whole count is known only after the gradient sync. Until then the samples stand in for it.
         total, count, divisor, repeat = 0.0, 0.0, float(samples), False
         replica.clear_gradients()
-        self._exchange.begin()
+        self._sync.begin()
         for index, places in enumerate(batches):
             try:
                 if self._norms is not None:
                     self._norms.begin(index, divisor)
                 key: tuple[int | str, ...] = (self._seed, "step", number, places.start, *self._salt)
                 loss = replica.loss(self._stream.batch(places), len(places), key)
-                if len(batches) == team.size == 1:
+                if len(batches) == group.size == 1:
                     divisor = loss.count or divisor
                 if places is batches[-1]:
-                    self._exchange.last_backward()
+                    self._sync.last_backward()
                 if self._norms is not None and not loss.has_gradient:
                     self._norms.backward()
                 replica.backward(loss, divisor)
@@ -139,7 +139,7 @@ class Step:
                 repeat = True
                 break
             total, count, self._plain = total + loss.total, count + loss.count, loss.plain
-            team.tick()
+            group.tick()
         if self.has_norms and len(batches) > 1:
             self._warn(
                 "norms",
@@ -148,7 +148,7 @@ class Step:
             )
         if self._norms is not None:
             self._norms.finish()
-        replica.finish_gradients(wait=team.size > 1)
+        replica.finish_gradients(wait=group.size > 1)
         return total, count, divisor, repeat
 
     def _halve(self, size: int, error: BaseException) -> None:
@@ -174,13 +174,13 @@ class Step:
         """The first worker with samples checks the loss, before the first update from a divided batch."""
         first = next(rank for rank, part in enumerate(parts) if part)
         size = min(parts[first], self.micro_batch_size or len(places))
-        if self._team.rank == first and size < len(places):
+        if self._group.rank == first and size < len(places):
             self._checked = True
             if self._plain:
                 # Without gradients a larger batch fits, but not any batch.
                 limit = max(32, 4 * size)
-                with self._team.excuse():
-                    check_halves(self._replica, self._stream, places[:limit])
+                with self._group.excuse():
+                    check_loss_is_mean(self._replica, self._stream, places[:limit])
         elif parts[first] < len(places):
             self._checked = True
 

@@ -272,7 +272,7 @@ def plot(
 
 def _on_peer_devices(options: JobOptions) -> JobOptions:
     """With the devices that peers will use, so that the job names those, and picks its precision for them."""
-    from potluck.peers.site.plan import peer_devices
+    from potluck.peers.site.setup import peer_devices
 
     return replace(options, devices=",".join(peer_devices(options.devices)))
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from potluck.peers.algorithm.layout import SharedState
+from potluck.peers.algorithm.flat import SharedState
 from potluck.peers.algorithm.topologies import spanning_tree
 from potluck.peers.protocol.mesh import Contact, Mesh
 from potluck.peers.protocol.news import News

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from potluck.peers.algorithm import kernels
 from potluck.peers.algorithm.codecs import Codec, Plain, Quantised, slices
-from potluck.peers.algorithm.layout import Layout, copy_all
+from potluck.peers.algorithm.flat import Flattening, copy_all
 from potluck.peers.algorithm.rules import pull, tracked
 from potluck.peers.protocol.wire import BadMessage
 from potluck.peers.site.options import Options
@@ -38,21 +38,21 @@ class Edge:
 class Gossip:
     def __init__(self, parameters: list[nn.Parameter], options: Options) -> None:
         self._parameters, self._options = parameters, options
-        self._layout = layout = Layout(parameters)
-        parts = 2 if options.rule.tracks else 1
+        self._flat = flat = Flattening(parameters)
+        parts = 2 if options.tracks else 1
         self.codec: Codec = (
-            Plain(layout.runs * parts, layout.dtype, layout.device)
+            Plain(flat.runs * parts, flat.dtype, flat.device)
             if options.bits is None
-            else Quantised(options.bits, layout.length * parts, layout.dtype, layout.device)
+            else Quantised(options.bits, flat.length * parts, flat.dtype, flat.device)
         )
-        self._value = torch.zeros(parts * layout.length, dtype=layout.dtype, device=layout.device)
-        self._x, self._y = self._value[: layout.length], self._value[layout.length :]
+        self._value = torch.zeros(parts * flat.length, dtype=flat.dtype, device=flat.device)
+        self._x, self._y = self._value[: flat.length], self._value[flat.length :]
         # One step's y. Over local steps the mean y is sent, so it then needs room of its own.
         self._latest = self._y if options.local_steps == 1 else torch.empty_like(self._y)
         # Made once: for a small model, cutting a vector into views costs more than copying it.
-        self._x_parts = layout.views(self._x)
-        self._latest_parts = layout.views(self._latest) if options.rule.tracks else []
-        self._slices = slices(layout.length, layout.device)
+        self._x_parts = flat.views(self._x)
+        self._latest_parts = flat.views(self._latest) if options.tracks else []
+        self._slices = slices(flat.length, flat.device)
         self.restart()
 
     def restart(self) -> None:
@@ -104,17 +104,17 @@ class Gossip:
             theirs = edge.theirs.vector = self.codec.apply(edge.inbox.popleft(), edge.theirs.vector)
             assert edge.mine and edge.mine.vector is not None
             self._add_pull(self._x, edge.mine.vector, theirs, 0, edge.weight)
-            if self._options.rule.tracks:
+            if self._options.tracks:
                 if edge.correction is None:
                     edge.correction = torch.zeros_like(self._y)
-                self._add_pull(edge.correction, edge.mine.vector, theirs, self._layout.length, edge.weight)
+                self._add_pull(edge.correction, edge.mine.vector, theirs, self._flat.length, edge.weight)
         copy_all(self._parameters, self._x_parts)
-        if not self._layout.uniform:
-            self._residual = self._layout.gather(self._parameters).neg_().add_(self._x)
+        if not self._flat.uniform:
+            self._residual = self._flat.gather(self._parameters).neg_().add_(self._x)
 
     def distance(self, edges: Sequence[Edge]) -> float:
         """The mean Euclidean distance to the neighbours' weights, as last exchanged."""
-        n = self._layout.length
+        n = self._flat.length
         distances = [
             torch.dist(edge.mine.vector[:n], edge.theirs.vector[:n]).item()
             for edge in edges
@@ -124,7 +124,7 @@ class Gossip:
 
     def _add_pull(self, target: Tensor, mine: Tensor, theirs: Tensor, first: int, weight: float) -> None:
         """`first` is where the copies hold the vector that `target` follows."""
-        if kernels.serve(self._layout.dtype, self._layout.device):
+        if kernels.serve(self._flat.dtype, self._flat.device):
             return kernels.add_pull(target, mine, theirs, first, weight)
         for where in self._slices:
             target[where].add_(pull(mine[first:][where], theirs[first:][where], weight))

@@ -11,24 +11,8 @@ difference, so c_ij = -c_ji exactly, and the y sum to the gradients over whichev
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from torch import Tensor
-
-
-@dataclass(frozen=True)
-class Rule:
-    """Which lines of the step an algorithm takes. All of them mix x."""
-
-    descends: bool  # The optimizer steps.
-    tracks: bool  # Edges hold corrections, and y is sent beside x.
-
-
-RULES = {
-    "tracking": Rule(descends=True, tracks=True),
-    "dgd": Rule(descends=True, tracks=False),
-    "consensus": Rule(descends=False, tracks=False),
-}
 
 
 def tracked(gradient: Tensor, corrections: Iterable[Tensor]) -> Tensor:

@@ -10,8 +10,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from potluck.errors import Error
+from potluck.peers.algorithm.flat import SharedState
 from potluck.peers.algorithm.gossip import Edge
-from potluck.peers.algorithm.layout import SharedState
 from potluck.peers.algorithm.topologies import spanning_tree
 from potluck.peers.protocol.mesh import Contact, Mesh, log
 from potluck.peers.protocol.wire import BadMessage, Incompatible, Kind, Message
@@ -118,7 +118,7 @@ class Joining:
             leaders = self._elders(mine, others, slack)
         else:
             leaders = self._elders(mine, others, slack)
-        if not self._options.rule.descends:  # Consensus averages the weights that each peer brings.
+        if not self._options.descends:  # Consensus averages the weights that each peer brings.
             leaders = [contact for contact in leaders if others[contact].step > 0]
         mesh.running |= not leaders
         return min(

@@ -12,19 +12,19 @@ from torch import nn
 from torch.optim import SparseAdam
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from potluck.distributed.process_group import Team
+from potluck.distributed.process_group import ProcessGroup
 from potluck.errors import Error
 from potluck.training.checkpoint.folder import Checkpoints
 from potluck.training.checkpoint.pace import SavePace
 from potluck.training.checkpoint.progress import MismatchError, Progress, check_identity, identity
 from potluck.training.evaluation import eval_record, sum_loss
 from potluck.training.loss import LossFn
-from potluck.training.parallel.layout import Layout
+from potluck.training.parallel.layout import WorkerLayout
 from potluck.training.records import EvalRecord
 from potluck.training.replicas.opening import open_replica
 from potluck.training.samples import SampleStream
 from potluck.training.settings import Settings
-from potluck.training.step import Step
+from potluck.training.step import TrainingStep
 
 _HYPERPARAMETERS = ("lr", "momentum", "nesterov", "betas", "eps", "weight_decay", "maximize")
 
@@ -50,7 +50,9 @@ class Learner:
         stream = SampleStream(
             data, seed=settings.seed, shuffle=settings.shuffle, collate_fn=settings.collate_fn
         )
-        self._step = Step(self.replica, stream, Layout((device,)), Team(), name=name, update=self._update)
+        self._step = TrainingStep(
+            self.replica, stream, WorkerLayout((device,)), ProcessGroup(), name=name, update=self._update
+        )
         groups, scheduler = self.replica.optimizer.param_groups, self.replica.scheduler
         self._first_groups = [copy.deepcopy({k: v for k, v in g.items() if k != "params"}) for g in groups]
         self._first_schedule = copy.deepcopy(scheduler.state_dict()) if scheduler else {}

@@ -3,8 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from potluck.peers.algorithm.rules import RULES, Rule
 from potluck.training.settings import real_number, whole_number
+
+_ALGORITHMS = ("tracking", "dgd", "consensus")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,8 +20,10 @@ class Options:
     wait: float = 1800.0
 
     def __post_init__(self) -> None:
-        if self.algorithm not in tuple(RULES):
-            raise ValueError(f"algorithm={self.algorithm!r} is unknown. Choose from {', '.join(RULES)}.")
+        if self.algorithm not in _ALGORITHMS:
+            raise ValueError(
+                f"algorithm={self.algorithm!r} is unknown. Choose from {', '.join(_ALGORITHMS)}."
+            )
         if self.bits is not None:
             object.__setattr__(self, "bits", whole_number("bits", self.bits, least=None))
         if self.bits not in (4, 8, None):
@@ -30,7 +33,7 @@ class Options:
             object.__setattr__(self, "eval_samples", whole_number("eval_samples", self.eval_samples))
         if self.weighting not in ("equal", "samples"):
             raise ValueError(f'weighting must be "equal" or "samples", not {self.weighting!r}.')
-        if self.weighting == "samples" and not self.rule.descends:
+        if self.weighting == "samples" and not self.descends:
             raise ValueError('weighting="samples" weighs gradients, and consensus has none. Leave it out.')
         if not isinstance(self.adapt_first, bool | None):
             raise TypeError(f"adapt_first must be True, False or None, not {self.adapt_first!r}.")
@@ -42,8 +45,14 @@ class Options:
             raise ValueError(f"wait must be a number of seconds above 0, not {self.wait}.")
 
     @property
-    def rule(self) -> Rule:
-        return RULES[self.algorithm]
+    def descends(self) -> bool:
+        """Whether the optimizer steps. Every algorithm mixes the weights."""
+        return self.algorithm != "consensus"
+
+    @property
+    def tracks(self) -> bool:
+        """Whether edges hold corrections, and the tracked gradient is sent beside the weights."""
+        return self.algorithm == "tracking"
 
     def exchange_from(self, step: int, steps: int) -> int:
         """The first step from `step` on after which peers exchange. Past `steps` there is none."""

@@ -11,8 +11,8 @@ from dataclasses import replace
 
 from potluck.devices.sizes import format_size
 from potluck.peers.algorithm.averaging import Averaging
+from potluck.peers.algorithm.flat import SharedState
 from potluck.peers.algorithm.gossip import Gossip
-from potluck.peers.algorithm.layout import SharedState
 from potluck.peers.algorithm.topologies import Topology
 from potluck.peers.links.interface import Link
 from potluck.peers.protocol.joining import Joining
@@ -44,7 +44,7 @@ class Peer:
         learner.resume()
         self._gossip = Gossip(learner.replica.parameters, options)
         self.limit = max(self._gossip.codec.size, self._state.codec.size)  # The largest honest payload.
-        learner.combine = self._combine if options.rule.descends else None
+        learner.combine = self._combine if options.descends else None
         self._jumps = 0
         self._distance = 0.0
         self._saved = learner.step
@@ -144,7 +144,7 @@ class Peer:
         if self._samples:
             counts = [facts.samples for facts in self._news.facts if facts.samples]
             scale *= self._samples * len(counts) / sum(counts)
-        if self._options.rule.tracks:
+        if self._options.tracks:
             self._gossip.track(self._mesh.edges, scale)
         elif scale != 1:
             for parameter in self._learner.replica.parameters:

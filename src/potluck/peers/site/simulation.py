@@ -9,8 +9,8 @@ from torch import nn
 from potluck.peers.algorithm.topologies import Topology
 from potluck.peers.links.local import LocalNetwork
 from potluck.peers.site.peer import Peer, Turns
-from potluck.peers.site.plan import Plan, working_on
 from potluck.peers.site.records import PeerResult
+from potluck.peers.site.setup import PeerSetup, working_on
 from potluck.training.loss import LossFn
 from potluck.training.models import own_model
 
@@ -30,16 +30,16 @@ class Simulation:
     def add(
         self,
         me: int,
-        plan: Plan,
+        setup: PeerSetup,
         model: nn.Module | Callable[[], nn.Module],
         data: Any,
         loss_fn: LossFn | None,
     ) -> None:
-        owned = own_model(model, plan.settings.seed)
-        device = plan.device_for(owned, me)
+        owned = own_model(model, setup.settings.seed)
+        device = setup.device_for(owned, me)
         self._devices.enter_context(working_on(device))
         self._stacks[me] = ExitStack()
-        peer = self.peers[me] = plan.build(
+        peer = self.peers[me] = setup.build(
             self._stacks[me],
             owned,
             data,

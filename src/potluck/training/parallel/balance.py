@@ -7,7 +7,7 @@ from statistics import median_low
 
 from potluck.devices.eager import is_eager
 from potluck.devices.shares import divide
-from potluck.training.parallel.layout import Layout
+from potluck.training.parallel.layout import WorkerLayout
 
 _GAIN, _GAIN_SECONDS = 0.04, 1e-3  # samples move only to save this part of a step, and this long
 _URGENT_SECONDS = 0.1  # a saving that is taken on the evidence of a single step
@@ -30,7 +30,7 @@ def quickest_split(count: int, costs: Sequence[float]) -> list[int]:
 class Balance:
     """Divides each batch. Every worker holds one and shows it the same times, so all of them agree."""
 
-    def __init__(self, layout: Layout, batch_size: int) -> None:
+    def __init__(self, layout: WorkerLayout, batch_size: int) -> None:
         self._batch_size = batch_size
         self._measures = layout.shares is None and len(layout.devices) > 1
         self._speeds = layout.speeds

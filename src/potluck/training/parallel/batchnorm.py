@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from potluck.distributed.process_group import HOST, Team
+from potluck.distributed.process_group import HOST, ProcessGroup
 
 _DONE = float("inf")
 
@@ -37,16 +37,16 @@ class SharedNorms(TorchFunctionMode):
     layer, answers the rounds that it has no part in, so no path through the model can hang the others.
     """
 
-    def __init__(self, model: nn.Module, team: Team, captured: bool) -> None:
+    def __init__(self, model: nn.Module, group: ProcessGroup, captured: bool) -> None:
         """In a `captured` model each meeting is an operation that only the CPU has, which cuts the graph."""
         super().__init__()
-        self._team, self._captured = team, captured
+        self._group, self._captured = group, captured
         self._unit = 1.0  # this worker's gradients over the others'
         self._last: torch.Tensor | None = None
         _OPEN[id(self)] = self
         self._layers = batch_norms(model)
         width = max(layer.num_features for layer in self._layers)
-        self._rows = torch.zeros(team.size, 2 + 2 * width, dtype=torch.float64, device=HOST)
+        self._rows = torch.zeros(group.size, 2 + 2 * width, dtype=torch.float64, device=HOST)
         self._piece: int | None = None  # the micro-batch; None outside a training step
         self._layer = 0
         self._statistics: list[torch.Tensor] = []  # of this micro-batch, layer by layer
@@ -90,11 +90,11 @@ class SharedNorms(TorchFunctionMode):
 
     def _meet(self, key: float, values: torch.Tensor) -> torch.Tensor:
         """The values of all workers that are at `key`, once no worker is at an earlier one."""
-        mine = self._rows[self._team.rank]
+        mine = self._rows[self._group.rank]
         mine[0], mine[1 : 1 + len(values)] = key, values
         span = 2 * len(self._layers)
         while True:
-            self._team.fill_rows(self._rows.unbind())
+            self._group.fill_rows(self._rows.unbind())
             keys = self._rows[:, 0].tolist()
             if key == min(keys):
                 break
@@ -131,14 +131,14 @@ class SharedNorms(TorchFunctionMode):
         own_mean, own_var = pivot + first, second - first**2
 
         moments = torch.cat([own_mean.new_full((1,), n), own_mean, own_var]).detach()
-        pooled = self._exchange(self._layer, False, moments)
+        pooled = self._pool(self._layer, False, moments)
         total, (centre, spread) = pooled[0], pooled[1:].chunk(2)
 
         # The same sums as a function of this worker's samples, for autograd. Taken about the centre they
         # lose no digits, and the centre counts as a constant, since the variance is stationary there.
         offset = own_mean - centre
         own = torch.cat([offset, own_var + offset**2]) * (moments[0] / total.clamp(min=1))
-        summed = partial(self._exchange, self._layer, True)
+        summed = partial(self._pool, self._layer, True)
         statistics = _Sum.apply(own, torch.cat([torch.zeros_like(centre), spread]), summed)
         if not self._captured:
             self._statistics.append(statistics)
@@ -153,7 +153,7 @@ class SharedNorms(TorchFunctionMode):
         scale, intercept = (part.to(wide.dtype).view(shape) for part in (scale, intercept))
         return torch.addcmul(intercept, deviations, scale).to(x.dtype)
 
-    def _exchange(self, layer: int, backward: bool, values: torch.Tensor) -> torch.Tensor:
+    def _pool(self, layer: int, backward: bool, values: torch.Tensor) -> torch.Tensor:
         if not self._captured:
             return self.answer(layer, backward, values)
         # Each meeting reads the last one's result, so that no pass over the graph can change their order.

@@ -4,14 +4,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from potluck.distributed.process_group import Team
+from potluck.distributed.process_group import ProcessGroup
 
 
 class SharedBuffers:
     """Each changed buffer takes the value of the first worker that changed it."""
 
-    def __init__(self, model: nn.Module, team: Team) -> None:
-        self._team = team
+    def __init__(self, model: nn.Module, group: ProcessGroup) -> None:
+        self._group = group
         self._slots = [
             (module, name, buffer.shape, buffer.dtype)
             for module in model.modules()
@@ -45,15 +45,17 @@ class SharedBuffers:
         """`marks` has a row for each worker."""
         if not marks.any():
             return
-        buffers, team = self._buffers(), self._team
-        groups: dict[tuple[int, torch.dtype], list[torch.Tensor]] = {}
+        buffers, group = self._buffers(), self._group
+        bundles: dict[tuple[int, torch.dtype], list[torch.Tensor]] = {}
         for index in np.flatnonzero(marks.max(axis=0) == 1):
-            groups.setdefault((int(marks[:, index].argmax()), buffers[index].dtype), []).append(
+            bundles.setdefault((int(marks[:, index].argmax()), buffers[index].dtype), []).append(
                 buffers[index]
             )
-        flats = [torch.cat([buffer.flatten() for buffer in group]).to(team.wire) for group in groups.values()]
-        team.wait([team.broadcast(flat, source) for flat, (source, _) in zip(flats, groups, strict=True)])
-        for flat, group in zip(flats, groups.values(), strict=True):
-            parts = flat.to(group[0].device).split([buffer.numel() for buffer in group])
-            for buffer, part in zip(group, parts, strict=True):
+        flats = [
+            torch.cat([buffer.flatten() for buffer in bundle]).to(group.wire) for bundle in bundles.values()
+        ]
+        group.wait([group.broadcast(flat, source) for flat, (source, _) in zip(flats, bundles, strict=True)])
+        for flat, bundle in zip(flats, bundles.values(), strict=True):
+            parts = flat.to(bundle[0].device).split([buffer.numel() for buffer in bundle])
+            for buffer, part in zip(bundle, parts, strict=True):
                 buffer.copy_(part.view(buffer.shape))

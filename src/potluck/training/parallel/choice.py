@@ -9,7 +9,7 @@ from potluck.devices.eager import is_eager
 from potluck.devices.listing import DeviceRequest, resolve_devices
 from potluck.devices.shares import check_shares
 from potluck.training.models import trainable
-from potluck.training.parallel.layout import Layout
+from potluck.training.parallel.layout import WorkerLayout
 
 _COMPILED_DTYPES = {torch.float32, torch.bfloat16, torch.float16}  # what a compiled replica can train
 
@@ -53,6 +53,8 @@ def choose_layout(
     say: Callable[[str], None],
     model: nn.Module | None = None,
     obstacle: str | None = None,
-) -> Layout:
+) -> WorkerLayout:
     devices = tuple(choose_devices(request, say, model, obstacle))
-    return Layout(devices, None if is_auto(shares) else check_shares(shares, len(devices)), is_auto(request))
+    return WorkerLayout(
+        devices, None if is_auto(shares) else check_shares(shares, len(devices)), is_auto(request)
+    )

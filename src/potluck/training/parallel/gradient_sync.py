@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from potluck.distributed.process_group import HOST, Team, Transfer
+from potluck.distributed.process_group import HOST, ProcessGroup, Transfer
 from potluck.training.parallel.buffers import SharedBuffers
 from potluck.training.parallel.layout import plan_buckets
 
@@ -25,7 +25,7 @@ _UNUSED, _SPARSE, _DENSE, _LATE = 0, 1, 2, 4  # a worker's mark on a parameter
 
 
 @dataclass(slots=True)
-class Report:
+class WorkerReport:
     """What each worker tells the others in a step."""
 
     total: float = 0.0
@@ -36,11 +36,11 @@ class Report:
     save: float = 0.0
 
 
-_numbers = attrgetter(*(entry.name for entry in fields(Report)))
+_numbers = attrgetter(*(entry.name for entry in fields(WorkerReport)))
 
 
-class Exchange:
-    """A lone worker's exchange, which has nothing to do."""
+class GradientSync:
+    """A lone worker's gradient sync, which has nothing to do."""
 
     whole_norm: Callable[[], float] | None = None
 
@@ -53,7 +53,7 @@ class Exchange:
     def last_backward(self) -> None:
         """The coming backward pass completes the gradients, so each may leave as soon as it is made."""
 
-    def combine(self, report: Report) -> list[Report]:
+    def combine(self, report: WorkerReport) -> list[WorkerReport]:
         """Leave each summed gradient with its owner and none elsewhere. Returns every worker's report."""
         return [report]
 
@@ -68,19 +68,19 @@ class Exchange:
         pass
 
 
-def open_exchange(
-    model: nn.Module, parameters: list[nn.Parameter], owners: list[int], team: Team, overlap: bool
-) -> Exchange:
-    if not team.connected:
-        return Exchange(parameters)
+def open_sync(
+    model: nn.Module, parameters: list[nn.Parameter], owners: list[int], group: ProcessGroup, overlap: bool
+) -> GradientSync:
+    if not group.connected:
+        return GradientSync(parameters)
     size = sum(parameter.nbytes for parameter in parameters)
     uniform = len({parameter.dtype for parameter in parameters}) == 1
-    if uniform and size * (team.size - 1) <= SMALL_BYTES and team.wire == HOST:
-        return SmallExchange(model, parameters, owners, team)
-    return BucketExchange(model, parameters, owners, team, overlap)
+    if uniform and size * (group.size - 1) <= SMALL_BYTES and group.wire == HOST:
+        return SmallSync(model, parameters, owners, group)
+    return BucketSync(model, parameters, owners, group, overlap)
 
 
-class _TeamExchange(Exchange):
+class _GroupSync(GradientSync):
     """Holds a row for each worker: its report, its marks on parameters and buffers, then `payload` bytes."""
 
     def __init__(
@@ -88,17 +88,17 @@ class _TeamExchange(Exchange):
         model: nn.Module,
         parameters: list[nn.Parameter],
         owners: list[int],
-        team: Team,
+        group: ProcessGroup,
         payload: int = 0,
     ) -> None:
         super().__init__(parameters)
-        self._owners, self._team = owners, team
-        self._buffers = SharedBuffers(model, team)
-        first = 8 * len(fields(Report))
+        self._owners, self._group = owners, group
+        self._buffers = SharedBuffers(model, group)
+        first = 8 * len(fields(WorkerReport))
         middle = first + len(parameters)
         last = middle + len(self._buffers)
         start = _aligned(last)
-        table = torch.zeros(team.size, _aligned(start + payload), dtype=torch.uint8, device=HOST)
+        table = torch.zeros(group.size, _aligned(start + payload), dtype=torch.uint8, device=HOST)
         self._rows, self._payload = table.unbind(), table[:, start : start + payload]
         self._reports = table.numpy()[:, :first].view(np.float64)
         self._marks, self._buffer_marks = table.numpy()[:, first:middle], table.numpy()[:, middle:last]
@@ -109,17 +109,17 @@ class _TeamExchange(Exchange):
     def any_gradient(self) -> bool:
         return bool(self._marks.any())
 
-    def _swap_reports(self, report: Report, marks: Sequence[int]) -> list[Report]:
-        rank = self._team.rank
+    def _swap_reports(self, report: WorkerReport, marks: Sequence[int]) -> list[WorkerReport]:
+        rank = self._group.rank
         self._reports[rank] = _numbers(report)
         self._marks[rank], self._buffer_marks[rank] = marks, self._buffers.marks()
-        self._team.fill_rows(self._rows)
-        return [Report(*row) for row in self._reports.tolist()]
+        self._group.fill_rows(self._rows)
+        return [WorkerReport(*row) for row in self._reports.tolist()]
 
     def _hand_over(self, index: int, gradient: torch.Tensor, mark: int) -> None:
         """A parameter that no worker used keeps no gradient, so weight decay and momentum pass it by."""
         parameter = self._parameters[index]
-        if mark == _UNUSED or self._owners[index] != self._team.rank:
+        if mark == _UNUSED or self._owners[index] != self._group.rank:
             parameter.grad = None
         elif mark == _SPARSE:
             parameter.grad = gradient.to(parameter.device).to_sparse(1)
@@ -129,27 +129,27 @@ class _TeamExchange(Exchange):
             parameter.grad = torch.empty_like(parameter).copy_(gradient)
 
 
-class SmallExchange(_TeamExchange):
+class SmallSync(_GroupSync):
     """Two messages a step, for a model so small that latency is the whole cost."""
 
     def __init__(
-        self, model: nn.Module, parameters: list[nn.Parameter], owners: list[int], team: Team
+        self, model: nn.Module, parameters: list[nn.Parameter], owners: list[int], group: ProcessGroup
     ) -> None:
-        super().__init__(model, parameters, owners, team, sum(parameter.nbytes for parameter in parameters))
+        super().__init__(model, parameters, owners, group, sum(parameter.nbytes for parameter in parameters))
         self._gradients = self._payload.view(parameters[0].dtype)
         self._sum = self._gradients.new_zeros(self._gradients.shape[1])
         self._outgoing, self._summed = (
-            _views(self._gradients[team.rank], parameters),
+            _views(self._gradients[group.rank], parameters),
             _views(self._sum, parameters),
         )
         self._weight_rows = self._gradients.new_zeros(self._gradients.shape).unbind()
         slots = [_views(row, parameters) for row in self._weight_rows]
-        self._own = [(i, slots[owner][i]) for i, owner in enumerate(owners) if owner == team.rank]
-        self._foreign = [(i, slots[owner][i]) for i, owner in enumerate(owners) if owner != team.rank]
+        self._own = [(i, slots[owner][i]) for i, owner in enumerate(owners) if owner == group.rank]
+        self._foreign = [(i, slots[owner][i]) for i, owner in enumerate(owners) if owner != group.rank]
         self.whole_norm = lambda: math.sqrt(_squared_norm([self._sum]))
 
     @torch.no_grad()
-    def combine(self, report: Report) -> list[Report]:
+    def combine(self, report: WorkerReport) -> list[WorkerReport]:
         marks = [_copy_gradient(p, slot) for p, slot in zip(self._parameters, self._outgoing, strict=True)]
         reports = self._swap_reports(report, marks)
         torch.sum(self._gradients, dim=0, out=self._sum)
@@ -157,7 +157,7 @@ class SmallExchange(_TeamExchange):
             gradient = self._summed[index]
             # A copy, since the optimizer may keep it past the next sum.
             self._hand_over(
-                index, gradient.clone() if self._owners[index] == self._team.rank else gradient, mark
+                index, gradient.clone() if self._owners[index] == self._group.rank else gradient, mark
             )
         return reports
 
@@ -165,7 +165,7 @@ class SmallExchange(_TeamExchange):
     def share_weights(self) -> None:
         for index, slot in self._own:
             slot.copy_(self._parameters[index])
-        self._team.fill_rows(self._weight_rows)
+        self._group.fill_rows(self._weight_rows)
         for index, slot in self._foreign:
             self._parameters[index].copy_(slot)
         self._buffers.share(self._buffer_marks)
@@ -179,13 +179,18 @@ class _Bucket:
     missing: set[int] = field(default_factory=set)  # gradients that this backward pass has yet to make
 
 
-class BucketExchange(_TeamExchange):
+class BucketSync(_GroupSync):
     """Buckets leave during the backward pass, in one fixed order, which every worker must keep to."""
 
     def __init__(
-        self, model: nn.Module, parameters: list[nn.Parameter], owners: list[int], team: Team, overlap: bool
+        self,
+        model: nn.Module,
+        parameters: list[nn.Parameter],
+        owners: list[int],
+        group: ProcessGroup,
+        overlap: bool,
     ) -> None:
-        super().__init__(model, parameters, owners, team)
+        super().__init__(model, parameters, owners, group)
         kinds = [(owner, parameter.dtype) for owner, parameter in zip(owners, parameters, strict=True)]
         self._buckets = [
             _Bucket(indices, [parameters[index] for index in indices], owners[indices[0]])
@@ -225,7 +230,7 @@ class BucketExchange(_TeamExchange):
         else:
             flat = self._staging(bucket)
             marks = list(map(_copy_gradient, bucket.parameters, _views(flat, bucket.parameters)))
-        self._sent.append((flat, self._team.reduce(flat, bucket.owner)))
+        self._sent.append((flat, self._group.reduce(flat, bucket.owner)))
         for index, mark in zip(bucket.indices, marks, strict=True):
             self._own_marks[index], self._parameters[index].grad = mark, None
 
@@ -236,11 +241,11 @@ class BucketExchange(_TeamExchange):
 
     def _sums(self) -> list[torch.Tensor]:
         sent, self._sent = self._sent, []
-        self._team.wait(work for _, work in sent)
+        self._group.wait(work for _, work in sent)
         return [flat for flat, _ in sent]
 
     @torch.no_grad()
-    def combine(self, report: Report) -> list[Report]:
+    def combine(self, report: WorkerReport) -> list[WorkerReport]:
         self._flush()
         # Reentrant checkpointing can add to a gradient after it has left. That follows in a second round.
         late = [_LATE * (parameter.grad is not None) for parameter in self._parameters]
@@ -251,7 +256,7 @@ class BucketExchange(_TeamExchange):
             self._flush()
             sums = [first.add_(second) for first, second in zip(sums, self._sums(), strict=True)]
         for bucket, flat in zip(self._buckets, sums, strict=True):
-            if bucket.owner == self._team.rank:
+            if bucket.owner == self._group.rank:
                 views = _views(flat.to(bucket.parameters[0].device), bucket.parameters)
                 for index, gradient in zip(bucket.indices, views, strict=True):
                     self._hand_over(index, gradient, marks[index])
@@ -259,7 +264,7 @@ class BucketExchange(_TeamExchange):
 
     def _gather_norm(self) -> float:
         own = _squared_norm([parameter.grad for parameter in self._parameters if parameter.grad is not None])
-        return math.sqrt(sum(row[0] for row in self._team.gather([own])))
+        return math.sqrt(sum(row[0] for row in self._group.gather([own])))
 
     @torch.no_grad()
     def share_weights(self) -> None:
@@ -267,16 +272,16 @@ class BucketExchange(_TeamExchange):
         for bucket in self._buckets:
             if self._travels_as_is(bucket, bucket.parameters[0]):
                 flat = bucket.parameters[0].detach().view(-1)
-                if bucket.owner != self._team.rank:  # A message leaves no mark, and a mirror looks for one.
+                if bucket.owner != self._group.rank:  # A message leaves no mark, and a mirror looks for one.
                     torch.autograd.graph.increment_version(flat)
             else:
                 flat = self._staging(bucket)
-                if bucket.owner == self._team.rank:
+                if bucket.owner == self._group.rank:
                     torch._foreach_copy_(_views(flat, bucket.parameters), list(bucket.parameters))
                 else:
                     arriving.append((bucket, flat))
-            works.append(self._team.broadcast(flat, bucket.owner))
-        self._team.wait(works)
+            works.append(self._group.broadcast(flat, bucket.owner))
+        self._group.wait(works)
         for bucket, flat in arriving:
             views = _views(flat.to(bucket.parameters[0].device), bucket.parameters)
             torch._foreach_copy_(list(bucket.parameters), views)
@@ -284,10 +289,10 @@ class BucketExchange(_TeamExchange):
 
     def _travels_as_is(self, bucket: _Bucket, tensor: torch.Tensor) -> bool:
         alone = len(bucket.indices) == 1
-        return alone and tensor.device == self._team.wire and not tensor.is_sparse and tensor.is_contiguous()
+        return alone and tensor.device == self._group.wire and not tensor.is_sparse and tensor.is_contiguous()
 
     def _staging(self, bucket: _Bucket) -> torch.Tensor:
-        first, wire = bucket.parameters[0], self._team.wire
+        first, wire = bucket.parameters[0], self._group.wire
         size = sum(parameter.numel() for parameter in bucket.parameters)
         return torch.empty(size, dtype=first.dtype, device=wire, pin_memory=first.device != wire)
 

@@ -20,7 +20,7 @@ from typing import Any
 from potluck.compiler.trace.export import CaptureError
 from potluck.errors import Error
 from potluck.storage.encoding import from_bytes
-from potluck.training.loop import Outcome
+from potluck.training.loop import RunEnding
 from potluck.training.observer import Observer
 from potluck.training.parallel.worker import HEARTBEAT_SECONDS, Failure
 from potluck.training.records import DeviceSummary
@@ -31,7 +31,7 @@ _CAUSE_SECONDS = 5.0  # how long a broken link waits for the fault that broke it
 
 @contextmanager
 def started(
-    size: int, parcels: Sequence[int], imports: Sequence[str], scratch: Path
+    size: int, pickles: Sequence[int], imports: Sequence[str], scratch: Path
 ) -> Iterator[list[Connection]]:
     """A channel to each of `size` new workers. On exit they, and all that they started, are gone."""
     with ExitStack() as stack:
@@ -52,7 +52,7 @@ def started(
         try:
             server = subprocess.Popen(
                 [sys.executable, "-P", str(Path(__file__).with_name("forkserver.py")), json.dumps(orders)],
-                pass_fds=[*theirs, their_lifeline, *parcels],
+                pass_fds=[*theirs, their_lifeline, *pickles],
                 env=_environment(),
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,  # so that Ctrl-C reaches only the caller
@@ -94,7 +94,7 @@ class _Vitals:
     summary: DeviceSummary | None = None  # None until the worker is ready to train
 
 
-class Crew:
+class Monitor:
     """Relays the workers' messages to the caller, and notices those that die or freeze."""
 
     def __init__(
@@ -111,7 +111,7 @@ class Crew:
         for channel in channels:
             _limit_reads(channel, max(timeout, 10.0))
         self._broken: tuple[float, Error] | None = None
-        self.outcome: Outcome | None = None
+        self.outcome: RunEnding | None = None
         self.weights: dict[str, Any] = {}
         self.lost: dict[int, str] = {}  # ranks, and what became of each
 

@@ -8,7 +8,7 @@ _GPU_SPEED = 16.0
 
 
 @dataclass(frozen=True)
-class Layout:
+class WorkerLayout:
     devices: tuple[str, ...]
     shares: tuple[float, ...] | None = None  # None: measure them
     optional: bool = False  # a device that slows the run may be left out
@@ -28,7 +28,7 @@ class Layout:
         """Connections between two workers. Each keeps a core busy, and GPUs leave cores free."""
         return 1 if all(device == "cpu" for device in self.devices) else 4
 
-    def keeping(self, ranks: Sequence[int]) -> "Layout":
+    def keeping(self, ranks: Sequence[int]) -> "WorkerLayout":
         shares = self.shares and tuple(self.shares[rank] for rank in ranks)
         devices = tuple(self.devices[rank] for rank in ranks)
         return replace(self, devices=devices, shares=shares if shares and any(shares) else None)
@@ -36,7 +36,7 @@ class Layout:
     def threads(self, cores: int) -> list[int]:
         """Each worker's threads. CPU workers divide the cores, less one to drive each GPU.
 
-        >>> Layout(("cuda:0", "cpu", "cpu")).threads(8)
+        >>> WorkerLayout(("cuda:0", "cpu", "cpu")).threads(8)
         [1, 4, 3]
         """
         cpus = [rank for rank, device in enumerate(self.devices) if device == "cpu"]

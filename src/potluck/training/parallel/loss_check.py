@@ -14,7 +14,7 @@ from potluck.training.samples import SampleStream
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 
-def check_halves(replica: Replica, stream: SampleStream, places: range) -> None:
+def check_loss_is_mean(replica: Replica, stream: SampleStream, places: range) -> None:
     """Warn if the loss of `places`, in eval mode, is not the weighted mean of its parts' losses."""
     if any(layer.running_mean is None for layer in batch_norms(replica.model)):
         return  # Such a layer mixes samples in eval mode too, and in training it is shared.
@@ -38,9 +38,9 @@ def check_halves(replica: Replica, stream: SampleStream, places: range) -> None:
 
 def _compare(replica: Replica, stream: SampleStream, places: range) -> None:
     def total(part: range, draw: int = 0) -> float:
-        return replica.loss(stream.batch(part), len(part), ("halves", draw)).total
+        return replica.loss(stream.batch(part), len(part), ("loss check", draw)).total
 
-    first = replica.loss(stream.batch(places), len(places), ("halves", 0))
+    first = replica.loss(stream.batch(places), len(places), ("loss check", 0))
     whole = first.total
     dtypes = {first.value.dtype, *(parameter.dtype for parameter in replica.parameters)}
     tolerance = max(_TOLERANCE.get(dtype, 1e-5) for dtype in dtypes)

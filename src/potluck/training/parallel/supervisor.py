@@ -15,19 +15,19 @@ from potluck.distributed.shared_pickle import packed
 from potluck.errors import Error
 from potluck.training.checkpoint.folder import Checkpoints
 from potluck.training.labels import is_transformers_model
-from potluck.training.loop import Job, Outcome
+from potluck.training.loop import RunEnding, TrainingTask
 from potluck.training.models import load_weights
 from potluck.training.observer import Observer
-from potluck.training.parallel.launcher import Crew, started
-from potluck.training.parallel.layout import Layout
+from potluck.training.parallel.launcher import Monitor, started
+from potluck.training.parallel.layout import WorkerLayout
 from potluck.training.parallel.worker import Numerics, Orders
 from potluck.training.records import DeviceSummary
 
 
 def run_workers(
-    job: Job, layout: Layout, start: dict[str, Any], observer: Observer, timeout: float
-) -> Outcome:
-    """Train the job's model in place. `start` is a checkpoint's state, or empty."""
+    task: TrainingTask, layout: WorkerLayout, start: dict[str, Any], observer: Observer, timeout: float
+) -> RunEnding:
+    """Train the task's model in place. `start` is a checkpoint's state, or empty."""
     names = list(range(len(layout.devices)))  # each present worker's place in the first layout
     summaries = [DeviceSummary(device, 0, 0.0, 0.0, 0.0, 0) for device in layout.devices]
     warned: set[str] = set()
@@ -39,35 +39,35 @@ def run_workers(
 
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="potluck-")))
-        checkpoints = job.checkpoints or Checkpoints(scratch / "checkpoints", keep=1)
-        parcel = stack.enter_context(packed(replace(job, checkpoints=checkpoints)))
+        checkpoints = task.checkpoints or Checkpoints(scratch / "checkpoints", keep=1)
+        pickled = stack.enter_context(packed(replace(task, checkpoints=checkpoints)))
         while True:
             store = str(scratch / f"store-{len(names)}")
             with (
                 packed(start) as state,
-                started(len(names), [parcel, state], _imports(job, layout), scratch) as channels,
+                started(len(names), [pickled, state], _imports(task, layout), scratch) as channels,
             ):
                 start.clear()
-                crew = Crew(channels, layout.devices, observer, warn, timeout)
+                monitor = Monitor(channels, layout.devices, observer, warn, timeout)
                 numerics, lockstep = Numerics.current(), observer.on_step is not None
                 for rank, threads in enumerate(layout.threads(torch.get_num_threads())):
-                    crew.tell(
-                        rank, Orders(layout, parcel, state, store, threads, numerics, sys.argv, lockstep)
+                    monitor.tell(
+                        rank, Orders(layout, pickled, state, store, threads, numerics, sys.argv, lockstep)
                     )
-                crew.watch()
-            for name, summary in zip(names, crew.summaries, strict=True):
+                monitor.watch()
+            for name, summary in zip(names, monitor.summaries, strict=True):
                 summaries[name] = _added(summaries[name], summary)
-            if crew.outcome is not None and not crew.outcome.left_out:
-                load_weights(job.model, crew.weights)
-                return replace(crew.outcome, devices=tuple(summaries))
+            if monitor.outcome is not None and not monitor.outcome.left_out:
+                load_weights(task.model, monitor.weights)
+                return replace(monitor.outcome, devices=tuple(summaries))
 
-            gone = crew.lost if crew.outcome is None else crew.outcome.left_out
+            gone = monitor.lost if monitor.outcome is None else monitor.outcome.left_out
             kept = [rank for rank in range(len(names)) if rank not in gone]
             workers = {rank: f"Worker {names[rank]} on {layout.devices[rank]}" for rank in gone}
             if not kept:
                 fates = "; ".join(f"{workers[rank]} {fate}" for rank, fate in gone.items())
                 advice = (
-                    "Run again to resume." if job.checkpoints else "With checkpoint_dir=, a run can resume."
+                    "Run again to resume." if task.checkpoints else "With checkpoint_dir=, a run can resume."
                 )
                 raise Error(
                     f"No worker is left. {fates}. If the machine ran out of memory, use fewer. {advice}"
@@ -75,17 +75,17 @@ def run_workers(
             checkpoint = checkpoints.latest()
             start, step = (checkpoint.state, checkpoint.step) if checkpoint else ({}, 0)
             for rank, why in gone.items():
-                if crew.outcome is None:
+                if monitor.outcome is None:
                     warn(f"{workers[rank]} {why}, and is dropped. The rest go on from step {step}.")
                 else:
                     observer.console.say(f"Leaving out {layout.devices[rank]}: {why}.")
-            layout = replace(layout.keeping(kept), optional=layout.optional and crew.outcome is None)
+            layout = replace(layout.keeping(kept), optional=layout.optional and monitor.outcome is None)
             names = [names[rank] for rank in kept]
 
 
-def _imports(job: Job, layout: Layout) -> list[str]:
+def _imports(task: TrainingTask, layout: WorkerLayout) -> list[str]:
     """What the workers would each import anyway. torch's own optimizers and transformers need dynamo."""
-    foreign = job.settings.optimizer is not None or is_transformers_model(job.model)
+    foreign = task.settings.optimizer is not None or is_transformers_model(task.model)
     captures = ["potluck.training.replicas.compiled"] * (not all(map(is_eager, layout.devices)))
     return ["torch", "potluck.optim.adamw", *["torch._dynamo"] * (foreign or bool(captures)), *captures]
 

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from potluck.devices.listing import DeviceRequest
 from potluck.devices.shares import check_shares
-from potluck.distributed.process_group import Team
+from potluck.distributed.process_group import ProcessGroup
 from potluck.errors import Error
 from potluck.training.checkpoint.progress import (
     MismatchError,
@@ -25,12 +25,12 @@ from potluck.training.checkpoint.progress import (
     identity_in,
 )
 from potluck.training.console import Console
-from potluck.training.loop import Job, Outcome
+from potluck.training.loop import RunEnding, TrainingTask
 from potluck.training.models import load_weights
 from potluck.training.observer import Observer
 from potluck.training.parallel.choice import choose_devices, is_auto, is_count
 from potluck.training.parallel.inline import run_inline
-from potluck.training.parallel.layout import Layout
+from potluck.training.parallel.layout import WorkerLayout
 from potluck.training.records import StepRecord
 
 _JOIN_SECONDS = 1800.0  # machines may take very different times to prepare their data
@@ -42,7 +42,7 @@ def under_torchrun() -> bool:
     )
 
 
-class _Monitor:
+class _OwnCaller:
     """Each process has its own caller, so one's stop reaches the others only through the next step."""
 
     def __init__(self, observer: Observer) -> None:
@@ -57,50 +57,54 @@ class _Monitor:
 
 
 def run_under_torchrun(
-    job: Job, devices: DeviceRequest, shares: Sequence[float] | str, observer: Observer, timeout: float
-) -> tuple[Outcome, int]:
+    task: TrainingTask,
+    devices: DeviceRequest,
+    shares: Sequence[float] | str,
+    observer: Observer,
+    timeout: float,
+) -> tuple[RunEnding, int]:
     """The outcome, and the step that the run began from. Every process ends with the trained model."""
-    team = Team(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
-    if team.rank > 0:
+    group = ProcessGroup(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    if group.rank > 0:
         observer.console = Console(False)
-    device = _own_device(devices, job, team)
-    explicit = None if is_auto(shares) else check_shares(shares, team.size)
-    store = _fresh_store(team)
+    device = _own_device(devices, task, group)
+    explicit = None if is_auto(shares) else check_shares(shares, group.size)
+    store = _fresh_store(group)
     card = str(torch.cuda.get_device_properties(device).uuid) if device.startswith("cuda") else ""
-    store.set(f"device/{team.rank}", f"{device} {card}")
+    store.set(f"device/{group.rank}", f"{device} {card}")
     ids, cards = zip(
-        *(store.get(f"device/{rank}").decode().split(" ") for rank in range(team.size)), strict=True
+        *(store.get(f"device/{rank}").decode().split(" ") for rank in range(group.size)), strict=True
     )
-    distinct_gpus = all(cards) and len(set(cards)) == team.size
-    layout = Layout(ids, explicit)
+    distinct_gpus = all(cards) and len(set(cards)) == group.size
+    layout = WorkerLayout(ids, explicit)
     with ExitStack() as stack:
-        stack.push(lambda failed, *_: team.close(cleanly=failed is None))
-        if team.rank == 0 and job.checkpoints is not None:
-            stack.enter_context(job.checkpoints.claimed())
-        if team.size > 1 or distinct_gpus:
+        stack.push(lambda failed, *_: group.close(cleanly=failed is None))
+        if group.rank == 0 and task.checkpoints is not None:
+            stack.enter_context(task.checkpoints.claimed())
+        if group.size > 1 or distinct_gpus:
             gpu = device if distinct_gpus else None
-            team.connect(store, _interface(store, team), min(timeout, 1e6), gpu, layout.lanes)
-        start = _common_start(job, team)
+            group.connect(store, _interface(store, group), min(timeout, 1e6), gpu, layout.lanes)
+        start = _common_start(task, group)
         first = Progress.from_state(start["progress"]).step if start else 0
         if first:
             observer.console.say(f"Resuming from step {first}.")
-        return run_inline(job, layout, team, start, _Monitor(observer)), first
+        return run_inline(task, layout, group, start, _OwnCaller(observer)), first
 
 
-def _own_device(request: DeviceRequest, job: Job, team: Team) -> str:
-    local, neighbours = int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", team.size))
-    devices = choose_devices(request, lambda _: None, job.model)
+def _own_device(request: DeviceRequest, task: TrainingTask, group: ProcessGroup) -> str:
+    local, neighbours = int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", group.size))
+    devices = choose_devices(request, lambda _: None, task.model)
     if is_auto(request) or is_count(request) or len(set(devices)) == 1 or len(devices) == neighbours:
         return devices[local % len(devices)]
-    if len(devices) == team.size:
-        return devices[team.rank]
+    if len(devices) == group.size:
+        return devices[group.rank]
     raise ValueError(
-        f"devices names {len(devices)}, but torchrun started {neighbours} here and {team.size} in all. "
+        f"devices names {len(devices)}, but torchrun started {neighbours} here and {group.size} in all. "
         'Name one for each, or give "auto".'
     )
 
 
-def _fresh_store(team: Team) -> dist.Store:
+def _fresh_store(group: ProcessGroup) -> dist.Store:
     """torchrun's store, under a prefix that no earlier call or restart has used.
 
     The store outlives restarts, and machines count restarts differently. So each worker asks with a new
@@ -110,15 +114,15 @@ def _fresh_store(team: Team) -> dist.Store:
     try:
         shared = dist.PrefixStore("potluck", next(dist.rendezvous("env://", timeout=limit))[0])
         word = uuid.uuid4().hex
-        if team.rank > 0:
-            shared.set(f"asks/{team.rank}", word)
+        if group.rank > 0:
+            shared.set(f"asks/{group.rank}", word)
             word = shared.get(f"answer/{word}").decode()
             shared.add(f"heard/{word}", 1)
         deadline = time.monotonic() + _JOIN_SECONDS
-        while team.rank == 0 and shared.add(f"heard/{word}", 0) < team.size - 1:
+        while group.rank == 0 and shared.add(f"heard/{word}", 0) < group.size - 1:
             if time.monotonic() > deadline:
                 raise TimeoutError(f"not all came in {_JOIN_SECONDS:g} s")
-            for rank in range(1, team.size):
+            for rank in range(1, group.size):
                 shared.set(f"answer/{shared.get(f'asks/{rank}').decode()}", word)
             time.sleep(0.01)
     except (RuntimeError, TimeoutError) as error:
@@ -126,48 +130,48 @@ def _fresh_store(team: Team) -> dist.Store:
     return dist.PrefixStore(word, shared)
 
 
-def _interface(store: dist.Store, team: Team) -> dict[str, str]:
+def _interface(store: dist.Store, group: ProcessGroup) -> dict[str, str]:
     """Where gloo listens. Its default, the host name's address, is often one that others cannot reach."""
-    if int(os.environ.get("LOCAL_WORLD_SIZE", 0)) == team.size:
+    if int(os.environ.get("LOCAL_WORLD_SIZE", 0)) == group.size:
         return {"hostname": "127.0.0.1"}
     family, kind, _, _, master = socket.getaddrinfo(os.environ["MASTER_ADDR"], 1, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(master)  # picks a route, and sends nothing
         own = probe.getsockname()[0]
-    store.set(f"master/{team.rank}", str(master[0]))
+    store.set(f"master/{group.rank}", str(master[0]))
     if name := os.environ.get("GLOO_SOCKET_IFNAME"):
         return {"interface": name.split(",")[0]}
     if ipaddress.ip_address(own).is_loopback:  # The master knows its own name as loopback; the others do not.
-        seen = (store.get(f"master/{rank}").decode() for rank in range(team.size))
+        seen = (store.get(f"master/{rank}").decode() for rank in range(group.size))
         own = next((address for address in seen if not ipaddress.ip_address(address).is_loopback), own)
     return {"hostname": own}
 
 
-def _common_start(job: Job, team: Team) -> dict[str, Any]:
+def _common_start(task: TrainingTask, group: ProcessGroup) -> dict[str, Any]:
     """Give every worker the newest checkpoint that any machine has, or else rank 0's weights."""
-    settings = job.settings
-    ours = job.identity | {
+    settings = task.settings
+    ours = task.identity | {
         "steps": settings.steps,
         "epochs": settings.epochs,
         "eval_every": settings.eval_every,
         "eval_data's lengths": [len(data) for data in settings.eval_sets.values()],
         "checkpoint_every": settings.checkpoint_every,
-        "saving": job.checkpoints is not None,
+        "saving": task.checkpoints is not None,
     }
-    if found := differences(team.share(ours, 0), ours):
+    if found := differences(group.share(ours, 0), ours):
         raise MismatchError(
-            f"Rank 0 runs another job than rank {team.rank}: {'; '.join(found)}. Give every process the same "
-            "arguments and the whole data set; potluck divides it."
+            f"Rank 0 runs another job than rank {group.rank}: {'; '.join(found)}. Give every process the "
+            "same arguments and the whole data set; potluck divides it."
         )
-    newest = max(job.checkpoints.steps(), default=0) if job.checkpoints else 0
-    steps = [row[0] for row in team.gather([newest])]
-    if job.checkpoints is None or not any(steps):
-        weights = team.share(job.model.state_dict(), 0)
-        if team.rank > 0:
-            load_weights(job.model, weights)
+    newest = max(task.checkpoints.steps(), default=0) if task.checkpoints else 0
+    steps = [row[0] for row in group.gather([newest])]
+    if task.checkpoints is None or not any(steps):
+        weights = group.share(task.model.state_dict(), 0)
+        if group.rank > 0:
+            load_weights(task.model, weights)
         return {}
     holder = steps.index(max(steps))
-    checkpoint = job.checkpoints.latest() if team.rank == holder else None
-    start = team.share(checkpoint and checkpoint.state, holder)
-    check_identity(identity_in(start, job.checkpoints.folder), job.identity, job.checkpoints.folder)
+    checkpoint = task.checkpoints.latest() if group.rank == holder else None
+    start = group.share(checkpoint and checkpoint.state, holder)
+    check_identity(identity_in(start, task.checkpoints.folder), task.identity, task.checkpoints.folder)
     return start

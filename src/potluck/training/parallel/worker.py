@@ -20,12 +20,12 @@ import torch.distributed as dist
 
 from potluck.compiler.trace.export import CaptureError
 from potluck.devices.eager import torch_device
-from potluck.distributed.process_group import LinkError, Team
+from potluck.distributed.process_group import LinkError, ProcessGroup
 from potluck.distributed.shared_pickle import unpack
 from potluck.errors import Error
 from potluck.storage.encoding import to_bytes
 from potluck.training.loop import Loop
-from potluck.training.parallel.layout import Layout
+from potluck.training.parallel.layout import WorkerLayout
 from potluck.training.records import StepRecord
 
 HEARTBEAT_SECONDS = 0.1
@@ -82,8 +82,8 @@ class Numerics:
 
 @dataclass(frozen=True)
 class Orders:
-    layout: Layout
-    job: int  # a parcel's file descriptor
+    layout: WorkerLayout
+    task: int  # a shared pickle's file descriptor
     start: int  # the same, of a checkpoint's state or an empty one
     store: str  # the file through which the workers find each other
     threads: int
@@ -105,8 +105,8 @@ class Failure:
 class _Line:
     """The worker's end of its channel. A thread listens, and beats while the process lives."""
 
-    def __init__(self, channel: Connection, orders: Orders, team: Team) -> None:
-        self._channel, self._orders, self._team = channel, orders, team
+    def __init__(self, channel: Connection, orders: Orders, group: ProcessGroup) -> None:
+        self._channel, self._orders, self._group = channel, orders, group
         self._sending = threading.RLock()
         self._words: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._stop = False
@@ -124,18 +124,18 @@ class _Line:
     def beat(self) -> None:
         with self._sending:  # read under the lock, so that an older beat never follows a newer one
             summary = self.loop and self.loop.summary()
-            self.send("beat", (self._team.ticks, self._team.excused, summary))
+            self.send("beat", (self._group.ticks, self._group.excused, summary))
 
     def stop_requested(self) -> bool:
         return self._stop
 
     def report(self, record: StepRecord) -> bool:
         if not self._orders.lockstep:
-            if self._team.rank == 0:
+            if self._group.rank == 0:
                 self._records.append(record)
             return False
-        with self._team.excuse():
-            if self._team.rank == 0:
+        with self._group.excuse():
+            if self._group.rank == 0:
                 self.send("step", record)
             return self._words.get()
 
@@ -160,13 +160,13 @@ def work(rank: int, descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     os.register_at_fork(after_in_child=channel.close)  # or a fork of the user's would hide this one's death
     orders: Orders = channel.recv()
-    team = Team(rank, len(orders.layout.devices))
-    line = _Line(channel, orders, team)
+    group = ProcessGroup(rank, len(orders.layout.devices))
+    line = _Line(channel, orders, group)
     warnings.showwarning = lambda message, category, *_, **__: line.send(
         "warning", (str(message), _builtin(category))
     )
     try:
-        _train(orders, team, line)
+        _train(orders, group, line)
     except BaseException as error:
         trace = "".join(traceback.format_exception(error))
         ours = isinstance(error, Error)
@@ -174,36 +174,36 @@ def work(rank: int, descriptor: int) -> None:
         _flush()
         causes = isinstance(error, LinkError), isinstance(error, CaptureError)
         line.send("failure", Failure(_builtin(type(error)), message, trace, ours, *causes))
-    team.excused = True
+    group.excused = True
     threading.Event().wait()
 
 
-def _train(orders: Orders, team: Team, line: _Line) -> None:
+def _train(orders: Orders, group: ProcessGroup, line: _Line) -> None:
     layout = orders.layout
-    device = layout.devices[team.rank]
+    device = layout.devices[group.rank]
     torch.set_num_threads(orders.threads)
     orders.numerics.apply(torch_device(device))
     sys.argv[:] = orders.argv
     if device.startswith("cuda"):
         torch.cuda.set_device(device)
-    if team.size > 1:
+    if group.size > 1:
         # A file and loopback, since torch's TCPStore would listen on every interface.
-        store = dist.FileStore(orders.store, team.size)
+        store = dist.FileStore(orders.store, group.size)
         gpu = device if layout.distinct_gpus else None
-        team.connect(store, {"hostname": "127.0.0.1"}, _NEVER, gpu, layout.lanes)
-    loop = Loop(unpack(orders.job), layout, team, unpack(orders.start))
+        group.connect(store, {"hostname": "127.0.0.1"}, _NEVER, gpu, layout.lanes)
+    loop = Loop(unpack(orders.task), layout, group, unpack(orders.start))
     line.loop = loop
     line.beat()  # Until the caller hears this, it allows the time for starting, not worker_timeout.
     outcome = loop.run(line)
     _flush()
-    team.excused = True
-    if team.rank == 0 and not outcome.left_out:
+    group.excused = True
+    if group.rank == 0 and not outcome.left_out:
         for name, value in loop.replica.weights().items():
             if isinstance(value, torch.Tensor):
                 line.send("tensor", (name, to_bytes(value)))
             else:  # from a module's get_extra_state
                 line.send("extra", (name, pickle.dumps(value)))
-    line.send("outcome", outcome if team.rank == 0 else None)
+    line.send("outcome", outcome if group.rank == 0 else None)
 
 
 def _builtin(kind: type) -> str:

@@ -36,7 +36,7 @@ class _Batch(NamedTuple):
     codes: str
 
 
-class Plan:
+class Launches:
     """It keeps addresses but no gradient and no state tensor, so that it holds no memory alive."""
 
     def __init__(

@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 import torch.distributed as dist
 
-from potluck.distributed.process_group import Team
+from potluck.distributed.process_group import ProcessGroup
 from potluck.training.checkpoint.folder import Checkpoints
-from potluck.training.loop import Job, Loop
+from potluck.training.loop import Loop, TrainingTask
 from potluck.training.loss import resolve_loss_fn
 from potluck.training.models import own_model
-from potluck.training.parallel.layout import Layout
+from potluck.training.parallel.layout import WorkerLayout
 from potluck.training.settings import Settings
 
 
@@ -33,22 +33,24 @@ def train_in_threads(model, data, loss_fn, shares, devices=None, nccl=False, **o
     `shares` may be a count of workers, whose shares are then measured.
     """
     size = shares if isinstance(shares, int) else len(shares)
-    layout = Layout(tuple(devices or ["cpu"] * size), None if isinstance(shares, int) else tuple(shares))
+    layout = WorkerLayout(
+        tuple(devices or ["cpu"] * size), None if isinstance(shares, int) else tuple(shares)
+    )
     settings, store = Settings(**{"shuffle": False, **options}), dist.HashStore()
     checkpoints = settings.checkpoint_dir and Checkpoints(settings.checkpoint_dir)
 
     def work(rank):
-        team, owned = Team(rank, size), own_model(model, 0)
-        team.connect(
+        group, owned = ProcessGroup(rank, size), own_model(model, 0)
+        group.connect(
             store, {"hostname": "127.0.0.1"}, 60, layout.devices[rank] if nccl else None, layout.lanes
         )
         try:
             latest = checkpoints and checkpoints.latest()
-            monitor = Snapshots(owned)
-            job = Job(owned, data, resolve_loss_fn(owned, loss_fn), settings, checkpoints)
-            return monitor, Loop(job, layout, team, latest.state if latest else {}).run(monitor)
+            caller = Snapshots(owned)
+            job = TrainingTask(owned, data, resolve_loss_fn(owned, loss_fn), settings, checkpoints)
+            return caller, Loop(job, layout, group, latest.state if latest else {}).run(caller)
         finally:
-            team.close(cleanly=True)
+            group.close(cleanly=True)
 
     with ThreadPoolExecutor(size) as pool:
         futures = [pool.submit(work, rank) for rank in range(size)]
@@ -56,7 +58,7 @@ def train_in_threads(model, data, loss_fn, shares, devices=None, nccl=False, **o
     if errors:
         raise min(errors, key=lambda error: "lost touch" in str(error))
     (first, outcome), *others = (future.result() for future in futures)
-    for monitor, other in others:
-        torch.testing.assert_close(monitor.states, first.states, rtol=0, atol=0)
+    for caller, other in others:
+        torch.testing.assert_close(caller.states, first.states, rtol=0, atol=0)
         assert other.progress.losses == outcome.progress.losses
     return first.model.cpu(), outcome, first.records

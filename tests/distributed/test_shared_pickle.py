@@ -83,9 +83,9 @@ def test_a_traceback_shows_the_line_of_a_notebooks_cell():
     source, scope = "def fail():\n    return 1 / 0\n", {}
     exec(compile(source, "cell-3", "exec"), scope)
     linecache.cache["cell-3"] = (len(source), None, source.splitlines(keepends=True), "cell-3")
-    with packed(scope["fail"]) as parcel:
+    with packed(scope["fail"]) as pickled:
         del linecache.cache["cell-3"]
-        fail = unpack(parcel)
+        fail = unpack(pickled)
     with pytest.raises(ZeroDivisionError) as caught:
         fail()
     last = traceback.extract_tb(caught.tb)[-1]

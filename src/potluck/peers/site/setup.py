@@ -29,7 +29,7 @@ _OWN_METRICS = ("train", "distance", "bytes_sent")
 
 
 @dataclass(frozen=True)
-class Plan:
+class PeerSetup:
     settings: Settings
     options: Options
     eval_every: int | None
@@ -40,9 +40,7 @@ class Plan:
     def device_for(self, model: nn.Module, place: int) -> str:
         """The device of this process's peer number `place`."""
         devices = self.devices
-        if not all(
-            map(is_eager, devices)
-        ):  # Unless named, one that cannot train the model is left out.
+        if not all(map(is_eager, devices)):  # Unless named, one that cannot train the model is left out.
             devices = peer_devices(self.request, model)
         return devices[place % len(devices)]
 
@@ -85,7 +83,7 @@ def working_on(device: str) -> Iterator[None]:
         yield
 
 
-def make_plan(
+def make_setup(
     *,
     devices: DeviceRequest = "auto",
     shares: Any = "auto",
@@ -94,7 +92,7 @@ def make_plan(
     stop: threading.Event | None = None,
     verbose: bool | int = True,
     **rest: Any,
-) -> Plan:
+) -> PeerSetup:
     ours, trainings = ({field.name for field in fields(kind)} for kind in (Options, Settings))
     for name in sorted(rest.keys() - ours - trainings):
         raise TypeError(f"Peers have no option {name}=.")
@@ -111,7 +109,7 @@ def make_plan(
             f"A peer's records have their own {name!r}. Give that set in eval_data another name."
         )
     options = Options(**{name: value for name, value in rest.items() if name in ours})
-    return Plan(settings, options, eval_every, devices, peer_devices(devices), observer)
+    return PeerSetup(settings, options, eval_every, devices, peer_devices(devices), observer)
 
 
 def peer_devices(request: DeviceRequest, model: nn.Module | None = None) -> list[str]:

@@ -19,7 +19,7 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
                 target.copy_(source)
 
 
-class Layout:
+class Flattening:
     """Where each of some tensors lies in a vector that is wide enough for all: float32, or float64."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
@@ -57,16 +57,14 @@ class SharedState:
         for name, tensor in zip(self._names, self._tensors(), strict=True):
             if not tensor.is_floating_point():
                 raise ValueError(f"{name} is {tensor.dtype}, and peers exchange only real floating point.")
-        self._layout = Layout(self._tensors())
-        self.codec = Plain(
-            [(self._layout.dtype, self._layout.length)], self._layout.dtype, self._layout.device
-        )
+        self._flat = Flattening(self._tensors())
+        self.codec = Plain([(self._flat.dtype, self._flat.length)], self._flat.dtype, self._flat.device)
 
     def read(self) -> Tensor:
-        return self._layout.gather(self._tensors())
+        return self._flat.gather(self._tensors())
 
     def write(self, vector: Tensor) -> None:
-        copy_all(self._tensors(), self._layout.views(vector))
+        copy_all(self._tensors(), self._flat.views(vector))
 
     def digest(self) -> str:
         return _digest(self._tensors())
