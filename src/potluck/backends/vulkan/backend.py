@@ -7,6 +7,7 @@ import torch
 
 from potluck.backends.interface import Backend, Lowering, Region, Replay, Split
 from potluck.backends.vulkan.compiler import lowering as lowerings
+from potluck.backends.vulkan.compiler.routines import Code
 from potluck.backends.vulkan.runtime.context import Context
 from potluck.backends.vulkan.runtime.device import Buffer, Device
 from potluck.backends.vulkan.runtime.recording import Joined, Recording
@@ -60,13 +61,10 @@ class VulkanBackend(Backend):
             self._context.device.free(block)
 
     def bind(self, lowering: Lowering, regions: Mapping[Value, Region], scratch: Sequence[Region]) -> Replay:
-        code = lowering.code
-        places = {storage: regions[value] for storage, value in code.boundary.items()}
-        places |= dict(zip(code.temporaries, scratch, strict=True))
-        addresses = {
-            s: region.block.address + region.offset if region.nbytes else 0 for s, region in places.items()
-        }
-        return Recording(self._context, code.levels, addresses, self.limits)
+        code: Code = lowering.code
+        places = [*(regions[value] for value in code.boundary), *scratch]
+        addresses = [region.block.address + region.offset if region.nbytes else 0 for region in places]
+        return Recording(self._context, code.calls, addresses, self.limits)
 
     def reaches(self, other: Backend) -> bool:
         return isinstance(other, VulkanBackend)

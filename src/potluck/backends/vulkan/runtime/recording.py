@@ -1,14 +1,15 @@
 """A lowering bound to memory: one command buffer, submitted once for each run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from potluck.backends.interface import Region, Replay
 from potluck.backends.vulkan.compiler import kernels
-from potluck.backends.vulkan.compiler.dispatch import Dispatch, Kernel
+from potluck.backends.vulkan.compiler.dispatch import Kernel
 from potluck.backends.vulkan.compiler.program import Program
+from potluck.backends.vulkan.compiler.routines import Call, routine
 from potluck.backends.vulkan.compiler.terms import Term
 from potluck.backends.vulkan.compiler.views import Storage, View
 from potluck.backends.vulkan.runtime.context import Context
@@ -18,8 +19,6 @@ from potluck.devices.vulkan.adapters import Limits
 from potluck.devices.vulkan.api import vk
 from potluck.errors import Error
 from potluck.ir.ops import Value
-
-Levels = Sequence[Sequence[Dispatch]]
 
 
 class _Launch(NamedTuple):
@@ -55,7 +54,7 @@ def _record(context: Context, levels: Sequence[Sequence[_Launch]]) -> int:
 
 class Recording(Replay):
     def __init__(
-        self, context: Context, levels: Levels, addresses: Mapping[Storage, int], limits: Limits
+        self, context: Context, calls: Sequence[Call], addresses: Sequence[int], limits: Limits
     ) -> None:
         self.context, self._limits, self._commands, self._ticket = context, limits, 0, 0
         self.pulls: list[_Pull] = []
@@ -65,30 +64,34 @@ class Recording(Replay):
         self._slabs: list[Slab | None] = []
         try:
             # The first level is for copies from other workers, and the last for copies to them.
-            self.levels = [[], *self._bind(levels, addresses), []]
+            self.levels = [[], *self._bind(calls, addresses), []]
             self._record()
         except BaseException:
             self._release()
             raise
 
-    def _bind(self, levels: Levels, addresses: Mapping[Storage, int]) -> list[list[_Launch]]:
-        pipelines = self.context.pipelines.acquire({each.kernel for level in levels for each in level})
+    def _bind(self, calls: Sequence[Call], addresses: Sequence[int]) -> list[list[_Launch]]:
+        """All but the addresses is found once for a routine, however often it is called."""
+        context = self.context
+        routines = dict.fromkeys(call.routine for call in calls)
+        dispatches = [each for routine in routines for level in routine.levels for each in level]
+        pipelines = context.pipelines.acquire({each.kernel for each in dispatches})
         self._kernels.append(set(pipelines))
-        tables, slab = self.context.tables.acquire(each.table for level in levels for each in level)
+        tables, slab = context.tables.acquire(each.table for each in dispatches)
         self._slabs.append(slab)
-        layout, fault = self.context.pipelines.layout, self.context.transfers.fault_address
-        return [
-            [
-                _Launch(
-                    pipelines[each.kernel],
-                    layout,
-                    each.arguments(addresses, fault, tables[each.table]),
-                    each.grid(self._limits.groups),
-                )
-                for each in level
-            ]
-            for level in levels
-        ]
+        fixed = {
+            each: (pipelines[each.kernel], tables[each.table], each.grid(self._limits.groups))
+            for each in dispatches
+        }
+        layout, fault = context.pipelines.layout, context.transfers.fault_address
+        levels: list[list[_Launch]] = [[] for _ in range(max((call.end for call in calls), default=0))]
+        for call in calls:
+            own = {s: addresses[call.regions[slot]] + at for s, (slot, at) in call.routine.places.items()}
+            for index, level in enumerate(call.routine.levels, call.start):
+                for each in level:
+                    pipeline, table, grid = fixed[each]
+                    levels[index].append(_Launch(pipeline, layout, each.arguments(own, fault, table), grid))
+        return levels
 
     def _record(self) -> None:
         old, self._commands = self._commands, _record(self.context, self.levels)
@@ -102,7 +105,9 @@ class Recording(Replay):
         old, new = Storage(value.nbytes), Storage(value.nbytes)
         views = [View.dense(storage, dtype, (value.nbytes // dtype.itemsize,)) for storage in (old, new)]
         copy = kernels.elementwise(Program(Term.load(views[0]), views[1], 0), self._limits)
-        self.levels[level] += self._bind([[copy]], {old: source, new: target})[0]
+        self.levels[level] += self._bind([Call(routine([[copy]], [old, new]), 0, (0, 1))], [source, target])[
+            0
+        ]
         self._record()
 
     def pull(self, value: Value, region: Region, maker: Replay, origin: Region) -> None:

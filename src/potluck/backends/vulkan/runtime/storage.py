@@ -8,7 +8,7 @@ from torch import Tensor
 
 from potluck.backends.interface import Backend, Lowering, Region, Replay, Split
 from potluck.backends.vulkan.compiler.dispatch import Dispatch, Kernel
-from potluck.backends.vulkan.compiler.lowering import Code
+from potluck.backends.vulkan.compiler.routines import Call, Code, Routine
 from potluck.backends.vulkan.compiler.views import Storage, View
 from potluck.ir.ops import Value
 
@@ -73,6 +73,7 @@ def record(backend: Backend, levels: Sequence[Sequence[Launch]]) -> Replay:
         ]
         for level in levels
     ]
-    boundary = {view.storage: values[region] for region, view in views.items() if view.storage}
-    lowering = Lowering(Split((), (), ()), sum(map(len, levels)), (), code=Code(dispatches, boundary, ()))
+    places = {view.storage: (slot, 0) for slot, view in enumerate(views.values()) if view.storage}
+    code = Code([Call(Routine(dispatches, places), 0, range(len(places)))], list(values.values()))
+    lowering = Lowering(Split((), (), ()), sum(map(len, levels)), (), code=code)
     return backend.bind(lowering, {value: region for region, value in values.items()}, ())
