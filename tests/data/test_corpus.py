@@ -120,8 +120,7 @@ def test_lines_may_reach_the_limits_but_not_pass_them(tmp_path):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("é\nü\n".encode() + b"\xe9\n", "line 3: the byte 0xe9"),
-        ("ok\nПривет всем людям".encode("cp1251"), "line 2: the byte 0xcf"),  # noqa: RUF001
+        pytest.param("é\nü\n".encode() * 50_000 + b"\xe9\n", "line 100001: the byte 0xe9", id="mixed"),
         ("a\nb".encode("utf-16")[:-1], "line 2"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\x10", "not a text file"),
         (b"%PDF-1.7\n", "not a text file"),
@@ -169,6 +168,7 @@ def test_pieces_make_up_the_text_wherever_its_blocks_end(monkeypatch, seed):
 @pytest.mark.parametrize("unit", ["no line breaks ", "x", " "])
 def test_reading_holds_a_bounded_part_of_a_file(tmp_path, unit):
     path = written(tmp_path / "a.txt", "a" + unit * (20_000_000 // len(unit)))
+    open_corpus(written(tmp_path / "b.txt", "small"))  # chardet loads its tables once, whatever the file.
     tracemalloc.start()
     open_corpus(path)
     peak = tracemalloc.get_traced_memory()[1]

@@ -62,6 +62,15 @@ def test_a_file_of_prompts_runs_as_one_batch_on_replicas(command, folder, tmp_pa
     assert json.loads(out)["outputs"] == [{"prompt": p, "text": continued(folder, p, 8)} for p in prompts]
 
 
+def test_a_file_of_prompts_is_read_in_its_own_encoding_or_the_named_one(command, folder, tmp_path, caplog):
+    path = tmp_path / "prompts"
+    options = ["--model", folder, "--prompts", path, "--devices", "cpu", "--max-new-tokens", 1, "--json"]
+    for saved, flags, read in (("utf-16", [], "café"), ("utf-8", ["--encoding", "cp1252"], "cafÃ©")):
+        path.write_bytes("café\r\n".encode(saved))
+        assert json.loads(command("generate", *options, *flags)[1])["outputs"][0]["prompt"] == read
+    assert f"Not UTF-8, so read as UTF-16: {path}." in caplog.messages
+
+
 def test_the_chat_template_applies_unless_it_is_turned_off(command, folder, tmp_path):
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     (tmp_path / "chat_template.jinja").write_text("{{ messages[0]['content'] }} sees the red")

@@ -21,8 +21,10 @@ def test_two_sites_go_from_keygen_to_one_model(begin, tmp_path):
         assert status == 0 and "PRIVATE" not in entry
         entries.append(entry)
         (tmp_path / f"{name}.txt").write_text(f"Site {name} keeps these words to itself. " * 30)
-    (tmp_path / "roster.toml").write_text("".join(entries))
-    assert begin("peers check").read()[0] == 0
+    (tmp_path / "roster.toml").write_text("".join(entries), "utf-16")  # as PowerShell's >> writes it
+    status, _, errors = begin("peers check").read()
+    assert status == 0 and errors == "Not UTF-8, so read as UTF-16: roster.toml.\n"
+    assert begin("peers check --encoding utf-8").read()[0] == 2
     status, output, _ = begin("peers check --name a --json").read()
     assert status == 1 and [row["status"] for row in json.loads(output)] == ["ok", "unreachable"]
     assert [

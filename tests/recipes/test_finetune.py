@@ -229,10 +229,18 @@ def test_results_and_evaluation_data_inside_the_data_folder_are_not_trained_on(o
     assert notes == [f"Not UTF-8, so read as Windows-1252: {tmp_path / 'eval.txt'}."]
 
 
+def test_a_named_encoding_overrules_the_detected_one(options):
+    options.data.write_bytes(prose(3000).encode() + b" \xe9t\xe9")
+    with prepare_job(replace(options, encoding="Mac-Roman"), notes := Notes()) as job:
+        assert job.subject.tokenizer.decode(job.data.store[len(job.data.store) - 1][1].tolist()).endswith("È")
+    assert notes == [f"Not UTF-8, so read as MAC-ROMAN: {options.data}."]
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
         ({"steps": 0}, "--steps must be"),
+        ({"encoding": "klingon"}, "--encoding klingon is unknown"),
         ({"epochs": 1}, "Give one of them"),
         ({"lr": float("nan")}, "--lr must be"),
         ({"max_norm": float("nan")}, "--max-norm must be"),

@@ -17,6 +17,8 @@ _HELP = {
               "Without it, a small byte-level transformer is trained from scratch."),
     "data": ("PATH", 'A text file, JSON Lines with "text", "prompt" and "completion", or "messages", '
              "or a folder of them. Without it, Python's reference manual."),
+    "encoding": ("NAME", "The encoding of every text file that is read, such as cp1252.  "
+                 "[default: detected in each]"),
     "out": ("DIR", "A new folder for the model, metrics and checkpoints, or an earlier run's to resume."),
     "steps": ("N", "Train for this many steps in all."),
     "epochs": ("N", "Train for this many passes over the data.  [default: 1]"),

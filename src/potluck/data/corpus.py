@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from potluck.data.files import detect_encoding, is_text, read_lines, read_text
+from potluck.data.files import detect_encoding, read_lines, read_text
 from potluck.data.records import KEYS, Chat, Completion, Document, parse_record
 from potluck.errors import Error
 
@@ -52,20 +52,27 @@ class Corpus:
         return _read(self.sources)
 
 
-def open_corpus(path: Path, *, exclude: Callable[[Path], bool] = lambda path: False) -> Corpus:
-    """Find a file, or a folder's files, and check every line. `exclude` leaves out parts of a folder."""
+def open_corpus(
+    path: Path, *, encoding: str | None = None, exclude: Callable[[Path], bool] = lambda path: False
+) -> Corpus:
+    """Find a file, or a folder's files, and check every line.
+
+    `encoding` overrules the one detected in each text file. `exclude` leaves out parts of a folder.
+    """
     if path.is_dir():
-        found = list(_walk(path, exclude, set()))
+        found = {file: file.is_file() and detect_encoding(file) for file in _walk(path, exclude, set())}
     elif path.is_file():
-        found = [path]
-        if not is_text(path):
-            raise Error(f"{path} is not a text file. Give plain text or JSON Lines, or a folder of them.")
+        found = {path: encoding or detect_encoding(path)}
+        if not found[path]:
+            raise Error(
+                f"{path} is not a text file. Give plain text or JSON Lines, or a folder of them. "
+                "If it is text, name its --encoding."
+            )
     elif path.exists():
         raise Error(f"{path} is a pipe or a device, and the data is read more than once. Save it to a file.")
     else:
         raise Error(f"{path} does not exist. Give a text file, a JSON Lines file, or a folder of them.")
-    readable = {file: file.is_file() and is_text(file) for file in found}
-    sources = tuple(_source(file) for file in found if readable[file])
+    sources = tuple(_source(file, encoding or detected) for file, detected in found.items() if detected)
     digest, records, has_chats = hashlib.sha256(), 0, False
     for _, record in _read(sources):
         if isinstance(record, Passage):  # 0xff is in no UTF-8, so it can end a document.
@@ -76,7 +83,7 @@ def open_corpus(path: Path, *, exclude: Callable[[Path], bool] = lambda path: Fa
         has_chats |= isinstance(record, Chat)
     if not records:
         raise Error(f"{path} holds no text. Give a text file, a JSON Lines file, or a folder of them.")
-    skipped = tuple(file for file in found if not readable[file])
+    skipped = tuple(file for file in found if not found[file])
     return Corpus(sources, skipped, records, has_chats, digest.hexdigest())
 
 
@@ -106,8 +113,7 @@ def _walk(folder: Path, exclude: Callable[[Path], bool], seen: set[str]) -> Iter
             yield from _walk(path, exclude, seen)
 
 
-def _source(path: Path) -> Source:
-    encoding = detect_encoding(path)
+def _source(path: Path, encoding: str) -> Source:
     if Path(path.name.lower().removesuffix(".gz")).suffix in _JSON_SUFFIXES:
         return Source(path, encoding, json_lines=True)
     # Editors and downloads turn data.jsonl into data.jsonl.txt or data.

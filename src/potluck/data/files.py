@@ -3,78 +3,59 @@
 import codecs
 import gzip
 import io
-import re
+import logging
 import zlib
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from potluck.errors import Error
 
 MAX_LINE = 16_000_000  # characters
 
-_BLOCK = 1 << 18
-_MARKS = (  # UTF-32's first: its little-endian mark begins with UTF-16's.
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
-_ESCAPED_WORD = re.compile("[\udc80-\udcff]{4,}")
-_CONTROL_BYTE = re.compile(rb"[\x00-\x06\x0e-\x19\x1c-\x1f]")
+_BLOCK = 1 << 18  # bytes that are read at a time
+_HEAD = 1 << 10  # bytes that chardet sees of every file's beginning
+_SAMPLE = 1 << 15  # bytes that it sees in all, at most
+_STRETCH = 1 << 8  # bytes that join the sample together; a multiple of UTF-32's four
+_BLANKED = bytes.maketrans(b"\f\x1b", b"  ")  # Page breaks and a log's colour codes would mislead chardet.
 
 
-def is_text(path: Path) -> bool:
-    """Whether the file's beginning looks like text, and not like a picture, an archive or a PDF."""
-    head = _head(path)
-    if _wide_or_marked(head):
-        return True
-    return not head.startswith(b"%PDF-") and len(_CONTROL_BYTE.findall(head)) <= max(1, len(head) // 100)
+def detect_encoding(path: Path) -> str | None:
+    """Python's name for the file's encoding, or None for a picture, an archive or the like."""
+    return _detect(_blocks(path))
 
 
-def detect_encoding(path: Path) -> str:
-    """The encoding that a byte-order mark or zero bytes give away; else UTF-8, or Windows-1252.
+def check_encoding(name: str) -> str:
+    """Python's own name for the encoding that a user named.
 
-    A file that is neither comes out as UTF-8, so that reading it names the line at fault.
+    >>> check_encoding("Windows-1252")
+    'cp1252'
     """
-    if encoding := _wide_or_marked(_head(path)):
-        return encoding
-    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-    valid = invalid = in_words = 0
-    for block in _blocks(path):
-        text = decoder.decode(block, final=not block)
-        if not text.isascii():
-            escaped = len(_ESCAPED_BYTE.findall(text))
-            invalid += escaped
-            valid += len(text) - len(text.encode("ascii", "ignore")) - escaped
-            in_words += sum(map(len, _ESCAPED_WORD.findall(text))) if escaped else 0
-    # Windows-1252 forms a valid UTF-8 sequence only by accident. Its high bytes also stand among
-    # ASCII letters, where those of Cyrillic, Greek or Asian code pages make up whole words.
-    return "cp1252" if invalid > 4 * valid and invalid > 2 * in_words else "utf-8"
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f"--encoding {name} is unknown. Give one such as utf-8, cp1252 or gbk.") from None
+    return codecs.lookup(name).name
+
+
+def encoding_note(encoding: str, files: str) -> str | None:
+    """What to tell the user about files that were read in this encoding; nothing for UTF-8."""
+    return None if encoding.startswith("utf-8") else f"Not UTF-8, so read as {_title(encoding)}: {files}."
+
+
+def read_whole(path: Path, encoding: str | None = None) -> str:
+    """A small file's text. It is read once, so it may be a pipe. An encoding other than UTF-8 is logged."""
+    blocks = list(_blocks(path))
+    encoding = check_encoding(encoding) if encoding else _detect(blocks)
+    if encoding is None:
+        raise Error(f"{path} is not a text file. If it is one, name its --encoding.")
+    if note := encoding_note(encoding, str(path)):
+        logging.getLogger(__name__).warning(note)
+    return "".join(_decode(blocks, encoding, path))
 
 
 def read_text(path: Path, encoding: str) -> Iterator[str]:
     """The file's text in blocks, with no byte-order mark and every line ending as a newline."""
-    decoder = codecs.getincrementaldecoder(encoding)()
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    line = 1
-    for index, block in enumerate(_blocks(path)):
-        try:
-            text = newlines.decode(decoder.decode(block, final=not block), final=not block)
-        except UnicodeDecodeError as error:
-            before = error.object[: error.start].decode(encoding, "ignore")
-            line += newlines.decode(before, final=True).count("\n")
-            raise Error(
-                f"{path}, line {line}: the byte 0x{error.object[error.start]:02x} is not "
-                f"{encoding.upper()} text. Mend the line, or save the whole file as UTF-8."
-            ) from None
-        if (zero := text.find("\0")) >= 0:
-            line += text.count("\n", 0, zero)
-            raise Error(f"{path}, line {line}: a zero byte is not text. Remove it, or save as UTF-8.")
-        line += text.count("\n")
-        yield text.removeprefix("\ufeff") if index == 0 else text
+    return _decode(_blocks(path), encoding, path)
 
 
 def read_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
@@ -107,19 +88,66 @@ def _blocks(path: Path) -> Iterator[bytes]:
     yield b""
 
 
-def _head(path: Path) -> bytes:
-    with closing(block for block in _blocks(path)) as blocks:
-        return next(blocks)[:8192]
+def _detect(blocks: Iterable[bytes]) -> str | None:
+    import chardet
+
+    # With old DOS, Mac and ISO code pages to choose from, chardet mistakes more Windows-1252 files.
+    # Shift JIS 2004 would turn JSON's backslashes into yen signs; Windows' cp932 reads the same files.
+    encoding = chardet.detect(
+        _sample(blocks).translate(_BLANKED),
+        max_bytes=_SAMPLE,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        exclude_encodings=["shift_jis_2004"],
+        compat_names=False,
+    )["encoding"]
+    return "utf-8" if encoding == "ascii" else encoding
 
 
-def _wide_or_marked(head: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    # UTF-16 without a mark: ASCII characters put zeros on one side only.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) <= max(1, len(head) // 50, 8 * min(even, odd)):
-        return None
-    encoding = "utf-16-be" if even > odd else "utf-16-le"
-    narrow = head.decode(encoding, "ignore").encode()
-    return None if len(_CONTROL_BYTE.findall(narrow)) > len(narrow) // 100 else encoding
+def _sample(blocks: Iterable[bytes]) -> bytes:
+    """What chardet sees of a file of any size: its beginning, then the stretches that are not plain ASCII.
+
+    The first accent may come after gigabytes. The stretch after a telling one is kept too, since a
+    character may end in it.
+    """
+    sample, telling = bytearray(), False
+    for block in blocks:
+        if len(sample) >= _HEAD and not telling and block.isascii():
+            continue
+        for start in range(0, len(block), _STRETCH):
+            stretch = block[start : start + _STRETCH]
+            follows, telling = telling, not stretch.isascii()
+            if telling or follows or len(sample) < _HEAD:
+                sample += stretch
+        if len(sample) > _SAMPLE:
+            break
+    return bytes(sample)
+
+
+def _decode(blocks: Iterable[bytes], encoding: str, path: Path) -> Iterator[str]:
+    decoder = codecs.getincrementaldecoder(encoding)()
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    remedy = "Mend the line, name the file's --encoding, or save it as UTF-8."
+    line = 1
+    for index, block in enumerate(blocks):
+        state = decoder.getstate()
+        try:
+            text = newlines.decode(decoder.decode(block, final=not block), final=not block)
+        except UnicodeDecodeError as error:
+            decoder.setstate(state)  # Decode again up to the fault, to count the lines before it.
+            sound = max(0, len(block) - len(error.object) + error.start)
+            line += newlines.decode(decoder.decode(block[:sound]), final=True).count("\n")
+            byte = f"0x{error.object[error.start]:02x}"
+            raise Error(
+                f"{path}, line {line}: the byte {byte} is not {_title(encoding)} text. {remedy}"
+            ) from None
+        except UnicodeError as error:  # "utf-16" and "utf-32" need a byte-order mark.
+            raise Error(f"{path}: {error}. Name another --encoding, such as utf-16-le.") from None
+        if (zero := text.find("\0")) >= 0:
+            line += text.count("\n", 0, zero)
+            raise Error(f"{path}, line {line}: a zero byte is not text. {remedy}")
+        line += text.count("\n")
+        yield text.removeprefix("\ufeff") if index == 0 else text
+
+
+def _title(encoding: str) -> str:
+    return encoding.upper().replace("CP125", "Windows-125").removesuffix("-SIG")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from potluck.data.files import read_whole
 from potluck.errors import Error
 from potluck.peers.algorithm.topologies import Topology, topology
 
@@ -61,9 +62,12 @@ def split_address(address: str) -> tuple[str, int]:
     return match[1] or match[2], int(match[3])
 
 
-def read_roster(path: str | os.PathLike[str]) -> Roster:
+def read_roster(path: str | os.PathLike[str] | Roster, encoding: str | None = None) -> Roster:
+    """The roster in a file, or one that was read already."""
+    if isinstance(path, Roster):
+        return path
     try:
-        return _roster(tomllib.loads(Path(path).read_text(encoding="utf-8-sig")))
+        return _roster(tomllib.loads(read_whole(Path(path), encoding)))
     except OSError as error:
         raise Error(f"Cannot read the roster {path}: {error.strerror}.") from None
     except (ValueError, TypeError) as error:

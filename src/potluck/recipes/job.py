@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 
 from potluck.data.corpus import Corpus, open_corpus
+from potluck.data.files import encoding_note
 from potluck.data.samples import Split, collate
 from potluck.data.store import TokenStore, tokenize
 from potluck.data.tokenizers import Tokenizer
@@ -85,7 +86,10 @@ def prepare_job(options: JobOptions, listener: Listener) -> Iterator[Job]:
         folder.check()
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="potluck-")))
-        corpus = _open(options.data or demo.write_manual(scratch), options, listener)
+        if options.data:
+            corpus = _open(options.data, options, listener)
+        else:
+            corpus = open_corpus(demo.write_manual(scratch), encoding="utf-8")
         eval_corpus = _open(options.eval_data, options, listener) if options.eval_data else None
         if options.model is None:
             subject = byte_subject(options.seq_len, options.seed)
@@ -138,11 +142,17 @@ def prepare_job(options: JobOptions, listener: Listener) -> Iterator[Job]:
 def _open(path: Path, options: JobOptions, listener: Listener) -> Corpus:
     # A data folder may hold earlier runs, or the evaluation data; neither is for training on.
     apart = options.eval_data.resolve() if options.eval_data and path != options.eval_data else None
-    corpus = open_corpus(path, exclude=lambda inner: is_run_folder(inner) or inner.resolve() == apart)
+    corpus = open_corpus(
+        path,
+        encoding=options.encoding,
+        exclude=lambda inner: is_run_folder(inner) or inner.resolve() == apart,
+    )
     if corpus.skipped:
         listener.note(f"Not text, so left out: {_some(corpus.skipped)}.")
-    if guessed := tuple(source.path for source in corpus.sources if source.encoding == "cp1252"):
-        listener.note(f"Not UTF-8, so read as Windows-1252: {_some(guessed)}.")
+    for encoding in sorted({source.encoding for source in corpus.sources}):
+        paths = tuple(source.path for source in corpus.sources if source.encoding == encoding)
+        if note := encoding_note(encoding, _some(paths)):
+            listener.note(note)
     return corpus
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+from potluck.data.files import check_encoding
 from potluck.errors import Error
 
 OPTIMIZERS = ("adamw4bit", "adamw4bit-classic", "adamw")
@@ -23,6 +24,7 @@ class JobOptions:
 
     model: str | None = None
     data: Path | None = None
+    encoding: str | None = None
     out: Path | None = None
     steps: int | None = None
     epochs: int | None = None
@@ -55,6 +57,8 @@ class JobOptions:
             object.__setattr__(self, name, getattr(self, name).lower())
             if getattr(self, name) not in choices:
                 raise ValueError(f"--{name} {getattr(self, name)} is unknown. Give {', '.join(choices)}.")
+        if self.encoding is not None:
+            object.__setattr__(self, "encoding", check_encoding(self.encoding))
         self._check_combinations()
 
     def _check_combinations(self) -> None:

@@ -8,6 +8,7 @@ import typer
 
 from potluck.cli import layout_flags as flags
 from potluck.cli.output import print_json, printable, say
+from potluck.data.files import read_whole
 
 
 def register(app: typer.Typer) -> None:
@@ -19,6 +20,9 @@ def generate(
     prompt: Annotated[str | None, typer.Argument(help="The text to answer or continue.")] = None,
     prompts: Annotated[
         Path | None, typer.Option(help="A file with a prompt on each line, for a batch.")
+    ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(metavar="NAME", help="That file's encoding.  [default: detected]")
     ] = None,
     devices: flags.Devices = None,
     replicas: flags.Replicas = None,
@@ -44,7 +48,9 @@ def generate(
     """
     if (prompt is None) == (prompts is None):
         raise ValueError("Give a prompt, or --prompts FILE, but not both.")
-    texts = [prompt or ""] if prompts is None else _lines(prompts)
+    if encoding is not None and prompts is None:
+        raise ValueError("--encoding is that of --prompts FILE. Give the file, or leave --encoding out.")
+    texts = [prompt or ""] if prompts is None else _lines(prompts, encoding)
 
     import torch
 
@@ -71,11 +77,8 @@ def generate(
     print(f"{result.tokens} tokens, {result.tokens_per_second:.1f} tokens/s", file=sys.stderr)
 
 
-def _lines(path: Path) -> list[str]:
-    try:
-        lines = [line for line in path.read_text(encoding="utf-8-sig").split("\n") if line.strip()]
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text. Give a file with a prompt on each line.") from None
+def _lines(path: Path, encoding: str | None = None) -> list[str]:
+    lines = [line for line in read_whole(path, encoding).split("\n") if line.strip()]
     if not lines:
         raise ValueError(f"{path} holds no prompt. Give a file with a prompt on each line.")
     return lines

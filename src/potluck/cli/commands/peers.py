@@ -12,6 +12,7 @@ from potluck.cli.job_display import job_display
 from potluck.cli.job_flags import with_job_flags
 from potluck.cli.job_session import run_session
 from potluck.cli.output import JsonFlag, print_json, print_table, printable, say
+from potluck.data.files import check_encoding
 from potluck.devices.sizes import format_size
 from potluck.recipes.options import JobOptions
 
@@ -80,6 +81,9 @@ def check(
     key: KeyFlag = None,
     wait: Annotated[float, typer.Option(metavar="S", min=0, help="Keep trying, and answering, so long.")] = 0,
     listen: ListenFlag = None,
+    encoding: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The roster's encoding.  [default: detected]")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Test the roster and, with --name, the link to each site. Exits with 1 if anything is wrong.
@@ -96,7 +100,7 @@ def check(
 
     if name is None and (key or listen or wait):
         raise ValueError("--key, --listen and --wait are for testing links. Give this site's --name too.")
-    sites = read_roster(roster or "roster.toml")
+    sites = read_roster(roster or "roster.toml", encoding and check_encoding(encoding))
     if name is None:
         findings = check_certificates(sites)
     else:
@@ -147,6 +151,7 @@ def train(
     from potluck import peers
     from potluck.peers.api import check_site
     from potluck.peers.links.cluster import cluster_place
+    from potluck.peers.roster import read_roster
     from potluck.recipes.peer_jobs import draw_peer_curves
 
     own = _peer_options(
@@ -171,7 +176,7 @@ def train(
         raise ValueError("The roster holds the topology. Leave --topology out.")
     else:
         own |= {
-            "roster": roster or "roster.toml",
+            "roster": read_roster(roster or "roster.toml", options.encoding),
             "name": name,
             "key": _key_file(name, key),
             "listen": listen,
@@ -218,7 +223,10 @@ def simulate(
     options = options if options.steps or options.epochs else replace(options, steps=40)
     own = _peer_options(options, algorithm, bits, local_steps, weighting, eval_samples=eval_samples)
     options = _on_peer_devices(options)
-    graph = read_roster(roster).topology if roster else peers.topology(topology, count, seed=options.seed)
+    if roster:
+        graph = read_roster(roster, options.encoding).topology
+    else:
+        graph = peers.topology(topology, count, seed=options.seed)
     with job_display(sys.stderr if as_json else sys.stdout) as display, prepare_job(options, display) as job:
         display.begin(job, optimizer_kernels(job, update_on_host=True))
         display.note(f"Peers:     {len(graph)}, with a spectral gap of {graph.spectral_gap:.4f}")
