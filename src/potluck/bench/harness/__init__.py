@@ -1,0 +1,1 @@
+"""What every benchmark shares: its rows, its timer, its models, and its child processes."""

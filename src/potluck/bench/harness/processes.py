@@ -1,0 +1,95 @@
+"""Child processes that report to a benchmark, and never outlive it."""
+
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
+
+import torch
+
+from potluck.errors import Error
+
+Report = Callable[[Any], None]
+T = TypeVar("T")
+
+
+class Child:
+    """A process that runs `work(report, *arguments)`, and whose reports are read here.
+
+    A `fresh` one is a new interpreter. The others have one thread each, and are forked from a process that
+    has imported torch, which saves seconds.
+    """
+
+    def __init__(self, work: Callable[..., None], *arguments: Any, fresh: bool = False) -> None:
+        context: Any = multiprocessing.get_context("spawn" if fresh else "forkserver")
+        context.set_forkserver_preload(["torch._dynamo", "potluck.peers"])
+        self._reports, far = context.Pipe(duplex=False)
+        self.process = context.Process(target=_run, args=(far, work, arguments, fresh), daemon=True)
+        self.process.start()
+        far.close()
+
+    def read(self, patience: float | None = 200) -> Any:
+        try:
+            if self._reports.poll(patience):
+                return self._reports.recv()
+        except EOFError:
+            raise Error("A child process ended before it reported. Its own message is above.") from None
+        raise Error(f"A child process reported nothing in {patience:g} s.")
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.join()
+        self._reports.close()
+
+
+def _run(pipe: Connection, work: Callable[..., None], arguments: tuple[Any, ...], fresh: bool) -> None:
+    if not fresh:
+        torch.set_num_threads(1)
+    work(pipe.send, *arguments)
+
+
+@contextmanager
+def children() -> Iterator[Callable[..., Child]]:
+    """A function that starts a Child. None outlives the block."""
+    with ExitStack() as stack:
+
+        def start(work: Callable[..., None], *arguments: Any, fresh: bool = False) -> Child:
+            child = Child(work, *arguments, fresh=fresh)
+            stack.callback(child.kill)
+            return child
+
+        yield start
+
+
+def run_fresh(
+    jobs: Sequence[tuple[Callable[[], T], Mapping[str, str]]], prepare: Callable[[], object]
+) -> Iterator[T]:
+    """Each job's result, from a new interpreter with those environment variables.
+
+    All start and `prepare` at once, to save time. Then each runs alone, once the one before it has exited.
+    """
+    turns = [multiprocessing.get_context("spawn").Event() for _ in jobs]
+    with children() as start:
+        waiting = [
+            start(_run_in_turn, *job, prepare, turn, fresh=True)
+            for job, turn in zip(jobs, turns, strict=True)
+        ]
+        for child in waiting:
+            child.read()
+        for child, turn in zip(waiting, turns, strict=True):
+            turn.set()
+            result = child.read(patience=None)
+            child.process.join(60)  # A driver may write its cache as the process exits.
+            yield result
+
+
+def _run_in_turn(
+    report: Report, job: Callable[[], object], variables: Mapping[str, str], prepare: Callable, turn: Any
+) -> None:
+    os.environ.update(variables)
+    prepare()
+    report("ready")
+    turn.wait()
+    report(job())
