@@ -24,7 +24,7 @@ class Terminal:
 
     def __init__(self, program, **environment):
         self._master, theirs = pty.openpty()
-        self._screen = pyte.Screen(80, 6)
+        self._screen = pyte.Screen(80, 50)
         self._stream = pyte.ByteStream(self._screen)
         self.written = b""
         self.process = subprocess.Popen(
@@ -132,6 +132,19 @@ def test_the_live_bar_keeps_its_line(terminal):
     bar, note = shown.expect("Compiling...").split("\n")
     assert bar.startswith("Tokenizing") and note == "Compiling..."
     assert shown.finish() == "Noted"
+
+
+def test_train_names_the_wait_for_its_workers_and_leaves_no_note(terminal):
+    shown = terminal("""
+        from potluck.cli.app import main
+        sys.argv[1:] = "train --devices cpu,cpu --shares 1,1 --steps 2 --seq-len 8 --held-out 0".split()
+        main()
+        """)
+    shown.expect("Loading PyTorch...")
+    shown.expect("Starting the workers")
+    shown.finish()
+    assert shown.written.count(b"Optimizer memory") == 1
+    assert not any(note in shown.text for note in ("Loading", "Checking", "Starting"))
 
 
 def test_short_waits_in_many_threads_show_nothing_and_share_one_timer(terminal):

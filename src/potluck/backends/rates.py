@@ -16,6 +16,7 @@ import torch
 from potluck.backends.interface import Backend, Region, Split
 from potluck.backends.registry import open_backend
 from potluck.ir.ops import Op, Value, aten
+from potluck.waiting import waiting_for
 
 VERSION = 1
 
@@ -41,7 +42,8 @@ def rates_of(backend: Backend) -> Rates:
     path = folder / f"{kind}-{hashlib.sha256(backend.name.encode()).hexdigest()[:16]}.json"
     rates = read_rates(path)
     if rates is None:
-        rates = measure(backend.id)
+        with waiting_for(f"measuring the speed of {backend.id}"):
+            rates = measure(backend.id)
         with contextlib.suppress(OSError):  # With no cache to write to, each process measures.
             folder.mkdir(parents=True, exist_ok=True)
             draft = path.with_suffix(f".{os.getpid()}.tmp")

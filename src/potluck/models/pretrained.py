@@ -15,13 +15,15 @@ import torch
 from potluck.data.records import Chat
 from potluck.data.tokenizers import PLAIN_CHAT_TEMPLATE, plain_chat
 from potluck.errors import Error
+from potluck.waiting import waiting_for
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def import_transformers() -> Any:
     try:
-        import transformers
+        with waiting_for("loading transformers"):
+            import transformers
     except ImportError:
         raise Error(
             'Hugging Face models need the transformers package. Install potluck with its "text" extra.'
@@ -100,7 +102,7 @@ def save_model(model: Any, folder: Path) -> None:
         kept = {key: getattr(model.generation_config, key) for key in tokens}
         valid = {key: value for key, value in kept.items() if not isinstance(value, int) or value >= 0}
         model.generation_config = import_transformers().GenerationConfig(**valid)
-    with _quiet():
+    with waiting_for("saving the model"), _quiet():
         model.save_pretrained(folder)
 
 
@@ -179,7 +181,7 @@ def _quiet() -> Iterator[None]:
 @contextmanager
 def opening(what: str, name: str) -> Iterator[None]:
     try:
-        with _quiet():
+        with waiting_for(f"opening the {what} {name}"), _quiet():
             yield
     except (Error, MemoryError):
         raise

@@ -23,6 +23,7 @@ from potluck.recipes.options import JobOptions
 from potluck.recipes.schedule import Schedule, Scheduler, build_optimizer
 from potluck.recipes.subjects import Subject, byte_subject, pretrained_subject
 from potluck.training.parallel.choice import choose_layout
+from potluck.waiting import waiting_for
 
 _HELD_OUT = 64  # samples at most, by default: each evaluation should cost a few steps
 _AMD_BF16 = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
@@ -139,6 +140,7 @@ def prepare_job(options: JobOptions, listener: Listener) -> Iterator[Job]:
         )
 
 
+@waiting_for("checking the data")
 def _open(path: Path, options: JobOptions, listener: Listener) -> Corpus:
     # A data folder may hold earlier runs, or the evaluation data; neither is for training on.
     apart = options.eval_data.resolve() if options.eval_data and path != options.eval_data else None

@@ -15,6 +15,7 @@ from potluck.data.tokenizers import ByteTokenizer, Tokenizer
 from potluck.errors import Error
 from potluck.models import pretrained as models
 from potluck.models.small_model import Shape, SmallTransformer
+from potluck.waiting import waiting_for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +45,7 @@ def byte_subject(seq_len: int | None, seed: int) -> Subject:
     )
 
 
+@waiting_for("checking the model")
 def pretrained_subject(name: str, seq_len: int | None) -> Subject:
     context = models.context_length(models.load_config(name))
     if seq_len and context and seq_len > context:

@@ -6,6 +6,7 @@ import typer
 
 from potluck.cli.output import JsonFlag, print_json, print_table, say
 from potluck.devices.sizes import format_size
+from potluck.waiting import waiting_for
 
 
 def register(app: typer.Typer) -> None:
@@ -20,9 +21,11 @@ def devices(json: JsonFlag = False) -> None:
       potluck devices
       potluck devices --json
     """
-    from potluck.recipes.survey import survey
+    with waiting_for("looking for devices"):
+        with waiting_for("loading PyTorch"):
+            from potluck.recipes.survey import survey
 
-    found = survey()
+        found = survey()
     if json:
         print_json([asdict(device) | {"kernels": asdict(kernels)} for device, kernels in found])
         return

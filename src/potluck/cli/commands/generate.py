@@ -1,6 +1,7 @@
 """`potluck generate`."""
 
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,7 @@ import typer
 from potluck.cli import layout_flags as flags
 from potluck.cli.output import print_json, printable, say
 from potluck.data.files import read_whole
+from potluck.waiting import waiting_for
 
 
 def register(app: typer.Typer) -> None:
@@ -52,20 +54,23 @@ def generate(
         raise ValueError("--encoding is that of --prompts FILE. Give the file, or leave --encoding out.")
     texts = [prompt or ""] if prompts is None else _lines(prompts, encoding)
 
-    import torch
-
-    from potluck.inference.pretrained import Setup
-
-    torch.seed() if seed is None else torch.manual_seed(seed)
     sampling = {"do_sample": True, "temperature": temperature, "top_p": top_p} if temperature else {}
     streams = prompts is None and not json
-    result = Setup(model, devices, replicas, shares, memory, dtype).generate(
-        texts,
-        chat=chat,
-        max_new_tokens=max_new_tokens,
-        write=(lambda text: print(printable(text), end="", flush=True)) if streams else None,
-        **sampling,
-    )
+    with ExitStack() as waiting:
+        waiting.enter_context(waiting_for("preparing the first token" if streams else "generating"))
+        with waiting_for("loading PyTorch"):
+            import torch
+
+            from potluck.inference.pretrained import Setup
+
+        def write(text: str) -> None:
+            waiting.close()
+            print(printable(text), end="", flush=True)
+
+        torch.seed() if seed is None else torch.manual_seed(seed)
+        result = Setup(model, devices, replicas, shares, memory, dtype).generate(
+            texts, chat=chat, max_new_tokens=max_new_tokens, write=write if streams else None, **sampling
+        )
     pairs = list(zip(texts, result.texts, strict=True))
     if json:
         outputs = [{"prompt": given, "text": text} for given, text in pairs]

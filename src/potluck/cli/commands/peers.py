@@ -15,6 +15,7 @@ from potluck.cli.output import JsonFlag, print_json, print_table, printable, say
 from potluck.data.files import check_encoding
 from potluck.devices.sizes import format_size
 from potluck.recipes.options import JobOptions
+from potluck.waiting import waiting_for
 
 RosterFlag = Annotated[Path | None, typer.Option(metavar="FILE", help="The roster that all sites share.")]
 NameFlag = Annotated[
@@ -68,7 +69,8 @@ def keygen(
     Example:
       potluck peers keygen lab-a --address a.example.org:7400 >> roster.toml
     """
-    from potluck.peers.site import keys
+    with waiting_for("loading PyTorch"):
+        from potluck.peers.site import keys
 
     path = _key_file(name, key)
     say(keys.keygen(name, address, path, days=days).entry())
@@ -95,8 +97,9 @@ def check(
       potluck peers check --roster roster.toml
       potluck peers check --roster roster.toml --name lab-a --wait 300
     """
-    from potluck.peers.roster import read_roster
-    from potluck.peers.site.check import check_certificates, check_links
+    with waiting_for("loading PyTorch"):
+        from potluck.peers.roster import read_roster
+        from potluck.peers.site.check import check_certificates, check_links
 
     if name is None and (key or listen or wait):
         raise ValueError("--key, --listen and --wait are for testing links. Give this site's --name too.")
@@ -104,7 +107,8 @@ def check(
     if name is None:
         findings = check_certificates(sites)
     else:
-        findings = check_links(sites, name, _key_file(name, key), wait=wait, listen=listen)
+        with waiting_for("calling the other sites"):
+            findings = check_links(sites, name, _key_file(name, key), wait=wait, listen=listen)
     if as_json:
         print_json([asdict(finding) for finding in findings])
     else:
@@ -148,11 +152,12 @@ def train(
           --model distilbert/distilgpt2 --data notes.txt --out tuned --plot
       torchrun --nproc-per-node 4 -m potluck peers train --topology ring --steps 100
     """
-    from potluck import peers
-    from potluck.peers.api import check_site
-    from potluck.peers.links.cluster import cluster_place
-    from potluck.peers.roster import read_roster
-    from potluck.recipes.peer_jobs import draw_peer_curves
+    with waiting_for("loading PyTorch"):
+        from potluck import peers
+        from potluck.peers.api import check_site
+        from potluck.peers.links.cluster import cluster_place
+        from potluck.peers.roster import read_roster
+        from potluck.recipes.peer_jobs import draw_peer_curves
 
     own = _peer_options(
         options,
@@ -214,11 +219,12 @@ def simulate(
       potluck peers simulate --peers 8 --topology torus
       potluck peers simulate --roster roster.toml --data notes.txt --out trial --steps 200 --plot
     """
-    from potluck import peers
-    from potluck.peers.roster import read_roster
-    from potluck.recipes.finetune import optimizer_kernels
-    from potluck.recipes.job import prepare_job
-    from potluck.recipes.peer_jobs import simulate_job
+    with waiting_for("loading PyTorch"):
+        from potluck import peers
+        from potluck.peers.roster import read_roster
+        from potluck.recipes.finetune import optimizer_kernels
+        from potluck.recipes.job import prepare_job
+        from potluck.recipes.peer_jobs import simulate_job
 
     options = options if options.steps or options.epochs else replace(options, steps=40)
     own = _peer_options(options, algorithm, bits, local_steps, weighting, eval_samples=eval_samples)
@@ -270,7 +276,8 @@ def plot(
       potluck peers plot tuned
       potluck peers plot lab-a lab-b lab-c --show distance --out distance.png
     """
-    from potluck.recipes.peer_jobs import draw_peer_curves, saved_records
+    with waiting_for("loading PyTorch"):
+        from potluck.recipes.peer_jobs import draw_peer_curves, saved_records
 
     draw_peer_curves(
         {name: saved for folder in folders for name, saved in saved_records(folder).items()}, out, show

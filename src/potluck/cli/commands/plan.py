@@ -7,6 +7,7 @@ import typer
 
 from potluck.cli import layout_flags as flags
 from potluck.cli.output import JsonFlag, print_json, say
+from potluck.waiting import waiting_for
 
 
 def register(app: typer.Typer) -> None:
@@ -33,9 +34,11 @@ def plan(
       potluck plan --model openai-community/gpt2 --devices vulkan:0,cpu --memory 300MiB,none
       potluck plan --model out --replicas cuda:0+cuda:1 --batch-size 8 --context 512
     """
-    from potluck.inference.pretrained import Setup
+    with waiting_for("planning"):
+        with waiting_for("loading PyTorch"):
+            from potluck.inference.pretrained import Setup
 
-    found, context = Setup(model, devices, replicas, shares, memory, dtype).plan(batch_size, context)
+        found, context = Setup(model, devices, replicas, shares, memory, dtype).plan(batch_size, context)
     single, seconds = found.best_single
     speed, single_speed = batch_size / found.seconds, batch_size / seconds
     faster = single_speed > 1.001 * speed

@@ -6,6 +6,7 @@ from potluck.cli.job_flags import with_job_flags
 from potluck.cli.job_session import run_session
 from potluck.cli.output import JsonFlag
 from potluck.recipes.options import JobOptions
+from potluck.waiting import waiting_for
 
 
 @with_job_flags()
@@ -20,8 +21,9 @@ def train(options: JobOptions, as_json: JsonFlag = False) -> None:
       potluck train --model distilbert/distilgpt2 --data notes.txt --out tuned --plot
       potluck train --model ./base --data chats.jsonl --out tuned --epochs 3 --devices cuda:0,cuda:1
     """
-    from potluck.training import api
-    from potluck.training.parallel import torchrun
+    with waiting_for("loading PyTorch"):
+        from potluck.training import api
+        from potluck.training.parallel import torchrun
 
     if torchrun.under_torchrun():
         raise ValueError("potluck train starts its own workers. Run it without torchrun, and give --devices.")

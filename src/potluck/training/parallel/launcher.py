@@ -24,6 +24,7 @@ from potluck.training.loop import RunEnding
 from potluck.training.observer import Observer
 from potluck.training.parallel.worker import HEARTBEAT_SECONDS, Failure
 from potluck.training.records import DeviceSummary
+from potluck.waiting import waiting_for
 
 _START_SECONDS = 120.0  # the least time allowed for imports and for opening a device
 _CAUSE_SECONDS = 5.0  # how long a broken link waits for the fault that broke it to show
@@ -110,6 +111,7 @@ class Monitor:
         self._vitals = [_Vitals() for _ in channels]
         for channel in channels:
             _limit_reads(channel, max(timeout, 10.0))
+        self._starting = ExitStack()  # open until the workers have something to show
         self._broken: tuple[float, Error] | None = None
         self.outcome: RunEnding | None = None
         self.weights: dict[str, Any] = {}
@@ -125,6 +127,11 @@ class Monitor:
 
     def watch(self) -> None:
         """Return with an `outcome`, or with workers `lost`. A worker's exception is raised here."""
+        with self._starting:
+            self._starting.enter_context(waiting_for("starting the workers and their first step"))
+            self._watch()
+
+    def _watch(self) -> None:
         stopping = False
         while self.outcome is None and not self.lost:
             if not stopping and self._observer.stop_requested():
@@ -161,6 +168,8 @@ class Monitor:
             self.lost[rank] = "was killed, or crashed"
             return
         vitals.silent = 0.0
+        if kind not in ("beat", "warning"):
+            self._starting.close()
         match kind:
             case "beat":
                 if body[0] != vitals.ticks or (vitals.summary is None) != (body[2] is None):
