@@ -11,7 +11,7 @@ from models.tiny_models import byte_pair_tokenizer, prose, sentence_piece_tokeni
 from potluck import Error
 from potluck.data import corpus
 from potluck.data.corpus import open_corpus
-from potluck.data.samples import Split, collate, next_token_loss
+from potluck.data.samples import StoreSubset, collate, next_token_loss
 from potluck.data.store import IGNORED, open_store, tokenize
 from potluck.data.tokenizers import ByteTokenizer
 from potluck.models.pretrained import PretrainedTokenizer, load_tokenizer
@@ -146,7 +146,7 @@ def test_a_version_1_store_opens():
 
 
 def test_a_data_set_pickles_without_its_tokens(tmp_path):
-    data = Split(stored(tmp_path, prose(20_000)), 5, held_out=False)
+    data = StoreSubset(stored(tmp_path, prose(20_000)), 5, held_out=False)
     assert len(pickle.dumps(data)) < 1000
     assert trained(pickle.loads(pickle.dumps(data))[7]) == trained(data[7])
 
@@ -154,7 +154,7 @@ def test_a_data_set_pickles_without_its_tokens(tmp_path):
 def test_held_out_and_training_samples_partition_the_store():
     for size in range(1, 40):
         for held in range(size // 2 + 1):
-            training, held_out = (list(Split(range(size), held, side)) for side in (False, True))
+            training, held_out = (list(StoreSubset(range(size), held, side)) for side in (False, True))
             assert sorted(training + held_out) == list(range(size))
             assert len(held_out) == held
 

@@ -232,7 +232,7 @@ def test_results_and_evaluation_data_inside_the_data_folder_are_not_trained_on(o
 def test_a_named_encoding_overrules_the_detected_one(options):
     options.data.write_bytes(prose(3000).encode() + b" \xe9t\xe9")
     with prepare_job(replace(options, encoding="Mac-Roman"), notes := Notes()) as job:
-        assert job.subject.tokenizer.decode(job.data.store[len(job.data.store) - 1][1].tolist()).endswith("È")
+        assert job.base.tokenizer.decode(job.data.store[len(job.data.store) - 1][1].tolist()).endswith("È")
     assert notes == [f"Not UTF-8, so read as MAC-ROMAN: {options.data}."]
 
 

@@ -13,7 +13,7 @@ from potluck.data.samples import next_token_loss
 from potluck.models.pretrained import load_model
 from potluck.models.small_model import Shape, SmallTransformer
 from potluck.recipes.job import best_precision
-from potluck.recipes.schedule import Schedule, Scheduler, build_optimizer
+from potluck.recipes.optimizer import RateSchedule, Scheduler, build_optimizer
 from potluck.training.samples import SampleStream
 
 TOLERANCE = 0.02
@@ -79,7 +79,7 @@ def train_once(study: Study, run: Run) -> float:
     device, samples = torch.device(study.device), study.samples
     model = build_model(study.model, run.seed).to(device).train()
     optimizer = build_optimizer(model.parameters(), name=_OPTIMIZERS[run.state], weight_decay=0.01)
-    scheduler = Scheduler(optimizer, Schedule(run.lr, min(100, study.steps // 10), study.steps))
+    scheduler = Scheduler(optimizer, RateSchedule(run.lr, min(100, study.steps // 10), study.steps))
     inputs, targets = (torch.tensor(array, device=device) for array in (samples.inputs, samples.targets))
     bf16 = best_precision([study.device]) == "bf16"
 

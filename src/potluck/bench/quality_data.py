@@ -12,8 +12,8 @@ from potluck.data.corpus import Corpus, Passage, open_corpus
 from potluck.data.samples import collate
 from potluck.data.store import tokenize
 from potluck.errors import Error
+from potluck.recipes.base_model import pretrained_base
 from potluck.recipes.demo import write_manual
-from potluck.recipes.subjects import pretrained_subject
 
 _WORD = re.compile(r"\w+|[^\w\s]")
 
@@ -40,7 +40,7 @@ def word_samples(path: Path | None, *, vocabulary: int, seq_len: int) -> Samples
 def model_samples(path: Path | None, *, model: str, seq_len: int) -> Samples:
     with tempfile.TemporaryDirectory(prefix="potluck-") as scratch:
         corpus = open_corpus(path or write_manual(Path(scratch)))
-        tokenizer = pretrained_subject(model, seq_len).tokenizer
+        tokenizer = pretrained_base(model, seq_len).tokenizer
         store = tokenize(corpus, tokenizer, Path(scratch, "tokens"), seq_len=seq_len)
         _require_enough(len(store))
         batch = collate([store[index] for index in range(len(store))])

@@ -20,11 +20,11 @@ from potluck.devices.sizes import format_size
 from potluck.waiting import waits_shown_by
 
 if TYPE_CHECKING:
-    from potluck.recipes.finetune import Outcome
+    from potluck.recipes.finetune import JobSummary
     from potluck.recipes.job import Job
     from potluck.training.records import StepRecord
 
-_QUIET = 10.0  # seconds between lines in a pipe
+_QUIET = 10.0  # seconds after which a pipe gets another line of progress
 _OPTIMIZERS = {"adamw4bit": "AdamW4bit", "adamw4bit-classic": "AdamW4bit, classic format", "adamw": "AdamW"}
 
 
@@ -56,17 +56,17 @@ class JobDisplay:
             self.note(f"Tokenizing: {done / total:.0%}")
 
     def begin(self, job: "Job", kernels: dict[str, str]) -> None:
-        parameters = sum(parameter.numel() for parameter in job.subject.model.parameters())
+        parameters = sum(parameter.numel() for parameter in job.base.model.parameters())
         held_out = f"{len(job.eval_data):,}" if job.eval_data else "none"
         used = ", ".join(f"{kernel} kernel on {device}" for device, kernel in kernels.items())
-        self.note(f"Model:     {job.subject.name}, {parameters:,} parameters")
+        self.note(f"Model:     {job.base.name}, {parameters:,} parameters")
         self.note(
             f"Data:      {job.data_name}, {job.data.store.tokens:,} tokens; "
             f"{len(job.data):,} samples to train on, {held_out} held out"
         )
         self.note(
             f"Training:  {job.schedule.steps:,} steps of {job.batch_size} samples, up to "
-            f"{job.subject.seq_len} tokens each, in {job.precision} on {', '.join(job.devices)}"
+            f"{job.base.seq_len} tokens each, in {job.precision} on {', '.join(job.devices)}"
         )
         self.note(f"Optimizer: {_OPTIMIZERS[job.options.optimizer]}, peak rate {job.schedule.peak:g}, {used}")
         self._show("Starting", 0, None, "")
@@ -85,28 +85,28 @@ class JobDisplay:
         elif not self._live and (first or record.step == record.steps or self._is_due()):
             self.note(f"{position}  {status}")
 
-    def end(self, outcome: "Outcome") -> None:
+    def end(self, summary: "JobSummary") -> None:
         self._bar = []
         self._redraw(now=True)
-        if outcome.stopped:
-            resume = " Run the same command to resume." if outcome.out else ""
-            self.note(f"Stopped after step {outcome.steps}.{resume}")
-        elif outcome.resumed_from == outcome.steps:
-            self.note(f"Already trained for {outcome.steps} steps. Raise --steps or --epochs to go on.")
-        if outcome.held_out_loss is not None and not outcome.stopped:
-            before = outcome.held_out_before
+        if summary.stopped:
+            resume = " Run the same command to resume." if summary.out else ""
+            self.note(f"Stopped after step {summary.steps}.{resume}")
+        elif summary.resumed_from == summary.steps:
+            self.note(f"Already trained for {summary.steps} steps. Raise --steps or --epochs to go on.")
+        if summary.held_out_loss is not None and not summary.stopped:
+            before = summary.held_out_before
             since = "" if before is None else f", from {before:.3f} before training"
-            perplexity = math.exp(min(outcome.held_out_loss, 700))
-            self.note(f"Held-out loss: {outcome.held_out_loss:.3f} (perplexity {perplexity:,.2f}){since}")
-        if outcome.optimizer_bytes:
+            perplexity = math.exp(min(summary.held_out_loss, 700))
+            self.note(f"Held-out loss: {summary.held_out_loss:.3f} (perplexity {perplexity:,.2f}){since}")
+        if summary.optimizer_bytes:
             self.note(
-                f"Optimizer memory: {format_size(outcome.optimizer_bytes)}, "
-                f"against {format_size(outcome.fp32_adamw_bytes)} for fp32 AdamW"
+                f"Optimizer memory: {format_size(summary.optimizer_bytes)}, "
+                f"against {format_size(summary.fp32_adamw_bytes)} for fp32 AdamW"
             )
-        if outcome.out:
-            self.note(f"Saved the model and metrics.jsonl in {outcome.out}")
-        if outcome.sample is not None:
-            self.note("Sample:\n" + "\n".join(f"  | {line}" for line in outcome.sample.split("\n")))
+        if summary.out:
+            self.note(f"Saved the model and metrics.jsonl in {summary.out}")
+        if summary.sample is not None:
+            self.note("Sample:\n" + "\n".join(f"  | {line}" for line in summary.sample.split("\n")))
 
     def _is_due(self) -> bool:
         return time.monotonic() - self._last_line > _QUIET
@@ -118,7 +118,7 @@ class JobDisplay:
         return sum(record.count for record in records) / max(sum(record.duration for record in records), 1e-9)
 
     def _left(self) -> float:
-        """Seconds, by the clock, so with the evaluations and checkpoints that recent steps had."""
+        """Seconds to go, at the pace of recent steps with their evaluations and checkpoints."""
         (then, oldest), (now, newest) = self._recent[0], self._recent[-1]
         pace = (now - then) / (newest.step - oldest.step) if newest.step > oldest.step else newest.duration
         return pace * (newest.steps - newest.step)

@@ -44,34 +44,33 @@ _HELP = {
 }  # fmt: skip
 
 
-def with_job_flags(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command a flag for each field of JobOptions, and pass them as its parameter `options`."""
-    shared = [field for field in fields(JobOptions) if field.name not in without]
+def with_job_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command a flag for each field of JobOptions, and pass them as its parameter `options`.
 
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(command)
-        def with_options(**values: Any) -> None:
-            chosen = {field.name: _expanded(values.pop(field.name)) for field in shared}
-            command(options=JobOptions(**chosen), **values)
+    typer reads a command's flags from its signature, so that is what this rewrites.
+    """
 
-        keyword = inspect.Parameter.KEYWORD_ONLY
-        parameters = []
-        for own in inspect.signature(command).parameters.values():
-            if own.name != "options":
-                parameters.append(own.replace(kind=keyword))
-                continue
-            for field in shared:
-                metavar, meaning = _HELP[field.name]
-                flag = typer.Option(f"--{field.name.replace('_', '-')}", metavar=metavar, help=meaning)
-                annotation = Annotated[field.type, flag]  # type: ignore[name-defined]
-                parameters.append(
-                    inspect.Parameter(field.name, keyword, default=field.default, annotation=annotation)
-                )
-        with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        return with_options
+    @functools.wraps(command)
+    def with_options(**values: Any) -> None:
+        chosen = {field.name: _expanded(values.pop(field.name)) for field in fields(JobOptions)}
+        command(options=JobOptions(**chosen), **values)
 
-    return decorate
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    parameters = []
+    for own in inspect.signature(command).parameters.values():
+        if own.name != "options":
+            parameters.append(own.replace(kind=keyword))
+            continue
+        for field in fields(JobOptions):
+            metavar, meaning = _HELP[field.name]
+            flag = typer.Option(f"--{field.name.replace('_', '-')}", metavar=metavar, help=meaning)
+            annotation = Annotated[field.type, flag]  # type: ignore[name-defined]
+            parameters.append(
+                inspect.Parameter(field.name, keyword, default=field.default, annotation=annotation)
+            )
+    with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return with_options
 
 
 def _expanded(value: Any) -> Any:

@@ -12,26 +12,29 @@ from potluck.data.files import detect_encoding, read_lines, read_text
 from potluck.data.records import KEYS, Chat, Completion, Document, parse_record
 from potluck.errors import Error
 
-PIECE = 1 << 14  # characters; a tokenizer needs about a hundred times its input in memory
+PIECE = 1 << 14  # characters in a passage, at most: a tokenizer needs a hundred times its input in memory
 
 _JSON_SUFFIXES = {".jsonl", ".ndjson", ".jsonlines", ".json"}
 _JSON_START = re.compile(rf'\s*\{{(?:\s*|\s*"[^\n]*?,\s*)"(?:{"|".join(KEYS)})"\s*:', re.IGNORECASE)
 _CLUTTER = re.compile(r"\..*|.*~|__MACOSX|__pycache__|desktop\.ini|thumbs\.db", re.IGNORECASE | re.DOTALL)
-# Tokenizers divide text at these places anyway: before the space between two words, or else before a line.
+# Where to cut a long document without changing its tokens: before the space between two words, or else
+# before a line.
 _SEAMS = (re.compile(r".*\w(?= \w)", re.DOTALL), re.compile(r".*\S\n(?=\S)", re.DOTALL))
 _BLANK_LINES = re.compile(r"\s*\n")
 
 
 @dataclass(frozen=True)
 class Passage:
-    """A piece of a document. The `last` one ends it."""
+    """A part of a document, of at most PIECE characters. `last` says that the document ends with it."""
 
     text: str
     last: bool
 
 
 @dataclass(frozen=True)
-class Source:
+class CorpusFile:
+    """A text file, and how to read it."""
+
     path: Path
     encoding: str
     json_lines: bool
@@ -41,15 +44,15 @@ class Source:
 class Corpus:
     """Files that have been read through once and found sound."""
 
-    sources: tuple[Source, ...]
+    files: tuple[CorpusFile, ...]
     skipped: tuple[Path, ...]  # in the folder, but not text
     records: int
     has_chats: bool
     digest: str  # of the content, whatever the files' names, encodings and line endings
 
     def __iter__(self) -> Iterator[tuple[str, Passage | Completion | Chat]]:
-        """Each record, after the place that an error about it should name."""
-        return _read(self.sources)
+        """Pairs of a place, such as "a.jsonl, line 3", for error messages, and the record found there."""
+        return _read(self.files)
 
 
 def open_corpus(
@@ -72,10 +75,10 @@ def open_corpus(
         raise Error(f"{path} is a pipe or a device, and the data is read more than once. Save it to a file.")
     else:
         raise Error(f"{path} does not exist. Give a text file, a JSON Lines file, or a folder of them.")
-    sources = tuple(_source(file, encoding or detected) for file, detected in found.items() if detected)
+    files = tuple(_corpus_file(file, encoding or detected) for file, detected in found.items() if detected)
     digest, records, has_chats = hashlib.sha256(), 0, False
-    for _, record in _read(sources):
-        if isinstance(record, Passage):  # 0xff is in no UTF-8, so it can end a document.
+    for _, record in _read(files):
+        if isinstance(record, Passage):  # UTF-8 has no 0xfe or 0xff, so those can divide records.
             digest.update(record.text.encode() + b"\xff" * record.last)
         else:
             digest.update(b"\xfe" + json.dumps(vars(record), sort_keys=True).encode() + b"\xff")
@@ -84,11 +87,11 @@ def open_corpus(
     if not records:
         raise Error(f"{path} holds no text. Give a text file, a JSON Lines file, or a folder of them.")
     skipped = tuple(file for file in found if not found[file])
-    return Corpus(sources, skipped, records, has_chats, digest.hexdigest())
+    return Corpus(files, skipped, records, has_chats, digest.hexdigest())
 
 
 def cut(blocks: Iterable[str]) -> Iterator[str]:
-    """The same text in pieces of at most PIECE characters, at places that do not depend on the blocks."""
+    """The same text in pieces of at most PIECE characters, cut at the same places however it arrives."""
     text = ""
     for block in blocks:
         text, start = text + block, 0
@@ -113,24 +116,24 @@ def _walk(folder: Path, exclude: Callable[[Path], bool], seen: set[str]) -> Iter
             yield from _walk(path, exclude, seen)
 
 
-def _source(path: Path, encoding: str) -> Source:
+def _corpus_file(path: Path, encoding: str) -> CorpusFile:
     if Path(path.name.lower().removesuffix(".gz")).suffix in _JSON_SUFFIXES:
-        return Source(path, encoding, json_lines=True)
+        return CorpusFile(path, encoding, json_lines=True)
     # Editors and downloads turn data.jsonl into data.jsonl.txt or data.
-    return Source(path, encoding, bool(_JSON_START.match(next(read_text(path, encoding))[:PIECE])))
+    return CorpusFile(path, encoding, bool(_JSON_START.match(next(read_text(path, encoding))[:PIECE])))
 
 
-def _read(sources: Sequence[Source]) -> Iterator[tuple[str, Passage | Completion | Chat]]:
-    for source in sources:
-        if not source.json_lines:
-            for passage in _passages(read_text(source.path, source.encoding)):
-                yield str(source.path), passage
+def _read(files: Sequence[CorpusFile]) -> Iterator[tuple[str, Passage | Completion | Chat]]:
+    for file in files:
+        if not file.json_lines:
+            for passage in _passages(read_text(file.path, file.encoding)):
+                yield str(file.path), passage
             continue
-        for number, line in read_lines(source.path, source.encoding):
-            line = line.removeprefix("\ufeff")  # Joined files keep their marks.
+        for number, line in read_lines(file.path, file.encoding):
+            line = line.removeprefix("\ufeff")  # Files joined by `cat` each keep a byte-order mark.
             if not line.strip():
                 continue
-            place = f"{source.path}, line {number}"
+            place = f"{file.path}, line {number}"
             try:
                 record = parse_record(line)
             except ValueError as error:
@@ -159,7 +162,7 @@ def _trimmed(blocks: Iterable[str]) -> Iterator[str]:
         if not begun and (blank := _BLANK_LINES.match(text)):
             text = text[blank.end() :]
         body = text.rstrip()
-        if len(text) - len(body) > 64 * PIECE:  # Endless white space must not fill the memory.
+        if len(text) - len(body) > 64 * PIECE:  # A huge run of white space is passed on, not held.
             body = text
         held, begun = text[len(body) :], begun or bool(body)
         yield body

@@ -1,8 +1,8 @@
-"""The lengths to pad to, for a device that prepares each new shape."""
+"""Round sequence lengths up to a few values, so that batches have few distinct shapes."""
 
 
 def rounded_length(length: int, limit: int | None = None) -> int:
-    """One of four lengths an octave, or a multiple of 16. The rounding stops at `limit`.
+    """Up to a multiple of 16, with four lengths between two powers of two, but not beyond `limit`.
 
     >>> [rounded_length(length) for length in (3, 16, 100, 129, 512)], rounded_length(129, limit=140)
     ([16, 16, 112, 160, 512], 140)

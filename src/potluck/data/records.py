@@ -76,7 +76,7 @@ def _parse_json(line: str) -> Any:
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     value = dict(pairs)
-    if len(value) < len(pairs):  # JSON would keep the last one in silence.
+    if len(value) < len(pairs):  # Of a repeated key, json would silently keep the last value.
         _refuse_repeats([key for key, _ in pairs], (*KEYS, "role", "content"))
     return value
 

@@ -13,8 +13,8 @@ from potluck.data.store import IGNORED, TokenStore
 
 
 @dataclass(frozen=True)
-class Split:
-    """One side of a store, of which `held` evenly spaced samples (at most half) are held out."""
+class StoreSubset:
+    """A store's `held` evenly spaced samples, at most half of it, if `held_out`; or else all the others."""
 
     store: TokenStore
     held: int
@@ -39,7 +39,7 @@ def collate(
 ) -> dict[str, Tensor]:
     """Pad on the right, where a causal model never looks, so the batch needs no attention mask.
 
-    With `round_up_to`, batches take only a few lengths, of which that is the longest.
+    With `round_up_to`, the length is rounded up to one of a few, none of them above that number.
     """
     longest = max(len(inputs) for inputs, _ in samples)
     shape = len(samples), rounded_length(longest, round_up_to) if round_up_to else longest

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from potluck.data.corpus import Corpus
-from potluck.data.encoding import encode
 from potluck.data.tokenizers import Tokenizer
+from potluck.data.tokenizing import encode
 from potluck.errors import Error
 
 VERSION = 1
@@ -22,8 +22,10 @@ _INDEX = "index.json"
 
 @dataclass(frozen=True)
 class TokenStore:
-    """A data set of (inputs, targets): windows of the running text, then the examples.
+    """A data set of (inputs, targets), where the targets are the inputs shifted by one token.
 
+    First come the windows: the documents, joined and cut every `seq_len` tokens. Then come the examples:
+    completions and chats, in which a token that is not trained on is stored as its complement, `~id`.
     It holds no open file, so it pickles to a few hundred bytes.
     """
 
@@ -106,7 +108,7 @@ def tokenize(
 
 
 def open_store(folder: Path, source: dict[str, str]) -> TokenStore | None:
-    """The store in `folder`, if it is whole and was made from `source`."""
+    """The store in `folder`, if it is whole and `source` has the digests of its corpus and tokenizer."""
     try:
         index = json.loads((folder / _INDEX).read_bytes())
         if index.pop("version") != VERSION or index.pop("source") != source:
@@ -148,9 +150,9 @@ def _write(
 
 
 def _pieces(signed: np.ndarray, seq_len: int) -> Iterator[np.ndarray]:
-    """Samples in which each trained token is a target once.
+    """Cut an example into samples, so that each trained token is a target once. Untrained ones are negative.
 
-    They are measured from the end, so that an answer keeps as much of its question as fits.
+    The cuts are counted from the end, so that an answer keeps as much of its question as fits.
     """
     for end in reversed(range(len(signed), 1, -seq_len)):
         piece = signed[max(0, end - seq_len - 1) : end]

@@ -1,4 +1,4 @@
-"""The little that training asks of a tokenizer, and the one that needs no vocabulary: bytes."""
+"""What training needs of a tokenizer, and a byte-level one that needs no files."""
 
 import hashlib
 import json
@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from potluck.data.records import Chat
 
-# For a model with no chat template of its own. `plain_chat` is its twin, which needs no Jinja.
+# For a model with no chat template of its own. `plain_chat` writes the same text without Jinja.
 PLAIN_CHAT_TEMPLATE = (
     "{% for message in messages %}"
     "{{ message['role'] | capitalize }}: {{ message['content'] }}"
@@ -28,7 +28,7 @@ class Tokenizer(Protocol):
     def decode(self, tokens: list[int]) -> str: ...
 
     def render(self, chat: Chat, *, invite_reply: bool) -> str:
-        """The chat as the model reads it. A ValueError says why it cannot be written so."""
+        """The chat as the model reads it, or a ValueError. `invite_reply` opens an assistant's turn."""
 
     def digest(self) -> str:
         """Differs between tokenizers that give different tokens."""
@@ -38,7 +38,8 @@ class Tokenizer(Protocol):
 
 
 def plain_chat(chat: Chat, end: str, *, invite_reply: bool) -> str:
-    """
+    """The chat as PLAIN_CHAT_TEMPLATE writes it. `end` follows each reply.
+
     >>> plain_chat(Chat([{"role": "user", "content": "Hi"}]), "</s>", invite_reply=True)
     'User: Hi\\nAssistant:'
     """

@@ -93,7 +93,7 @@ def _best_gpus(vulkan: bool) -> list[str]:
 
 
 def _vulkan_only() -> list[str]:
-    """The real Vulkan GPUs that CUDA does not drive, each once even if two drivers offer it."""
+    """The Vulkan GPUs, not software ones, that CUDA does not drive. A card with two drivers counts once."""
     real = [(index, found) for index, found in enumerate(adapters.adapters()) if found.type != "software"]
     if not real:
         return []
@@ -104,10 +104,10 @@ def _vulkan_only() -> list[str]:
     hidden = {adapters.NVIDIA} if torch.version.cuda and "CUDA_VISIBLE_DEVICES" in os.environ else set()
     chosen = []
     for index, found in real:
-        marks = {found.uuid, found.slot} - {None}
-        if not marks & seen and found.vendor not in hidden:
+        identities = {found.uuid, found.slot} - {None}
+        if not identities & seen and found.vendor not in hidden:
             chosen.append(f"vulkan:{index}")
-        seen |= marks
+        seen |= identities
     return chosen
 
 
@@ -150,6 +150,7 @@ def _cpu() -> Device:
 
 
 def _field(path: str, key: str) -> str | None:
+    """The value of a "key: value" line in one of Linux's /proc files."""
     try:
         match = re.search(rf"^{key}\s*:\s*(.+)$", Path(path).read_text(), re.MULTILINE)
     except OSError:

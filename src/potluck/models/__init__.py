@@ -1,1 +1,6 @@
-"""Language models and tokenizers, in and out. The only importer of transformers. Start at `pretrained.py`."""
+"""Language models and tokenizers, in and out. This is the only package that imports transformers.
+
+Start at `pretrained.py`, which opens and saves Hugging Face models. `meta` builds one without its weights,
+`decoding` gives it a cache of keys and values for generation, and `streamers` receive the generated tokens.
+`small_model` is the demo's transformer, which needs only torch.
+"""

@@ -41,7 +41,7 @@ def weights_folder(name: str) -> Path | None:
 
 
 def model_names(model: Any, stored: Iterable[str]) -> dict[str, str]:
-    """For the model's names of its tensors, a checkpoint's, which may be older or lack a prefix."""
+    """Map each of the model's tensor names to the stored one, which may be older or lack a prefix."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightRenaming, rename_source_key
 
@@ -62,7 +62,7 @@ def rebuilt_buffers(model: torch.nn.Module) -> dict[int, torch.Tensor]:
         wanted = {n: b for n, b in module._buffers.items() if n in module._non_persistent_buffers_set}
         wanted = {name: buffer for name, buffer in wanted.items() if buffer is not None and buffer.is_meta}
         if wanted and initialise:
-            # Two tries from different fillings tell what was set from what was left alone.
+            # Fill with zeros, then with ones: a buffer that comes out the same both times was really set.
             first, second = (_initialised(module, wanted, filling, initialise) for filling in (0, 1))
             rebuilt.update({id(wanted[n]): first[n] for n in wanted if torch.equal(first[n], second[n])})
         for child in module.children():
@@ -75,6 +75,7 @@ def rebuilt_buffers(model: torch.nn.Module) -> dict[int, torch.Tensor]:
 def _initialised(
     module: torch.nn.Module, wanted: dict[str, Any], filling: int, initialise: Any
 ) -> dict[str, Any]:
+    """The buffers of a copy of `module` after `initialise`, with the `wanted` ones filled beforehand."""
     twin = copy.copy(module)
     twin._modules = {name: copy.deepcopy(child) for name, child in module._modules.items()}
     twin._parameters = copy.deepcopy(module._parameters)

@@ -153,7 +153,7 @@ class PretrainedTokenizer:
 
 
 def _forget_code(config: Any) -> None:
-    """A configuration can name classes, and kernels on the Hub that transformers would fetch and run."""
+    """Remove the names of classes and of kernels on the Hub, which transformers would fetch and run."""
     vars(config).pop("auto_map", None)
     for key, value in vars(config).items():
         if re.fullmatch(r"_?(attn|experts)_implementation(_internal)?", key):
@@ -164,6 +164,7 @@ def _forget_code(config: Any) -> None:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
+    """Hide transformers' warnings, and its progress bars unless they go to a terminal."""
     logging = import_transformers().logging
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
@@ -180,6 +181,7 @@ def _quiet() -> Iterator[None]:
 
 @contextmanager
 def opening(what: str, name: str) -> Iterator[None]:
+    """Turn whatever a transformers loader raises into an `Error` with a remedy."""
     try:
         with waiting_for(f"opening the {what} {name}"), _quiet():
             yield

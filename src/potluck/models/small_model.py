@@ -1,6 +1,6 @@
 """A small transformer in plain PyTorch, to train from scratch.
 
-It is a Llama, name for name, so transformers opens what it saves; it needs no transformers itself.
+It has Llama's architecture and parameter names, so transformers opens what it saves.
 """
 
 import json
@@ -18,6 +18,8 @@ _NORM_EPS = 1e-5
 
 @dataclass(frozen=True)
 class Shape:
+    """The model's sizes. `context` is in tokens, and `hidden` is the width inside a feed-forward block."""
+
     vocabulary: int
     context: int = 128
     width: int = 128

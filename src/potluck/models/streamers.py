@@ -8,6 +8,8 @@ import torch
 
 
 class Stopwatch:
+    """Notes when the prompt and each token arrive."""
+
     def __init__(self) -> None:
         self.times: list[float] = []
 
@@ -19,7 +21,7 @@ class Stopwatch:
 
     @property
     def steps_per_second(self) -> float:
-        """From the first new token on, so without reading the prompt, unless that was all."""
+        """Counted from the first new token, to leave out the prompt's time, if there were more tokens."""
         times = self.times[1:] if len(self.times) > 2 else self.times
         return (len(times) - 1) / (times[-1] - times[0])
 
@@ -31,9 +33,7 @@ class TextStream(Stopwatch):
         super().__init__()
         self._tokenizer, self._write = tokenizer, write
         self._tokens: list[int] = []
-        self._shown = (
-            0  # How many of the tokens are written. They stay as context for the spaces of the next.
-        )
+        self._shown = 0  # how many of them are written already, and kept only to decode the next
 
     def put(self, tokens: torch.Tensor) -> None:
         super().put(tokens)

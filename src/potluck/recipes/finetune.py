@@ -21,7 +21,7 @@ from potluck.training.records import Result, StepRecord
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome:
+class JobSummary:
     """How a job ended. Losses are in nats a token."""
 
     steps: int  # in all, with those of the runs that this one resumed
@@ -38,7 +38,10 @@ class Outcome:
 
 
 def optimizer_kernels(job: Job, update_on_host: bool = False) -> dict[str, str]:
-    """Which implementation of the optimizer each device uses. `update_on_host` concerns Vulkan devices."""
+    """Which implementation of the optimizer each device uses.
+
+    `update_on_host` says that a Vulkan device's weights are updated on the CPU, as they are among peers.
+    """
     fused = job.options.optimizer == "adamw"
 
     def name(device: str) -> str:
@@ -65,7 +68,7 @@ def run_job(
 
     options = job.train_options() | {"on_step": record, "verbose": False} | changes
     try:
-        result = train(job.subject.model, job.data, next_token_loss, **options)
+        result = train(job.base.model, job.data, next_token_loss, **options)
     except KeyboardInterrupt as interrupt:
         if not hasattr(interrupt, "result"):
             raise
@@ -81,13 +84,13 @@ def run_job(
     return result
 
 
-def summarize(job: Job, result: Result, update_on_host: bool = False) -> Outcome:
+def summarize(job: Job, result: Result, update_on_host: bool = False) -> JobSummary:
     sample = None
     if isinstance(result.model, SmallTransformer) and not result.stopped:
-        tokenizer, prompt = job.subject.tokenizer, job.data.store[0][0][:12].tolist()
+        tokenizer, prompt = job.base.tokenizer, job.data.store[0][0][:12].tolist()
         tokens = demo.continue_tokens(result.model, prompt, end=tokenizer.end[0], seed=job.options.seed)
         sample = tokenizer.decode(tokens)
-    return Outcome(
+    return JobSummary(
         steps=len(result.loss_history),
         resumed_from=result.resumed_from,
         stopped=result.stopped,
@@ -107,5 +110,5 @@ def _held_out_before(result: Result) -> float | None:
 
 
 def _save(job: Job, model: nn.Module, folder: Path) -> None:
-    job.subject.save(model, folder)
-    job.subject.tokenizer.save(folder, chat=job.has_chats)
+    job.base.save(model, folder)
+    job.base.tokenizer.save(folder, chat=job.has_chats)

@@ -1,4 +1,4 @@
-"""A job's output folder: potluck writes only into one that it has marked as its own."""
+"""A job's output folder. potluck writes only into one that is empty or has its marker, potluck.json."""
 
 import json
 import os
@@ -63,7 +63,7 @@ class RunFolder:
         """Refuse to replace another run's work. `run` holds what must match, `names` what people call it."""
         marker = self.check()
         if not (self.has_checkpoint or (self.path / "config.json").exists()):
-            return  # An attempt that left nothing worth keeping.
+            return  # An earlier run left neither a checkpoint nor a model, so nothing would be lost.
         there, names_there = marker.get("run", {}), marker.get("names", {})
         differences = [
             f"the {key} has other content ({names_there.get(key)} there, {names[key]} here)"
@@ -97,6 +97,7 @@ class RunFolder:
             yield
 
     def mark(self, **facts: Any) -> None:
+        """Write the marker file, with `facts` added to what it says already."""
         marker = {"format": _FORMAT, "version": VERSION} | self.check() | facts
         self.install(lambda staging: (staging / MARKER).write_text(json.dumps(marker, indent=2) + "\n"))
 

@@ -12,24 +12,27 @@ import torch
 
 from potluck.data.corpus import Corpus, open_corpus
 from potluck.data.files import encoding_note
-from potluck.data.samples import Split, collate
+from potluck.data.samples import StoreSubset, collate
 from potluck.data.store import TokenStore, tokenize
 from potluck.data.tokenizers import Tokenizer
 from potluck.devices.eager import is_eager
 from potluck.errors import Error
 from potluck.recipes import demo
+from potluck.recipes.base_model import BaseModel, byte_base, pretrained_base
 from potluck.recipes.folder import RunFolder, is_run_folder
+from potluck.recipes.optimizer import RateSchedule, Scheduler, build_optimizer
 from potluck.recipes.options import JobOptions
-from potluck.recipes.schedule import Schedule, Scheduler, build_optimizer
-from potluck.recipes.subjects import Subject, byte_subject, pretrained_subject
 from potluck.training.parallel.choice import choose_layout
 from potluck.waiting import waiting_for
 
 _HELD_OUT = 64  # samples at most, by default: each evaluation should cost a few steps
+# AMD's architectures that have matrix units for bf16.
 _AMD_BF16 = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
 
 
 class Listener(Protocol):
+    """Shows the user what happens while a job is prepared."""
+
     def note(self, text: str) -> None: ...
 
     def tokenizing(self, done: int, total: int) -> None: ...
@@ -40,23 +43,23 @@ class Job:
     """Everything that training needs. With no `folder`, nothing is kept."""
 
     options: JobOptions
-    subject: Subject
+    base: BaseModel
     data_name: str
-    data: Split
-    eval_data: Split | None
+    data: StoreSubset
+    eval_data: StoreSubset | None
     has_chats: bool
     folder: RunFolder | None
     devices: list[str]
     precision: str
     batch_size: int
     epochs: int | None
-    schedule: Schedule
+    schedule: RateSchedule
 
     def train_options(self) -> dict[str, Any]:
         """Keyword arguments for `potluck.train`, to follow the model, the data and `next_token_loss`."""
         options, steps = self.options, self.schedule.steps
         eval_every = options.eval_every or min(max(-(-steps // 8), 10), 500)
-        on_vulkan = not all(map(is_eager, self.devices))  # It prepares each new shape of batch, for seconds.
+        on_vulkan = not all(map(is_eager, self.devices))  # Rounded lengths let it reuse compiled steps.
         chosen = {"epochs": self.epochs} if self.epochs else {"steps": steps}
         return {
             **chosen,
@@ -69,7 +72,7 @@ class Job:
             "max_norm": options.max_norm or None,
             "precision": "bf16" if self.precision == "bf16" else None,
             "seed": options.seed,
-            "collate_fn": partial(collate, round_up_to=self.subject.seq_len if on_vulkan else None),
+            "collate_fn": partial(collate, round_up_to=self.base.seq_len if on_vulkan else None),
             "eval_data": self.eval_data,
             "eval_first": bool(self.eval_data),
             "eval_every": eval_every if self.eval_data else None,
@@ -93,16 +96,16 @@ def prepare_job(options: JobOptions, listener: Listener) -> Iterator[Job]:
             corpus = open_corpus(demo.write_manual(scratch), encoding="utf-8")
         eval_corpus = _open(options.eval_data, options, listener) if options.eval_data else None
         if options.model is None:
-            subject = byte_subject(options.seq_len, options.seed)
+            base = byte_base(options.seq_len, options.seed)
         else:
-            subject = pretrained_subject(options.model, options.seq_len)
-        batch_size = options.batch_size or subject.batch_size
-        names = {"model": subject.name, "data": str(options.data or demo.NAME)}
+            base = pretrained_base(options.model, options.seq_len)
+        batch_size = options.batch_size or base.batch_size
+        names = {"model": base.name, "data": str(options.data or demo.NAME)}
         if folder:
             run = {
-                "model": subject.digest,
+                "model": base.digest,
                 "data": corpus.digest,
-                "--seq-len": subject.seq_len,
+                "--seq-len": base.seq_len,
                 "--batch-size": batch_size,
                 "--seed": options.seed,
                 "--optimizer": options.optimizer,
@@ -112,21 +115,21 @@ def prepare_job(options: JobOptions, listener: Listener) -> Iterator[Job]:
             folder.check_same_run(run, names)
             folder.mark(run=run, names=names)
         tokens = (folder.path if folder else scratch) / "tokens"
-        build = partial(_store, tokenizer=subject.tokenizer, seq_len=subject.seq_len, listener=listener)
+        build = partial(_store, tokenizer=base.tokenizer, seq_len=base.seq_len, listener=listener)
         store = build(corpus, tokens / "data")
         held = 0 if eval_corpus else _held_out(options.held_out, len(store))
         if eval_corpus:
-            eval_data = Split(build(eval_corpus, tokens / "eval"), 0, held_out=False)
+            eval_data = StoreSubset(build(eval_corpus, tokens / "eval"), 0, held_out=False)
         else:
-            eval_data = Split(store, held, held_out=True)
-        data = Split(store, held, held_out=False)
+            eval_data = StoreSubset(store, held, held_out=True)
+        data = StoreSubset(store, held, held_out=False)
         steps = options.steps or (None if options.data or options.epochs else demo.STEPS)
         epochs = None if steps else options.epochs or 1
         steps = steps or -(-(epochs or 1) * len(data) // batch_size)
         warmup = min(100, steps // 10) if options.warmup_steps is None else options.warmup_steps
         yield Job(
             options=options,
-            subject=subject,
+            base=base,
             data_name=names["data"],
             data=data,
             eval_data=eval_data or None,
@@ -136,7 +139,7 @@ def prepare_job(options: JobOptions, listener: Listener) -> Iterator[Job]:
             precision=best_precision(devices) if options.precision == "auto" else options.precision,
             batch_size=batch_size,
             epochs=epochs,
-            schedule=Schedule(options.lr or subject.lr, warmup, steps),
+            schedule=RateSchedule(options.lr or base.lr, warmup, steps),
         )
 
 
@@ -151,14 +154,15 @@ def _open(path: Path, options: JobOptions, listener: Listener) -> Corpus:
     )
     if corpus.skipped:
         listener.note(f"Not text, so left out: {_some(corpus.skipped)}.")
-    for encoding in sorted({source.encoding for source in corpus.sources}):
-        paths = tuple(source.path for source in corpus.sources if source.encoding == encoding)
+    for encoding in sorted({file.encoding for file in corpus.files}):
+        paths = tuple(file.path for file in corpus.files if file.encoding == encoding)
         if note := encoding_note(encoding, _some(paths)):
             listener.note(note)
     return corpus
 
 
 def _some(paths: tuple[Path, ...]) -> str:
+    """The first three, and how many more there are."""
     return ", ".join(map(str, paths[:3])) + f" and {len(paths) - 3} more" * (len(paths) > 3)
 
 
@@ -170,7 +174,7 @@ def _store(
     except OSError as error:
         raise Error(f"Cannot write tokens in {folder}: {error}. Mend that, then run again.") from error
     if not len(store):
-        raise Error(f"{corpus.sources[0].path} has no token that follows another. Give more text.")
+        raise Error(f"{corpus.files[0].path} has no token that follows another. Give more text.")
     if store.divided:
         listener.note(
             f"Examples longer than --seq-len {seq_len} are trained in pieces: {store.divided:,} of them. "

@@ -21,9 +21,12 @@ _NOT_LOSSES = {"distance": "distance to the neighbours", "bytes_sent": "bytes se
 
 
 def simulate_job(
-    job: Job, topology: Topology, own: dict[str, Any], on_step: Callable[[StepRecord], None]
+    job: Job, topology: Topology, peer_options: dict[str, Any], on_step: Callable[[StepRecord], None]
 ) -> list[PeerResult]:
-    """Give each peer one stretch of the job's data. The first one's steps are logged, and its model kept."""
+    """Give each peer one stretch of the job's data. The first one's steps are logged, and its model kept.
+
+    `peer_options` are those of `peers.simulate` that a job lacks, such as `algorithm`.
+    """
     size, count = len(job.data), len(topology)
     if size < count:
         raise Error(f"There are {size} samples for {count} peers. Give more text, or a shorter --seq-len.")
@@ -45,7 +48,7 @@ def simulate_job(
             results.extend(interrupt.result)
         return results[0]
 
-    run_job(job, train, on_step=on_step, **own)
+    run_job(job, train, on_step=on_step, **peer_options)
     if job.options.plot and job.folder:
         curves = {result.peer: result.eval_history for result in results}
         job.folder.install(lambda staging: draw_peer_curves(curves, staging / "peers.png"))

@@ -6,17 +6,16 @@ from typing import Any
 
 from potluck.errors import Error
 
-LOSSES = {"loss": "training", "eval_loss": "held out"}
+_LOSSES = {"loss": "training", "eval_loss": "held out"}
 
 
 def plot_records(
     runs: Mapping[str, Sequence[Mapping[str, Any]]],
     path: Path,
     *,
-    curves: Mapping[str, str] = LOSSES,
+    curves: Mapping[str, str] = _LOSSES,
     x: str = "step",
     y_label: str = "loss",
-    log_y: bool = False,
 ) -> None:
     """Draw each key of `curves` against `x`, for each named run. The path's suffix picks the format.
 
@@ -36,7 +35,7 @@ def plot_records(
                 style = {"marker": "o", "markersize": 4} if len(points) <= 40 else {"linewidth": 1}
                 axes.plot(*zip(*points, strict=True), **style)
                 labels.append(", ".join(filter(None, (name, label))))
-    axes.set(xlabel=x, ylabel=y_label, yscale="log" if log_y else "linear")
+    axes.set(xlabel=x, ylabel=y_label)
     axes.grid(alpha=0.3)
     if labels:
         for text in axes.legend(axes.lines, labels).get_texts():

@@ -10,7 +10,7 @@ import typer
 
 from potluck.cli.job_display import job_display
 from potluck.cli.job_flags import with_job_flags
-from potluck.cli.job_session import run_session
+from potluck.cli.job_runner import run_and_report
 from potluck.cli.output import JsonFlag, print_json, print_table, printable, say
 from potluck.data.files import check_encoding
 from potluck.devices.sizes import format_size
@@ -120,7 +120,7 @@ def check(
         raise typer.Exit(1)
 
 
-@with_job_flags()
+@with_job_flags
 def train(
     options: JobOptions,
     roster: RosterFlag = None,
@@ -189,7 +189,7 @@ def train(
         check_site(own["roster"], name, own["key"], listen)  # Before the slow work of loading and tokenizing.
     _show_link_news()
     options = _on_peer_devices(options)
-    result = run_session(
+    result = run_and_report(
         options, lambda *given, **job: peers.train(*given, **job | own), as_json=as_json, update_on_host=True
     )
     if options.plot and options.out:
@@ -197,7 +197,7 @@ def train(
     print(f"Sent {format_size(result.bytes_sent)}.", file=sys.stderr if as_json else sys.stdout)
 
 
-@with_job_flags()
+@with_job_flags
 def simulate(
     options: JobOptions,
     count: Annotated[int, typer.Option("--peers", metavar="N", min=1, help="How many peers.")] = 4,
@@ -286,7 +286,7 @@ def plot(
 
 
 def _on_peer_devices(options: JobOptions) -> JobOptions:
-    """With the devices that peers will use, so that the job names those, and picks its precision for them."""
+    """The options with "auto" resolved as peers resolve it, so that the job reports the right devices."""
     from potluck.peers.site.setup import peer_devices
 
     return replace(options, devices=",".join(peer_devices(options.devices)))
@@ -316,6 +316,7 @@ def _peer_options(
 
 
 def _show_link_news() -> None:
+    """Print on standard error when a peer joins, leaves or is waited for."""
     log = logging.getLogger("potluck.peers")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)

@@ -3,13 +3,13 @@
 import typer
 
 from potluck.cli.job_flags import with_job_flags
-from potluck.cli.job_session import run_session
+from potluck.cli.job_runner import run_and_report
 from potluck.cli.output import JsonFlag
 from potluck.recipes.options import JobOptions
 from potluck.waiting import waiting_for
 
 
-@with_job_flags()
+@with_job_flags
 def train(options: JobOptions, as_json: JsonFlag = False) -> None:
     """Fine-tune a language model on your text, or run a small demo.
 
@@ -27,7 +27,7 @@ def train(options: JobOptions, as_json: JsonFlag = False) -> None:
 
     if torchrun.under_torchrun():
         raise ValueError("potluck train starts its own workers. Run it without torchrun, and give --devices.")
-    run_session(options, api.train, as_json=as_json)
+    run_and_report(options, api.train, as_json=as_json)
 
 
 def register(app: typer.Typer) -> None:

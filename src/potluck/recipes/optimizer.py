@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from potluck.optim.adamw import AdamW4bit
 
-_FLOOR = 0.1  # of the peak, at the last step
+_FLOOR = 0.1  # the last step's rate, as a fraction of the peak
 
 
 def build_optimizer(parameters: Iterable[nn.Parameter], *, name: str, weight_decay: float) -> Optimizer:
@@ -24,10 +24,10 @@ def build_optimizer(parameters: Iterable[nn.Parameter], *, name: str, weight_dec
 
 
 @dataclass(frozen=True)
-class Schedule:
+class RateSchedule:
     """A linear rise to `peak`, then half a cosine down to a tenth of it.
 
-    >>> [round(Schedule(peak=1.0, warmup=2, steps=4).rate(step), 2) for step in (1, 2, 3, 4)]
+    >>> [round(RateSchedule(peak=1.0, warmup=2, steps=4).rate(step), 2) for step in (1, 2, 3, 4)]
     [0.5, 1.0, 0.55, 0.1]
     """
 
@@ -46,7 +46,7 @@ class Schedule:
 class Scheduler(LRScheduler):
     """Its only state is the step, so a resumed run follows a new --lr or --steps at once."""
 
-    def __init__(self, optimizer: Optimizer, schedule: Schedule) -> None:
+    def __init__(self, optimizer: Optimizer, schedule: RateSchedule) -> None:
         self.schedule = schedule
         super().__init__(optimizer)
 

@@ -13,7 +13,7 @@ from potluck.data.tokenizers import Tokenizer
 from potluck.errors import Error
 
 _BATCH = 1 << 18  # characters for one call of the tokenizer, which spreads them over the cores
-_CONTEXT = 32  # characters
+_CONTEXT = 32  # characters before a span, at most, that are tokenized with it and then dropped
 _LAST_WORD = re.compile(r"\s\S+\s*\Z")
 
 
@@ -22,56 +22,60 @@ class Encoded:
     """An example's tokens, or with `trained=None` a stretch of running text, all of which is trained on."""
 
     tokens: np.ndarray  # int32
-    trained: np.ndarray | None  # bool
-    records: int  # read so far
+    trained: np.ndarray | None  # for each token, whether the model learns to predict it
+    records: int  # of the corpus that have been read so far, to show progress
 
 
 @dataclass(frozen=True)
 class _Span:
+    """Text whose tokens are all trained on, or none of them."""
+
     before: str  # the end of the text that this continues
     text: str
     trained: bool
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _Sequence:
+    """What will become one `Encoded`: spans of text, between the tokenizer's start and end tokens."""
+
     start: list[int]
     spans: list[_Span]
     end: list[int]
-    example: bool
+    example: bool  # a completion or a chat, and not a passage of a document
     records: int
 
 
 def encode(
     records: Iterable[tuple[str, Passage | Completion | Chat]], tokenizer: Tokenizer
 ) -> Iterator[Encoded]:
-    batch: list[_Layout] = []
+    batch: list[_Sequence] = []
     size = 0
-    for layout in _layouts(records, tokenizer):
-        batch.append(layout)
-        size += sum(len(span.text) + 2 * _CONTEXT for span in layout.spans)
+    for sequence in _sequences(records, tokenizer):
+        batch.append(sequence)
+        size += sum(len(span.text) + 2 * _CONTEXT for span in sequence.spans)
         if size >= _BATCH:
             yield from _encode_batch(batch, tokenizer)
             batch, size = [], 0
     yield from _encode_batch(batch, tokenizer)
 
 
-def _layouts(
+def _sequences(
     records: Iterable[tuple[str, Passage | Completion | Chat]], tokenizer: Tokenizer
-) -> Iterator[_Layout]:
+) -> Iterator[_Sequence]:
     before = ""
     for count, (place, record) in enumerate(records, start=1):
         if isinstance(record, Passage):
             start, end = [] if before else tokenizer.start, tokenizer.end if record.last else []
-            yield _Layout(start, [_Span(before, record.text, True)], end, False, count)
+            yield _Sequence(start, [_Span(before, record.text, True)], end, False, count)
             before = "" if record.last else _tail(record.text)
         elif isinstance(record, Completion):
             spans = _spans([(record.prompt, False), (record.completion, True)])
-            yield _Layout(tokenizer.start, spans, tokenizer.end, True, count)
+            yield _Sequence(tokenizer.start, spans, tokenizer.end, True, count)
         else:
             try:  # The template writes the model's start and end tokens itself.
                 yield from (
-                    _Layout([], _spans(parts), [], True, count) for parts in _turns(record, tokenizer)
+                    _Sequence([], _spans(parts), [], True, count) for parts in _turns(record, tokenizer)
                 )
             except ValueError as error:
                 raise Error(f"{place}: {error}") from None
@@ -113,14 +117,14 @@ def _tail(text: str) -> str:
     return word[0] if word else tail
 
 
-def _encode_batch(batch: list[_Layout], tokenizer: Tokenizer) -> Iterator[Encoded]:
-    encoded = _encode_spans([span for layout in batch for span in layout.spans], tokenizer)
-    for layout in batch:
-        parts = [(layout.start, False), *((next(encoded), span.trained) for span in layout.spans)]
-        parts.append((layout.end, True))
+def _encode_batch(batch: list[_Sequence], tokenizer: Tokenizer) -> Iterator[Encoded]:
+    encoded = _encode_spans([span for sequence in batch for span in sequence.spans], tokenizer)
+    for sequence in batch:
+        parts = [(sequence.start, False), *((next(encoded), span.trained) for span in sequence.spans)]
+        parts.append((sequence.end, True))
         tokens = np.concatenate([np.fromiter(part, np.int32, len(part)) for part, _ in parts])
         trained = np.repeat([flag for _, flag in parts], [len(part) for part, _ in parts])
-        yield Encoded(tokens, trained if layout.example else None, layout.records)
+        yield Encoded(tokens, trained if sequence.example else None, sequence.records)
 
 
 def _encode_spans(spans: list[_Span], tokenizer: Tokenizer) -> Iterator[list[int]]:
@@ -131,7 +135,8 @@ def _encode_spans(spans: list[_Span], tokenizer: Tokenizer) -> Iterator[list[int
         joined = tokenizer.encode([span.before + span.text for span in group])
         for span, context, tokens in zip(group, contexts, joined, strict=True):
             if tokens[: len(context)] != context:
-                # A token lies across the seam. In use the prompt is encoded by itself, so keep the seam.
+                # One token joins the context's end to the span's start. At inference a prompt is encoded
+                # alone, so no token may: use a context that joins with nothing.
                 context, tokens = tokenizer.encode(["\x01", "\x01" + span.text])
             yield (
                 tokens[len(context) :]

@@ -1,4 +1,4 @@
-"""One language-model job from its flags to its last line, for any function that trains."""
+"""Run a language-model job for `potluck train` or `potluck peers train`, and print how it goes."""
 
 import signal
 import sys
@@ -14,7 +14,7 @@ from potluck.distributed.interrupts import deferred_interrupt
 from potluck.recipes.options import JobOptions
 
 
-def run_session(
+def run_and_report(
     options: JobOptions, train: Callable[..., Any], *, as_json: bool, update_on_host: bool = False
 ) -> Any:
     """Prepare, train, save and report. A stopped run exits with 128 plus the signal's number."""
@@ -23,13 +23,13 @@ def run_session(
 
     with job_display(sys.stderr if as_json else sys.stdout) as display, prepare_job(options, display) as job:
         display.begin(job, optimizer_kernels(job, update_on_host))
-        # Schedulers and containers send SIGTERM ahead of a kill.
+        # Cluster schedulers and containers send SIGTERM ahead of a kill, so it stops the run as Ctrl-C does.
         with deferred_interrupt(signal.SIGTERM) as terminated:
             result = run_job(job, train, on_step=display.step, stop=terminated)
-        outcome = summarize(job, result, update_on_host)
-        display.end(outcome)
+        summary = summarize(job, result, update_on_host)
+        display.end(summary)
     if as_json:
-        print_json(asdict(outcome))
-    if outcome.stopped:
+        print_json(asdict(summary))
+    if summary.stopped:
         raise typer.Exit(128 + (signal.SIGTERM if terminated.is_set() else signal.SIGINT))
     return result

@@ -1,4 +1,4 @@
-"""The model that a job trains, with its tokenizer and the defaults that suit it."""
+"""The model that a job starts from, with its tokenizer and the defaults that suit it."""
 
 import hashlib
 from collections.abc import Callable
@@ -19,21 +19,21 @@ from potluck.waiting import waiting_for
 
 
 @dataclass(frozen=True, kw_only=True)
-class Subject:
+class BaseModel:
     name: str
     model: nn.Module
     tokenizer: Tokenizer
-    digest: str  # of the model as it starts, wherever it is kept
-    save: Callable[[Any, Path], None]  # a trained copy of the model, into a folder
+    digest: str  # of the initial weights and the tokenizer, so that a resumed run can tell that they match
+    save: Callable[[Any, Path], None]  # writes a trained copy of the model into a folder
     seq_len: int
     batch_size: int
     lr: float
 
 
-def byte_subject(seq_len: int | None, seed: int) -> Subject:
+def byte_base(seq_len: int | None, seed: int) -> BaseModel:
     tokenizer = ByteTokenizer()
     shape = Shape(tokenizer.size, context=seq_len or 128)
-    return Subject(
+    return BaseModel(
         name="a new byte-level transformer",
         model=SmallTransformer(shape, seed=seed),
         tokenizer=tokenizer,
@@ -46,7 +46,7 @@ def byte_subject(seq_len: int | None, seed: int) -> Subject:
 
 
 @waiting_for("checking the model")
-def pretrained_subject(name: str, seq_len: int | None) -> Subject:
+def pretrained_base(name: str, seq_len: int | None) -> BaseModel:
     context = models.context_length(models.load_config(name))
     if seq_len and context and seq_len > context:
         raise ValueError(f"--seq-len is {seq_len}, but {name} reads at most {context} tokens. Lower it.")
@@ -62,7 +62,7 @@ def pretrained_subject(name: str, seq_len: int | None) -> Subject:
             f"{name} reads later tokens, as an encoder does, so predicting them would teach it nothing. "
             "Choose a causal language model, such as GPT-2, Llama or Qwen."
         )
-    return Subject(
+    return BaseModel(
         name=name,
         model=model,
         tokenizer=tokenizer,
@@ -75,7 +75,10 @@ def pretrained_subject(name: str, seq_len: int | None) -> Subject:
 
 
 def _looks_ahead(model: nn.Module) -> bool:
-    """transformers opens BERT and its kin as causal models too. In a true one this gradient is exactly 0."""
+    """Whether the first token's logits depend on the second token, as a causal model's never do.
+
+    transformers also opens encoders such as BERT as causal models, so the class does not tell.
+    """
     embedded: list[torch.Tensor] = []
 
     def watch(module: nn.Module, inputs: object, output: torch.Tensor) -> torch.Tensor:
@@ -91,7 +94,7 @@ def _looks_ahead(model: nn.Module) -> bool:
 
 def _digest(model: nn.Module, tokenizer: Tokenizer) -> str:
     digest = hashlib.sha256(tokenizer.digest().encode())
-    for parameter in model.parameters():  # A sample of each tells models apart, without reading gigabytes.
+    for parameter in model.parameters():  # A thousand values of each tell models apart, and are quick.
         flat = parameter.detach().flatten()
         digest.update(repr(tuple(parameter.shape)).encode())
         digest.update(flat[:: max(1, len(flat) // 1021)].float().numpy().tobytes())
