@@ -3,14 +3,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard src/potluck/*/*/csrc/*)
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: demo test lint
+.PHONY: demo test test-all lint
 
 demo: $(VENV)/.installed
 	$(BIN)/potluck train
 
 test: $(VENV)/.installed-tests
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not slow and not hub" $(ARGS)
+
+test-all: $(VENV)/.installed-tests
+	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/.installed-tests
 	$(BIN)/ruff check .

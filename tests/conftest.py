@@ -1,4 +1,9 @@
+"""With POTLUCK_REQUIRE_GPU=1, a test marked `gpu` fails where it would be skipped."""
+
+import os
 import signal
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -6,9 +11,40 @@ import torch
 # A test runner started in the background inherits an ignored Ctrl-C, and would hand that down.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# Other programs' caches that follow XDG_CACHE_HOME: the variable that pins each, and its usual folder there.
+# Triton's is in ~/.triton whatever XDG_CACHE_HOME says.
+_OTHERS_CACHES = {
+    "HF_HOME": "huggingface",
+    "MESA_SHADER_CACHE_DIR": "",
+    "MPLCONFIGDIR": "matplotlib",
+}
+
+
+def pytest_configure(config):
+    """Give each test process, and its children, an empty cache of potluck's in place of the user's.
+
+    This is a hook and not a fixture, so that it precedes collection and covers the docstrings' examples.
+    """
+    patch, folder = pytest.MonkeyPatch(), tempfile.TemporaryDirectory(prefix="cache-of-potluck-tests-")
+    config.add_cleanup(folder.cleanup)
+    config.add_cleanup(patch.undo)
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    for variable, name in _OTHERS_CACHES.items():
+        patch.setenv(variable, os.environ.get(variable, str(usual / name)))
+    patch.setenv("XDG_CACHE_HOME", folder.name)
+
 
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA or ROCm device"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    required = os.environ.get("POTLUCK_REQUIRE_GPU") == "1" and item.get_closest_marker("gpu")
+    if required and report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = "failed", f"POTLUCK_REQUIRE_GPU=1, but: {report.longrepr[2]}"
+    return report
