@@ -15,10 +15,14 @@ from potluck.storage.disk import replacing
 
 _DEFAULT_LIMIT = 1 << 30  # Bytes.
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_LEAST_BYTES = 4096  # What the smallest file takes of a disk.
 
 
 def folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "potluck"
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "potluck"
+    except RuntimeError:  # A user with no home, as in some containers. Nothing can be kept under this path.
+        return Path(os.devnull) / "potluck"
 
 
 @functools.cache
@@ -36,6 +40,9 @@ class Cache:
 
     def __init__(self, kind: str, limit: int = _DEFAULT_LIMIT) -> None:
         self._folder, self._kind, self._limit = folder() / "compiled", kind, limit
+        self._code = code_digest()
+        # Trimming lists the whole folder, so it leaves room, and is done again only when that is used up.
+        self._room = 0
 
     def read(self, key: bytes) -> bytes | None:
         path = self._path(key)
@@ -44,7 +51,7 @@ class Cache:
         except OSError:
             return None
         with contextlib.suppress(OSError):
-            path.touch()  # The least recently used go first.
+            os.utime(path)  # The least recently used go first.
         content = stored[_DIGEST_BYTES:]
         return content if stored[:_DIGEST_BYTES] == _checksum(path, content) else None
 
@@ -54,19 +61,23 @@ class Cache:
             self._folder.mkdir(parents=True, exist_ok=True)
             with replacing(path) as draft:
                 draft.write_bytes(_checksum(path, content) + content)
-            self._trim()
+            self._room -= max(_DIGEST_BYTES + len(content), _LEAST_BYTES)
+            if self._room < 0:
+                self._room = self._limit // 16
+                self._trim(self._limit - self._room)
 
     def _path(self, key: bytes) -> Path:
-        return self._folder / f"{self._kind}-{hashlib.sha256(code_digest() + key).hexdigest()}"
+        return self._folder / f"{self._kind}-{hashlib.sha256(self._code + key).hexdigest()}"
 
-    def _trim(self) -> None:
+    def _trim(self, most: int) -> None:
         entries = []
         for entry in os.scandir(self._folder):
             with contextlib.suppress(FileNotFoundError):  # Another process may be trimming too.
-                entries.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+                stat = entry.stat()
+                entries.append((stat.st_mtime_ns, max(stat.st_size, _LEAST_BYTES), entry.path))
         total = sum(size for _, size, _ in entries)
         for _, size, path in sorted(entries):
-            if total <= self._limit:
+            if total <= most:
                 break
             Path(path).unlink(missing_ok=True)
             total -= size
