@@ -10,8 +10,8 @@ from functools import partial
 import torch
 
 from potluck.backends.interface import Replay, Split
-from potluck.backends.vulkan.backend import VulkanBackend
-from potluck.backends.vulkan.runtime.storage import allocate_regions
+from potluck.backends.regions import allocate_regions
+from potluck.backends.vulkan.handwritten import VulkanBackend
 from potluck.bench.adamw import Report, Timing, device_seconds, wall_seconds
 from potluck.ir.ops import Op, Value, aten
 from potluck.optim.adamw import AdamW4bit

@@ -11,8 +11,8 @@ from importlib.util import find_spec
 import torch
 
 from potluck.backends.interface import Split
-from potluck.backends.vulkan.backend import VulkanBackend
-from potluck.backends.vulkan.runtime.storage import allocate_regions, free_regions
+from potluck.backends.regions import allocate_regions, free_regions
+from potluck.backends.vulkan.handwritten import VulkanBackend
 from potluck.bench import scheduler
 from potluck.bench.scheduler_models import random_model
 from potluck.bench.scheduler_rows import Row, in_turn

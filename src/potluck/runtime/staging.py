@@ -11,8 +11,7 @@ from torch import Tensor
 
 from potluck.backends.allocate import aligned
 from potluck.backends.interface import Region
-from potluck.backends.vulkan.backend import VulkanBackend
-from potluck.backends.vulkan.compiler.dispatch import TYPES
+from potluck.backends.vulkan.handwritten import TYPES, VulkanBackend
 from potluck.ir.graph import Graph, Weight, readers
 from potluck.ir.ops import Value
 

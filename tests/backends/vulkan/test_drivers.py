@@ -13,9 +13,10 @@ from backends.vulkan.harness import needs, validation_is_installed
 
 import potluck
 from potluck.backends.vulkan.backend import VulkanBackend
-from potluck.backends.vulkan.runtime.device import Device
+from potluck.backends.vulkan.runtime.device import VulkanDevice
 from potluck.devices.vulkan import api
 from potluck.devices.vulkan.api import vk
+from potluck.errors import OutOfMemory
 
 HERE = Path(__file__).parent
 WITHOUT_VULKAN = """
@@ -59,7 +60,7 @@ def test_a_device_is_listed_with_its_driver_memory_and_features(driver):
 
 
 def test_exhausted_memory_is_an_error_that_the_device_survives(vulkan):
-    with pytest.raises(potluck.Error, match="vulkan:0 is out of memory"):
+    with pytest.raises(OutOfMemory, match="vulkan:0 is out of memory"):
         vulkan.allocate(1 << 50)
     vulkan.free(vulkan.allocate(256))
 
@@ -78,14 +79,31 @@ def test_a_program_works_again_once_there_is_memory(driver, monkeypatch, command
     with potluck.schedule(torch.neg, devices="vulkan:0") as program:
         with monkeypatch.context() as patch:
             fail(patch, command, "VK_ERROR_OUT_OF_DEVICE_MEMORY")
-            with pytest.raises(potluck.Error, match=r"vulkan:0 is out of memory.*memory="):
+            with pytest.raises(OutOfMemory, match=r"vulkan:0 is out of memory.*memory="):
                 program(torch.ones(3))
         assert program(torch.ones(3)).tolist() == [-1] * 3
 
 
+@pytest.mark.parametrize(
+    ("command", "error"),
+    [
+        ("vkAllocateMemory", "VK_ERROR_OUT_OF_HOST_MEMORY"),
+        ("vkAllocateMemory", "VK_ERROR_TOO_MANY_OBJECTS"),
+        ("vkMapMemory", "VK_ERROR_MEMORY_MAP_FAILED"),
+        ("vkQueueSubmit", "VK_ERROR_OUT_OF_DEVICE_MEMORY"),
+    ],
+)
+def test_every_way_to_run_out_of_memory_has_one_type(driver, monkeypatch, command, error):
+    with potluck.schedule(torch.neg, devices="vulkan:0") as program:
+        fail(monkeypatch, command, error)
+        for _ in range(2):
+            with pytest.raises(OutOfMemory, match=error):
+                program(torch.ones(3))
+
+
 def test_a_lost_device_is_an_error_and_is_still_released(driver, monkeypatch):
-    closed, close = [], Device.close
-    monkeypatch.setattr(Device, "close", lambda device: closed.append(close(device)))
+    closed, close = [], VulkanDevice.close
+    monkeypatch.setattr(VulkanDevice, "close", lambda device: closed.append(close(device)))
     with potluck.schedule(torch.neg, devices="vulkan:0") as program:
         program(torch.ones(3))
         closed.clear()

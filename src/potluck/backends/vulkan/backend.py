@@ -9,7 +9,7 @@ from potluck.backends.interface import Backend, Lowering, Region, Replay, Split
 from potluck.backends.vulkan.compiler import lowering as lowerings
 from potluck.backends.vulkan.compiler.routines import Code
 from potluck.backends.vulkan.runtime.context import Context
-from potluck.backends.vulkan.runtime.device import Buffer, Device
+from potluck.backends.vulkan.runtime.device import Buffer, VulkanDevice
 from potluck.backends.vulkan.runtime.recording import Joined, Recording
 from potluck.devices.vulkan.adapters import adapter, instance
 from potluck.errors import Error
@@ -33,13 +33,18 @@ class VulkanBackend(Backend):
             instance()  # Raises in a forked child.
             raise Error(f"{self.id} has been closed. Make a new program to use it again.")
         if self._opened is None:
-            self._opened = Context(Device(self._adapter, self.id))
+            self._opened = Context(VulkanDevice(self._adapter, self.id))
             self._release = weakref.finalize(self, self._opened.close)  # Runs at exit too.
         return self._opened
 
     @property
     def _is_open(self) -> bool:
         return self._opened is not None and self._opened.is_open
+
+    @property
+    def pipelines_built(self) -> int:
+        """How many pipelines this worker has asked the driver for, those found on disk included."""
+        return self._opened.pipelines.built if self._opened else 0
 
     def supports(self, op: Op) -> bool:
         return lowerings.supports(op, self.limits)

@@ -52,6 +52,7 @@ class Adapter:
     fixes_subgroup: bool = False
     vendor: int = 0
     slot: tuple[int, int, int] | None = None  # PCI domain, bus and device.
+    compiler: bytes = b""  # Differs between devices and drivers that cannot share compiled pipelines.
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -224,9 +225,10 @@ def _describe(call: Commands, handle: int) -> Adapter:
     driver = f"{p12.driverName.decode(errors='replace')} {p12.driverInfo.decode(errors='replace')}".strip()
     lacks = tuple(need for need, met in needs.items() if not met)
     slot = (bus.pciDomain, bus.pciBus, bus.pciDevice) if on_bus else None
-    uuid = bytes(p11.deviceUUID)
+    uuid, vendor = bytes(p11.deviceUUID), basic.vendorID
+    compiler = bytes(basic.pipelineCacheUUID) + f"{vendor} {basic.deviceID} {name} {driver}".encode()
     return Adapter(
-        handle, name, kind, driver, uuid, lacks, limits, extensions, fixes_subgroup, basic.vendorID, slot
+        handle, name, kind, driver, uuid, lacks, limits, extensions, fixes_subgroup, vendor, slot, compiler
     )
 
 

@@ -13,15 +13,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from potluck.errors import Error
+from potluck.errors import Error, OutOfMemory
 
 _REGISTRY = json.loads(Path(__file__).with_name("registry.json").read_text())
 _LOADER = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}.get(sys.platform, "libvulkan.so.1")
-_OUT_OF_MEMORY = "Give a lower memory= limit, a smaller batch, or more devices."
-_MEANINGS = {
-    "VK_ERROR_OUT_OF_DEVICE_MEMORY": f"is out of memory. {_OUT_OF_MEMORY}",
-    "VK_ERROR_OUT_OF_HOST_MEMORY": f"ran out of host memory. {_OUT_OF_MEMORY}",
-    "VK_ERROR_DEVICE_LOST": "was lost: its driver crashed, or reset it. Close the program and make another.",
+_EXHAUSTED = {
+    "VK_ERROR_OUT_OF_DEVICE_MEMORY": "is out of memory",
+    "VK_ERROR_OUT_OF_HOST_MEMORY": "ran out of host memory",
+    "VK_ERROR_MEMORY_MAP_FAILED": "ran out of memory that the host can map",
+    "VK_ERROR_TOO_MANY_OBJECTS": "is out of memory: its driver allows no more allocations",
 }
 
 
@@ -98,8 +98,14 @@ def check(code: int, command: str, subject: str) -> int:
     if code >= 0:
         return code
     name = _REGISTRY["errors"].get(str(code), f"error {code}")
-    meaning = _MEANINGS.get(name, "failed in its driver. Try a newer driver, or another device.")
-    raise Error(f"{subject} {meaning} ({command} returned {name}.)")
+    cause = f"({command} returned {name}.)"
+    if name in _EXHAUSTED:
+        remedy = "Give a lower memory= limit, a smaller batch, or more devices."
+        raise OutOfMemory(f"{subject} {_EXHAUSTED[name]}. {remedy} {cause}")
+    if name == "VK_ERROR_DEVICE_LOST":
+        remedy = "Close the program and make another."
+        raise Error(f"{subject} was lost: its driver crashed, or reset it. {remedy} {cause}")
+    raise Error(f"{subject} failed in its driver. Try a newer driver, or another device. {cause}")
 
 
 def create(command: Callable[..., Any], *arguments: Any) -> int:

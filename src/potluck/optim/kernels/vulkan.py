@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from potluck.backends.interface import Region
-from potluck.backends.vulkan.backend import VulkanBackend
-from potluck.backends.vulkan.runtime.storage import allocate_regions, free_regions, read_into
+from potluck.backends.regions import allocate_regions, free_regions, read_into
+from potluck.backends.vulkan.handwritten import VulkanBackend
 from potluck.optim.kernels.vulkan_plan import Row, VulkanPlan
 from potluck.optim.noise import salt
 from potluck.optim.saved import check_options

@@ -1,7 +1,7 @@
 """The tables and dispatches of one AdamW step on a Vulkan device, recorded once and replayed."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +9,8 @@ import torch
 from torch import Tensor
 
 from potluck.backends.interface import Region
-from potluck.backends.vulkan.backend import VulkanBackend
-from potluck.backends.vulkan.compiler.dispatch import CODES, TYPES, Kernel
-from potluck.backends.vulkan.compiler.kernels import fitting_threads
-from potluck.backends.vulkan.runtime.storage import Launch, allocate_regions, free_regions, record
+from potluck.backends.regions import allocate_regions, free_regions
+from potluck.backends.vulkan.handwritten import OUTPUT, TYPES, Launch, VulkanBackend, fitting_threads, record
 from potluck.optim.codecs import BLOCK
 from potluck.optim.work import RULE, Rule, pack_rules
 
@@ -20,9 +18,10 @@ _ROW = struct.Struct("=4Q6I")  # As in adamw.glsl, and so are the places that fo
 _ROWS, _OWNERS, _RULES, _SUMS, _FACTOR = range(5)
 _CLIPPING = struct.Struct("=2f")  # The scale and the largest norm, ahead of the rules.
 _THREADS, _NORM_TILE = 64, 16384
-_FEW = (
-    1 << 17
-)  # Elements. The shader of so small a model reads its rules from the host, sooner than they upload.
+# With so few elements, it is quicker for the shader to read the rules from host memory than to upload them.
+_FEW = 1 << 17
+_DISPATCH_ELEMENTS = 1 << 25  # More tensors go to the next dispatch, so that submissions can be kept short.
+_STEP_BYTES = 32  # The traffic of an element in fp32. Narrower formats make up for it in arithmetic.
 
 
 class Row(NamedTuple):
@@ -50,16 +49,12 @@ class VulkanPlan:
         # A thread takes 32 bytes of each tensor: 8 or 16 elements.
         lanes = {row.dtype: min(BLOCK * row.dtype.itemsize // 32, limits.subgroup) for row in stepping}
         tile = {dtype: threads // each * BLOCK for dtype, each in lanes.items()}
-        updates = {
-            kind: _table([row for row in stepping if (row.dtype, row.codes) == kind], tile[kind[0]])
-            for kind in dict.fromkeys((row.dtype, row.codes) for row in stepping)
-        }
-        norms = {
-            dtype: _table([row for row in counting if row.dtype == dtype], _NORM_TILE)
-            for dtype in dict.fromkeys(row.dtype for row in counting)
-        }
-        tables = [tensor for pair in (*updates.values(), *norms.values()) for tensor in pair]
-        tiles = sum(len(owners) for _, owners in norms.values())
+        updates = _divide(stepping, lambda row: (row.dtype, row.codes))
+        norms = _divide(counting, lambda row: row.dtype)
+        update_tables = [_table(rows, tile[rows[0].dtype]) for rows in updates]
+        norm_tables = [_table(rows, _NORM_TILE) for rows in norms]
+        tables = [tensor for pair in (*update_tables, *norm_tables) for tensor in pair]
+        tiles = sum(len(owners) for _, owners in norm_tables)
         rule_bytes = _CLIPPING.size + RULE.size * len({row.rule for row in stepping})
         self._regions = allocate_regions(backend, [rule_bytes, 4, 4 * tiles, *(t.nbytes for t in tables)])
         self._rules, factor, sums, *homes = self._regions
@@ -73,19 +68,20 @@ class VulkanPlan:
         shared = {_RULES: self._rules, _SUMS: sums, _FACTOR: factor if norms else self._rules}
         operands = (shared | {_ROWS: homes[i], _OWNERS: homes[i + 1]} for i in range(0, len(homes), 2))
         updating: list[Launch] = []
-        for (dtype, codes), (_, owners) in updates.items():
-            kernel = _kernel(
-                "adamw", threads, TILE=tile[dtype], TYPE=TYPES[dtype], LOG=codes == "log", LANES=lanes[dtype]
-            )
-            updating.append((kernel, next(operands), len(owners), 0))
+        for rows, (_, owners) in zip(updates, update_tables, strict=True):
+            dtype, traffic = rows[0].dtype, _STEP_BYTES * sum(row.size for row in rows)
+            log = rows[0].codes == "log"
+            constants = {"TILE": tile[dtype], "TYPE": TYPES[dtype], "LOG": log, "LANES": lanes[dtype]}
+            updating.append(Launch("adamw", threads, constants, next(operands), len(owners), traffic=traffic))
         summing: list[Launch] = []
         offset, threads = sums.offset, fitting_threads(256, limits)
-        for dtype, (_, owners) in norms.items():
-            kernel = _kernel("gradient_norm", threads, TILE=_NORM_TILE, TYPE=TYPES[dtype])
-            own = Region(sums.block, offset, owners.nbytes)
-            summing.append((kernel, next(operands) | {CODES["OUTPUT"]: own}, len(owners), 0))
-            offset += own.nbytes
-        last = (_kernel("gradient_norm", threads, LAST=True), shared | {CODES["OUTPUT"]: factor}, 1, tiles)
+        for rows, (_, owners) in zip(norms, norm_tables, strict=True):
+            constants = {"TILE": _NORM_TILE, "TYPE": TYPES[rows[0].dtype]}
+            own = next(operands) | {OUTPUT: Region(sums.block, offset, owners.nbytes)}
+            traffic = sum(row.grad.nbytes for row in rows)
+            summing.append(Launch("gradient_norm", threads, constants, own, len(owners), traffic=traffic))
+            offset += owners.nbytes
+        last = Launch("gradient_norm", threads, {"LAST": True}, shared | {OUTPUT: factor}, 1, tiles)
         self._replay = record(backend, [summing, [last], updating] if norms else [updating])
 
     def run(self, rules: Sequence[Rule], scale: float, max_norm: float | None) -> None:
@@ -102,8 +98,18 @@ class VulkanPlan:
         free_regions(self._backend, self._regions)
 
 
-def _kernel(shader: str, threads: int, **constants: int) -> Kernel:
-    return Kernel(shader, threads, tuple(constants.items()))
+def _divide(rows: Sequence[Row], kind_of: Callable[[Row], Hashable]) -> list[list[Row]]:
+    """The rows of each dispatch, which are of one kind."""
+    dispatches: list[list[Row]] = []
+    for kind in dict.fromkeys(map(kind_of, rows)):
+        room = 0
+        for row in (row for row in rows if kind_of(row) == kind):
+            if row.size > room:
+                dispatches.append([])
+                room = _DISPATCH_ELEMENTS
+            dispatches[-1].append(row)
+            room -= row.size
+    return dispatches
 
 
 def _table(rows: Sequence[Row], tile: int) -> tuple[Tensor, Tensor]:

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from potluck.backends.interface import Region
-from potluck.backends.vulkan.backend import VulkanBackend
-from potluck.backends.vulkan.runtime.storage import allocate_regions, free_regions, read_into
+from potluck.backends.regions import allocate_regions, free_regions, read_into
+from potluck.backends.vulkan.handwritten import VulkanBackend
 from potluck.optim.adamw import AdamW4bit
 from potluck.optim.kernels.vulkan import VulkanAdamW
 

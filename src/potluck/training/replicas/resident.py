@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from potluck.backends.interface import Region
-from potluck.backends.vulkan.backend import VulkanBackend
-from potluck.backends.vulkan.compiler.dispatch import TYPES
-from potluck.backends.vulkan.runtime.storage import allocate_regions, read_into
+from potluck.backends.regions import allocate_regions, read_into
+from potluck.backends.vulkan.handwritten import TYPES, VulkanBackend
 from potluck.compiler.planning.machine import Machine
 from potluck.compiler.planning.schedule import Schedule
 from potluck.compiler.trace.captures import Captures

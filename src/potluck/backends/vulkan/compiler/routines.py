@@ -5,8 +5,9 @@ each slot one of the split's regions. Time is counted in levels, whose dispatche
 """
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -35,6 +36,7 @@ class Span(NamedTuple):
 class Routine:
     levels: Levels
     places: Mapping[Storage, tuple[int, int]]  # The slot of each storage, and its offset there.
+    traffic: Mapping[Dispatch, int]  # Roughly the bytes that each dispatch reads and writes.
     scratch: Sequence[int] = ()  # The bytes of each slot after the inputs and outputs.
 
     @cached_property
@@ -85,7 +87,14 @@ def routine(levels: Levels, boundary: Sequence[Storage]) -> Routine:
     operands = (view.storage for level in levels for each in level for view in each.operands.values())
     storages = list(dict.fromkeys([*boundary, *filter(None, operands)]))
     places = {storage: (slot, 0) for slot, storage in enumerate(storages)}
-    return Routine(levels, places, [storage.nbytes for storage in storages[len(boundary) :]])
+    traffic = {each: _traffic(each) for level in levels for each in level}
+    return Routine(levels, places, traffic, [storage.nbytes for storage in storages[len(boundary) :]])
+
+
+def _traffic(dispatch: Dispatch) -> int:
+    """A slice is less than its storage, and a broadcast is read from the device's caches."""
+    views = dispatch.operands.values()
+    return sum(min(v.storage.nbytes, math.prod(v.shape) * v.dtype.itemsize) for v in views if v.storage)
 
 
 def packed(loose: Routine, limits: Limits) -> Routine:
@@ -95,7 +104,7 @@ def packed(loose: Routine, limits: Limits) -> Routine:
     lives = [Temporary(nbytes, *loose.used[slot]) for slot, nbytes in enumerate(loose.scratch, boundary)]
     spots, sizes = allocate(lives, Backend.alignment, limits.allocation_bytes)
     moved = {s: (boundary + at.block, at.offset) for s, at in zip(storages[boundary:], spots, strict=True)}
-    return Routine(loose.levels, {**loose.places, **moved}, sizes)
+    return replace(loose, places={**loose.places, **moved}, scratch=sizes)
 
 
 def compose(split: Split, parts: Sequence[tuple[Routine, Sequence[Value]]]) -> Lowering:

@@ -1,9 +1,9 @@
-"""Everything that an open worker holds, released together."""
+"""Everything that one backend holds on its card: opened together, and released together."""
 
 import contextlib
 import os
 
-from potluck.backends.vulkan.runtime.device import Device
+from potluck.backends.vulkan.runtime.device import VulkanDevice
 from potluck.backends.vulkan.runtime.pipelines import Pipelines
 from potluck.backends.vulkan.runtime.stages import Stages
 from potluck.backends.vulkan.runtime.tables import Tables
@@ -12,7 +12,7 @@ from potluck.errors import Error
 
 
 class Context:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: VulkanDevice) -> None:
         self.device, self.process = device, os.getpid()
         self.stages, self._closed = Stages(device), False
         try:

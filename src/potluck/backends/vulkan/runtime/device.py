@@ -1,5 +1,10 @@
-"""One worker on a card: its memory, and its submissions, whose progress is counted in tickets."""
+"""One worker's share of a card: its memory, and its submissions.
 
+A worker is one backend: a card that is named twice has two. Each submission gets the next number, its ticket,
+and waiting for a ticket waits for that submission and all before it.
+"""
+
+import copy
 import ctypes
 import time
 from collections import deque
@@ -13,9 +18,10 @@ import numpy as np
 from potluck.backends.vulkan.runtime import queues
 from potluck.devices.vulkan.adapters import Adapter, instance
 from potluck.devices.vulkan.api import Commands, chain, create, vk
-from potluck.errors import Error
+from potluck.errors import Error, OutOfMemory
 
 _PAGE = 1 << 16  # No driver asks more alignment of memory that it imports.
+_RECENT_TICKETS = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +33,7 @@ class Buffer:
     host: Any = None  # As the host sees it: an array of bytes.
 
 
-class Device:
+class VulkanDevice:
     def __init__(self, adapter: Adapter, name: str) -> None:
         self.adapter, self.name = adapter, name
         self.call = call = Commands(instance().handle, name)
@@ -47,8 +53,9 @@ class Device:
 
         self.submitted = 0  # The last ticket given out.
         self._finished = 0  # A ticket known to be done.
+        self._positions: dict[int, int] = {}  # Of recent tickets, among the submissions of the whole queue.
         self.is_behind = False  # Another worker has submitted work on this one's memory since that ticket.
-        self._failure = ""  # Why a submission failed. Its copies are gone, so nothing later can be trusted.
+        self._failure: Error | None = None  # Of a submission. Its copies are gone, so all later ones fail.
         self.spin_seconds = 0 if adapter.limits.software else 2e-3
         self._open: int | None = None  # The one-time commands that the next submission starts with.
         self._used: deque[tuple[int, int]] = deque()  # One-time command buffers, with their tickets.
@@ -76,17 +83,17 @@ class Device:
         """Ordinary host memory that the device can copy to, and that outlives it. Not every driver can."""
         if queues.HOST_MEMORY not in self.adapter.extensions:
             return None
-        pages = np.empty(nbytes + _PAGE, np.uint8)
-        host = pages[-pages.ctypes.data % _PAGE :][:nbytes]
         try:
+            pages = np.empty(nbytes + _PAGE, np.uint8)
+            host = pages[-pages.ctypes.data % _PAGE :][:nbytes]
             return self._allocate(nbytes, [vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT], host=host)
-        except Error:
+        except (Error, MemoryError):
             return None
 
     def _allocate(self, nbytes: int, wishes: Sequence[int], mapped: bool = False, host: Any = None) -> Buffer:
         call, handle_type = self.call, vk.VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
         if nbytes > self.adapter.limits.allocation_bytes:
-            raise Error(
+            raise OutOfMemory(
                 f"{self.name} is out of memory: it gives at most {self.adapter.limits.allocation_bytes:,} "
                 f"bytes in one piece, and {nbytes:,} were asked for. Use a smaller batch, or more devices."
             )
@@ -134,7 +141,7 @@ class Device:
                 if needs.memoryTypeBits >> index & 1 and kind.propertyFlags & wish == wish:
                     heap = self._memory.memoryHeaps[kind.heapIndex].size
                     if needs.size > heap:
-                        raise Error(
+                        raise OutOfMemory(
                             f"{self.name} is out of memory: it has {heap:,} bytes, and {needs.size:,} "
                             "were asked for. Use a smaller batch, or more devices."
                         )
@@ -185,28 +192,34 @@ class Device:
         stage = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT
         self.call.vkCmdPipelineBarrier(commands, stage, stage, 0, 1, byref(_SHADER_ACCESS), 0, None, 0, None)
 
-    def submit(self, commands: int | None = None) -> int:
+    def submit(self, commands: Sequence[int] = ()) -> int:
         """Start the waiting copies, then `commands`. Returns a ticket for all work so far."""
         copies, self._open = self._open, None
-        batch = [each for each in (copies, commands) if each is not None]
+        batch = [*commands] if copies is None else [copies, *commands]
         if not (batch or self.is_behind):
             return self.submitted
         self.is_behind = False
         if self._failure:
-            raise Error(self._failure)
+            raise copy.copy(self._failure)
+        if len(batch) > len(self._batch):
+            self._batch = (ctypes.c_void_p * len(batch))()
+            self._submission.pCommandBuffers = ctypes.addressof(self._batch)
         self._batch[: len(batch)] = list(batch)
         self._submission.commandBufferCount, self._ticket.value = len(batch), self.submitted + 1
         try:
             if copies is not None:
-                if commands is None:
+                if not commands:
                     self.fence(copies)
                 self.call.vkEndCommandBuffer(copies)
             with self.queue.lock:
                 self.call.vkQueueSubmit(self.queue.handle, 1, byref(self._submission), 0)
+                self.queue.submissions += 1
+                self._positions[self.submitted + 1] = self.queue.submissions
         except Error as error:
-            self._failure, self.queue.finished = str(error), True
+            self._failure, self.queue.finished = copy.copy(error), True
             raise
         self.submitted += 1
+        self._positions.pop(self.submitted - _RECENT_TICKETS, None)
         if copies is not None:
             self._used.append((copies, self.submitted))
         return self.submitted
@@ -214,12 +227,16 @@ class Device:
     def wait(self, ticket: int) -> None:
         """Wait for a submitted ticket. Safe from any thread."""
         if self._failure and ticket > self.submitted:
-            raise Error(self._failure)
+            raise copy.copy(self._failure)
+        if ticket <= self._finished:
+            return
         try:
             self._wait(ticket)
         except Error:
             self.queue.finished = True
             raise
+        if position := self._positions.get(ticket):
+            self.queue.last_wait = position, time.perf_counter()
 
     def _wait(self, ticket: int) -> None:
         # A sleeping thread takes longer to wake than a small replay takes to run.

@@ -1,50 +1,101 @@
-"""Shipped SPIR-V, specialized into pipelines that are shared between replays."""
+"""Shipped SPIR-V, specialized into pipelines that are shared between replays.
+
+What the driver compiles is kept on disk, with a pipeline cache of its own for each pipeline. So a process
+reads only what it uses, stores each result as soon as it exists, and has nothing to merge with another.
+"""
 
 import ctypes
 import os
 import struct
-from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
 
 from potluck.backends.vulkan.compiler.dispatch import ARGUMENTS, Kernel
-from potluck.backends.vulkan.runtime.device import Device
+from potluck.backends.vulkan.runtime.device import VulkanDevice
 from potluck.backends.vulkan.runtime.linking import link
 from potluck.backends.vulkan.runtime.spirv_module import shipped
 from potluck.devices.vulkan.api import create, vk
+from potluck.storage.cache import Cache
+from potluck.waiting import waiting_for
 
 _IDLE_PIPELINES = 256  # Kept for a later shape, beyond those in use.
 _WORKGROUP_SIZE_ID = 200
 
 
+@dataclass(eq=False)
+class Pipeline:
+    handle: int
+    users: int = 0
+
+
 class Pipelines:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: VulkanDevice) -> None:
         self._device = device
         arguments = vk.VkPushConstantRange(stageFlags=vk.VK_SHADER_STAGE_COMPUTE_BIT, size=ARGUMENTS.size)
         info = vk.VkPipelineLayoutCreateInfo(pushConstantRangeCount=1, pPushConstantRanges=arguments)
         self.layout = create(device.call.vkCreatePipelineLayout, device.handle, info, None)
-        self._pipelines: dict[Kernel, int] = {}  # Oldest first.
-        self._users: Counter[Kernel] = Counter()
+        self._pipelines: dict[Kernel, Pipeline] = {}  # Oldest first.
+        self._disk = Cache("pipeline")
+        self.built = self.found_on_disk = 0
 
-    def acquire(self, kernels: Collection[Kernel]) -> dict[Kernel, int]:
-        missing = [kernel for kernel in kernels if kernel not in self._pipelines]
-        if len(missing) > 1:  # The driver compiles outside the interpreter's lock.
-            with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as threads:
-                list(threads.map(self._build, missing))
-        elif missing:
-            self._build(missing[0])
-        self._users.update(iter(kernels))
-        return {kernel: self._pipelines[kernel] for kernel in kernels}
+    def acquire(self, kernels: Collection[Kernel]) -> dict[Kernel, Pipeline]:
+        if missing := [kernel for kernel in kernels if kernel not in self._pipelines]:
+            for shader in {kernel.shader for kernel in missing}:
+                shipped(shader)  # Parsed here, or else every thread would parse it.
+            # The driver compiles outside the interpreter's lock.
+            with (
+                waiting_for(f"compiling shaders for {self._device.name}"),
+                ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as threads,
+            ):
+                self.found_on_disk += sum(threads.map(self._build, missing))
+            self.built += len(missing)
+        pipelines = {kernel: self._pipelines[kernel] for kernel in kernels}
+        for pipeline in pipelines.values():
+            pipeline.users += 1
+        return pipelines
 
-    def release(self, kernels: Collection[Kernel]) -> None:
-        self._users -= Counter(iter(kernels))
-        idle = [kernel for kernel in self._pipelines if kernel not in self._users]
+    def release(self, pipelines: Iterable[Pipeline]) -> None:
+        for pipeline in pipelines:
+            pipeline.users -= 1
+        idle = [kernel for kernel, pipeline in self._pipelines.items() if not pipeline.users]
         for kernel in idle[:-_IDLE_PIPELINES]:
-            self._device.call.vkDestroyPipeline(self._device.handle, self._pipelines.pop(kernel), None)
+            self._device.call.vkDestroyPipeline(self._device.handle, self._pipelines.pop(kernel).handle, None)
 
-    def _build(self, kernel: Kernel) -> None:
-        device, ids = self._device, shipped(kernel.shader).constant_ids
-        subgroup = device.adapter.limits.subgroup
+    def _build(self, kernel: Kernel) -> bool:
+        """Returns whether the disk had it."""
+        device, call = self._device, self._device.call
+        code, key = link(kernel), device.adapter.compiler + repr(kernel).encode()
+        stored = self._disk.read(key) or b""
+        source = vk.VkShaderModuleCreateInfo(codeSize=len(code), pCode=ctypes.create_string_buffer(code))
+        known = vk.VkPipelineCacheCreateInfo(
+            initialDataSize=len(stored), pInitialData=ctypes.create_string_buffer(stored)
+        )
+        module = cache = 0
+        try:
+            module = create(call.vkCreateShaderModule, device.handle, source, None)
+            cache = create(call.vkCreatePipelineCache, device.handle, known, None)
+            info = vk.VkComputePipelineCreateInfo(
+                stage=self._stage(kernel, module), layout=self.layout, basePipelineIndex=-1
+            )
+            handle = create(call.vkCreateComputePipelines, device.handle, cache, 1, info, None)
+            self._pipelines[kernel] = Pipeline(handle)
+            size = ctypes.c_size_t()
+            call.vkGetPipelineCacheData(device.handle, cache, ctypes.byref(size), None)
+            if size.value != len(stored):
+                data = ctypes.create_string_buffer(size.value)
+                call.vkGetPipelineCacheData(device.handle, cache, ctypes.byref(size), data)
+                self._disk.write(key, data.raw[: size.value])
+        finally:
+            call.vkDestroyPipelineCache(device.handle, cache, None)
+            call.vkDestroyShaderModule(device.handle, module, None)
+        return bool(stored)
+
+    def _stage(self, kernel: Kernel, module: int) -> Any:
+        """The module with the kernel's specialization constants."""
+        adapter, ids = self._device.adapter, shipped(kernel.shader).constant_ids
+        subgroup = adapter.limits.subgroup
         values: dict[int, float] = {ids[name]: value for name, value in kernel.constants}
         values |= {_WORKGROUP_SIZE_ID: kernel.threads, ids["THREADS"]: kernel.threads}
         if "SUBGROUP" in ids:
@@ -56,11 +107,8 @@ class Pipelines:
         entries = (vk.VkSpecializationMapEntry * len(values))()
         for index, (entry, number) in enumerate(zip(entries, values, strict=True)):
             entry.constantID, entry.offset, entry.size = number, 4 * index, 4
-        fixed = device.adapter.fixes_subgroup and "SUBGROUP" in ids
-        code = link(kernel)
-        source = vk.VkShaderModuleCreateInfo(codeSize=len(code), pCode=ctypes.create_string_buffer(code))
-        module = create(device.call.vkCreateShaderModule, device.handle, source, None)
-        stage = vk.VkPipelineShaderStageCreateInfo(
+        fixed = adapter.fixes_subgroup and "SUBGROUP" in ids
+        return vk.VkPipelineShaderStageCreateInfo(
             pNext=vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=subgroup)
             if fixed
             else None,
@@ -75,16 +123,9 @@ class Pipelines:
                 pData=ctypes.create_string_buffer(data),
             ),
         )
-        info = vk.VkComputePipelineCreateInfo(stage=stage, layout=self.layout, basePipelineIndex=-1)
-        try:
-            self._pipelines[kernel] = create(
-                device.call.vkCreateComputePipelines, device.handle, 0, 1, info, None
-            )
-        finally:
-            device.call.vkDestroyShaderModule(device.handle, module, None)
 
     def close(self) -> None:
         call, device = self._device.call, self._device.handle
         for pipeline in self._pipelines.values():
-            call.vkDestroyPipeline(device, pipeline, None)
+            call.vkDestroyPipeline(device, pipeline.handle, None)
         call.vkDestroyPipelineLayout(device, self.layout, None)

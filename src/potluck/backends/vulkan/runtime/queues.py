@@ -32,6 +32,8 @@ class Queue:
         self.lock = threading.RLock()  # Held to submit.
         self.finished = False  # Closed or lost: the next worker opens the card afresh.
         self.users = 0
+        self.submissions = 0  # By all of its workers.
+        self.last_wait = 0, 0.0  # How many of them the latest wait found finished, and at what time.
 
 
 _lock = threading.RLock()  # The garbage collector may close one worker while another opens.

@@ -1,4 +1,4 @@
-"""A lowering bound to memory: one command buffer, submitted once for each run."""
+"""A lowering bound to memory: its dispatches are recorded once, and submitted for each run."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,25 +7,18 @@ import torch
 
 from potluck.backends.interface import Region, Replay
 from potluck.backends.vulkan.compiler import kernels
-from potluck.backends.vulkan.compiler.dispatch import Kernel
 from potluck.backends.vulkan.compiler.program import Program
 from potluck.backends.vulkan.compiler.routines import Call, routine
 from potluck.backends.vulkan.compiler.terms import Term
 from potluck.backends.vulkan.compiler.views import Storage, View
 from potluck.backends.vulkan.runtime.context import Context
+from potluck.backends.vulkan.runtime.pipelines import Pipeline
 from potluck.backends.vulkan.runtime.stages import Stage
+from potluck.backends.vulkan.runtime.submissions import BoundDispatch, Submissions, cautious_seconds
 from potluck.backends.vulkan.runtime.tables import Slab
 from potluck.devices.vulkan.adapters import Limits
-from potluck.devices.vulkan.api import vk
 from potluck.errors import Error
 from potluck.ir.ops import Value
-
-
-class _Launch(NamedTuple):
-    pipeline: int
-    layout: int
-    arguments: bytes
-    grid: tuple[int, int]
 
 
 class _Pull(NamedTuple):
@@ -34,33 +27,16 @@ class _Pull(NamedTuple):
     received: Stage  # The same, where both workers are on one card.
 
 
-def _record(context: Context, levels: Sequence[Sequence[_Launch]]) -> int:
-    device, call = context.device, context.device.call
-    commands = device.begin()
-    device.fence(commands)
-    for index, level in enumerate(filter(None, levels)):
-        if index:
-            device.barrier(commands)
-        for pipeline, layout, arguments, grid in level:
-            call.vkCmdBindPipeline(commands, vk.VK_PIPELINE_BIND_POINT_COMPUTE, pipeline)
-            call.vkCmdPushConstants(
-                commands, layout, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, len(arguments), arguments
-            )
-            call.vkCmdDispatch(commands, *grid, 1)
-    device.fence(commands)  # The host may read the fault word next.
-    call.vkEndCommandBuffer(commands)
-    return commands
-
-
 class Recording(Replay):
     def __init__(
         self, context: Context, calls: Sequence[Call], addresses: Sequence[int], limits: Limits
     ) -> None:
-        self.context, self._limits, self._commands, self._ticket = context, limits, 0, 0
+        self.context, self._limits, self._ticket = context, limits, 0
+        self._submissions: Submissions | None = None
         self.pulls: list[_Pull] = []
         self._sends: list[Stage] = []
         self._readers: set[Context] = set()
-        self._kernels: list[set[Kernel]] = []
+        self._pipelines: list[Pipeline] = []
         self._slabs: list[Slab | None] = []
         try:
             # The first level is for copies from other workers, and the last for copies to them.
@@ -70,44 +46,49 @@ class Recording(Replay):
             self._release()
             raise
 
-    def _bind(self, calls: Sequence[Call], addresses: Sequence[int]) -> list[list[_Launch]]:
+    def _bind(self, calls: Sequence[Call], addresses: Sequence[int]) -> list[list[BoundDispatch]]:
         """All but the addresses is found once for a routine, however often it is called."""
         context = self.context
         routines = dict.fromkeys(call.routine for call in calls)
-        dispatches = [each for routine in routines for level in routine.levels for each in level]
-        pipelines = context.pipelines.acquire({each.kernel for each in dispatches})
-        self._kernels.append(set(pipelines))
-        tables, slab = context.tables.acquire(each.table for each in dispatches)
+        traffic = {each: nbytes for routine in routines for each, nbytes in routine.traffic.items()}
+        pipelines = context.pipelines.acquire({each.kernel for each in traffic})
+        self._pipelines += pipelines.values()
+        tables, slab = context.tables.acquire(each.table for each in traffic)
         self._slabs.append(slab)
         fixed = {
-            each: (pipelines[each.kernel], tables[each.table], each.grid(self._limits.groups))
-            for each in dispatches
+            each: (
+                pipelines[each.kernel].handle,
+                tables[each.table],
+                each.grid(self._limits.groups),
+                cautious_seconds(context.device.adapter, 0, nbytes),
+            )
+            for each, nbytes in traffic.items()
         }
         layout, fault = context.pipelines.layout, context.transfers.fault_address
-        levels: list[list[_Launch]] = [[] for _ in range(max((call.end for call in calls), default=0))]
+        levels: list[list[BoundDispatch]] = [[] for _ in range(max((call.end for call in calls), default=0))]
         for call in calls:
             own = {s: addresses[call.regions[slot]] + at for s, (slot, at) in call.routine.places.items()}
             for index, level in enumerate(call.routine.levels, call.start):
                 for each in level:
-                    pipeline, table, grid = fixed[each]
-                    levels[index].append(_Launch(pipeline, layout, each.arguments(own, fault, table), grid))
+                    pipeline, table, grid, seconds = fixed[each]
+                    arguments = each.arguments(own, fault, table)
+                    levels[index].append(BoundDispatch(pipeline, layout, arguments, grid, seconds))
         return levels
 
     def _record(self) -> None:
-        old, self._commands = self._commands, _record(self.context, self.levels)
+        old, self._submissions = self._submissions, Submissions(self.context.device, self.levels)
         if old:
             self.context.device.wait(self._ticket)
-            self.context.device.discard(old)
+            old.close()
 
     def _add_copy(self, level: int, source: int, target: int, value: Value) -> None:
-        """A shader copies, since a transfer between two dispatches takes several times as long to start."""
+        """Copy with a shader: between two dispatches, a copy command takes far longer to start."""
         dtype = torch.int32 if value.nbytes % 4 == 0 else value.dtype
         old, new = Storage(value.nbytes), Storage(value.nbytes)
         views = [View.dense(storage, dtype, (value.nbytes // dtype.itemsize,)) for storage in (old, new)]
         copy = kernels.elementwise(Program(Term.load(views[0]), views[1], 0), self._limits)
-        self.levels[level] += self._bind([Call(routine([[copy]], [old, new]), 0, (0, 1))], [source, target])[
-            0
-        ]
+        call = Call(routine([[copy]], [old, new]), 0, (0, 1))
+        self.levels[level] += self._bind([call], [source, target])[0]
         self._record()
 
     def pull(self, value: Value, region: Region, maker: Replay, origin: Region) -> None:
@@ -131,24 +112,24 @@ class Recording(Replay):
 
     def __call__(self) -> None:
         device = self.context.device
-        if not (self._commands and self.context.is_open):
+        if not (self._submissions and self.context.is_open):
             raise Error(f"This replay on {device.name} has been closed. Bind it again.")
         for maker, sent, received in self.pulls:
-            if sent is not received:  # Two cards have nothing in common to wait on, so the host relays.
+            if sent is not received:  # One card cannot wait for another, so the host waits and copies.
                 maker.context.device.wait(maker._ticket)
                 device.wait(received.last_read)
                 received.buffer.host[:] = sent.buffer.host
-        self._ticket = device.submit(self._commands)
+        self._ticket = self._submissions.submit()
         for _, sent, received in self.pulls:
             if sent is not received:
                 received.last_read = self._ticket
 
     def close(self) -> None:
-        context, commands, self._commands = self.context, self._commands, 0
-        if commands and context.is_open:
+        context, submissions, self._submissions = self.context, self._submissions, None
+        if submissions and context.is_open:
             for each in (context, *self._readers):
                 each.drain()
-            context.device.discard(commands)
+            submissions.close()
             self._release()
             for stage in (
                 *self._sends,
@@ -157,19 +138,18 @@ class Recording(Replay):
                 context.stages.release(stage)
 
     def _release(self) -> None:
-        while self._kernels:
-            self.context.pipelines.release(self._kernels.pop())
+        self.context.pipelines.release(self._pipelines)
         while self._slabs:
             self.context.tables.release(self._slabs.pop())
 
 
 class Joined(Replay):
-    """The recordings of several workers on one queue, as one command buffer in which they share barriers."""
+    """The recordings of several workers on one queue, recorded together so that they share barriers."""
 
     def __init__(self, context: Context, recordings: Sequence[Recording]) -> None:
         self._context, self._recordings = context, recordings
         self._others = {recording.context for recording in recordings} - {context}
-        levels: list[list[_Launch]] = []
+        levels: list[list[BoundDispatch]] = []
         ends: dict[Context | Recording, int] = {}
         for recording in recordings:
             end = max([ends.get(recording.context, 0), *(ends[pull.maker] for pull in recording.pulls)])
@@ -179,21 +159,21 @@ class Joined(Replay):
                 levels[end] += level
                 end += 1
             ends[recording.context] = ends[recording] = end
-        self._commands = _record(context, levels)
+        self._submissions: Submissions | None = Submissions(context.device, levels)
 
     def __call__(self) -> None:
-        if not (self._commands and self._context.is_open and all(other.is_open for other in self._others)):
+        if not (self._submissions and self._context.is_open and all(other.is_open for other in self._others)):
             raise Error(f"This replay on {self._context.device.name} has been closed. Bind it again.")
         for other in self._others:
             other.device.is_behind = False
             other.device.submit()  # Its uploads, if it has any.
             other.device.is_behind = True
-        self._context.device.submit(self._commands)
+        self._submissions.submit()
 
     def close(self) -> None:
-        commands, self._commands = self._commands, 0
-        if commands and self._context.is_open:
+        submissions, self._submissions = self._submissions, None
+        if submissions and self._context.is_open:
             self._context.drain()
-            self._context.device.discard(commands)
+            submissions.close()
         for recording in self._recordings:
             recording.close()

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from potluck.backends.interface import Region
-from potluck.backends.vulkan.runtime.device import Buffer, Device
+from potluck.backends.vulkan.runtime.device import Buffer, VulkanDevice
 
 
 @dataclass(eq=False)
 class Stage:
-    """A region's twin in host memory. Replays whose values take turns in the region share it."""
+    """Host memory for the copy of one region, shared by the replays that use that region."""
 
     buffer: Buffer
     users: int = 0
@@ -16,7 +16,7 @@ class Stage:
 
 
 class Stages:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: VulkanDevice) -> None:
         self._device = device
         self._stages: dict[tuple[Buffer, int, int, bool], Stage] = {}
 

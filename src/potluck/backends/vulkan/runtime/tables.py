@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from potluck.backends.allocate import aligned
-from potluck.backends.vulkan.runtime.device import Buffer, Device
+from potluck.backends.vulkan.runtime.device import Buffer, VulkanDevice
 from potluck.backends.vulkan.runtime.transfers import Transfers
 
 SLAB_BYTES = 256 << 10
@@ -25,7 +25,7 @@ class Slab:
 
 
 class Tables:
-    def __init__(self, device: Device, transfers: Transfers) -> None:
+    def __init__(self, device: VulkanDevice, transfers: Transfers) -> None:
         self._device, self._transfers = device, transfers
         self._slabs: list[Slab] = []
 

@@ -16,7 +16,7 @@ from functools import cached_property
 import torch
 
 from potluck.backends.vulkan.compiler.dispatch import CODES
-from potluck.backends.vulkan.runtime.device import Buffer, Device
+from potluck.backends.vulkan.runtime.device import Buffer, VulkanDevice
 from potluck.errors import Error
 
 RING_BYTES, CHUNK_BYTES = 32 << 20, 8 << 20
@@ -42,7 +42,7 @@ class _Flight:
 
 
 class Transfers:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: VulkanDevice) -> None:
         self._device = device
         self._ring = device.allocate_mapped(RING_BYTES + _ALIGNMENT)
         self._bytes = torch.from_numpy(self._ring.host)

@@ -1,21 +1,16 @@
-"""Tensors that stay on a device, and dispatches over them that are written by hand."""
+"""Regions for tensors that stay on a device: allocate them together, and read them back."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from potluck.backends.interface import Backend, Lowering, Region, Replay, Split
-from potluck.backends.vulkan.compiler.dispatch import Dispatch, Kernel
-from potluck.backends.vulkan.compiler.routines import Call, Code, Routine
-from potluck.backends.vulkan.compiler.views import Storage, View
+from potluck.backends.interface import Backend, Region
 from potluck.ir.ops import Value
 
 _ALIGNMENT = 512  # So every tensor has room up to a whole block of the optimizer's.
 _IN_FLIGHT = 64 << 20
-
-Launch = tuple[Kernel, Mapping[int, Region], int, int]  # With its regions by place, its groups and its count.
 
 
 def allocate_regions(backend: Backend, sizes: Sequence[int]) -> list[Region]:
@@ -59,21 +54,3 @@ def read_into(backend: Backend, pairs: Iterable[tuple[Region, Tensor]]) -> None:
             collect()
             queued = 0
     collect()
-
-
-def record(backend: Backend, levels: Sequence[Sequence[Launch]]) -> Replay:
-    """Each level starts when the one before it has finished."""
-    regions = {region for level in levels for launch in level for region in launch[1].values()}
-    values = {region: Value("", (region.nbytes,), torch.uint8) for region in regions}
-    views = {region: View.dense(Storage(region.nbytes), torch.uint8, (region.nbytes,)) for region in regions}
-    dispatches = [
-        [
-            Dispatch(kernel, {place: views[region] for place, region in operands.items()}, groups, count)
-            for kernel, operands, groups, count in level
-        ]
-        for level in levels
-    ]
-    places = {view.storage: (slot, 0) for slot, view in enumerate(views.values()) if view.storage}
-    code = Code([Call(Routine(dispatches, places), 0, range(len(places)))], list(values.values()))
-    lowering = Lowering(Split((), (), ()), sum(map(len, levels)), (), code=code)
-    return backend.bind(lowering, {value: region for region, value in values.items()}, ())
