@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from potluck import torch_private
 from potluck.errors import Error
 from potluck.storage.encoding import from_bytes, to_bytes
 
@@ -63,9 +64,7 @@ class ProcessGroup:
 
         def gloo(name: str) -> Any:
             backend: Any = dist.ProcessGroupGloo
-            options = backend._Options()
-            options._devices = [backend.create_device(**interface)]
-            options._timeout = limit
+            options = torch_private.gloo_options(interface, limit)
             return backend(dist.PrefixStore(name, store), self.rank, self.size, options)
 
         with self._blocking():
@@ -73,8 +72,7 @@ class ProcessGroup:
             if gpu is None:
                 self._lanes = [gloo(f"lane {lane}") for lane in range(lanes)]
             else:
-                options = dist.ProcessGroupNCCL.Options()
-                options._timeout = limit
+                options = torch_private.nccl_options(limit)
                 self._nccl = dist.ProcessGroupNCCL(
                     dist.PrefixStore("bulk", store), self.rank, self.size, options
                 )

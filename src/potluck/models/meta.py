@@ -1,12 +1,12 @@
 """transformers models on the meta device: building one, and finding its weights without loading them."""
 
-import copy
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from potluck import torch_private
 from potluck.models.pretrained import import_transformers, load_config, opening
 
 
@@ -59,7 +59,8 @@ def rebuilt_buffers(model: torch.nn.Module) -> dict[int, torch.Tensor]:
 
     def visit(module: torch.nn.Module, initialise: Any) -> None:
         initialise = getattr(module, "_init_weights", initialise)
-        wanted = {n: b for n, b in module._buffers.items() if n in module._non_persistent_buffers_set}
+        unsaved = torch_private.unsaved_buffers(module)
+        wanted = {n: b for n, b in torch_private.own_buffers(module).items() if n in unsaved}
         wanted = {name: buffer for name, buffer in wanted.items() if buffer is not None and buffer.is_meta}
         if wanted and initialise:
             # Fill with zeros, then with ones: a buffer that comes out the same both times was really set.
@@ -76,11 +77,9 @@ def _initialised(
     module: torch.nn.Module, wanted: dict[str, Any], filling: int, initialise: Any
 ) -> dict[str, Any]:
     """The buffers of a copy of `module` after `initialise`, with the `wanted` ones filled beforehand."""
-    twin = copy.copy(module)
-    twin._modules = {name: copy.deepcopy(child) for name, child in module._modules.items()}
-    twin._parameters = copy.deepcopy(module._parameters)
-    twin._buffers = copy.deepcopy(module._buffers)
-    twin._buffers |= {name: torch.full_like(buffer, filling, device="cpu") for name, buffer in wanted.items()}
+    twin = torch_private.copy_with_own_tensors(module)
+    buffers = torch_private.own_buffers(twin)
+    buffers |= {name: torch.full_like(buffer, filling, device="cpu") for name, buffer in wanted.items()}
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         initialise(twin)
-    return twin._buffers
+    return torch_private.own_buffers(twin)

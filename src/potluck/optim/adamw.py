@@ -1,6 +1,5 @@
 """AdamW4bit: the torch.optim face of the kernels."""
 
-import sys
 from collections.abc import Callable, Sequence
 from itertools import chain, repeat
 from operator import attrgetter, is_
@@ -11,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
+from potluck import torch_private
 from potluck.optim.kernels.choice import kernel_for
 from potluck.optim.launches import Entry, Launches
 from potluck.optim.saved import check_options, fit_state_dict
@@ -67,13 +67,13 @@ class AdamW4bit(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
             check_options(self.defaults | param_group)
-        _without_dynamo(Optimizer.add_param_group)(self, param_group)
+        torch_private.without_dynamo(Optimizer.add_param_group)(self, param_group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        _without_dynamo(Optimizer.zero_grad)(self, set_to_none)
+        torch_private.without_dynamo(Optimizer.zero_grad)(self, set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
-        return _without_dynamo(Optimizer.state_dict)(self)
+        return torch_private.without_dynamo(Optimizer.state_dict)(self)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load AdamW4bit's state, or torch.optim.AdamW's. The saved groups' options replace ours."""
@@ -90,7 +90,7 @@ class AdamW4bit(Optimizer):
             self.register_load_state_dict_pre_hook(take),
             self.register_load_state_dict_post_hook(lambda _: self.state.update(states), prepend=True),
         ):
-            _without_dynamo(Optimizer.load_state_dict)(self, state_dict)
+            torch_private.without_dynamo(Optimizer.load_state_dict)(self, state_dict)
         self._prepared = None
 
     @overload
@@ -183,8 +183,3 @@ def _check_tensors(param: Tensor, grad: Tensor, position: int) -> None:
             f"Parameter {position} is {tuple(param.shape)} on {param.device}, but its gradient is "
             f"{tuple(grad.shape)} on {grad.device}. Call zero_grad() after moving or resizing it."
         )
-
-
-def _without_dynamo(method: Callable[..., Any]) -> Callable[..., Any]:
-    """torch's method, less the wrapper that spends seconds importing a compiler that is not in use."""
-    return method if "torch._dynamo" in sys.modules else getattr(method, "__wrapped__", method)

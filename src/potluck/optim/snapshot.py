@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from potluck import torch_private
+
 State = dict[str, Any]
 
 
@@ -62,8 +64,7 @@ def _identical(these: Sequence[object], those: Sequence[object]) -> bool:
 def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A test that as many other tensors have these types, dtypes, devices, shapes and strides."""
     try:  # The compiler's guard is several times faster, but is no public part of torch.
-        guards = torch._C._dynamo.guards.TensorGuards
-        return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        return torch_private.tensor_guard(tensors)
     except (AttributeError, TypeError):
         return plain_layout_check(tensors)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from potluck import torch_private
 from potluck.backends.interface import Split
 from potluck.ir.ops import Op, Value, aten
 
@@ -23,8 +24,8 @@ _BINDINGS: dict[Any, Callable[..., Any]] = {
     aten.neg.default: torch.neg,
     aten.cat.default: torch.cat,
     aten.matmul.default: torch.matmul,
-    aten.silu.default: torch._C._nn.silu,
-    aten.gelu.default: torch._C._nn.gelu,
+    aten.silu.default: torch_private.silu,
+    aten.gelu.default: torch_private.gelu,
     aten.rms_norm.default: torch.rms_norm,
     aten.layer_norm.default: torch.layer_norm,
     aten.index_copy_.default: torch.Tensor.index_copy_,
@@ -99,7 +100,7 @@ def compile_split(
 
 
 def _returns_one(op: Op) -> bool:
-    schema = getattr(op.target, "_schema", None)
+    schema = torch_private.schema(op.target) if isinstance(op.target, torch_private.OpOverload) else None
     return schema is not None and len(schema.returns) == 1 and str(schema.returns[0].type) == "Tensor"
 
 

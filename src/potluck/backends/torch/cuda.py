@@ -5,6 +5,7 @@ from typing import cast
 
 import torch
 
+from potluck import torch_private
 from potluck.backends.interface import Backend, InTurn, Lowering, Region, Replay, Split
 from potluck.backends.torch.codegen import compile_split, written_in_place
 from potluck.backends.torch.cuda_graphs import Pool, Recording
@@ -29,11 +30,11 @@ class CudaBackend(Backend):
         self._views: dict[Region, torch.Tensor] = {}
 
     def supports(self, op: Op) -> bool:
-        if not isinstance(op.target, torch._ops.OpOverload):
+        if not isinstance(op.target, torch_private.OpOverload):
             return True
-        if op.target._opname in _MATMULS:
+        if torch_private.op_name(op.target) in _MATMULS:
             return all(value.dtype.is_floating_point or value.dtype.is_complex for value in op.inputs)
-        return any(torch._C._dispatch_has_kernel_for_dispatch_key(op.target.name(), key) for key in _KERNELS)
+        return any(torch_private.has_kernel(op.target, key) for key in _KERNELS)
 
     def lower(self, split: Split) -> Lowering:
         if (fused := fuse(split)) is not split and not has_triton(self.torch_device):

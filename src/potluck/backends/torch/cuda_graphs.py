@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from potluck import torch_private
+
 _RECORDING = threading.RLock()  # torch records one CUDA graph at a time in a process.
 _LARGE = 16 << 20
 
@@ -51,7 +53,7 @@ class Pool:
         """After a failure, torch's allocator and its random generator believe that recording goes on."""
         handle, self._handle = self._handle, None
         with contextlib.suppress(RuntimeError):
-            torch._C._cuda_endAllocateToPool(self.device.index, handle)
+            torch_private.end_allocating_to_pool(self.device.index, handle)
         self._record_nothing()
 
     def _record_nothing(self) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from potluck import torch_private
 from potluck.errors import Error
 from potluck.optim.work import GRAD, Piece, Rule, pack_rules, tabulate
 
@@ -46,7 +47,7 @@ def _library() -> ctypes.CDLL:
 @cache
 def _openmp() -> Any:
     """The fork of torch's own OpenMP, if it has one. Threads of ours would compete with its spinning ones."""
-    fork = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    fork = getattr(ctypes.CDLL(torch_private.native_library()), "GOMP_parallel", None)
     if fork is not None:
         fork.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
         fork.restype = None

@@ -1,0 +1,130 @@
+"""Every use of torch's private API, so that a new version of torch breaks one file.
+
+Each name here has a test in tests/test_torch_private.py, which also fails on a private use anywhere else.
+Only what `import torch` has loaded is imported at the top. What hot loops call is an alias, not a wrapper.
+An operation's name, such as `aten._softmax`, is not private API.
+"""
+
+import copy
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from operator import attrgetter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+# Tensors
+
+version: Callable[[Tensor], int] = attrgetter("_version")  # counts the writes in place
+foreach_copy_ = torch._foreach_copy_
+foreach_mul_ = torch._foreach_mul_
+silu, gelu = torch._C._nn.silu, torch._C._nn.gelu  # torch.nn.functional's, without its Python
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """The values that a sparse tensor stores, even if it is not coalesced."""
+    return tensor._values()
+
+
+def shares_storage(tensor: Tensor) -> bool:
+    """Whether another living tensor is a view of the same memory."""
+    storage = tensor.untyped_storage()  # This object is the second user, after the tensor itself.
+    return torch._C._storage_Use_Count(storage._cdata) > 2
+
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test, in C++, that as many other tensors have these types, dtypes, devices, shapes and strides."""
+    guards = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+# Operations
+
+OpOverload = torch._ops.OpOverload  # the class of `aten.add.Tensor`
+op_name: Callable[[Any], str] = attrgetter("_opname")  # "add", for `aten.add.Tensor`
+schema: Callable[[Any], torch.FunctionSchema] = attrgetter("_schema")
+
+
+def has_kernel(op: OpOverload, dispatch_key: str) -> bool:
+    """Whether the operation is implemented under a key such as "CUDA" or "CompositeImplicitAutograd"."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), dispatch_key)
+
+
+# Modules
+
+BatchNorm = nn.modules.batchnorm._BatchNorm  # the base of all its kinds
+Loss = nn.modules.loss._Loss
+
+# A module's own buffers, with None for an empty slot, and the names of those that its state dict lacks.
+own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+unsaved_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
+
+
+def copy_with_own_tensors(module: nn.Module) -> nn.Module:
+    """A copy with its own parameters, buffers and children, which shares every other attribute."""
+    twin = copy.copy(module)
+    twin._modules = {name: copy.deepcopy(child) for name, child in module._modules.items()}
+    twin._parameters, twin._buffers = copy.deepcopy(module._parameters), copy.deepcopy(module._buffers)
+    return twin
+
+
+def with_module_versions(weights: Mapping[str, Any], model: nn.Module) -> Mapping[str, Any]:
+    """`weights` as a state dict of today's format. Without its versions, some modules assume an old one."""
+    state: Any = OrderedDict(weights)
+    state._metadata = getattr(model.state_dict(), "_metadata", None)
+    return state
+
+
+# The compiler and threads
+
+DYNAMO = "torch._dynamo"  # It takes seconds to import, and torch's optimizers and transformers import it.
+
+
+def without_dynamo(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A method of `Optimizer`, less the wrapper that would import the compiler when it is not in use."""
+    return method if DYNAMO in sys.modules else getattr(method, "__wrapped__", method)
+
+
+def native_library() -> str:
+    """The path of torch's extension module, through which its OpenMP can be found."""
+    return torch._C.__file__
+
+
+# CUDA
+
+
+def end_allocating_to_pool(device_index: int, pool: Any) -> None:
+    """Tell torch's allocator that the recording of a CUDA graph is over, which a failed one omits."""
+    torch._C._cuda_endAllocateToPool(device_index, pool)
+
+
+def keep_gpu_busy(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
+
+
+# Process groups
+
+
+def default_store() -> dist.Store:
+    """The store of the process group that `init_process_group` made."""
+    return dist.distributed_c10d._get_default_store()
+
+
+def gloo_options(interface: Mapping[str, str], timeout: timedelta, threads: int | None = None) -> Any:
+    """For a `ProcessGroupGloo` that listens only on `interface`, such as {"hostname": "127.0.0.1"}."""
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(**interface)], timeout
+    if threads is not None:
+        options._threads = threads
+    return options
+
+
+def nccl_options(timeout: timedelta) -> Any:
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return options

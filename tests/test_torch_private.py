@@ -1,0 +1,253 @@
+"""What potluck relies on in torch's private API, name by name, and that it relies on it nowhere else."""
+
+import ast
+import ctypes
+import re
+import subprocess
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from potluck import torch_private as private
+
+aten = torch.ops.aten
+PACKAGE = Path(private.__file__).parent
+NOT_YET_GATHERED = (
+    "ir/",
+    "compiler/",
+    "runtime/",
+    "training/",
+    "peers/",
+    "bench/",
+)
+
+
+def python(program):
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_version_counts_writes_in_place_through_any_view():
+    tensor = torch.ones(2)
+    before = private.version(tensor)
+    assert (tensor + 1).sum() == 4 and private.version(tensor) == before
+    tensor[:1].add_(1)
+    assert private.version(tensor) == before + 1
+
+
+def test_lists_are_copied_and_scaled_in_place():
+    targets = [torch.zeros(2), torch.zeros(1, dtype=torch.bfloat16)]
+    private.foreach_copy_(targets, [torch.ones(2), torch.full((1,), 2.0)])
+    private.foreach_mul_(targets, 3)
+    assert [target.tolist() for target in targets] == [[3, 3], [6]]
+
+
+def test_the_activations_are_those_of_functional():
+    x = torch.linspace(-2, 2, 9)
+    assert torch.equal(private.silu(x), nn.functional.silu(x))
+    assert torch.equal(private.gelu(x, approximate="tanh"), nn.functional.gelu(x, approximate="tanh"))
+
+
+def test_an_uncoalesced_tensor_gives_every_value():
+    tensor = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], (3,), check_invariants=True)
+    assert private.sparse_values(tensor).tolist() == [1, 2]
+
+
+def test_storage_is_shared_while_a_view_lives():
+    tensor = torch.ones(4)
+    assert not private.shares_storage(tensor)
+    view = tensor[:2]
+    assert private.shares_storage(tensor) and private.shares_storage(view)
+    del view
+    assert not private.shares_storage(tensor)
+
+
+def test_the_guard_tells_layouts_apart():
+    same = private.tensor_guard([torch.ones(2, 2)])
+    assert same(torch.zeros(2, 2))
+    assert not any(map(same, (torch.ones(2, 3), torch.ones(2, 2).T, torch.ones(2, 2).half())))
+
+
+def test_an_operation_has_a_name_a_schema_and_kernels():
+    assert isinstance(aten.add_.Tensor, private.OpOverload) and not isinstance(aten.add, private.OpOverload)
+    assert private.op_name(aten.add_.Tensor) == "add_"
+    assert private.schema(aten.add_.Tensor).is_mutable and not private.schema(aten.add.Tensor).is_mutable
+    assert private.has_kernel(aten.linear.default, "CompositeImplicitAutograd")
+    assert not private.has_kernel(aten.mm.default, "CompositeImplicitAutograd")
+
+
+def test_batch_norms_and_losses_have_a_base_each():
+    assert all(issubclass(kind, private.BatchNorm) for kind in (nn.BatchNorm2d, nn.SyncBatchNorm))
+    assert all(issubclass(kind, private.Loss) for kind in (nn.MSELoss, nn.CrossEntropyLoss))
+    assert not issubclass(nn.InstanceNorm2d, private.BatchNorm | private.Loss)
+
+
+def test_a_modules_tables_hold_empty_slots_and_can_be_written():
+    module = nn.Linear(1, 1, bias=False)
+    module.register_buffer("kept", None)
+    module.register_buffer("unsaved", torch.ones(1), persistent=False)
+    assert private.own_buffers(module)["kept"] is None
+    assert private.unsaved_buffers(module) == {"unsaved"}
+    private.own_buffers(module)["kept"] = kept = torch.ones(1)
+    assert module.kept is kept and set(module.state_dict()) == {"weight", "kept"}
+
+
+def test_a_copy_has_its_own_tensors_and_shares_the_rest():
+    module = nn.BatchNorm1d(1)
+    module.child, module.config = nn.BatchNorm1d(1), object()
+    twin = private.copy_with_own_tensors(module)
+    for tensor in twin.state_dict().values():
+        tensor.fill_(7)
+    assert twin.config is module.config and twin.child.weight == 7
+    assert all(tensor != 7 for tensor in module.state_dict().values())
+
+
+def test_with_its_versions_a_state_is_not_taken_for_an_old_one():
+    norm = nn.BatchNorm1d(1)
+    weights = {name: value for name, value in norm.state_dict().items() if name != "num_batches_tracked"}
+    norm.load_state_dict(weights)  # The old format had no count, so none is missed.
+    with pytest.raises(RuntimeError, match="num_batches_tracked"):
+        norm.load_state_dict(private.with_module_versions(weights, norm))
+
+
+def test_the_module_imports_no_more_of_torch_and_can_keep_an_optimizer_from_the_compiler():
+    python("""if True:
+        import sys, torch
+        before = set(sys.modules)
+        from potluck import torch_private as private
+        assert not [name for name in set(sys.modules) - before if name.startswith(("torch", "sympy"))]
+        optimizer = object.__new__(torch.optim.Optimizer)
+        optimizer.defaults, optimizer.param_groups = {}, []
+        private.without_dynamo(torch.optim.Optimizer.add_param_group)(optimizer, {"params": [torch.ones(1)]})
+        assert optimizer.param_groups and private.DYNAMO not in sys.modules
+        optimizer.add_param_group({"params": [torch.ones(1)]})
+        assert private.DYNAMO in sys.modules
+        """)
+
+
+def test_the_native_library_leads_to_openmp():
+    assert (
+        hasattr(ctypes.CDLL(private.native_library()), "GOMP_parallel")
+        == torch.backends.openmp.is_available()
+    )
+
+
+@pytest.mark.gpu
+def test_ending_a_recording_that_never_began_is_a_runtime_error():
+    torch.cuda.init()
+    with pytest.raises(RuntimeError):
+        private.end_allocating_to_pool(0, torch.cuda.graph_pool_handle())
+
+
+@pytest.mark.gpu
+def test_a_busy_gpu_has_not_finished():
+    private.keep_gpu_busy(1_000_000_000)
+    assert not torch.cuda.current_stream().query()
+    torch.cuda.synchronize()
+
+
+@pytest.mark.gpu
+def test_nccl_takes_its_options():
+    options = private.nccl_options(timedelta(seconds=7))
+    assert dist.ProcessGroupNCCL(dist.HashStore(), 0, 1, options).options._timeout == timedelta(seconds=7)
+
+
+def test_gloo_takes_its_options():
+    options = private.gloo_options({"hostname": "127.0.0.1"}, timedelta(seconds=7), threads=1)
+    group = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, options)
+    assert group.allreduce([torch.ones(1)]).wait()
+    assert (group.options._timeout, group.options._threads) == (timedelta(seconds=7), 1)
+
+
+def test_the_default_store_is_that_of_the_process_group(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        private.default_store().set("key", "value")
+        assert private.default_store().get("key") == b"value"
+    finally:
+        dist.destroy_process_group()
+
+
+def test_every_name_has_a_test():
+    tree = ast.parse(Path(private.__file__).read_text())
+    imported = {
+        alias.asname or alias.name for node in tree.body if _is_public_import(node) for alias in node.names
+    }
+    names = {name for name in vars(private) if not name.startswith("_")} - imported
+    assert names - set(re.findall(r"private\.(\w+)", Path(__file__).read_text())) == set()
+
+
+def _is_public_import(node):
+    return isinstance(node, ast.Import | ast.ImportFrom) and not _PRIVATE_PATH.search(ast.unparse(node))
+
+
+_PRIVATE = re.compile(r"_[A-Za-z]\w*")
+_PRIVATE_PATH = re.compile(r"\btorch\b.*[. ]_[A-Za-z]")
+
+
+def _private_attributes():
+    """Those of the kinds of object that potluck handles, and any that torch_private.py uses."""
+    tensor = torch.ones(1)
+    objects = (tensor, tensor.untyped_storage(), nn.Module(), aten.add.Tensor, torch.optim.Optimizer)
+    names = {name for thing in objects for name in dir(thing)}
+    names |= set(re.findall(r'[."](_\w+)', Path(private.__file__).read_text()))
+    return set(filter(_PRIVATE.fullmatch, names))
+
+
+def private_uses(source, attributes):
+    """Private names reached from an import of torch, and `attributes` that the file does not define."""
+    nodes = list(ast.walk(ast.parse(source)))
+    imports = [n for n in nodes if isinstance(n, ast.Import | ast.ImportFrom)]
+    imports = [n for n in imports if re.match(r"(from|import) torch\b", ast.unparse(n))]
+    roots = {(alias.asname or alias.name).split(".")[0] for node in imports for alias in node.names}
+    own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    own |= set(re.findall(r"\bself\.(_\w+)(?=[\w.,:\[\]| ]* = )", source))
+    for node in nodes:
+        if node in imports:
+            found = _PRIVATE_PATH.search(ast.unparse(node))
+        elif isinstance(node, ast.Attribute) and _PRIVATE.fullmatch(node.attr):
+            path = ast.unparse(node.value).split(".")
+            is_operation = "aten" in path[-1:]
+            found = not is_operation and (path[0] in roots or node.attr in attributes - own)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("attr", "attrgetter")):
+            found = any(isinstance(given, ast.Constant) and given.value in attributes for given in node.args)
+        else:
+            found = isinstance(node, ast.Constant) and re.match(r"torch[\w.]*\._[A-Za-z]", str(node.value))
+        if found:
+            yield f"{node.lineno}: {ast.unparse(node)}"
+
+
+@pytest.mark.parametrize(
+    ("source", "found"),
+    [
+        ("import torch\ntorch._foreach_add_(a, b)", True),
+        ("from torch import nn\nnn.modules.conv._ConvNd", True),
+        ("from torch.utils._pytree import tree_map", True),
+        ("from torch.utils import _pytree", True),
+        ("tensor._base", True),
+        ("self._forward_hooks", True),
+        ("getattr(target, '_schema', None)", True),
+        ("import_module('torch._inductor')", True),
+        ("import torch\ntorch.ops.aten._softmax.default, torch.__version__, row._replace()", False),
+        ("self._buffers = []\nother._buffers", False),
+    ],
+)
+def test_the_search_finds_private_uses_and_nothing_else(source, found):
+    assert any(private_uses(source, _private_attributes())) == found
+
+
+def test_no_other_file_uses_torchs_private_api():
+    attributes = _private_attributes()
+    names = (path.relative_to(PACKAGE).as_posix() for path in sorted(PACKAGE.rglob("*.py")))
+    uses = [
+        f"{name}:{use}"
+        for name in names
+        if not name.startswith(("torch_private.py", *NOT_YET_GATHERED))
+        for use in private_uses((PACKAGE / name).read_text(), attributes)
+    ]
+    assert not uses, "Move these to torch_private.py:\n" + "\n".join(uses)
