@@ -11,9 +11,9 @@ from training import torchrun_job
 from training import toy_models as toy
 
 from potluck.distributed.process_group import ProcessGroup
-from potluck.training.loop import TrainingTask
 from potluck.training.parallel.torchrun import _common_start
 from potluck.training.settings import Settings
+from potluck.training.task import TrainingTask
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 

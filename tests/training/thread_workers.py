@@ -7,11 +7,12 @@ import torch.distributed as dist
 
 from potluck.distributed.process_group import ProcessGroup
 from potluck.training.checkpoint.folder import Checkpoints
-from potluck.training.loop import Loop, TrainingTask
 from potluck.training.loss import resolve_loss_fn
 from potluck.training.models import own_model
+from potluck.training.parallel.data_parallel import train_worker
 from potluck.training.parallel.layout import WorkerLayout
 from potluck.training.settings import Settings
+from potluck.training.task import TrainingTask
 
 
 class Snapshots:
@@ -47,8 +48,8 @@ def train_in_threads(model, data, loss_fn, shares, devices=None, nccl=False, **o
         try:
             latest = checkpoints and checkpoints.latest()
             caller = Snapshots(owned)
-            job = TrainingTask(owned, data, resolve_loss_fn(owned, loss_fn), settings, checkpoints)
-            return caller, Loop(job, layout, group, latest.state if latest else {}).run(caller)
+            task = TrainingTask(owned, data, resolve_loss_fn(owned, loss_fn), settings, checkpoints)
+            return caller, train_worker(task, layout, group, latest.state if latest else {}, caller)
         finally:
             group.close(cleanly=True)
 

@@ -62,7 +62,7 @@ def saved_records(folder: Path) -> dict[str, list[EvalRecord]]:
         checkpoint = Checkpoints(parent).latest()
         if checkpoint and "peer" in checkpoint.state:
             state = checkpoint.state
-            records[state["identity"]["peer"]] = Progress.from_state(state["progress"]).evaluations
+            records[state["identity"]["peer"]] = Progress.of(state).evaluations
     if not records:
         raise Error(f"{folder} holds no peer's checkpoint. Give a peer's --out or checkpoint_dir.")
     return records

@@ -18,13 +18,13 @@ from potluck.devices.listing import DeviceRequest
 from potluck.distributed.interrupts import deferred_interrupt, interruption
 from potluck.distributed.process_group import ProcessGroup
 from potluck.training.checkpoint.folder import Checkpoints
-from potluck.training.checkpoint.progress import Progress, check_identity, identity_in
+from potluck.training.checkpoint.progress import Progress
 from potluck.training.console import Console
-from potluck.training.loop import RunEnding, TrainingTask
 from potluck.training.loss import LossFn, resolve_loss_fn
 from potluck.training.models import load_weights, own_model
 from potluck.training.observer import Observer
 from potluck.training.parallel.choice import choose_layout, is_auto, is_count
+from potluck.training.parallel.data_parallel import RunEnding
 from potluck.training.parallel.inline import run_inline
 from potluck.training.parallel.layout import WorkerLayout
 from potluck.training.parallel.supervisor import run_workers
@@ -33,6 +33,7 @@ from potluck.training.records import Result, StepRecord
 from potluck.training.replicas.replica import state_bytes
 from potluck.training.samples import check_data
 from potluck.training.settings import Settings, real_number
+from potluck.training.task import TrainingTask
 
 
 def train(
@@ -177,12 +178,10 @@ def _run_here(
     task: TrainingTask, layout: WorkerLayout, observer: Observer, timeout: float
 ) -> tuple[RunEnding, int]:
     """The outcome, and the step that the run began from. The task's model ends with the trained weights."""
-    start: dict[str, Any] = {}
-    if task.checkpoints is not None and (checkpoint := task.checkpoints.latest()):
-        start = checkpoint.state
-        check_identity(identity_in(start, task.checkpoints.folder), task.identity, task.checkpoints.folder)
-        observer.console.say(f"Resuming from step {checkpoint.step}.")
-    progress = Progress.from_state(start["progress"]) if start else Progress()
+    start = task.saved_state()
+    progress = Progress.of(start)
+    if start:
+        observer.console.say(f"Resuming from step {progress.step}.")
     unfinished = progress.step < progress.horizon(task.settings, len(task.data))[0]
     if not unfinished or observer.stop_requested():
         held = state_bytes(start["update"]["optimizer"]["state"]) if start else 0

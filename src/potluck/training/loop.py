@@ -1,237 +1,152 @@
-"""One worker's run: steps, with evaluations and checkpoints between them."""
+"""The one training loop, for workers and for peers: steps, with evaluations and checkpoints between them."""
 
+import math
 import time
 import warnings
-from collections.abc import Callable
-from contextlib import closing
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from collections.abc import Generator
+from dataclasses import replace
+from typing import Any
 
-import torch
-from torch import nn
-
-from potluck.devices.eager import is_eager
-from potluck.devices.shares import divide
-from potluck.distributed.process_group import LinkError, ProcessGroup
+from potluck.distributed.process_group import LinkError
 from potluck.errors import Error
 from potluck.training.checkpoint.folder import Checkpoints
 from potluck.training.checkpoint.pace import SavePace
-from potluck.training.checkpoint.progress import Progress, identity
-from potluck.training.evaluation import eval_record, sum_loss
-from potluck.training.loss import LossFn
-from potluck.training.parallel.balance import Audition, Balance
-from potluck.training.parallel.layout import WorkerLayout
-from potluck.training.records import DeviceSummary, EvalRecord, StepRecord
-from potluck.training.replicas.opening import open_replica
-from potluck.training.samples import SampleStream
-from potluck.training.settings import Settings
-from potluck.training.step import TrainingStep, own_part
-
-
-@dataclass(frozen=True)
-class TrainingTask:
-    model: nn.Module
-    data: Any
-    loss_fn: LossFn
-    settings: Settings
-    checkpoints: Checkpoints | None
-
-    @property
-    def identity(self) -> dict[str, Any]:
-        return identity(self.model, len(self.data), self.settings)
-
-
-@dataclass(frozen=True)
-class RunEnding:
-    progress: Progress
-    devices: tuple[DeviceSummary, ...] = ()
-    optimizer_bytes: int = 0
-    stopped: bool = False
-    left_out: dict[int, str] = field(default_factory=dict)  # ranks to go on without, and why
-
-
-class Caller(Protocol):
-    """A worker's line to the caller."""
-
-    def stop_requested(self) -> bool:
-        """This worker's wish. The others learn of it in the next step."""
-
-    def report(self, record: StepRecord) -> bool:
-        """Deliver a record. True, on every worker alike, stops the run at this step."""
+from potluck.training.checkpoint.progress import Progress
+from potluck.training.records import EvalRecord, StepRecord
+from potluck.training.strategy import Stopped, Strategy, Turns
+from potluck.training.task import TrainingTask
 
 
 class Loop:
-    def __init__(
-        self, task: TrainingTask, layout: WorkerLayout, group: ProcessGroup, start: dict[str, Any]
-    ) -> None:
+    def __init__(self, task: TrainingTask, strategy: Strategy, start: dict[str, Any]) -> None:
         """`start` is a checkpoint's state, or empty. It is emptied, to free its memory."""
-        self._task, self._layout, self._group = task, layout, group
-        self._settings = settings = task.settings
+        self._task, self._settings, self._strategy = task, task.settings, strategy
         self._identity = task.identity
-        device = layout.devices[group.rank]
-        self.replica = open_replica(task.model, task.loss_fn, settings, device, shared=group.connected)
-        stream = SampleStream(
-            task.data, seed=settings.seed, shuffle=settings.shuffle, collate_fn=settings.collate_fn
-        )
-        self._step = TrainingStep(self.replica, stream, layout, group)
-        self._progress = Progress.from_state(start["progress"]) if start else Progress()
+        self._replica, self._group = strategy.replica, strategy.step.group
+        self.progress = Progress.of(start)
+        self.last, self._end = self.progress.horizon(task.settings, len(task.data))
         if start:
-            try:
-                self.replica.load(start["model"], start["update"], self._step.owned)
-            except BaseException:
-                self.replica.close()
-                raise
+            self._replica.load(start["model"], start["update"], strategy.step.owned)
             start.clear()
-        self.replica.keep_state_of(self._step.owned)
-        self._balance = Balance(layout, settings.batch_size)
-        auditions = layout.optional and layout.shares is None and group.size > 1
-        self._audition = Audition(self._balance, not self._step.has_norms) if auditions else None
-        self._left_out: dict[int, str] = {}
-        self._samples, self._computing, self._exchanging, self._waiting = 0, 0.0, 0.0, 0.0
-        self._origin = time.perf_counter() - self._progress.seconds
+        self._replica.keep_state_of(strategy.step.owned)
+        self.unsaved = False  # whether the run has changed since its last checkpoint
         self._pace = SavePace()
+        self._origin = 0.0  # the clock's reading at which the run, with those that it resumes, began
 
-    def summary(self, optimizer_bytes: int = 0) -> DeviceSummary:
-        device = self._layout.devices[self._group.rank]
-        times = self._computing, self._exchanging, self._waiting
-        return DeviceSummary(device, self._samples, *times, optimizer_bytes)
-
-    def run(self, caller: Caller) -> RunEnding:
-        with closing(self.replica):
-            stopped = self._train(caller)
-            self._check_weights()
-            devices = self._summaries()
-        held = sum(part.optimizer_bytes for part in devices)
-        return RunEnding(self._progress, devices, held, stopped, {} if stopped else self._left_out)
-
-    def _train(self, caller: Caller) -> bool:
-        """True if the run was stopped before its last step."""
-        progress, settings = self._progress, self._settings
-        last, end = progress.horizon(settings, len(self._task.data))
-        named, stop = settings.checkpoint_dir is not None, False
+    def run(self) -> Turns:
+        """Train from where `progress` stands to the last step, or until the strategy stops."""
+        progress, strategy, record = self.progress, self._strategy, None
         try:
-            # With one device, handing each backward pass to autograd's own thread only costs time.
-            with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-                if settings.eval_first and progress.step == 0:
-                    self._evaluate()
-                while progress.step < last:
-                    record, stop, save = self._advance(last, end, caller.stop_requested)
-                    stop |= caller.report(record)
-                    if settings.checkpoint_every is not None:
-                        save = record.step % settings.checkpoint_every == 0
-                    ending = stop or record.step == last
-                    if named if ending else save or self._left_out:
-                        self._save()
-                    if ending or self._left_out:
-                        break
-        finally:
-            self._step.close()
-        return progress.step < last and stop
+            yield from strategy.join()
+            self._start_clock()
+            if self._settings.eval_first and not progress.evaluations:
+                self._evaluate()
+            while progress.step < self.last:
+                if strategy.stopping():
+                    raise Stopped
+                record, save = yield from self._advance()
+                if progress.step < self.last:
+                    self._report(record, self._evaluation_due())
+                    if save and not strategy.stopping():
+                        self.save()
+                    yield False
+            yield from strategy.finish()
+            self._report(record, evaluate=True)
+        except Stopped:
+            strategy.leave()
+        self.check_weights()
+        if self._settings.checkpoint_dir is not None:
+            self.save()
 
-    def _summaries(self) -> tuple[DeviceSummary, ...]:
-        own = self.summary(self.replica.optimizer_bytes())
-        rows = self._group.gather(
-            [own.samples, own.computing, own.exchanging, own.waiting, own.optimizer_bytes]
-        )
-        summaries = []
-        for rank, device in enumerate(self._layout.devices):
-            samples, computing, exchanging, waiting, held = rows[rank]
-            fallbacks = () if is_eager(device) else self._group.share(self.replica.fallbacks, rank)
-            summaries.append(
-                DeviceSummary(device, int(samples), computing, exchanging, waiting, int(held), fallbacks)
-            )
-        return tuple(summaries)
-
-    def _advance(
-        self, last: int, end: int, stop_requested: Callable[[], bool]
-    ) -> tuple[StepRecord, bool, bool]:
-        """One step. Returns its record, and whether any worker asks to stop, or the first one to save."""
-        progress, group, audition = self._progress, self._group, self._audition
-        began, blocked = time.perf_counter(), group.blocked
-        number, lr = progress.step + 1, self.replica.lr
-        places = range(progress.position, min(end, progress.position + self._settings.batch_size))
-        trial = audition if audition is not None and audition.trying_alone else None
-        parts = (trial or self._balance).divide(len(places))
-        done = self._step(number, places, parts, stop_requested(), self._pace.due)
-        loss, count, reports, updating = done.loss, done.count, done.reports, done.updating
-        now = time.perf_counter()
-        duration, blocked = now - began, group.blocked - blocked
-        computing = [report.computing for report in reports]
-        if trial is None:
-            self._balance.observe(parts, computing)
-        if audition is not None:
-            self._hear(audition, duration, computing, updating, last - number)
-        waiting = min(blocked, max(computing) - computing[group.rank])
-        self._samples += parts[group.rank]
-        self._computing += duration - blocked
-        self._exchanging += blocked - waiting
-        self._waiting += waiting
-        progress.losses.append(loss)
-        progress.position, progress.seconds = places.stop, now - self._origin
-        evaluation = self._evaluate() if self._settings.evaluates_at(number, last) else None
+    def _advance(self) -> Generator[bool, None, tuple[StepRecord, bool]]:
+        """One step on the next batch. Returns its record, and whether a checkpoint is due after it."""
+        progress, every = self.progress, self._settings.checkpoint_every
+        began, number, lr = time.perf_counter(), progress.step + 1, self._replica.lr
+        places = range(progress.position, min(self._end, progress.position + self._settings.batch_size))
+        totals = self._strategy.descend(number, places, number % every == 0 if every else self._pace.due)
+        progress.losses.append(totals.loss)
+        progress.position, self.unsaved = places.stop, True
+        yield from self._strategy.mix()
+        times = self._seconds(), time.perf_counter() - began
         record = StepRecord(
-            number, last, loss, progress.seconds, duration, len(places), count, lr, tuple(parts), evaluation
+            number, self.last, totals.loss, *times, len(places), totals.count, lr, totals.parts
         )
-        return record, any(report.stop for report in reports), bool(reports[0].save)
+        return record, totals.save
 
-    def _hear(
-        self, audition: Audition, duration: float, computing: list[float], updating: float, left: int
-    ) -> None:
-        rows = self._group.gather([duration, updating])
-        audition.observe(max(row[0] for row in rows), computing, [row[1] for row in rows])
-        if audition.over:
-            self._left_out, self._audition = audition.verdict(self._layout.devices, left), None
-            self._step.micro_batch_size = self._settings.micro_batch_size  # the trial may have halved it
+    def _start_clock(self) -> None:
+        if not self._origin:  # A peer that catches up with a neighbour calls `run` again.
+            self._origin, self._pace = time.perf_counter() - self.progress.seconds, SavePace()
 
-    def _evaluate(self) -> EvalRecord:
-        settings, group, progress = self._settings, self._group, self._progress
-        sets, parts = settings.eval_sets, self._balance.parts
-        size = min(parts[group.rank], self._step.micro_batch_size or settings.batch_size)
-        own: list[float] = []
-        for data in sets.values():
-            places = own_part(range(len(data)), divide(len(data), parts), group.rank)
-            own += sum_loss(self.replica, data, settings, places, size, group.tick)
-        sums = [sum(column) for column in zip(*group.gather(own), strict=True)]
-        progress.seconds = time.perf_counter() - self._origin
-        by_name = {name: sums[2 * index : 2 * index + 2] for index, name in enumerate(sets)}
-        progress.evaluations.append(eval_record(progress.step, progress.seconds, by_name))
-        return progress.evaluations[-1]
+    def _seconds(self) -> float:
+        self.progress.seconds = time.perf_counter() - self._origin
+        return self.progress.seconds
 
-    def _check_weights(self) -> None:
-        if name := self.replica.spoiled():
+    def _report(self, record: StepRecord | None, evaluate: bool) -> None:
+        """There is no record if the run was already at its last step, with only `finish` left to do."""
+        evaluation = self._evaluate() if evaluate and self._settings.eval_data is not None else None
+        if record and evaluation:
+            record = replace(record, seconds=evaluation.seconds, evaluation=evaluation)
+        if record:
+            self._strategy.report(record)
+
+    def _evaluation_due(self) -> bool:
+        """Every `eval_every` steps. Without that, a peer evaluates whenever it has ended an epoch."""
+        progress, settings = self.progress, self._settings
+        if settings.eval_every:
+            return progress.step % settings.eval_every == 0
+        return bool(self._task.peer) and progress.position % len(self._task.data) < settings.batch_size
+
+    def _evaluate(self) -> EvalRecord | None:
+        """Record the loss on each held-out set. None if a stop cut that short."""
+        progress, losses = self.progress, {}
+        try:
+            for name, data in self._settings.eval_sets.items():
+                total, count = self._strategy.held_out_loss(data)
+                losses[name] = total / count if count else math.nan
+        except Stopped:
+            return None
+        metrics = {name: loss for name, loss in losses.items() if name is not None} | self._strategy.metrics()
+        if progress.evaluations and progress.evaluations[-1].step == progress.step:
+            progress.evaluations.pop()
+        record = EvalRecord(progress.step, self._seconds(), next(iter(losses.values())), metrics)
+        progress.evaluations.append(record)
+        return record
+
+    def check_weights(self) -> None:
+        if name := self._replica.spoiled():
+            whose = f"{self._task.peer}'s " if self._task.peer else ""
             raise Error(
-                f"{name} is not finite after step {self._progress.step}, so training ended there. "
+                f"{whose}{name} is not finite after step {self.progress.step}, so training ended there. "
                 "Checkpoints hold only earlier steps. Lower the learning rate, or look for a bad sample."
             )
 
-    def _save(self) -> None:
-        if self._task.checkpoints is None:
+    def save(self) -> None:
+        """Write a checkpoint, unless the last one still holds. The workers of a group call this together."""
+        if self._task.checkpoints is None or not self.unsaved:
             return
-        self._check_weights()
+        self.check_weights()
+        self.unsaved = False
         with self._pace.saving():
-            self._try_writing(self._task.checkpoints)
-
-    def _try_writing(self, checkpoints: Checkpoints) -> None:
-        try:
-            self._write(checkpoints)
-        except (Error, TypeError) as error:
-            if self._settings.checkpoint_dir is not None or isinstance(error, LinkError):
-                raise
-            # Nobody asked for this checkpoint, so its failure should not end the run.
-            warnings.warn(f"{error} Training goes on, but a lost worker would cost more.", stacklevel=2)
+            try:
+                self._write(self._task.checkpoints)
+            except (Error, TypeError) as error:
+                if self._settings.checkpoint_dir is not None or isinstance(error, LinkError):
+                    raise
+                # Nobody asked for this checkpoint, so its failure should not end the run.
+                warnings.warn(f"{error} Training goes on, but a lost worker would cost more.", stacklevel=2)
 
     def _write(self, checkpoints: Checkpoints) -> None:
         """Rank 0 joins the owners' optimizer states into the one that a lone worker would have."""
-        parts = self._group.collect(self.replica.optimizer_state())
+        parts = self._group.collect(self._replica.optimizer_state())
         if not parts or None in parts:
             return
         entries = {key: entry for part in parts for key, entry in part["optimizer"]["state"].items() if entry}
         optimizer = parts[0]["optimizer"] | {"state": dict(sorted(entries.items()))}
         state = {
             "identity": self._identity,
-            "progress": self._progress.state(),
-            "model": self.replica.weights(),
+            "progress": self.progress.state(),
+            "model": self._replica.weights(),
             "update": parts[0] | {"optimizer": optimizer},
         }
         with self._group.excuse():
-            checkpoints.save(self._progress.step, state)
+            checkpoints.save(self.progress.step, state | self._strategy.state())

@@ -84,10 +84,6 @@ class Settings:
             return dict(data)
         return {} if data is None else {None: data}
 
-    def evaluates_at(self, step: int, last: int) -> bool:
-        periodic = self.eval_every is not None and step % self.eval_every == 0
-        return self.eval_data is not None and (periodic or step == last)
-
 
 def whole_number(name: str, value: Any, least: int | None = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):

@@ -14,16 +14,24 @@ from potluck.training.parallel.batchnorm import SharedNorms, batch_norms
 from potluck.training.parallel.gradient_sync import WorkerReport, open_sync
 from potluck.training.parallel.layout import WorkerLayout, assign_owners
 from potluck.training.parallel.loss_check import check_loss_is_mean
+from potluck.training.records import DeviceSummary
 from potluck.training.replicas.replica import Replica
 from potluck.training.samples import SampleStream, pieces
+from potluck.training.task import TrainingTask
 
 
 @dataclass(slots=True)
 class StepTotals:
+    """What every worker knows of a step once it is taken."""
+
     loss: float
     count: float
-    reports: list[WorkerReport]  # by rank
-    updating: float  # this worker's seconds in the optimizer
+    parts: tuple[int, ...]  # each worker's samples
+    computing: list[float]  # each worker's seconds on its gradients
+    stop: bool  # whether any worker asks to stop
+    save: bool  # whether the first worker, whose clock decides, asks for a checkpoint
+    duration: float  # this worker's seconds in the whole step
+    updating: float  # and in the optimizer
 
 
 def own_part(places: range, parts: list[int], rank: int) -> range:
@@ -34,24 +42,26 @@ def own_part(places: range, parts: list[int], rank: int) -> range:
 class TrainingStep:
     """One worker's side of every step. Whatever the layout, the update is that of the whole batch.
 
-    A peer gives its `name`, for dropout of its own, and an `update(loss, scale)` in place of the replica's.
+    A peer gives an `update(loss, scale)` in place of the replica's, to change the gradients on their way.
     """
 
     def __init__(
         self,
+        task: TrainingTask,
         replica: Replica,
-        stream: SampleStream,
         layout: WorkerLayout,
         group: ProcessGroup,
-        *,
-        name: str | None = None,
         update: Callable[[float, float], None] | None = None,
     ) -> None:
-        self._replica, self._stream, self._group = replica, stream, group
+        self._replica, self.group, settings = replica, group, task.settings
+        self._stream = SampleStream(
+            task.data, seed=settings.seed, shuffle=settings.shuffle, collate_fn=settings.collate_fn
+        )
         self._device, self._update = layout.devices[group.rank], update
-        self._seed = replica.settings.seed
-        self._salt: tuple[str, ...] = () if name is None else (name,)
-        self.micro_batch_size = replica.settings.micro_batch_size
+        self.samples, self.computing, self.exchanging, self.waiting = 0, 0.0, 0.0, 0.0  # over all steps
+        self._seed = settings.seed
+        self._salt: tuple[str, ...] = (task.peer,) if task.peer else ()  # Peers differ in their dropout.
+        self.micro_batch_size = settings.micro_batch_size
         self.has_norms = bool(batch_norms(replica.model))
         owners = assign_owners([parameter.numel() for parameter in replica.parameters], layout.speeds)
         self.owned = {index for index, owner in enumerate(owners) if owner == group.rank}
@@ -69,51 +79,74 @@ class TrainingStep:
         if self._norms is not None:
             self._norms.close()
 
+    def summary(self, optimizer_bytes: int = 0, fallbacks: tuple[str, ...] = ()) -> DeviceSummary:
+        times = self.computing, self.exchanging, self.waiting
+        return DeviceSummary(self._device, self.samples, *times, optimizer_bytes, fallbacks)
+
     def __call__(self, number: int, places: range, parts: list[int], stop: bool, save: bool) -> StepTotals:
-        """Train on `places`, of which each worker takes its part. `stop` and `save` are reported."""
-        replica, sync = self._replica, self._sync
-        mine = own_part(places, parts, self._group.rank)
+        """Train on `places`, of which each worker takes its part. `stop` and `save` reach the others."""
+        replica, sync, rank = self._replica, self._sync, self.group.rank
+        began, blocked = time.perf_counter(), self.group.blocked
         while True:
-            began, blocked = time.perf_counter(), self._group.blocked
-            total, count, divisor, repeat = self._gradients(number, mine, len(places))
-            computing = time.perf_counter() - began - (self._group.blocked - blocked)
-            reports = sync.combine(WorkerReport(total, count, computing, repeat, stop, save))
+            busy = self._busy()
+            total, count, divisor, repeat = self._gradients(
+                number, own_part(places, parts, rank), len(places)
+            )
+            reports = sync.combine(WorkerReport(total, count, self._busy() - busy, repeat, stop, save))
             if not any(report.repeat for report in reports):
                 break
         count = sum(report.count for report in reports)
         loss = sum(report.total for report in reports) / count if count else 0.0
-        if not math.isfinite(loss):
-            raise Error(
-                f"The loss is {loss} at step {number}, so training ended there. Checkpoints hold only "
-                "earlier steps. Lower the learning rate, set max_norm=, or look for a bad sample."
-            )
-        if not self._looked_for_gradient and count:
-            self._looked_for_gradient = True
-            if not (sync.any_gradient() or replica.holds_gradients()):
-                self._warn(
-                    "no gradient",
-                    f"Step {number} gave the model no gradient. loss_fn must use the model that it is given, "
-                    "which is a copy, and must not detach the loss.",
-                )
-        if not self._checked and (self._group.size > 1 or self.micro_batch_size):
+        self._check(number, loss, count)
+        if not self._checked and (self.group.size > 1 or self.micro_batch_size):
             self._check_first_division(places, parts)
-        if count == 0:
-            self._warn("empty", f"Step {number} has a count of 0. It records 0 and changes no weight.")
-            replica.clear_gradients()
-        began, blocked = time.perf_counter(), self._group.blocked
+        busy = self._busy()
         scale = divisor / count if count else 1.0
         if self._update is None:
             replica.update(loss, scale, sync.whole_norm)
         else:
             self._update(loss, scale)
-        updating = time.perf_counter() - began - (self._group.blocked - blocked)
+        updating = self._busy() - busy
         sync.share_weights()
         replica.clear_gradients()
-        return StepTotals(loss, count, reports, updating)
+
+        duration, computing = time.perf_counter() - began, [report.computing for report in reports]
+        self._account(parts[rank], duration, self.group.blocked - blocked, max(computing) - computing[rank])
+        stop, save = any(report.stop for report in reports), bool(reports[0].save)
+        return StepTotals(loss, count, tuple(parts), computing, stop, save, duration, updating)
+
+    def _busy(self) -> float:
+        """A clock, in seconds, that stands still while this worker is in a collective."""
+        return time.perf_counter() - self.group.blocked
+
+    def _account(self, samples: int, duration: float, blocked: float, lead: float) -> None:
+        """Time `blocked` in collectives is waiting, up to the `lead` on the slowest, and else exchanging."""
+        self.samples += samples
+        self.computing += duration - blocked
+        self.waiting += min(blocked, lead)
+        self.exchanging += max(blocked - lead, 0.0)
+
+    def _check(self, number: int, loss: float, count: float) -> None:
+        if not math.isfinite(loss):
+            raise Error(
+                f"The loss is {loss} at step {number}, so training ended there. Checkpoints hold only "
+                "earlier steps. Lower the learning rate, set max_norm=, or look for a bad sample."
+            )
+        if count == 0:
+            self._warn("empty", f"Step {number} has a count of 0. It records 0 and changes no weight.")
+            self._replica.clear_gradients()
+        elif not self._looked_for_gradient:
+            self._looked_for_gradient = True
+            if not (self._sync.any_gradient() or self._replica.holds_gradients()):
+                self._warn(
+                    "no gradient",
+                    f"Step {number} gave the model no gradient. loss_fn must use the model that it is given, "
+                    "which is a copy, and must not detach the loss.",
+                )
 
     def _gradients(self, number: int, mine: range, samples: int) -> tuple[float, float, float, bool]:
         """Make the gradient of total / divisor. Returns total, count, divisor, and whether to try again."""
-        replica, group = self._replica, self._group
+        replica, group = self._replica, self.group
         batches = pieces(mine, self.micro_batch_size)
         # The whole count is known only after the gradient sync. Until then the samples stand in for it.
         total, count, divisor, repeat = 0.0, 0.0, float(samples), False
@@ -174,12 +207,12 @@ class TrainingStep:
         """The first worker with samples checks the loss, before the first update from a divided batch."""
         first = next(rank for rank, part in enumerate(parts) if part)
         size = min(parts[first], self.micro_batch_size or len(places))
-        if self._group.rank == first and size < len(places):
+        if self.group.rank == first and size < len(places):
             self._checked = True
             if self._plain:
                 # Without gradients a larger batch fits, but not any batch.
                 limit = max(32, 4 * size)
-                with self._group.excuse():
+                with self.group.excuse():
                     check_loss_is_mean(self._replica, self._stream, places[:limit])
         elif parts[first] < len(places):
             self._checked = True

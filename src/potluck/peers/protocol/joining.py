@@ -16,7 +16,7 @@ from potluck.peers.algorithm.topologies import spanning_tree
 from potluck.peers.protocol.mesh import Contact, Mesh, log
 from potluck.peers.protocol.wire import BadMessage, Incompatible, Kind, Message
 from potluck.peers.site.options import Options
-from potluck.training.checkpoint.progress import differences
+from potluck.training.task import differences
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from potluck.peers.algorithm.repair import plan_repair
 from potluck.peers.algorithm.topologies import Topology
 from potluck.peers.links.interface import Closed, Connection, Link, Opened, Probed, Received
 from potluck.peers.protocol.wire import BadMessage, Incompatible, Kind, Message
-from potluck.training.checkpoint.progress import MismatchError
+from potluck.training.task import MismatchError
 
 log = logging.getLogger("potluck.peers")
 

@@ -14,9 +14,9 @@ from torch.utils.data import Subset
 
 from potluck.devices.eager import is_eager, torch_device
 from potluck.devices.listing import DeviceRequest
-from potluck.peers.site.learner import Learner
 from potluck.peers.site.options import Options
 from potluck.peers.site.peer import Peer
+from potluck.training.checkpoint.folder import Checkpoints
 from potluck.training.console import Console
 from potluck.training.loss import LossFn, resolve_loss_fn
 from potluck.training.observer import Observer
@@ -24,6 +24,7 @@ from potluck.training.parallel.choice import choose_devices, is_auto
 from potluck.training.randomness import preserved_randomness
 from potluck.training.samples import check_data
 from potluck.training.settings import Settings
+from potluck.training.task import TrainingTask
 
 _OWN_METRICS = ("train", "distance", "bytes_sent")
 
@@ -59,20 +60,23 @@ class PeerSetup:
         """A peer that takes `model` over. It holds its device and checkpoints until `stack` closes."""
         check_data(data)
         named = {"eval" if key is None else key: value for key, value in self.settings.eval_sets.items()}
-        folder = self.settings.checkpoint_dir
+        folder = Path(self.settings.checkpoint_dir, subfolder) if self.settings.checkpoint_dir else None
         settings = replace(
             self.settings,
             eval_data=named | {"train": _spread(data, self.options.eval_samples)},
             eval_every=self.eval_every,
-            checkpoint_dir=folder and Path(folder) / subfolder,
+            eval_first=True,
+            checkpoint_dir=folder,
         )
-        learner = Learner(model, data, resolve_loss_fn(model, loss_fn), settings, device, name)
-        stack.enter_context(closing(learner))
-        if learner.checkpoints:
-            stack.enter_context(learner.checkpoints.claimed())
+        checkpoints = Checkpoints(folder) if folder else None
+        task = TrainingTask(model, data, resolve_loss_fn(model, loss_fn), settings, checkpoints, name)
         observer = Observer(self.observer.on_step, None, Console(False) if quiet else self.observer.console)
         observer.stops = self.observer.stops
-        return Peer(learner, self.options, observer)
+        peer = stack.enter_context(closing(Peer(task, device, self.options, observer)))
+        if checkpoints:
+            stack.enter_context(checkpoints.claimed())
+        peer.resume()
+        return peer
 
 
 @contextmanager

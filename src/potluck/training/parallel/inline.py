@@ -8,9 +8,10 @@ import torch
 from potluck.devices.eager import torch_device
 from potluck.distributed.process_group import ProcessGroup
 from potluck.errors import Error
-from potluck.training.loop import Caller, Loop, RunEnding, TrainingTask
+from potluck.training.parallel.data_parallel import Caller, RunEnding, train_worker
 from potluck.training.parallel.layout import WorkerLayout
 from potluck.training.randomness import preserved_randomness
+from potluck.training.task import TrainingTask
 
 
 def run_inline(
@@ -23,7 +24,7 @@ def run_inline(
         preserved_randomness(device),
     ):
         try:
-            return Loop(task, layout, group, start).run(caller)
+            return train_worker(task, layout, group, start, caller)
         except Exception as error:
             if not isinstance(error, Error):
                 error.add_note(f"Raised while training on {layout.devices[group.rank]}.")

@@ -20,8 +20,8 @@ from typing import Any
 from potluck.compiler.trace.export import CaptureError
 from potluck.errors import Error
 from potluck.storage.encoding import from_bytes
-from potluck.training.loop import RunEnding
 from potluck.training.observer import Observer
+from potluck.training.parallel.data_parallel import RunEnding
 from potluck.training.parallel.worker import HEARTBEAT_SECONDS, Failure
 from potluck.training.records import DeviceSummary
 from potluck.waiting import waiting_for

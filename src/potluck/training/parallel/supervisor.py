@@ -15,13 +15,14 @@ from potluck.distributed.shared_pickle import packed
 from potluck.errors import Error
 from potluck.training.checkpoint.folder import Checkpoints
 from potluck.training.labels import is_transformers_model
-from potluck.training.loop import RunEnding, TrainingTask
 from potluck.training.models import load_weights
 from potluck.training.observer import Observer
+from potluck.training.parallel.data_parallel import RunEnding
 from potluck.training.parallel.launcher import Monitor, started
 from potluck.training.parallel.layout import WorkerLayout
 from potluck.training.parallel.worker import Numerics, Orders
 from potluck.training.records import DeviceSummary
+from potluck.training.task import TrainingTask
 
 
 def run_workers(

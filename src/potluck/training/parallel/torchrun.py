@@ -17,21 +17,16 @@ from potluck.devices.listing import DeviceRequest
 from potluck.devices.shares import check_shares
 from potluck.distributed.process_group import ProcessGroup
 from potluck.errors import Error
-from potluck.training.checkpoint.progress import (
-    MismatchError,
-    Progress,
-    check_identity,
-    differences,
-    identity_in,
-)
+from potluck.training.checkpoint.progress import Progress
 from potluck.training.console import Console
-from potluck.training.loop import RunEnding, TrainingTask
 from potluck.training.models import load_weights
 from potluck.training.observer import Observer
 from potluck.training.parallel.choice import choose_devices, is_auto, is_count
+from potluck.training.parallel.data_parallel import RunEnding
 from potluck.training.parallel.inline import run_inline
 from potluck.training.parallel.layout import WorkerLayout
 from potluck.training.records import StepRecord
+from potluck.training.task import MismatchError, TrainingTask, differences
 
 _JOIN_SECONDS = 1800.0  # machines may take very different times to prepare their data
 
@@ -85,7 +80,7 @@ def run_under_torchrun(
             gpu = device if distinct_gpus else None
             group.connect(store, _interface(store, group), min(timeout, 1e6), gpu, layout.lanes)
         start = _common_start(task, group)
-        first = Progress.from_state(start["progress"]).step if start else 0
+        first = Progress.of(start).step
         if first:
             observer.console.say(f"Resuming from step {first}.")
         return run_inline(task, layout, group, start, _OwnCaller(observer)), first
@@ -172,6 +167,4 @@ def _common_start(task: TrainingTask, group: ProcessGroup) -> dict[str, Any]:
         return {}
     holder = steps.index(max(steps))
     checkpoint = task.checkpoints.latest() if group.rank == holder else None
-    start = group.share(checkpoint and checkpoint.state, holder)
-    check_identity(identity_in(start, task.checkpoints.folder), task.identity, task.checkpoints.folder)
-    return start
+    return task.checked(group.share(checkpoint and checkpoint.state, holder))

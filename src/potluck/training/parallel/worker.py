@@ -24,9 +24,10 @@ from potluck.distributed.process_group import LinkError, ProcessGroup
 from potluck.distributed.shared_pickle import unpack
 from potluck.errors import Error
 from potluck.storage.encoding import to_bytes
-from potluck.training.loop import Loop
+from potluck.training.parallel.data_parallel import train_worker
 from potluck.training.parallel.layout import WorkerLayout
 from potluck.training.records import StepRecord
+from potluck.training.step import TrainingStep
 
 HEARTBEAT_SECONDS = 0.1
 _NEVER = 30 * 24 * 3600.0  # the caller watches for frozen workers, so collectives need not give up
@@ -111,7 +112,7 @@ class _Line:
         self._words: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._stop = False
         self._records: list[StepRecord] = []  # sent with the next message, to spare the caller's core
-        self.loop: Loop | None = None
+        self.step: TrainingStep | None = None
         threading.Thread(target=self._listen, daemon=True).start()
 
     def send(self, kind: str, body: Any) -> None:
@@ -123,7 +124,7 @@ class _Line:
 
     def beat(self) -> None:
         with self._sending:  # read under the lock, so that an older beat never follows a newer one
-            summary = self.loop and self.loop.summary()
+            summary = self.step and self.step.summary()
             self.send("beat", (self._group.ticks, self._group.excused, summary))
 
     def stop_requested(self) -> bool:
@@ -191,14 +192,17 @@ def _train(orders: Orders, group: ProcessGroup, line: _Line) -> None:
         store = dist.FileStore(orders.store, group.size)
         gpu = device if layout.distinct_gpus else None
         group.connect(store, {"hostname": "127.0.0.1"}, _NEVER, gpu, layout.lanes)
-    loop = Loop(unpack(orders.task), layout, group, unpack(orders.start))
-    line.loop = loop
-    line.beat()  # Until the caller hears this, it allows the time for starting, not worker_timeout.
-    outcome = loop.run(line)
+
+    def ready(step: TrainingStep) -> None:
+        line.step = step
+        line.beat()  # Until the caller hears this, it allows the time for starting, not worker_timeout.
+
+    task = unpack(orders.task)
+    outcome = train_worker(task, layout, group, unpack(orders.start), line, ready)
     _flush()
     group.excused = True
     if group.rank == 0 and not outcome.left_out:
-        for name, value in loop.replica.weights().items():
+        for name, value in task.model.state_dict().items():
             if isinstance(value, torch.Tensor):
                 line.send("tensor", (name, to_bytes(value)))
             else:  # from a module's get_extra_state

@@ -17,11 +17,11 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from potluck.devices.eager import torch_device
 from potluck.storage.encoding import encode
-from potluck.training.checkpoint.progress import MismatchError
 from potluck.training.loss import Loss, LossFn
 from potluck.training.models import evaluating, load_weights, trainable
 from potluck.training.randomness import reseed
 from potluck.training.settings import Settings
+from potluck.training.task import MismatchError
 
 
 class Replica(ABC):

@@ -1,0 +1,117 @@
+"""Workers that divide each batch and sum their gradients, so that all hold the same weights at each step."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import astuple, dataclass, field
+from typing import Any, Protocol
+
+import torch
+
+from potluck.devices.shares import divide
+from potluck.distributed.process_group import ProcessGroup
+from potluck.training.checkpoint.progress import Progress
+from potluck.training.evaluation import sum_loss
+from potluck.training.loop import Loop
+from potluck.training.parallel.balance import Audition, Balance
+from potluck.training.parallel.layout import WorkerLayout
+from potluck.training.records import DeviceSummary, StepRecord
+from potluck.training.replicas.opening import open_replica
+from potluck.training.step import StepTotals, TrainingStep, own_part
+from potluck.training.strategy import Strategy
+from potluck.training.task import TrainingTask
+
+
+@dataclass(frozen=True)
+class RunEnding:
+    progress: Progress
+    devices: tuple[DeviceSummary, ...] = ()
+    optimizer_bytes: int = 0
+    stopped: bool = False
+    left_out: dict[int, str] = field(default_factory=dict)  # ranks to go on without, and why
+
+
+class Caller(Protocol):
+    """Whoever called `train`, as a worker sees it."""
+
+    def stop_requested(self) -> bool:
+        """The wish of this worker's caller. The other workers learn of it in the next step."""
+
+    def report(self, record: StepRecord) -> bool:
+        """Deliver a record. True, on every worker alike, stops the run at this step."""
+
+
+def train_worker(
+    task: TrainingTask,
+    layout: WorkerLayout,
+    group: ProcessGroup,
+    start: dict[str, Any],
+    caller: Caller,
+    on_ready: Callable[[TrainingStep], None] = lambda step: None,
+) -> RunEnding:
+    """One worker's whole run, from the state `start`. The task's model ends with the trained weights."""
+    last, _ = Progress.of(start).horizon(task.settings, len(task.data))
+    with closing(DataParallel(task, layout, group, caller, last)) as strategy:
+        loop = Loop(task, strategy, start)
+        on_ready(strategy.step)
+        if loop.progress.step < last:
+            # With one device, handing each backward pass to autograd's own thread only costs time.
+            with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+                for _ in loop.run():
+                    pass
+        stopped = strategy.asked_to_stop and loop.progress.step < last
+        if left_out := {} if stopped else strategy.left_out:
+            loop.save()  # The workers that stay go on from this.
+        devices = strategy.summaries()
+    return RunEnding(loop.progress, devices, sum(part.optimizer_bytes for part in devices), stopped, left_out)
+
+
+class DataParallel(Strategy):
+    def __init__(
+        self, task: TrainingTask, layout: WorkerLayout, group: ProcessGroup, caller: Caller, last: int
+    ) -> None:
+        self._layout, self._group, self._caller, self._last = layout, group, caller, last
+        self._settings, device = task.settings, layout.devices[group.rank]
+        self.replica = open_replica(task.model, task.loss_fn, task.settings, device, shared=group.connected)
+        self.step = TrainingStep(task, self.replica, layout, group)
+        self._balance = Balance(layout, task.settings.batch_size)
+        auditions = layout.optional and layout.shares is None and group.size > 1
+        self._audition = Audition(self._balance, not self.step.has_norms) if auditions else None
+        self.asked_to_stop = False
+        self.left_out: dict[int, str] = {}
+
+    def stopping(self) -> bool:
+        return self.asked_to_stop or bool(self.left_out)
+
+    def descend(self, number: int, places: range, save: bool) -> StepTotals:
+        audition = self._audition
+        trial = audition if audition is not None and audition.trying_alone else None
+        parts = (trial or self._balance).divide(len(places))
+        totals = self.step(number, places, parts, self._caller.stop_requested(), save)
+        self.asked_to_stop |= totals.stop
+        if trial is None:
+            self._balance.observe(parts, totals.computing)
+        if audition is not None:
+            durations, updating = zip(*self._group.gather([totals.duration, totals.updating]), strict=True)
+            audition.observe(max(durations), totals.computing, updating)
+            if audition.over:
+                self.left_out = audition.verdict(self._layout.devices, self._last - number)
+                self._audition = None
+                self.step.micro_batch_size = self._settings.micro_batch_size  # The trial may have halved it.
+        return totals
+
+    def held_out_loss(self, data: Any) -> tuple[float, float]:
+        group, parts = self._group, self._balance.parts
+        size = min(parts[group.rank], self.step.micro_batch_size or self._settings.batch_size)
+        places = own_part(range(len(data)), divide(len(data), parts), group.rank)
+        totals, counts = zip(
+            *group.gather(sum_loss(self.replica, data, group.tick, places, size)), strict=True
+        )
+        return sum(totals), sum(counts)
+
+    def report(self, record: StepRecord) -> None:
+        self.asked_to_stop |= self._caller.report(record)
+
+    def summaries(self) -> tuple[DeviceSummary, ...]:
+        """Every worker's, by rank."""
+        own = astuple(self.step.summary(self.replica.optimizer_bytes(), self.replica.fallbacks))
+        return tuple(DeviceSummary(*self._group.share(own, rank)) for rank in range(self._group.size))

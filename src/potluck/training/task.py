@@ -1,0 +1,75 @@
+"""What is to be trained, and whether a checkpoint continues it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from potluck.errors import Error
+from potluck.training.checkpoint.folder import Checkpoints
+from potluck.training.loss import LossFn
+from potluck.training.settings import Settings
+
+
+class MismatchError(Error, ValueError):
+    """The arguments describe another run than the checkpoint, or than another worker, does."""
+
+
+@dataclass(frozen=True)
+class TrainingTask:
+    """A call's model, data and options. It says nothing of devices, so any layout can take it up."""
+
+    model: nn.Module
+    data: Any
+    loss_fn: LossFn
+    settings: Settings
+    checkpoints: Checkpoints | None
+    peer: str | None = None  # the name of the peer whose task it is
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What must be the same for one run to continue another. Starting weights need not be."""
+        parts = {name or "the top module": type(m).__name__ for name, m in self.model.named_modules()}
+        for name, parameter in self.model.named_parameters():
+            dtype = str(parameter.dtype).removeprefix("torch.")
+            parts[name] = f"{dtype} {list(parameter.shape)}{'' if parameter.requires_grad else ', frozen'}"
+        return {
+            "model": parts,
+            "data length": len(self.data),
+            "batch size": self.settings.batch_size,
+            "seed": self.settings.seed,
+            "shuffle": self.settings.shuffle,
+        } | ({"peer": self.peer} if self.peer else {})
+
+    def saved_state(self) -> dict[str, Any]:
+        """The state in the newest sound checkpoint, or an empty one if there is none."""
+        checkpoint = self.checkpoints.latest() if self.checkpoints else None
+        return self.checked(checkpoint.state) if checkpoint else {}
+
+    def checked(self, state: Any) -> dict[str, Any]:
+        """A checkpoint's state, if it is of this task."""
+        where = f"The checkpoint in {self.checkpoints and self.checkpoints.folder}"
+        keys = {"identity", "progress", "model", "update"} | ({"peer"} if self.peer else set())
+        if not (isinstance(state, dict) and state.keys() == keys):
+            kind = "a peer's" if self.peer else "from potluck.train"
+            raise MismatchError(f"{where} is not {kind}. Name another folder.")
+        if found := differences(state["identity"], self.identity):
+            raise MismatchError(
+                f"{where} is from another run: {'; '.join(found)}. "
+                "Use that run's settings, or name another folder."
+            )
+        return state
+
+
+def differences(theirs: dict[str, Any], ours: dict[str, Any]) -> list[str]:
+    """A phrase for each entry that differs, and for at most three of a nested dict's."""
+    found = []
+    for key in ours | theirs:
+        there, here = theirs.get(key, "absent"), ours.get(key, "absent")
+        if isinstance(there, dict) and isinstance(here, dict):
+            inner = differences(there, here)
+            found += [f"in the {key}, {difference}" for difference in inner[:3]]
+            found += [f"{len(inner) - 3} more differences in the {key}"] * (len(inner) > 3)
+        elif there != here:
+            found.append(f"{key} is {there} there and {here} here")
+    return found
