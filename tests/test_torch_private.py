@@ -21,8 +21,9 @@ NOT_YET_GATHERED = (
     "ir/",
     "compiler/",
     "runtime/",
-    "training/",
-    "peers/",
+    "training/replicas/compiled.py",
+    "training/replicas/resident.py",
+    "training/parallel/supervisor.py",
     "bench/",
 )
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from potluck import torch_private
 from potluck.training.labels import LabelLoss, is_transformers_model
 
 LossFn = Callable[[Any, Any], Any]
@@ -45,7 +46,7 @@ def resolve_loss_fn(model: nn.Module, loss_fn: LossFn | None) -> LossFn:
         return LabelLoss()
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be a function of (model, batch), not {loss_fn!r}.")
-    if isinstance(loss_fn, nn.modules.loss._Loss) and type(loss_fn).__module__.startswith("torch."):
+    if isinstance(loss_fn, torch_private.Loss) and type(loss_fn).__module__.startswith("torch."):
         raise TypeError(
             f"loss_fn is called with (model, batch), but {type(loss_fn).__name__} takes (output, target). "
             "Give lambda model, batch: criterion(model(batch[0]), batch[1])."

@@ -1,7 +1,6 @@
 """The caller's model: a private copy of it, and its modes."""
 
 import copy
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from potluck import torch_private
 from potluck.training.randomness import preserved_randomness, reseed
 
 
@@ -55,14 +55,12 @@ def _host_copies(model: nn.Module) -> dict[int, object]:
 def load_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
     """`load_state_dict`, also where training has created a buffer or changed its shape."""
     for prefix, module in model.named_modules():
-        for name, buffer in module._buffers.items():
+        for name, buffer in torch_private.own_buffers(module).items():
             saved = weights.get(f"{prefix}.{name}" if prefix else name)
             if saved is not None and (buffer is None or buffer.shape != saved.shape):
-                module._buffers[name] = saved.to(next(model.parameters()).device, copy=True)
-    state: Any = OrderedDict(weights)
-    # Without the modules' versions, some would take the state for an older format's.
-    state._metadata = getattr(model.state_dict(), "_metadata", None)
-    model.load_state_dict(state)
+                device = next(model.parameters()).device
+                torch_private.own_buffers(module)[name] = saved.to(device, copy=True)
+    model.load_state_dict(torch_private.with_module_versions(weights, model))
 
 
 def trainable(model: nn.Module) -> list[nn.Parameter]:

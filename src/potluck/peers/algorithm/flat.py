@@ -7,13 +7,14 @@ from itertools import groupby
 import torch
 from torch import Tensor, nn
 
+from potluck import torch_private
 from potluck.peers.algorithm.codecs import Plain
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     with torch.no_grad():
         if targets[0].is_cpu or len({tensor.dtype for tensor in (*targets, *sources)}) == 1:
-            torch._foreach_copy_(list(targets), list(sources))
+            torch_private.foreach_copy_(list(targets), list(sources))
         else:  # The fused GPU kernel is for lists of one dtype.
             for target, source in zip(targets, sources, strict=True):
                 target.copy_(source)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from potluck import torch_private
 from potluck.peers.links.interface import Probed
 from potluck.peers.links.threaded import Stream, ThreadedLink
 from potluck.peers.protocol.wire import CHUNK, BadMessage
@@ -32,11 +33,7 @@ def cluster_place() -> tuple[int, int] | None:
 
 
 def job_store() -> dist.Store:
-    return (
-        dist.distributed_c10d._get_default_store()
-        if dist.is_initialized()
-        else next(dist.rendezvous("env://"))[0]
-    )
+    return torch_private.default_store() if dist.is_initialized() else next(dist.rendezvous("env://"))[0]
 
 
 class ClusterLink(ThreadedLink):
@@ -139,7 +136,5 @@ def _pair_group(store: dist.Store, rank: int, timeout: float) -> Any:
     one_machine = os.environ.get("LOCAL_WORLD_SIZE", "") == os.environ.get("WORLD_SIZE")
     if not one_machine or "GLOO_SOCKET_IFNAME" in os.environ:
         return gloo(store, rank, 2, timedelta(seconds=timeout))
-    options = gloo._Options()
-    options._devices, options._threads = [gloo.create_device(hostname="127.0.0.1")], 1
-    options._timeout = timedelta(seconds=timeout)
+    options = torch_private.gloo_options({"hostname": "127.0.0.1"}, timedelta(seconds=timeout), threads=1)
     return gloo(store, rank, 2, options)

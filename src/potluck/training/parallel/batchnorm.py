@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from potluck import torch_private
 from potluck.distributed.process_group import HOST, ProcessGroup
 
 _DONE = float("inf")
@@ -24,9 +25,9 @@ _LIBRARY.impl("meet", lambda values, *_: torch.empty_like(values), "Meta")
 _MEET = torch.ops.potluck.meet.default
 
 
-def batch_norms(model: nn.Module) -> list[nn.modules.batchnorm._BatchNorm]:
+def batch_norms(model: nn.Module) -> list[torch_private.BatchNorm]:
     """The layers that normalise by the batch's own statistics."""
-    layers = [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+    layers = [module for module in model.modules() if isinstance(module, torch_private.BatchNorm)]
     return [layer for layer in layers if layer.training or layer.running_mean is None]
 
 

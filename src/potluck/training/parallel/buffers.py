@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from potluck import torch_private
 from potluck.distributed.process_group import ProcessGroup
 
 
@@ -16,7 +17,7 @@ class SharedBuffers:
             (module, name, buffer.shape, buffer.dtype)
             for module in model.modules()
             for name, buffer in module.named_buffers(recurse=False)
-            if name not in module._non_persistent_buffers_set and not buffer.is_sparse
+            if name not in torch_private.unsaved_buffers(module) and not buffer.is_sparse
         ]
         self._before: list[tuple[torch.Tensor, int]] = []
 
@@ -27,14 +28,14 @@ class SharedBuffers:
         return [getattr(module, name) for module, name, _, _ in self._slots]
 
     def remember(self) -> None:
-        self._before = [(buffer, getattr(buffer, "_version", 0)) for buffer in self._buffers()]
+        self._before = [(b, 0 if b is None else torch_private.version(b)) for b in self._buffers()]
 
     def marks(self) -> list[int]:
         """For each buffer: 0 if it is as remembered, 1 if changed, 2 if it no longer fits its slot."""
         return [
             2
             if now is None or now.shape != shape or now.dtype != dtype
-            else int(now is not before or now._version != version)
+            else int(now is not before or torch_private.version(now) != version)
             for now, (before, version), (_, _, shape, dtype) in zip(
                 self._buffers(), self._before, self._slots, strict=True
             )

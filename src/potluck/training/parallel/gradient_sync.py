@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from potluck import torch_private
 from potluck.distributed.process_group import HOST, ProcessGroup, Transfer
 from potluck.training.parallel.buffers import SharedBuffers
 from potluck.training.parallel.layout import plan_buckets
@@ -225,7 +226,12 @@ class BucketSync(_GroupSync):
     @torch.no_grad()
     def _send(self, bucket: _Bucket) -> None:
         gradient = bucket.parameters[0].grad
-        if gradient is not None and self._travels_as_is(bucket, gradient) and _unshared(gradient):
+        # Autograd may hand over a view of a tensor that the rest of the backward pass still reads.
+        if (
+            gradient is not None
+            and self._travels_as_is(bucket, gradient)
+            and not torch_private.shares_storage(gradient)
+        ):
             flat, marks = gradient.view(-1), [_DENSE]
         else:
             flat = self._staging(bucket)
@@ -277,14 +283,14 @@ class BucketSync(_GroupSync):
             else:
                 flat = self._staging(bucket)
                 if bucket.owner == self._group.rank:
-                    torch._foreach_copy_(_views(flat, bucket.parameters), list(bucket.parameters))
+                    torch_private.foreach_copy_(_views(flat, bucket.parameters), list(bucket.parameters))
                 else:
                     arriving.append((bucket, flat))
             works.append(self._group.broadcast(flat, bucket.owner))
         self._group.wait(works)
         for bucket, flat in arriving:
             views = _views(flat.to(bucket.parameters[0].device), bucket.parameters)
-            torch._foreach_copy_(list(bucket.parameters), views)
+            torch_private.foreach_copy_(list(bucket.parameters), views)
         self._buffers.share(self._buffer_marks)
 
     def _travels_as_is(self, bucket: _Bucket, tensor: torch.Tensor) -> bool:
@@ -312,12 +318,6 @@ def _copy_gradient(parameter: nn.Parameter, slot: torch.Tensor) -> int:
         return _UNUSED
     slot.copy_(parameter.grad.to_dense())
     return _SPARSE if parameter.grad.is_sparse else _DENSE
-
-
-def _unshared(gradient: torch.Tensor) -> bool:
-    """False where autograd handed over a view of a tensor that the rest of the pass still reads."""
-    storage = gradient.untyped_storage()  # itself the second user
-    return torch._C._storage_Use_Count(storage._cdata) <= 2
 
 
 def _squared_norm(gradients: Sequence[torch.Tensor]) -> float:

@@ -15,6 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from potluck import torch_private
 from potluck.devices.eager import torch_device
 from potluck.storage.encoding import encode
 from potluck.training.loss import Loss, LossFn
@@ -95,7 +96,7 @@ class Replica(ABC):
 
     def _descend(self, scale: float, max_norm: float | None) -> None:
         if scale != 1 and (gradients := [p.grad for p in self.parameters if p.grad is not None]):
-            torch._foreach_mul_(gradients, scale)
+            torch_private.foreach_mul_(gradients, scale)
         if max_norm is not None:
             nn.utils.clip_grad_norm_(self.parameters, max_norm)
         self.optimizer.step()
@@ -191,7 +192,7 @@ def build_optimizer(parameters: list[nn.Parameter], settings: Settings) -> Optim
 
 def state_bytes(state: Any) -> int:
     if isinstance(state, torch.Tensor):
-        return state_bytes(state._values()) if state.is_sparse else state.numel() * state.element_size()
+        return (torch_private.sparse_values(state) if state.is_sparse else state).nbytes
     if isinstance(state, dict):
         return sum(map(state_bytes, state.values()))
     return sum(map(state_bytes, state)) if isinstance(state, list | tuple) else 0
