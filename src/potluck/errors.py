@@ -1,5 +1,8 @@
 """The base of every failure that is not a wrong argument."""
 
+import builtins
+from typing import Any
+
 
 class Error(Exception):
     """A failure of potluck's. Its message names the cause and the remedy."""
@@ -7,3 +10,16 @@ class Error(Exception):
 
 class OutOfMemory(Error, MemoryError):
     """The work needs more memory than a device has or may use. A smaller batch may fit."""
+
+
+def builtin_base(kind: type) -> Any:
+    """The nearest of Python's own classes, which any other process knows too."""
+    return next(base for base in kind.__mro__ if getattr(builtins, base.__name__, None) is base)
+
+
+def error_class(builtin: type[BaseException], ours: type[Error] = Error) -> type[Error]:
+    """A class whose errors are caught as either of these, and are made from a message alone."""
+    simple = issubclass(builtin, Exception) and not issubclass(builtin, UnicodeError | BaseExceptionGroup)
+    bases = (ours, builtin) if simple and not issubclass(ours, builtin) else (ours,)
+    plain = {"__init__": Exception.__init__, "__str__": Exception.__str__, "__module__": "potluck"}
+    return type(ours.__name__, bases, plain)

@@ -46,13 +46,16 @@ def train_worker(
     group: ProcessGroup,
     start: dict[str, Any],
     caller: Caller,
-    on_ready: Callable[[TrainingStep], None] = lambda step: None,
+    on_ready: Callable[[Callable[[], DeviceSummary]], None] = lambda summary: None,
 ) -> RunEnding:
-    """One worker's whole run, from the state `start`. The task's model ends with the trained weights."""
+    """One worker's whole run, from the state `start`. The task's model ends with the trained weights.
+
+    `on_ready` is called before the first step, with a function that gives this worker's summary so far.
+    """
     last, _ = Progress.of(start).horizon(task.settings, len(task.data))
     with closing(DataParallel(task, layout, group, caller, last)) as strategy:
         loop = Loop(task, strategy, start)
-        on_ready(strategy.step)
+        on_ready(strategy.step.summary)
         if loop.progress.step < last:
             # With one device, handing each backward pass to autograd's own thread only costs time.
             with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):

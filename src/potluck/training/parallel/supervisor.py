@@ -1,8 +1,10 @@
 """Several workers on this machine: start them, and go on without any that is lost or not worth having."""
 
+import pickle
 import sys
 import tempfile
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -11,16 +13,19 @@ from typing import Any
 import torch
 
 from potluck.devices.eager import is_eager
+from potluck.distributed.launcher import started
+from potluck.distributed.monitor import Monitor
+from potluck.distributed.numerics import Numerics
 from potluck.distributed.shared_pickle import packed
 from potluck.errors import Error
+from potluck.storage.encoding import from_bytes
 from potluck.training.checkpoint.folder import Checkpoints
 from potluck.training.labels import is_transformers_model
 from potluck.training.models import load_weights
 from potluck.training.observer import Observer
 from potluck.training.parallel.data_parallel import RunEnding
-from potluck.training.parallel.launcher import Monitor, started
 from potluck.training.parallel.layout import WorkerLayout
-from potluck.training.parallel.worker import Numerics, Orders
+from potluck.training.parallel.worker import Orders
 from potluck.training.records import DeviceSummary
 from potluck.training.task import TrainingTask
 
@@ -38,31 +43,37 @@ def run_workers(
             warned.add(message)
             warnings.warn(message, category, stacklevel=2)
 
+    weights: dict[str, Any] = {}
+    handlers: dict[str, Callable[[Any], Any]] = {
+        "record": observer.report,
+        "warning": lambda body: warn(*body),
+        "tensor": lambda body: weights.update({body[0]: from_bytes(body[1])}),
+        "extra": lambda body: weights.update({body[0]: pickle.loads(body[1])}),
+    }
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="potluck-")))
         checkpoints = task.checkpoints or Checkpoints(scratch / "checkpoints", keep=1)
         pickled = stack.enter_context(packed(replace(task, checkpoints=checkpoints)))
         while True:
-            store = str(scratch / f"store-{len(names)}")
+            weights.clear()
             with (
                 packed(start) as state,
-                started(len(names), [pickled, state], _imports(task, layout), scratch) as channels,
+                started(len(names), [pickled, state], _imports(task, layout), scratch) as connections,
             ):
                 start.clear()
-                monitor = Monitor(channels, layout.devices, observer, warn, timeout)
-                numerics, lockstep = Numerics.current(), observer.on_step is not None
-                for rank, threads in enumerate(layout.threads(torch.get_num_threads())):
-                    monitor.tell(
-                        rank, Orders(layout, pickled, state, store, threads, numerics, sys.argv, lockstep)
-                    )
-                monitor.watch()
-            for name, summary in zip(names, monitor.summaries, strict=True):
+                store, lockstep = str(scratch / f"store-{len(names)}"), observer.on_step is not None
+                cores, numerics = torch.get_num_threads(), Numerics.current()
+                orders = Orders(layout, pickled, state, store, cores, numerics, sys.argv, lockstep)
+                monitor = Monitor(connections, layout.devices, handlers, timeout)
+                monitor.run(orders.carry_out, observer.stop_requested)
+            ending: RunEnding | None = monitor.result
+            for name, summary in zip(names, ending.devices if ending else monitor.statuses, strict=True):
                 summaries[name] = _added(summaries[name], summary)
-            if monitor.outcome is not None and not monitor.outcome.left_out:
-                load_weights(task.model, monitor.weights)
-                return replace(monitor.outcome, devices=tuple(summaries))
+            if ending is not None and not ending.left_out:
+                load_weights(task.model, weights)
+                return replace(ending, devices=tuple(summaries))
 
-            gone = monitor.lost if monitor.outcome is None else monitor.outcome.left_out
+            gone = monitor.lost if ending is None else ending.left_out
             kept = [rank for rank in range(len(names)) if rank not in gone]
             workers = {rank: f"Worker {names[rank]} on {layout.devices[rank]}" for rank in gone}
             if not kept:
@@ -76,19 +87,22 @@ def run_workers(
             checkpoint = checkpoints.latest()
             start, step = (checkpoint.state, checkpoint.step) if checkpoint else ({}, 0)
             for rank, why in gone.items():
-                if monitor.outcome is None:
+                if ending is None:
                     warn(f"{workers[rank]} {why}, and is dropped. The rest go on from step {step}.")
                 else:
                     observer.console.say(f"Leaving out {layout.devices[rank]}: {why}.")
-            layout = replace(layout.keeping(kept), optional=layout.optional and monitor.outcome is None)
+            layout = replace(layout.keeping(kept), optional=layout.optional and ending is None)
             names = [names[rank] for rank in kept]
 
 
 def _imports(task: TrainingTask, layout: WorkerLayout) -> list[str]:
-    """What the workers would each import anyway. torch's own optimizers and transformers need dynamo."""
-    foreign = task.settings.optimizer is not None or is_transformers_model(task.model)
-    captures = ["potluck.training.replicas.compiled"] * (not all(map(is_eager, layout.devices)))
-    return ["torch", "potluck.optim.adamw", *["torch._dynamo"] * (foreign or bool(captures)), *captures]
+    """What the workers would each import anyway, for the fork server to import once."""
+    modules = ["potluck.training.parallel.worker", "potluck.optim.adamw"]
+    if not all(map(is_eager, layout.devices)):
+        return [*modules, "torch._dynamo", "potluck.training.replicas.compiled"]
+    if task.settings.optimizer is not None or is_transformers_model(task.model):
+        return [*modules, "torch._dynamo"]  # torch's own optimizers and transformers import it.
+    return modules
 
 
 def _added(earlier: DeviceSummary, later: DeviceSummary | None) -> DeviceSummary:

@@ -24,7 +24,7 @@ def main() -> NoReturn:
         gc.disable()  # Imports make much that lasts, and collecting it again and again is wasted time.
         for name in orders["imports"]:
             import_module(name)
-        from potluck.training.parallel.worker import work
+        from potluck.distributed.worker import serve
 
         gc.freeze()
         gc.enable()
@@ -33,7 +33,7 @@ def main() -> NoReturn:
                 try:
                     for other in (orders["lifeline"], *orders["channels"][rank + 1 :]):
                         os.close(other)
-                    work(rank, channel)
+                    serve(rank, len(orders["channels"]), channel)
                 finally:
                     os._exit(1)
             workers.append(pid)
@@ -50,11 +50,11 @@ def main() -> NoReturn:
             os.waitpid(pid, 0)
         with suppress(OSError):
             os.set_blocking(orders["lifeline"], False)
-            if os.read(orders["lifeline"], 1):  # a farewell: the caller lives, and still needs the folder
+            if os.read(orders["lifeline"], 1):  # A caller that says farewell lives, and needs the folder.
                 orders["scratch"] = None
         if orders["scratch"]:
             shutil.rmtree(orders["scratch"], ignore_errors=True)
-        os.killpg(0, signal.SIGKILL)  # our process group: whatever the workers started, and this process
+        os.killpg(0, signal.SIGKILL)  # Ends whatever the workers started, and this process too.
         os._exit(1)
 
 

@@ -1,0 +1,140 @@
+"""The caller's end of a set of workers: it relays their messages, and notices those that die or freeze."""
+
+import os
+import socket
+import struct
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from potluck.distributed.process_group import LinkError, ProcessGroup
+from potluck.distributed.worker import HEARTBEAT_SECONDS, Channel, Failure
+from potluck.errors import Error, error_class
+from potluck.waiting import waiting_for
+
+_START_SECONDS = 120.0  # the least time allowed for imports and for opening a device
+_CAUSE_SECONDS = 5.0  # how long a failed collective is held back, in case the fault that caused it shows
+
+
+@dataclass
+class _Vitals:
+    """Times are seconds of the caller's watching, so a slow callback or a suspended caller adds none."""
+
+    silent: float = 0.0  # since any message, even a heartbeat
+    stuck: float = 0.0  # since it made progress, while another worker waits
+    ticks: int = -1  # this and `excused` are its process group's, as last heard
+    excused: bool = False
+    status: Any = None  # None until the worker is ready
+
+
+class Monitor:
+    """`handlers` take the workers' messages by kind. The one for "warning" takes a text and a category."""
+
+    def __init__(
+        self,
+        connections: list[Connection],
+        devices: Sequence[str],
+        handlers: Mapping[str, Callable[[Any], Any]],
+        timeout: float,
+    ) -> None:
+        self._connections, self._devices, self._handlers = connections, devices, handlers
+        self._timeout = timeout
+        self._vitals = [_Vitals() for _ in connections]
+        for connection in connections:
+            _limit_reads(connection, max(timeout, 10.0))
+        self._starting = ExitStack()  # open until the workers have something to show
+        self._broken: tuple[float, Error] | None = None  # a failed collective, and when to raise it
+        self.result: Any = None  # what rank 0 returned
+        self.lost: dict[int, str] = {}  # ranks, and what became of each
+
+    @property
+    def statuses(self) -> list[Any]:
+        """What each worker's last heartbeat carried."""
+        return [vitals.status for vitals in self._vitals]
+
+    def run(self, main: Callable[[ProcessGroup, Channel], Any], stop_requested: Callable[[], bool]) -> None:
+        """Have each worker call `main`, which must pickle, and on rank 0 return something other than None.
+
+        This returns with a `result`, or with workers `lost`. A worker's exception is raised here.
+        """
+        self._tell_all(main)
+        stopping = False
+        with self._starting:
+            self._starting.enter_context(waiting_for("starting the workers and their first step"))
+            while self.result is None and not self.lost:
+                if not stopping and (stopping := stop_requested()):
+                    self._tell_all(("stop", None))
+                began = time.monotonic()
+                ready = wait(self._connections, HEARTBEAT_SECONDS)
+                self._age(min(time.monotonic() - began, 1.0))
+                for rank, connection in enumerate(self._connections):
+                    if connection in ready:
+                        self._read(rank)
+                if self._broken and not self.lost and time.monotonic() > self._broken[0]:
+                    raise self._broken[1]
+
+    def _tell_all(self, message: Any) -> None:
+        for connection in self._connections:
+            with suppress(OSError):  # The next read finds the worker gone.
+                connection.send(message)
+
+    def _age(self, seconds: float) -> None:
+        # A worker can be stuck only while another waits. While all compute, a step may take any time.
+        awaited = any(vitals.excused for vitals in self._vitals)
+        for rank, vitals in enumerate(self._vitals):
+            vitals.silent += seconds
+            vitals.stuck = vitals.stuck + seconds if awaited and not vitals.excused else 0.0
+            limit = self._timeout if vitals.status else max(self._timeout, _START_SECONDS)
+            if max(vitals.silent, vitals.stuck) > max(limit, 5 * HEARTBEAT_SECONDS):
+                self.lost[rank] = f"was frozen for {limit:g} s (worker_timeout)"
+
+    def _read(self, rank: int) -> None:
+        try:
+            messages = self._connections[rank].recv()
+        except (EOFError, OSError):
+            self.lost[rank] = "was killed, or crashed"
+            return
+        self._vitals[rank].silent = 0.0
+        for kind, body in messages:
+            if kind not in ("beat", "warning"):
+                self._starting.close()
+            self._handle(rank, kind, body)
+
+    def _handle(self, rank: int, kind: str, body: Any) -> None:
+        vitals = self._vitals[rank]
+        match kind:
+            case "beat":
+                ticks, _, status = body
+                if ticks != vitals.ticks or (vitals.status is None) != (status is None):
+                    vitals.stuck = 0.0
+                vitals.ticks, vitals.excused, vitals.status = body
+            case "ask":
+                self._tell_all(("answer", self._handlers[body[0]](body[1])))
+            case "result":
+                self.result = body
+            case "failure" if body.ours is LinkError:
+                self._broken = self._broken or (time.monotonic() + _CAUSE_SECONDS, self._error(rank, body))
+            case "failure":
+                raise self._error(rank, body)
+            case _:
+                self._handlers[kind](body)
+
+    def _error(self, rank: int, failure: Failure) -> Error:
+        """A potluck.Error that is also of the original's built-in class, as on one device."""
+        worker = f"Worker {rank} on {self._devices[rank]}"
+        kind = error_class(failure.builtin, failure.ours or Error)
+        if not failure.ours:
+            return kind(f"{worker} failed with {failure.message}\n\n{failure.trace}")
+        error = kind(failure.message)
+        error.add_note(f"{worker}:\n{failure.trace}")
+        return error
+
+
+def _limit_reads(connection: Connection, seconds: float) -> None:
+    """Make a worker that freezes in the middle of a message an OSError, not a hang."""
+    with socket.socket(fileno=os.dup(connection.fileno())) as end:
+        end.setblocking(True)
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", int(min(seconds, 1e6)), 0))
