@@ -7,6 +7,8 @@ from backends.vulkan.harness import needs
 import potluck
 from potluck.backends.vulkan.compiler import kernels
 from potluck.bench import graph
+from potluck.bench.kernels import SMALL
+from potluck.bench.kernels import rows as kernel_rows
 from potluck.devices.vulkan import adapters
 
 
@@ -15,8 +17,8 @@ def driver():
     needs(adapters.adapters(), "a Vulkan driver")
 
 
-def test_every_row_is_measured_beside_its_peer():
-    rows = list(graph.rows(0, graph.SMALL, ["tiny"]))
+def test_every_row_is_measured_beside_its_rival():
+    rows = [*kernel_rows("vulkan:0", SMALL), graph.forward("tiny", "vulkan:0", rounds=1)]
     for case in (
         "cubed, fp32",
         "cubed, fp16",
@@ -37,4 +39,4 @@ def test_a_wrong_kernel_is_not_timed(monkeypatch):
         kernels, "elementwise", lambda *given: dataclasses.replace(elementwise(*given), count=4)
     )
     with pytest.raises(potluck.Error, match="is off by"):
-        list(graph.rows(0, graph.SMALL))
+        list(kernel_rows("vulkan:0", SMALL))

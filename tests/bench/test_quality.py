@@ -41,7 +41,7 @@ def test_runs_differ_only_in_what_they_name(text, device):
     ("log", "passed"), [(5.019, True), (5.021, False), (4.979, False), (math.nan, False)]
 )
 def test_the_default_format_must_be_within_the_tolerance(log, passed):
-    assert quality.Row(1e-3, {"fp32": [4.9, 5.1], "log": [log, log], "classic": [9, 9]}).passed == passed
+    assert quality.Outcome(1e-3, {"fp32": [4.9, 5.1], "log": [log, log], "classic": [9, 9]}).passed == passed
 
 
 def test_the_new_model_has_ten_million_parameters():

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from potluck.bench.train_workloads import Stopwatch, workload
+from potluck.bench.training.workloads import Stopwatch, workload
 
 
 def bench(*arguments):

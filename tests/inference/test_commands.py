@@ -13,7 +13,7 @@ import torch
 import transformers
 from models.tiny_models import save_gpt2
 
-from potluck.bench import scheduler
+from potluck.bench import graph
 from potluck.cli.app import main
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -122,7 +122,7 @@ def test_the_generation_benchmark_measures_every_cpu_row(command):
 
 
 def test_the_scheduler_benchmark_measures_a_forward_pass_and_planning():
-    rows = [scheduler.forward("tiny", "cpu", rounds=1), *scheduler.planning(120)]
+    rows = [graph.forward("tiny", "cpu", rounds=1), *graph.planning(120)]
     assert [(row.unit, row.ratio > 0) for row in rows] == [("ms", True), ("s", True), ("s", True)]
 
 

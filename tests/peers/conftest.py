@@ -1,6 +1,7 @@
 import pytest
 
-from potluck.bench.peers_sites import children, free_addresses, write_roster
+from potluck.bench.harness.processes import children, free_addresses
+from potluck.bench.peers.sites import write_roster
 
 
 @pytest.fixture

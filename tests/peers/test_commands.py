@@ -5,8 +5,8 @@ import torch
 from peers import sites
 from safetensors.torch import load_file
 
-from potluck.bench import peers as bench
-from potluck.bench.peers_sites import free_addresses
+from potluck.bench.harness.processes import free_addresses
+from potluck.bench.peers import sites as bench
 
 
 @pytest.fixture
@@ -85,6 +85,6 @@ def test_64_peers_send_by_their_neighbours_and_converge_by_the_gap(begin):
 
 def test_the_benchmark_times_real_links_and_training_goes_on_within_10_s_of_a_kill():
     rows = [*bench.step_time(3, None), *bench.link_speed(2, 2), *bench.recovery()]
-    assert [row.unit for row in rows] == ["ms", "ms", "MB/s", "s"] and all(row.value > 0 for row in rows)
+    assert [row.unit for row in rows] == ["ms", "ms", "MB/s", "s"] and all(row.ours > 0 for row in rows)
     assert rows[0].met is None and rows[0].detail == "NVFlare was not run"
-    assert rows[-1].value < 10
+    assert rows[-1].ours < 10

@@ -9,8 +9,8 @@ import torch
 from peers.problems import Point, Scripted, error, sgd
 
 import potluck
-from potluck.bench import peers_digits
-from potluck.bench.peers import through_faults
+from potluck.bench.peers import digits
+from potluck.bench.peers.simulated import through_faults
 from potluck.peers.protocol.wire import PROTOCOL, Kind, Message, frame
 
 
@@ -197,7 +197,7 @@ def test_digits_reach_the_target_accuracy_and_traffic_through_a_partition_and_a_
     results = through_faults(0, partition=(200, 400), restart=(500, 700))
     assert math.isnan(results[3].loss_history[600]) and not any(r.absent for r in results.values())
     assert max(result.bytes_sent for result in results.values()) < 36e6
-    assert peers_digits.accuracy(results[0].model) >= 93.3  # Pooled training reaches 94.3.
+    assert digits.accuracy(results[0].model) >= 93.3  # Pooled training reaches 94.3.
 
 
 def test_a_finished_run_remembers_whose_weights_it_lacks(tmp_path):

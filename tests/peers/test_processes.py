@@ -16,7 +16,8 @@ from peers import sites
 from peers.problems import blobs, classify, optimum
 
 from potluck import peers
-from potluck.bench.peers_sites import free_addresses, write_roster
+from potluck.bench.harness.processes import free_addresses
+from potluck.bench.peers.sites import write_roster
 from potluck.peers.links.cluster import ClusterLink
 
 ROOT = Path(__file__).parents[2]

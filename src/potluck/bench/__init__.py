@@ -1,1 +1,4 @@
-"""Benchmarks, each beside its peer."""
+"""The measurements behind `potluck bench`, each beside a rival: the usual other way to do the same job.
+
+Start at `harness/`, which all share. `generate.py` is a short example of a benchmark.
+"""

@@ -39,7 +39,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Row:
+class Outcome:
     """One learning rate: for each kind of state, the held-out loss of each seed."""
 
     lr: float
@@ -58,14 +58,14 @@ class Row:
 
 def compare(
     study: Study, rates: Sequence[float], seeds: int, *, on_run: Callable[[Run, float], None]
-) -> list[Row]:
+) -> list[Outcome]:
     """Train once for each rate, kind of state and seed."""
     losses: dict[Run, float] = {}
     for run in (Run(lr, state, seed) for state in _OPTIMIZERS for lr in rates for seed in range(seeds)):
         losses[run] = train_once(study, run)
         on_run(run, losses[run])
     return [
-        Row(lr, {state: [losses[Run(lr, state, seed)] for seed in range(seeds)] for state in _OPTIMIZERS})
+        Outcome(lr, {state: [losses[Run(lr, state, seed)] for seed in range(seeds)] for state in _OPTIMIZERS})
         for lr in rates
     ]
 

@@ -8,7 +8,7 @@ from typing import Any
 from potluck.bench.harness.rows import Row
 from potluck.cli.output import print_json, print_table
 
-_HEADERS = ("case", "unit", "potluck", "rival's", "rival", "ratio", "note", "target", "verdict")
+_HEADERS = ("device", "case", "unit", "potluck", "rival's", "rival", "ratio", "note", "target", "verdict")
 
 
 def choose(flag: str, asked: Sequence[str] | None, known: Collection[str]) -> list[str]:
@@ -22,7 +22,7 @@ def report(rows: Iterable[Row], json: bool, keys: Callable[[Row], dict[str, Any]
     """Print the rows, with progress on stderr. `keys` gives what else the command's JSON holds."""
     records, table = [], []
     for row in rows:
-        print(f"{row.case}: {_number(row.ours)} {row.unit}", file=sys.stderr, flush=True)
+        print(f"{row.device} {row.case}: {_number(row.ours)} {row.unit}".strip(), file=sys.stderr, flush=True)
         # Programs that read the JSON know the rival as "peer".
         records.append(asdict(row) | {"peer": row.rival, "ratio": row.ratio} | keys(row))
         table.append(_cells(row))
@@ -40,7 +40,7 @@ def _cells(row: Row) -> list[str]:
     ratio = "" if row.ratio is None else f"{row.ratio:.2f}"
     verdict = {True: "met", False: "MISSED", None: ""}[row.met]
     ours, theirs = _number(row.ours), _number(row.theirs)
-    return [row.case, row.unit, ours, theirs, row.rival, ratio, row.detail, target, verdict]
+    return [row.device, row.case, row.unit, ours, theirs, row.rival, ratio, row.detail, target, verdict]
 
 
 def _number(value: float | None) -> str:

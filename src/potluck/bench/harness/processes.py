@@ -2,9 +2,12 @@
 
 import multiprocessing
 import os
+import socket
+import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -93,3 +96,20 @@ def _run_in_turn(
     report("ready")
     turn.wait()
     report(job())
+
+
+def run_program(
+    command: Sequence[str], variables: Mapping[str, str], failure: str, cwd: Path | None = None
+) -> str:
+    """Run a rival's own program, and return the end of its output. If it fails, raise with `failure`."""
+    ended = subprocess.run(command, cwd=cwd, env={**os.environ, **variables}, capture_output=True, text=True)
+    output = (ended.stdout + ended.stderr)[-4000:]
+    if ended.returncode:
+        raise Error(f"{failure} It ended with:\n{output}")
+    return output
+
+
+def free_addresses(count: int) -> list[str]:
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [f"127.0.0.1:{held.getsockname()[1]}" for held in sockets]

@@ -19,6 +19,7 @@ class Row:
     lower_is_better: bool = False
     detail: str = ""
     met: bool | None = None
+    device: str = ""
 
     @property
     def ratio(self) -> float | None:

@@ -11,6 +11,7 @@ import torch
 from potluck import list_devices
 
 Call = Callable[[], object]
+Timer = Callable[[], float]  # Measures once, when called.
 T = TypeVar("T")
 
 
@@ -23,13 +24,17 @@ def rival_device(device: str) -> str | None:
     return next((found.id for found in present if found.kind == "cuda" and name.startswith(found.name)), None)
 
 
+def best_torch_device() -> str:
+    return "cuda:0" if torch.cuda.is_available() else "cpu"
+
+
 def waiter(device: str) -> Call:
     """A function that waits for all that torch has queued on a device."""
     return partial(torch.cuda.synchronize, device) if device.startswith("cuda") else lambda: None
 
 
-def timer(work: Call, wait: Call = lambda: None, calls: int = 1) -> Callable[[], float]:
-    """A function that measures the seconds a call of `work`, over `calls` in a row, from an idle device."""
+def timer(work: Call, wait: Call = lambda: None, calls: int = 1) -> Timer:
+    """Seconds a call of `work`, over `calls` in a row, from an idle device to an idle device."""
 
     def measure() -> float:
         wait()
@@ -59,6 +64,6 @@ def take_turns(*sides: Callable[[], T], rounds: int) -> list[list[T]]:
     return results
 
 
-def medians(*sides: Callable[[], float], rounds: int) -> list[float]:
+def medians(*sides: Timer, rounds: int) -> list[float]:
     """Each side's median, after one round that does not count."""
     return [statistics.median(own[1:]) for own in take_turns(*sides, rounds=rounds + 1)]

@@ -1,1 +1,1 @@
-"""One module a `potluck bench` command. Each has `register(app)`, and imports torch only when it runs."""
+"""The `potluck bench` commands. Each module has `register(app)`, and imports torch only when one runs."""

@@ -27,7 +27,7 @@ def adamw(
     threads: Annotated[int | None, typer.Option(min=1, help="CPU threads, if not torch's default.")] = None,
     instructions: Annotated[str | None, typer.Option(help="A CPU kernel: portable, AVX2 or AVX-512.")] = None,
     compare: Annotated[
-        bool, typer.Option("--compare", help="Also time the peers that are installed.")
+        bool, typer.Option("--compare", help="Also time the rivals that are installed.")
     ] = False,
     json: JsonFlag = False,
 ) -> None:
@@ -51,17 +51,7 @@ def adamw(
     if threads:
         torch.set_num_threads(threads)
     sizes = GPT2_SIZES if gpt2 else [size] * tensors
-    kind = getattr(torch, dtype_name)
-    if not chosen.startswith("vulkan"):
-        report = run(
-            sizes, steps, torch.device(chosen), kind, codes, compare=compare, instructions=instructions
-        )
-    elif instructions is None:
-        from potluck.bench import adamw_vulkan
-
-        report = adamw_vulkan.run(sizes, steps, chosen, kind, codes, compare=compare)
-    else:
-        raise ValueError(f"--instructions picks a CPU kernel, and {chosen} has one shader. Leave it out.")
+    report = run(sizes, steps, chosen, getattr(torch, dtype_name), codes, compare, instructions)
 
     agreement, share = report.agreement, report.bandwidth / report.copy_bandwidth
     verdict = "PASS" if agreement.passed else "FAIL"

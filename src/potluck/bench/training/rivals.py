@@ -1,4 +1,4 @@
-"""The peers of `potluck.train`: a plain PyTorch loop, and as a program the same loop with DDP."""
+"""The rivals of `potluck.train`: a plain PyTorch loop, and as a program the same loop with DDP."""
 
 import json
 import os
@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from potluck.bench.train_workloads import LossFn, Stopwatch, Workload, adamw, workload
+from potluck.bench.training.workloads import LossFn, Stopwatch, Workload, adamw, workload
 
 
 def plain_loop(

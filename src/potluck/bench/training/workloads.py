@@ -1,4 +1,4 @@
-"""The models that `potluck bench train` trains, the same for potluck and for its peers."""
+"""The models that `potluck bench train` trains, the same for potluck and for its rivals."""
 
 import copy
 import os
@@ -43,7 +43,7 @@ def workload(name: str, on_gpu: bool) -> Workload:
     language_model = load_model(name).train()
     length = min(512 if on_gpu else 64, context_length(language_model.config) or 512)
     tokens = torch.randint(language_model.config.vocab_size, (64, length))
-    return Workload(language_model, TensorDataset(tokens), _next_token, 16 if on_gpu else 4)
+    return Workload(language_model, TensorDataset(tokens), next_token, 16 if on_gpu else 4)
 
 
 def adamw(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
@@ -58,7 +58,7 @@ def _cross_entropy(model: nn.Module, batch: Any) -> torch.Tensor:
     return functional.cross_entropy(model(batch[0]), batch[1])
 
 
-def _next_token(model: nn.Module, batch: Any) -> torch.Tensor:
+def next_token(model: nn.Module, batch: Any) -> torch.Tensor:
     return model(input_ids=batch[0], labels=batch[0], use_cache=False).loss
 
 

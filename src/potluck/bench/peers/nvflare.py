@@ -1,4 +1,4 @@
-"""Time NVFlare's own gradient tracking on the ring of `bench.peers`, through its simulator.
+"""Time NVFlare's own gradient tracking on the ring of `sites.py`, through its simulator.
 
 NVFlare pins packages of its own, so it runs in another Python, which is given this file as its script.
 """
@@ -6,7 +6,6 @@ NVFlare pins packages of its own, so it runs in another Python, which is given t
 import json
 import os
 import statistics
-import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -16,19 +15,20 @@ _SITES = [f"site-{place}" for place in range(1, 5)]
 
 
 def nvflare_step_seconds(python: Path, steps: int, warm_up: int) -> float:
+    from potluck.bench.harness.processes import run_program
     from potluck.errors import Error
 
     with tempfile.TemporaryDirectory(prefix="potluck-") as folder:
         # A copy, since this file's own folder would put modules named like the standard ones on the path.
         Path(folder, "timed_tracking.py").write_text(Path(__file__).read_text())
         command = [str(python), "-c", f"import timed_tracking; timed_tracking.simulate({steps + 1})"]
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": folder, "TIMES": folder}
-        environment["PATH"] = f"{python.parent}{os.pathsep}{environment['PATH']}"
-        ran = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+        variables = {"OMP_NUM_THREADS": "1", "PYTHONPATH": folder, "TIMES": folder}
+        variables["PATH"] = f"{python.parent}{os.pathsep}{os.environ['PATH']}"
+        failure = f"NVFlare did not finish. Does {python} have nvflare and torch?"
+        output = run_program(command, variables, failure, Path(folder))
         logs = [json.loads(path.read_text()) for path in Path(folder).glob("*.times")]
     if len(logs) < len(_SITES) or any(len(times) < steps for times in logs):
-        last = "\n".join((ran.stdout + ran.stderr).splitlines()[-10:])
-        raise Error(f"NVFlare did not finish. Does {python} have nvflare and torch? It ended with:\n{last}")
+        raise Error(f"{failure} It ended with:\n{output}")
     return statistics.mean((times[steps - 1] - times[warm_up - 1]) / (steps - warm_up) for times in logs)
 
 

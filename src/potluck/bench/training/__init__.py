@@ -1,0 +1,1 @@
+"""`bench train` (`eager.py`) and `bench train-vulkan` (`vulkan.py`). Start at `workloads.py`."""
