@@ -106,21 +106,16 @@ def run(
             param.grad = random(param.shape)
 
     new_gradients()
-    with (
-        _shader(ours, device, in_a_row)
-        if vulkan
-        else _torch_kernel(ours, in_torch.name, home, in_a_row) as kernel
-    ):
+    opened = _shader(ours, device, in_a_row) if vulkan else _torch_kernel(ours, in_torch.name, home, in_a_row)
+    with opened as kernel:
         ours.state.clear()  # So that the checks include a step from no state.
         agreement, sides, left_out = Agreement(), [kernel.side], []
         for _ in range(steps):
             new_gradients()
             agreement += checked_step(ours)
 
-        rivals = (
-            {f"potluck on {home}: {in_torch.name}": partial(AdamW4bit, codes=codes)} if vulkan else _rivals()
-        )
-        for name, build in rivals.items() if compare else ():
+        other_kernel = {f"potluck on {home}: {in_torch.name}": partial(AdamW4bit, codes=codes)}
+        for name, build in (other_kernel if vulkan else _rivals()).items() if compare else ():
             try:
                 rival = build([_twin(param) for param in params])
                 sides.append(_side(name, rival, home, in_a_row))

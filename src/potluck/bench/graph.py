@@ -1,7 +1,9 @@
 """A forward pass beside eager torch, the time that planning takes, and a Vulkan device's kernels."""
 
 from collections.abc import Iterator
+from functools import partial
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 
@@ -34,11 +36,14 @@ def forward(name: str, device: str, rounds: int = 15) -> Row:
     model = random_model(name, torch.float32 if on_cpu else torch.float16, home)
     ids, wait = torch.randint(model.config.vocab_size, (1, 128)), waiter(home)
     at_home, calls = ids.to(home), 1 if on_cpu else 10
+
+    def call(function: Any, inputs: torch.Tensor) -> None:
+        function(inputs, use_cache=False)
+        wait()
+
     with schedule(model, devices=device) as program, torch.no_grad():
-        ours = timer(
-            lambda: (program(at_home if home == device else ids, use_cache=False), wait()), calls=calls
-        )
-        theirs = timer(lambda: (model(at_home, use_cache=False), wait()), calls=calls)
+        ours = timer(partial(call, program, at_home if home == device else ids), calls=calls)
+        theirs = timer(partial(call, model, at_home), calls=calls)
         ours()  # Compiles.
         warm_up(ours, 0 if home == "cpu" else 1)
         mine, eager = medians(ours, theirs, rounds=rounds)

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from potluck.backends.allocate import allocate
-from potluck.backends.interface import Backend, Region, Replay, Split, Temporary
+from potluck.backends.interface import Backend, Region, Replay, Split
+from potluck.backends.regions import allocate_regions, free_regions
 from potluck.backends.registry import open_backend
 from potluck.bench.harness.rows import Row
 from potluck.bench.harness.timing import Call, medians, rival_device, timer, waiter, warm_up
@@ -47,9 +47,8 @@ def bound(
 ) -> Iterator[Bound]:
     """Operations that are ready to replay on any backend, without the compiler's passes."""
     lowering, values = backend.lower(Split(tuple(ops), tuple(inputs), tuple(outputs))), (*inputs, *outputs)
-    with _regions(
-        backend, [*map(backend.size_of, values), *(t.nbytes for t in lowering.temporaries)]
-    ) as places:
+    sizes = [*map(backend.size_of, values), *(life.nbytes for life in lowering.temporaries)]
+    with _regions(backend, sizes) as places:
         regions = dict(zip(values, places, strict=False))
         with closing(backend.bind(lowering, regions, places[len(values) :])) as replay:
             yield Bound(replay, regions, lowering.steps)
@@ -57,15 +56,11 @@ def bound(
 
 @contextmanager
 def _regions(backend: Backend, sizes: Sequence[int]) -> Iterator[list[Region]]:
-    spots, totals = allocate(
-        [Temporary(size, 0, 0) for size in sizes], backend.alignment, backend.largest_block
-    )
-    blocks = [backend.allocate(total) for total in totals]
+    regions = allocate_regions(backend, sizes)
     try:
-        yield [Region(blocks[spot.block], spot.offset, spot.nbytes) for spot in spots]
+        yield regions
     finally:
-        for block in blocks:
-            backend.free(block)
+        free_regions(backend, regions)
 
 
 def rows(device: str, sizes: Sizes) -> Iterator[Row]:
@@ -83,7 +78,7 @@ def rows(device: str, sizes: Sizes) -> Iterator[Row]:
 
 @dataclass(frozen=True)
 class _Bench:
-    backend: Any
+    backend: Any  # A Vulkan one, for `pinned`.
     rival: str
     sizes: Sizes
 
@@ -158,25 +153,20 @@ class _Bench:
 
     def copies(self) -> Iterator[Row]:
         value = Value("v", (self.sizes.copy_bytes,), torch.uint8)
-        ordinary = torch.zeros(value.shape, dtype=value.dtype)
-        there = ordinary.to(self.rival, copy=True)
-        pinned = ordinary.pin_memory() if self.rival != "cpu" else ordinary.clone()
+        plain = torch.zeros(value.shape, dtype=value.dtype)
+        there = plain.to(self.rival, copy=True)
+        pinned = plain.pin_memory() if self.rival != "cpu" else plain.clone()
         from_pinned = partial(there.copy_, pinned, non_blocking=True)
 
         def row(case: str, ours: Call, theirs: Call, target: float | None = 0.85) -> Row:
             return self.row(case, "GB/s", 1e-9 * value.nbytes, self.race(ours, theirs), target)
 
         with _regions(self.backend, [value.nbytes]) as (region,):
-            upload, download = (
-                partial(self.backend.upload, region),
-                partial(self.backend.download, region, value),
-            )
+            upload = partial(self.backend.upload, region)
+            download = partial(self.backend.download, region, value)
             if (mapped := self.backend.pinned(value)) is not None:
                 yield row("upload, pinned memory", lambda: upload(mapped), from_pinned)
-            yield row("upload, ordinary memory, against pinned", lambda: upload(ordinary), from_pinned)
-            yield row(
-                "upload, ordinary memory", lambda: upload(ordinary), lambda: there.copy_(ordinary), None
-            )
-            yield row(
-                "download to a new tensor, against pinned", lambda: download()(), lambda: pinned.copy_(there)
-            )
+            yield row("upload, ordinary memory, against pinned", lambda: upload(plain), from_pinned)
+            yield row("upload, ordinary memory", lambda: upload(plain), lambda: there.copy_(plain), None)
+            to_pinned = partial(pinned.copy_, there)
+            yield row("download to a new tensor, against pinned", lambda: download()(), to_pinned)

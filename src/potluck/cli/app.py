@@ -24,7 +24,7 @@ def _group(summary: str, package: ModuleType) -> typer.Typer:
 
 def main() -> None:
     app = _group("Train and run PyTorch models on whatever devices you have.", commands)
-    app.add_typer(_group("Measure potluck beside its peers.", benchmarks), name="bench")
+    app.add_typer(_group("Measure potluck beside its rivals.", benchmarks), name="bench")
     try:
         app(prog_name="potluck")
     except (Error, ValueError, OSError) as error:

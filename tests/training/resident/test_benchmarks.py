@@ -50,7 +50,7 @@ def test_a_language_models_steps_are_timed_beside_torchs(bench, tmp_path):
 
 
 @pytest.mark.gpu
-def test_the_curve_with_a_vulkan_worker_is_the_peers_own(bench):
+def test_the_curve_with_a_vulkan_worker_is_the_rivals_own(bench):
     status, out, _ = bench("train-vulkan --case curve --batch-size 1 --length 8 --steps 10 --json")
     (row,) = json.loads(out)
     assert status == 0 and row["ours"] == pytest.approx(row["theirs"], rel=0.01) and row["ours"] < 5

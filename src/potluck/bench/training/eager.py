@@ -42,11 +42,8 @@ class _Trial:
 def rows(case: str, devices: list[str], model: str, rounds: int, steps: int | None) -> Iterator[Row]:
     """Each round runs every side once, and each figure is the median of the rounds."""
     lm_steps = steps or (6 if devices[0] == "cpu" else 30)
-    default, row, ms = (
-        partial(_potluck, same_optimizer=False),
-        partial(Row, lower_is_better=True),
-        "ms a step",
-    )
+    default = partial(_potluck, same_optimizer=False)
+    row, ms = partial(Row, lower_is_better=True), "ms a step"
     if case in ("one-small", "one-lm"):
         name, count = ("small", steps or 1500) if case == "one-small" else (model, lm_steps)
         ours, theirs = _compare(_Trial(name, devices[:1], count), rounds, _potluck, _plain)
