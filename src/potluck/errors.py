@@ -23,3 +23,7 @@ def error_class(builtin: type[BaseException], ours: type[Error] = Error) -> type
     bases = (ours, builtin) if simple and not issubclass(ours, builtin) else (ours,)
     plain = {"__init__": Exception.__init__, "__str__": Exception.__str__, "__module__": "potluck"}
     return type(ours.__name__, bases, plain)
+
+
+class CaptureError(Error):
+    """The model's Python cannot be made into one graph."""

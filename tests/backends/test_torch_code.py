@@ -7,14 +7,17 @@ from torch.nn import functional as F
 from potluck.backends.interface import Split
 from potluck.backends.torch.codegen import compile_split, written_in_place
 from potluck.compiler.trace.capture import capture
+from potluck.compiler.trace.forward import Forward
 from potluck.compiler.trace.tree_spec import flatten
+from potluck.ir.symbols import Binding, specialize
 from potluck.weights.sources import Sources
 
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 
 
 def split_of(function, *tensors):
-    graph = capture(function, flatten((tensors, {}))[1], tensors, Sources()).graph
+    captured = capture(Forward(function, Sources()), flatten((tensors, {}))[1], tensors, {})
+    graph = specialize(captured.graph, Binding({}))
     return Split(graph.ops, graph.inputs, graph.outputs)
 
 

@@ -41,7 +41,7 @@ def test_later_calls_allocate_nothing_and_never_overwrite_earlier_outputs(device
     with potluck.schedule(model, devices=[device, device], placement={"1": 1}) as program:
         assert len(program.reserve(inputs[0]).splits) == 3
         for name in ("allocate", "bind"):
-            monkeypatch.setattr(type(program._engine.machine.backends[0]), name, None)
+            monkeypatch.setattr(type(program._session.machine.backends[0]), name, None)
         outputs = [program(x) for x in inputs]
     assert_same(outputs, [eager(model, x) for x in inputs])
 
@@ -131,7 +131,7 @@ def test_an_lstms_states_keep_their_shapes(device):
 
 def test_auto_shares_follow_the_measured_speeds(device):
     program = potluck.shard(mlp(1024, 1), replicas=[[device, "cpu"]])
-    held, rates = program.plan(torch.ones(4096, 1024)).weight_bytes, program._engine.machine.measured
+    held, rates = program.plan(torch.ones(4096, 1024)).weight_bytes, program._session.machine.measured
     assert (held[0] >= held[1]) == (rates[0].flops > rates[1].flops) or abs(held[0] - held[1]) < 0.4 * sum(
         held
     )
@@ -161,7 +161,7 @@ def test_cuda_splits_replay_as_graphs_on_new_data(name, monkeypatch):
             found = program(**{key: tensor.to(home) for key, tensor in inputs.items()})[0]
             assert found.device == torch.device(home)
             assert_same(found.cpu(), eager(model, **inputs)[0])
-        assert len(program._engine.machine.backends[0].pool.graphs) == 1
+        assert len(program._session.machine.backends[0].pool.graphs) == 1
 
 
 @pytest.mark.gpu
@@ -180,11 +180,11 @@ def test_cuda_workers_copy_directly_and_overwrite_nothing_that_a_slow_one_has_ye
         if divided
         else potluck.schedule(model, devices, placement=pins) as program
     ):
-        for i, backend in enumerate(program._engine.machine.backends[:3]):
+        for i, backend in enumerate(program._session.machine.backends[:3]):
             backend.id = f"cuda:{i % cards}"  # Workers that seem to be on other cards replay split by split.
         program.reserve(inputs[0])
         for x in inputs:
-            with program._engine.machine.backends[slow].stream:
+            with program._session.machine.backends[slow].stream:
                 torch.cuda._sleep(5_000_000 if found else 500_000_000)  # The first call records graphs.
             found.append(program(x))
     assert_same(found, [eager(model, x.cpu()).cuda() for x in inputs])

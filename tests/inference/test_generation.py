@@ -4,7 +4,7 @@ import transformers
 from inference.tiny_models import gpt2, llama, mlp, text, weight_bytes
 
 import potluck
-from potluck.runtime.session import Engine
+from potluck.compiler import inference as compiler
 
 LAYOUTS = {
     "one device": lambda model: potluck.schedule(model, devices="cpu"),
@@ -26,8 +26,8 @@ def assert_same_tokens(program, model, prompts, **options):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("build", [gpt2, llama])
 def test_greedy_tokens_are_the_models_for_padded_prompts_of_any_length(build, layout, monkeypatch):
-    captures, capture = [], Engine.capture
-    monkeypatch.setattr(Engine, "capture", lambda *call: (captures.append(1), capture(*call))[1])
+    captures, capture = [], compiler.capture
+    monkeypatch.setattr(compiler, "capture", lambda *call: (captures.append(1), capture(*call))[1])
     with LAYOUTS[layout](build()) as program:
         for length in (5, 1, 32, 70, *[260] * (layout == "one device")):
             assert_same_tokens(program, build(), text(3, length), max_new_tokens=6)
@@ -157,7 +157,7 @@ def test_with_max_length_a_plan_counts_the_caches_and_reserve_allocates_them(mon
         assert plan == program.plan(**text())
         assert plan.cache_bytes == program.plan_generation(2).cache_bytes == [2 * 2 * 2 * 3 * 8 * 512 * 4]
         assert plan.peak_bytes[0] >= plain.peak_bytes[0] + plan.cache_bytes[0]
-        monkeypatch.setattr(Engine, "capture", None)
+        monkeypatch.setattr(compiler, "compile_graph", None)
         assert_same_tokens(program, llama(), text(), max_new_tokens=4)
 
 

@@ -9,7 +9,6 @@ from inference.tiny_models import assert_same, eager, weight_bytes
 
 import potluck
 from potluck.models.meta import meta_model, weights_folder
-from potluck.runtime.session import Engine
 
 pytestmark = pytest.mark.hub
 
@@ -33,16 +32,11 @@ def prompts(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_outputs_match_and_each_device_holds_its_share(name, monkeypatch):
+def test_outputs_match_and_each_device_holds_its_share(name):
     model = load(name)
     picture = torch.randn(1, 3, 224, 224, generator=torch.Generator().manual_seed(0))
     inputs = {"pixel_values": picture} if "vit" in name else prompts(name)
     expected = eager(model, **inputs)
-    # Capturing takes most of the time, and does not depend on the layout.
-    capture, captured = Engine.capture, []
-    monkeypatch.setattr(
-        Engine, "capture", lambda *call: (captured or captured.append(capture(*call)) or captured)[0]
-    )
     for shares in ([1], [3, 1], [1, 1, 1], [1, 2, 3, 4]):
         with potluck.shard(model, replicas=[["cpu"] * len(shares)], shares=shares) as program:
             assert_same(program(**inputs), expected)

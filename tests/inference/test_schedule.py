@@ -16,7 +16,7 @@ from torch import nn
 
 import potluck
 from potluck.backends.torch.cpu import CpuBackend
-from potluck.runtime import session as engine
+from potluck.runtime.session import SHAPES
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -125,11 +125,11 @@ def uploads(monkeypatch):
 def test_new_shapes_reuse_the_weights_and_old_ones_are_forgotten(uploads):
     model = mlp(depth=2)
     with potluck.schedule(model, devices="cpu,cpu", memory=int(0.95 * weight_bytes(model))) as program:
-        for rows in [*range(1, engine.SHAPES + 3), 1]:
+        for rows in [*range(1, SHAPES + 3), 1]:
             x = torch.randn(rows, 64)
             assert_same(program(x), eager(model, x))
-        assert len(program._engine._remembered) == engine.SHAPES
-        assert len(program._engine._residence._bound) <= engine.SHAPES
+        assert len(program._session._remembered) == SHAPES
+        assert len(program._session._bound) <= SHAPES
     assert uploads.count((64, 64)) == 2
 
 
@@ -141,9 +141,9 @@ def test_weights_move_if_a_larger_shape_leaves_no_room_for_them():
             x = torch.randn(rows, 64)
             assert_same(program(x), eager(model, x))
             assert sum(map(bool, program.plan(x).weight_bytes)) == devices
-            for holdings in program._engine._residence._holdings:
+            for holdings in program._session.memories:
                 assert (
-                    sum(region.nbytes for region in holdings.regions.values()) + sum(holdings.arena_sizes)
+                    sum(held.region.nbytes for held in holdings.tensors.values()) + sum(holdings.arena_sizes)
                     <= limit
                 )
 
@@ -275,7 +275,7 @@ def test_closing_and_garbage_collection_release_threads_and_memory():
         program(torch.ones(1))
     program = two_branches("left", "right")
     program(torch.ones(1))
-    backend = weakref.ref(program._engine.machine.backends[0])
+    backend = weakref.ref(program._session.machine.backends[0])
     del program
     gc.collect()
     assert set(threading.enumerate()) <= before

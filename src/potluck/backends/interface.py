@@ -1,20 +1,20 @@
 """What the scheduler asks of a device, and the form of graph that it hands over.
 
-A graph is a list of ATen operations, in program order, over values of static shape and dtype. A
-value has no strides: `view` means "reshape", and a backend lays out its own temporaries as it likes.
-Only what enters or leaves a split is laid out for it: contiguous and row-major, in a `Region`.
+A backend gets splits: runs of the operations of `potluck.ir.ops`, in program order, over values of static
+shape. It lays out its own temporaries as it likes. Only what enters or leaves a split is laid out for it:
+contiguous and row-major, in a `Region`. Some operations may be calls of a `Block`, which is lowered once.
 
 The life of a split is `supports` (each operation), `lower` (pure), `bind` (once), then replays.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from potluck.ir.ops import Op, Value
+from potluck.ir.ops import Op, Value, aten
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +103,7 @@ class Backend(ABC):
     calls a backend from one thread at a time, though not always the same one. Only the function
     that `download` returns is called from other threads, while the backend is in use.
 
-    A lost device or exhausted memory raises `potluck.Error`.
+    A lost device raises `potluck.Error`, and exhausted memory `OutOfMemory`.
     """
 
     id: str  # Such as "vulkan:0".
@@ -124,6 +124,10 @@ class Backend(ABC):
     def lower(self, split: Split) -> Lowering:
         """Decide how to run a split. Pure: it touches no device memory, and takes linear time."""
 
+    def holds(self, dtype: torch.dtype) -> bool:
+        value = Value("", (1,), dtype)
+        return self.supports(Op(aten.clone.default, (value,), {}, (replace(value),)))
+
     def size_of(self, value: Value) -> int:
         """The bytes of the region that holds a split's input or output."""
         return value.nbytes
@@ -131,6 +135,10 @@ class Backend(ABC):
     @abstractmethod
     def allocate(self, nbytes: int) -> Any:
         """A block of device memory, of one byte or more, with any contents. Blocks are few and large."""
+
+    def allocate_mapped(self, nbytes: int) -> Any:
+        """A block of host memory that the device can use, with its bytes as `.host`. Training needs this."""
+        raise NotImplementedError
 
     @abstractmethod
     def free(self, block: Any) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from potluck.compiler.inference import Compiler
 from potluck.compiler.planning.layouts import WholeOperations
 from potluck.compiler.planning.machine import Machine
 from potluck.compiler.sharding.replicas import Replicas
@@ -14,7 +15,7 @@ from potluck.inference.batch_dims import check_batch_dims
 from potluck.inference.options import Limit
 from potluck.inference.program import Program
 from potluck.inference.stored_weights import sources_for
-from potluck.runtime.session import Engine
+from potluck.runtime.session import Session
 from potluck.weights.sources import WeightFiles
 
 
@@ -46,8 +47,10 @@ def schedule(
     ids, cast = resolve_devices(devices, vulkan=True), options.check_dtype(dtype)
     limits = options.memory_limits(memory, len(ids))
     layout = WholeOperations(options.check_placement(placement, model, ids), parallel)
-    sources = sources_for(model, weights)
-    return Program(model, Engine(Machine(ids, limits), layout, sources, cast), "auto", max_batch, max_length)
+    sources, machine = sources_for(model, weights), Machine(ids, limits)
+    return Program(
+        model, Compiler(machine, layout, sources, cast), Session(machine), "auto", max_batch, max_length
+    )
 
 
 def shard(
@@ -89,7 +92,6 @@ def shard(
         ],
         options.shares_or_auto(batch_shares, len(groups), "batch_shares"),
     )
-    sources = sources_for(model, weights)
-    return Program(
-        model, Engine(Machine(ids, limits), layout, sources, cast), batch_dims, max_batch, max_length
-    )
+    sources, machine = sources_for(model, weights), Machine(ids, limits)
+    compiler = Compiler(machine, layout, sources, cast)
+    return Program(model, compiler, Session(machine), batch_dims, max_batch, max_length)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from potluck.backends.allocate import aligned
+from potluck.compiler.inference import Compiler
 from potluck.compiler.planning.layouts import BatchAxes, CompiledGraph, WholeOperations
 from potluck.compiler.planning.machine import Machine
 from potluck.compiler.planning.place import Homes
@@ -19,20 +20,20 @@ from potluck.devices.listing import resolve_devices
 from potluck.inference.options import memory_limits
 from potluck.inference.program import Program
 from potluck.ir.graph import Graph
-from potluck.runtime.session import Engine
+from potluck.runtime.session import Session
 from potluck.weights.sources import Sources
 
 _OPTIONS = ("devices", "memory", "parallel")
 _GRAPHS = 256  # How many graphs and shapes of one compiled model stay bound.
 # torch.compile passes the same `options` object with each of a model's graphs.
-_ENGINES: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
+_SHARED: weakref.WeakValueDictionary[int, "_Devices"] = weakref.WeakValueDictionary()
 
 
 def backend(
     graph: torch.fx.GraphModule, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     """Results carry no gradients, as with `potluck.schedule`."""
-    engine = _ENGINES.get(id(options)) or _ENGINES.setdefault(id(options), _engine(options))
+    shared = _SHARED.get(id(options)) or _SHARED.setdefault(id(options), _open(options))
     fixed = [isinstance(example, torch.nn.Parameter) for example in example_inputs]
     programs: dict[tuple[int, ...], Program] = {}
 
@@ -43,21 +44,28 @@ def backend(
         if key not in programs:
             if len(programs) >= _GRAPHS:
                 del programs[next(iter(programs))]
-            programs[key] = Program(_WithParameters(graph, fixed, parameters), engine)
+            programs[key] = Program(
+                _WithParameters(graph, fixed, parameters), shared.compiler, shared.session
+            )
         return programs[key](*(arg for arg, is_fixed in zip(args, fixed, strict=True) if not is_fixed))
 
     return run
 
 
-def _engine(options: Mapping[str, Any] | None) -> Engine:
+@dataclass
+class _Devices:
+    compiler: Compiler
+    session: Session
+
+
+def _open(options: Mapping[str, Any] | None) -> _Devices:
     given = options or {}
     if unknown := [key for key in given if key not in _OPTIONS]:
         raise ValueError(f"The potluck backend takes the options {', '.join(_OPTIONS)}, not {unknown[0]!r}.")
     ids = resolve_devices(given.get("devices", "auto"), vulkan=True)
     layout = _BesideOtherGraphs(WholeOperations({}, given.get("parallel", True)), options)
-    return Engine(
-        Machine(ids, memory_limits(given.get("memory"), len(ids))), layout, Sources(), None, _GRAPHS
-    )
+    machine = Machine(ids, memory_limits(given.get("memory"), len(ids)))
+    return _Devices(Compiler(machine, layout, Sources()), Session(machine, _GRAPHS))
 
 
 class _WithParameters(torch.nn.Module):

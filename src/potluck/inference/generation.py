@@ -2,20 +2,20 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from potluck.compiler.passes.caches import PLACEHOLDER_SLOTS, PLACEHOLDER_TOKENS, feeding_itself, with_caches
+from potluck.compiler.inference import Compiler
+from potluck.compiler.passes.caches import choosing_greedily, feeding_itself
 from potluck.compiler.planning.layouts import CompiledGraph
 from potluck.compiler.planning.plan import Plan
-from potluck.compiler.trace.export import CaptureError
-from potluck.compiler.trace.tree_spec import flatten
-from potluck.errors import Error
+from potluck.compiler.trace.capture import Capture
+from potluck.errors import CaptureError, Error
 from potluck.ir.graph import Graph
 from potluck.models import decoding
-from potluck.runtime.session import Engine
+from potluck.runtime.session import Session
 
 CHUNK = 32  # Tokens of a prompt that go in together.
 _FEWEST_SLOTS = 256
@@ -27,37 +27,40 @@ _CPU = torch.device("cpu")
 class _Steps:
     prefill: CompiledGraph
     decode: CompiledGraph
-    feed_themselves: (
-        bool  # The chosen token stays on the devices, so a step can be queued before it is known.
-    )
+    # The chosen token stays on the devices, so a step can be queued before the host knows it.
+    feed_themselves: bool
 
 
 @dataclass(frozen=True)
 class Generator:
     model: Any
-    engine: Engine
+    compiler: Compiler
+    session: Session
     max_batch: int | None
     max_length: int | None
+    _captures: list[Capture] = field(default_factory=list)
 
     def generate(
         self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None, **options: Any
     ) -> torch.Tensor:
-        decoding.Step(self.model)  # Refuses a model that cannot generate, before its options are read.
-        with self.engine.using(alone=True):
+        decoding.DecodingStep(
+            self.model
+        )  # Refuses a model that cannot generate, before its options are read.
+        with self.session.using(alone=True):
             return decoding.generate(
                 self.model, self._begin, input_ids, attention_mask, self.max_length, **options
             )
 
     def plan(self, batch: int, length: int, reserve: bool = False) -> Plan:
         """The plan of one decoding step, with the peak memory of reading the prompt if that is higher."""
-        decoding.Step(self.model)
+        decoding.DecodingStep(self.model)
         self._check_batch(batch)
         decoding.check_length(self.model, length, self.max_length, f"{length} tokens")
-        with self.engine.using():
+        with self.session.using():
             steps = self._steps(batch, self._slots(length), greedy=True)
             if reserve:
-                self.engine.reserve(steps.prefill, steps.decode)
-            prefill, decode = map(self.engine.describe, (steps.prefill, steps.decode))
+                self.session.reserve(steps.prefill.schedule, steps.decode.schedule)
+            prefill, decode = (step.describe(self.session.machine) for step in (steps.prefill, steps.decode))
         return replace(decode, peak_bytes=list(map(max, prefill.peak_bytes, decode.peak_bytes)))
 
     def _check_batch(self, batch: int) -> None:
@@ -76,7 +79,7 @@ class Generator:
         self._check_batch(batch)
         slots, padding = self._slots(prompt + new), -prompt % CHUNK
         steps = self._steps(batch, slots, greedy)
-        self.engine.reserve(steps.prefill, steps.decode)
+        self.session.reserve(steps.prefill.schedule, steps.decode.schedule)
         real = torch.ones(batch, slots, dtype=torch.bool)
         real[:, : padding + prompt] = torch.nn.functional.pad(mask.bool(), (padding, 0))
         positions = (real.cumsum(1) - 1).clamp(min=0)
@@ -87,7 +90,8 @@ class Generator:
             nonlocal filled
             first, filled = filled, filled + tokens.shape[1]
             inputs = [tokens, positions[:, first:filled], every[first:filled], real]
-            queued.append(self.engine.start(step, inputs, _CPU))
+            results = self.session.start(step.schedule, step.scatter(inputs))
+            queued.append(lambda: step.gather(results(), _CPU))
 
         def advance(tokens: torch.Tensor) -> torch.Tensor:
             if not filled:
@@ -105,11 +109,10 @@ class Generator:
 
     def _steps(self, batch: int, slots: int, greedy: bool) -> _Steps:
         def arrange() -> _Steps:
-            captured = self.engine.remembered(("step", batch), lambda: self._capture(batch))
-            graphs = [with_caches(captured, count, slots, greedy) for count in (CHUNK, 1)]
-            machine = self.engine.machine
+            graphs = [self._graph(batch, count, slots, greedy) for count in (CHUNK, 1)]
+            machine = self.session.machine
             queues = not any(backend.blocking for backend in machine.backends[: machine.asked])
-            ahead = greedy and queues and 1 in (batch, self.engine.replicas)
+            ahead = greedy and queues and 1 in (batch, self.compiler.layout.replicas)
             if ahead and (steps := self._arrange(*map(feeding_itself, graphs))):
                 return _Steps(*steps, feed_themselves=True)
             if steps := self._arrange(*graphs):
@@ -118,28 +121,24 @@ class Generator:
                 "This model's cache cannot be laid out alike for prompts and new tokens. Use one device."
             )
 
-        return self.engine.remembered(("generation", batch, slots, greedy), arrange)
+        return self.session.remembered(("generation", batch, slots, greedy), arrange)
 
     def _arrange(self, chunk: Graph, token: Graph) -> tuple[CompiledGraph, CompiledGraph] | None:
         """None unless both steps keep each cache up to date, on the same devices."""
-        prefill = self.engine.arrange(chunk, _BATCH_AXES)
-        decode = self.engine.arrange(token, _BATCH_AXES, prefill.schedule.homes())
+        prefill = self.compiler.arrange(chunk, _BATCH_AXES, self.session.homes())
+        decode = self.compiler.arrange(token, _BATCH_AXES, prefill.schedule.homes())
         first, second = (
             {weight: devices for weight, devices in step.schedule.homes().items() if weight.is_cache}
             for step in (prefill, decode)
         )
         return (prefill, decode) if first == second and decode.schedule.writes_every_cache() else None
 
-    def _capture(self, batch: int) -> Graph:
-        tokens = torch.zeros((), dtype=torch.int64).expand(batch, PLACEHOLDER_TOKENS)
-        real = torch.zeros((), dtype=torch.bool).expand(batch, PLACEHOLDER_SLOTS)
-        tensors, form = flatten(((tokens, tokens, tokens[0], real), {}))
+    def _graph(self, batch: int, count: int, slots: int, greedy: bool) -> Graph:
         try:
-            graph = self.engine.capture(decoding.Step(self.model), form, tensors).graph
+            graph = self.compiler.step(self._captures, decoding.DecodingStep(self.model), batch, count, slots)
         except CaptureError as error:
             raise Error(
                 f"generate cannot run a {self.model.config.model_type} model, whose code takes no cache "
                 "of fixed length. Use model.generate, or a decoder such as GPT-2, Llama or Qwen."
             ) from error
-        # Pins name the model's own submodules, not the step's.
-        return replace(graph, ops=tuple(replace(op, module=op.module.partition(".")[2]) for op in graph.ops))
+        return choosing_greedily(graph) if greedy else graph

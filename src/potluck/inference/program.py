@@ -1,4 +1,4 @@
-"""A model on its devices: one schedule for each shape of input, made on first use."""
+"""A model on its devices: traced once, and scheduled for each shape of input on its first use."""
 
 import inspect
 from collections.abc import Callable
@@ -7,16 +7,18 @@ from typing import Any, Self
 
 import torch
 
+from potluck.compiler.inference import Compiler
 from potluck.compiler.planning.layouts import CompiledGraph
 from potluck.compiler.planning.plan import Plan
-from potluck.compiler.trace.capture import Capture
+from potluck.compiler.trace.captures import Captures
+from potluck.compiler.trace.forward import Signature
 from potluck.compiler.trace.tree_spec import flatten
 from potluck.inference.batch_dims import batch_axes
 from potluck.inference.generation import Generator
 from potluck.inference.options import check_counts
 from potluck.models.decoding import can_generate
 from potluck.models.pretrained import context_length
-from potluck.runtime.session import Engine
+from potluck.runtime.session import Session
 
 
 class Program:
@@ -25,40 +27,40 @@ class Program:
     def __init__(
         self,
         model: Callable[..., Any],
-        engine: Engine,
+        compiler: Compiler,
+        session: Session,
         batch_dims: Any = "auto",
         max_batch: int | None = None,
         max_length: int | None = None,
     ) -> None:
         self._model = model
-        self._engine = engine
+        self._compiler, self._session, self._captures = compiler, session, Captures()
         self._batch_dims = batch_dims
-        self._generator = Generator(model, engine, max_batch, max_length)
-        self._token = object()  # Under torch.compile, programs share an engine.
+        self._generator = Generator(model, compiler, session, max_batch, max_length)
+        self._token = object()  # Under torch.compile, programs share a session.
         self._defaults = {"use_cache": False} if _takes_use_cache(model) else {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The model's result in eval mode, without gradients, on the device of the first input tensor."""
-        with self._engine.using():
-            tensors, captured, arranged = self._prepare(args, kwargs)
+        with self._session.using():
+            tensors, signature, compiled = self._prepare(args, kwargs)
             if any(tensor.is_meta for tensor in tensors):
                 raise ValueError("An input is on the meta device, so it can be planned for but not run.")
-            inputs = [*tensors, *captured.buffers]
-            results = self._engine.start(
-                arranged, inputs, tensors[0].device if tensors else torch.device("cpu")
-            )()
-            for i in reversed(captured.changed):
+            inputs = [*tensors, *signature.buffers]
+            results = self._session.start(compiled.schedule, compiled.scatter(inputs))()
+            results = compiled.gather(results, tensors[0].device if tensors else torch.device("cpu"))
+            for i in reversed(signature.changed):
                 inputs[i].copy_(results.pop())
-            return captured.result.fill(results)
+            return signature.result.fill(results)
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """Where this call would run, and in how much memory. Nothing is uploaded or allocated.
 
         With `max_length`, a language model's plan counts the caches that `generate` would keep as well.
         """
-        with self._engine.using():
-            tensors, _, arranged = self._prepare(args, kwargs)
-            return self._with_caches(self._engine.describe(arranged), tensors, reserve=False)
+        with self._session.using():
+            tensors, _, compiled = self._prepare(args, kwargs)
+            return self._with_caches(compiled.describe(self._session.machine), tensors, reserve=False)
 
     def plan_generation(self, batch_size: int = 1, length: int | None = None) -> Plan:
         """One step of `generate`, for prompts and answers of `length` tokens together, or of `max_length`."""
@@ -68,11 +70,11 @@ class Program:
         return self._generator.plan(batch_size, length)
 
     def reserve(self, *args: Any, **kwargs: Any) -> Plan:
-        """Capture, upload and allocate for calls of this shape, ahead of the first."""
-        with self._engine.using():
-            tensors, _, arranged = self._prepare(args, kwargs)
-            plan = self._with_caches(self._engine.describe(arranged), tensors, reserve=True)
-            self._engine.reserve(arranged)
+        """Signature, upload and allocate for calls of this shape, ahead of the first."""
+        with self._session.using():
+            tensors, _, compiled = self._prepare(args, kwargs)
+            plan = self._with_caches(compiled.describe(self._session.machine), tensors, reserve=True)
+            self._session.reserve(compiled.schedule)
             return plan
 
     def generate(
@@ -89,7 +91,8 @@ class Program:
 
     def close(self) -> None:
         """Release the devices. Garbage collection and exit do so too."""
-        self._engine.close()
+        self._session.close()
+        self._captures = Captures()  # They hold the model's tensors.
 
     def __enter__(self) -> Self:
         return self
@@ -110,18 +113,18 @@ class Program:
 
     def _prepare(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[list[torch.Tensor], Capture, CompiledGraph]:
+    ) -> tuple[list[torch.Tensor], Signature, CompiledGraph]:
         kwargs = self._defaults | kwargs
-        tensors, form = flatten((args, kwargs))
+        tensors, spec = flatten((args, kwargs))
 
-        def make() -> tuple[Capture, CompiledGraph]:
-            captured = self._engine.capture(self._model, form, tensors)
+        def make() -> tuple[Signature, CompiledGraph]:
+            graph, signature = self._compiler.call(self._captures, self._model, spec, tensors)
             axes = batch_axes(self._batch_dims, self._model, args, kwargs)
-            axes = axes and [*axes, *(None for _ in captured.buffers)]
-            return captured, self._engine.arrange(captured.graph, axes)
+            axes = axes and [*axes, *(None for _ in signature.buffers)]
+            return signature, self._compiler.arrange(graph, axes, self._session.homes())
 
-        key = (self._token, form, *[(tensor.shape, tensor.dtype) for tensor in tensors])
-        return tensors, *self._engine.remembered(key, make)
+        key = (self._token, spec, *[(tensor.shape, tensor.dtype) for tensor in tensors])
+        return tensors, *self._session.remembered(key, make)
 
 
 def _takes_use_cache(model: Callable[..., Any]) -> bool:

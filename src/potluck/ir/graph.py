@@ -1,4 +1,4 @@
-"""A whole graph: the operations of `backends.interface`, with its inputs, weights and outputs."""
+"""A whole graph: operations in program order, with their inputs, weights and outputs."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from potluck.ir.ops import IN_PLACE, Op, Value, aten
+from potluck.ir.ops import Op, Value, aten
 
 Ranges = tuple[tuple[int, int], ...]
 
@@ -22,13 +22,17 @@ class Source:
 
 
 @dataclass(frozen=True)
+class DeviceState:
+    """Numbers that live and change on the device: a key-value cache, a gradient, a weight in training."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class Weight:
-    """A tensor that stays on a device between calls. Equal weights are stored once on each device.
+    """A tensor that stays on a device between calls. Equal weights are stored once on each device."""
 
-    With a name for its `source` it is a cache: zeros at first, then whatever the graph writes.
-    """
-
-    source: Source | str
+    source: Source | DeviceState
     shape: tuple[int, ...]
     dtype: torch.dtype
     transposed: bool = False
@@ -36,7 +40,7 @@ class Weight:
 
     @property
     def is_cache(self) -> bool:
-        return isinstance(self.source, str)
+        return isinstance(self.source, DeviceState)
 
     @property
     def nbytes(self) -> int:
@@ -47,8 +51,8 @@ class Weight:
         return replace(self, shape=shape, cuts=(*self.cuts, (axis, ranges)))
 
     def load(self) -> torch.Tensor:
-        """A view of the model's own tensor, where that is possible."""
-        if isinstance(self.source, str):
+        """A view of the model's own tensor, where that is possible. State begins as zeros."""
+        if isinstance(self.source, DeviceState):
             return torch.zeros(self.shape, dtype=self.dtype, device="cpu")
         tensor = self.source.read() if self.source.read else self.source.tensor.detach()
         if self.transposed:
@@ -92,7 +96,7 @@ def prune(graph: Graph) -> Graph:
     needed = set(graph.outputs)
     kept = []
     for op in reversed(graph.ops):
-        if op.target in IN_PLACE or not needed.isdisjoint(op.outputs):
+        if not needed.isdisjoint(op.outputs) or op.written:
             needed.update(op.inputs)
             kept.append(op)
     weights = {value: weight for value, weight in graph.weights.items() if value in needed}
@@ -110,6 +114,10 @@ def readers(ops: Iterable[Op]) -> dict[Value, list[Op]]:
 def with_own_outputs(graph: Graph) -> Graph:
     """An input or a weight that is returned as it is gets an operation, so that some split makes it."""
     given = {*graph.inputs, *graph.weights}.intersection(graph.outputs)
-    copies = {value: Value(value.name, value.shape, value.dtype) for value in given}
-    ops = [Op(aten.view.default, (value, list(value.shape)), {}, (copy,)) for value, copy in copies.items()]
-    return replace(graph, ops=(*graph.ops, *ops), outputs=tuple(copies.get(v, v) for v in graph.outputs))
+    copies = {value: alias_of(value) for value in given}
+    outputs = tuple(copies[value].outputs[0] if value in given else value for value in graph.outputs)
+    return replace(graph, ops=(*graph.ops, *copies.values()), outputs=outputs)
+
+
+def alias_of(value: Value) -> Op:
+    return Op(aten.view.default, (value, list(value.shape)), {}, (replace(value),))

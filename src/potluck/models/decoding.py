@@ -18,7 +18,7 @@ Begin = Callable[[torch.Tensor, int, bool], Advance]
 _PASSED_ON = {"generation_config", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"}
 
 
-class Step(torch.nn.Module):
+class DecodingStep(torch.nn.Module):
     """The last token's logits. Keys and values are written into zeros, which the scheduler makes caches."""
 
     def __init__(self, model: Any) -> None:
@@ -168,7 +168,7 @@ def check_length(model: Any, length: int, limit: int | None, subject: str) -> No
 
 def can_generate(model: Any) -> bool:
     try:
-        Step(model)
+        DecodingStep(model)
     except (TypeError, Error):
         return False
     return True

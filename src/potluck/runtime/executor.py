@@ -13,32 +13,30 @@ import torch
 from potluck.backends.interface import Backend, InTurn, Region, Replay
 from potluck.ir.graph import Graph
 from potluck.ir.ops import Value
+from potluck.runtime.tensors import send
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class Task:
+    """One split on its device, with the copies before and after it."""
+
     device: int
     backend: Backend
     uploads: Sequence[tuple[Value, Region]]
     replay: Replay
     downloads: Sequence[tuple[Value, Region]]
-    dead: Sequence[Region]
+    dead: Sequence[Region]  # What nothing reads afterwards.
     pulls_from: Collection[Backend] = ()
 
 
-def as_one(steps: Sequence[Step]) -> list[Step]:
-    """Every upload, then one replay for all of the steps, then every download."""
-    idle, first = InTurn(()), steps[0]
+def as_one(tasks: Sequence[Task]) -> list[Task]:
+    """Every upload, then one replay for all of the tasks, then every download."""
+    idle, first = InTurn(()), tasks[0]
     return [
-        *(Step(s.device, s.backend, s.uploads, idle, (), ()) for s in steps if s.uploads),
-        Step(first.device, first.backend, (), first.backend.join([step.replay for step in steps]), (), ()),
-        *(Step(s.device, s.backend, (), idle, s.downloads, ()) for s in steps if s.downloads),
+        *(Task(s.device, s.backend, s.uploads, idle, (), ()) for s in tasks if s.uploads),
+        Task(first.device, first.backend, (), first.backend.join([task.replay for task in tasks]), (), ()),
+        *(Task(s.device, s.backend, (), idle, s.downloads, ()) for s in tasks if s.downloads),
     ]
-
-
-def send(backend: Backend, region: Region, tensor: torch.Tensor) -> None:
-    """A CUDA device takes a tensor from anywhere. The others take theirs through host memory."""
-    backend.upload(region, tensor if tensor.is_cpu or backend.torch_device.type != "cpu" else tensor.cpu())
 
 
 @contextlib.contextmanager
@@ -52,7 +50,7 @@ class _Abandoned(Exception):
     """Another thread of this call failed."""
 
 
-class _Mail:
+class _Exchange:
     """The tensors that travel in one call. Each is dropped when its last reader has taken it."""
 
     def __init__(self, readers: dict[Value, int]) -> None:
@@ -89,14 +87,18 @@ class _Mail:
 
 
 class _Worker:
+    """A thread that runs one CPU worker's tasks, on its share of the cores."""
+
     def __init__(self, cores: int) -> None:
         self.cores = cores
         self._jobs: queue.SimpleQueue[tuple[Callable[[], object], Future[None]] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="potluck-cpu", daemon=True)
         self._thread.start()
-        # The count is each thread's own, but it also becomes that of new threads until it is set back.
+        # torch keeps a number of compute threads for each thread. A thread takes the process's number when
+        # it first asks, so the worker asks before it sets its own. Setting also changes the process's number,
+        # so that is put back.
         callers = torch.get_num_threads()
-        self.submit(torch.get_num_threads)  # A thread's first call would undo the next.
+        self.submit(torch.get_num_threads)
         self.submit(partial(torch.set_num_threads, cores)).result()
         torch.set_num_threads(callers)
 
@@ -122,24 +124,24 @@ class _Worker:
 
 
 class Route:
-    """Which thread runs which steps, and how many read each tensor that travels."""
+    """Which thread runs which tasks, and how many read each tensor that travels."""
 
-    def __init__(self, graph: Graph, steps: Sequence[Step], parallel: bool) -> None:
-        self.graph, self.steps, self.parallel = graph, steps, parallel
+    def __init__(self, graph: Graph, tasks: Sequence[Task], parallel: bool) -> None:
+        self.graph, self.tasks, self.parallel = graph, tasks, parallel
         self.readers: dict[Value, int] = {}
-        for value in (*dict.fromkeys(graph.outputs), *(value for step in steps for value, _ in step.uploads)):
+        for value in (*dict.fromkeys(graph.outputs), *(value for task in tasks for value, _ in task.uploads)):
             self.readers[value] = self.readers.get(value, 0) + 1
-        self.lenders = {(source, step.backend) for step in steps for source in step.pulls_from}
-        self.own: list[Step] = []
-        self.lanes: dict[int, list[Step]] = {}
-        apart = parallel and any(map(_independent, steps, steps[1:]))
-        for step in steps:
-            (self.lanes.setdefault(step.device, []) if apart and step.backend.blocking else self.own).append(
-                step
+        self.lenders = {(source, task.backend) for task in tasks for source in task.pulls_from}
+        self.own: list[Task] = []
+        self.lanes: dict[int, list[Task]] = {}
+        apart = parallel and any(map(_independent, tasks, tasks[1:]))
+        for task in tasks:
+            (self.lanes.setdefault(task.device, []) if apart and task.backend.blocking else self.own).append(
+                task
             )
 
 
-def _independent(earlier: Step, later: Step) -> bool:
+def _independent(earlier: Task, later: Task) -> bool:
     return earlier.device != later.device and dict(earlier.downloads).keys().isdisjoint(dict(later.uploads))
 
 
@@ -149,26 +151,23 @@ class Executor:
     def __init__(self) -> None:
         self._workers: dict[int, _Worker] = {}
 
-    def run(self, route: Route, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        return self.start(route, tensors)()
-
     def start(self, route: Route, tensors: Sequence[torch.Tensor]) -> Callable[[], list[torch.Tensor]]:
         """Queue a call. The function returned waits for its outputs; later calls may start before that."""
-        mail = _Mail(route.readers)
+        exchange = _Exchange(route.readers)
         for value, tensor in zip(route.graph.inputs, tensors, strict=True):
-            mail.post(value, tensor)
+            exchange.post(value, tensor)
         futures = []
         try:
-            for device, steps in route.lanes.items():
+            for device, tasks in route.lanes.items():
                 worker = self._worker(device, max(1, torch.get_num_threads() // len(route.lanes)))
-                futures.append(worker.submit(partial(_run_steps, steps, mail, True)))
+                futures.append(worker.submit(partial(_run_tasks, tasks, exchange, True)))
             with contextlib.suppress(_Abandoned):
-                _run_steps(route.own, mail, route.parallel)
+                _run_tasks(route.own, exchange, route.parallel)
             for future in futures:
                 if (error := future.exception()) and not isinstance(error, _Abandoned):
                     raise error
         except BaseException:
-            mail.abandon()
+            exchange.abandon()
             wait(futures)
             raise
         finally:
@@ -176,7 +175,7 @@ class Executor:
                 lender.follow(reader)
         results: dict[Value, torch.Tensor] = {}
         return lambda: [
-            results[value].clone() if value in results else results.setdefault(value, mail.take(value))
+            results[value].clone() if value in results else results.setdefault(value, exchange.take(value))
             for value in route.graph.outputs
         ]
 
@@ -192,19 +191,19 @@ class Executor:
             self._workers.popitem()[1].close()
 
 
-def _run_steps(steps: Sequence[Step], mail: _Mail, parallel: bool) -> None:
+def _run_tasks(tasks: Sequence[Task], exchange: _Exchange, parallel: bool) -> None:
     try:
-        for step in steps:
-            backend = step.backend
-            for value, region in step.uploads:
-                send(backend, region, mail.take(value))
-            step.replay()
-            for value, region in step.downloads:
-                mail.post(value, backend.download(region, value))
-            for region in step.dead:
+        for task in tasks:
+            backend = task.backend
+            for value, region in task.uploads:
+                send(backend, region, exchange.take(value))
+            task.replay()
+            for value, region in task.downloads:
+                exchange.post(value, backend.download(region, value))
+            for region in task.dead:
                 backend.discard(region)
             if not parallel:
                 backend.synchronize()
     except BaseException:
-        mail.abandon()
+        exchange.abandon()
         raise

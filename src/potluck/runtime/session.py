@@ -1,53 +1,44 @@
-"""What a program's calls and its generation share: the devices, their lock, and the cache of shapes."""
+"""A set of open devices, and all that is on them. Inference and training both run their graphs here.
+
+A session loads the weights that a schedule names, keeps recent schedules bound to memory within the devices'
+limits, and runs them. It also holds tensors that its caller fills, such as the weights that training changes.
+"""
 
 import contextlib
 import os
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 
-from potluck.compiler.passes.decompose import decompose
-from potluck.compiler.planning.layouts import BatchAxes, CompiledGraph, Layout
+from potluck.compiler.compile import compiling
 from potluck.compiler.planning.machine import Machine
-from potluck.compiler.planning.place import Homes
-from potluck.compiler.planning.plan import Plan, describe
-from potluck.compiler.trace.capture import Capture, capture
-from potluck.compiler.trace.tree_spec import TreeSpec
+from potluck.compiler.planning.schedule import Memory, Schedule
 from potluck.errors import Error
-from potluck.ir.graph import Graph, with_own_outputs
-from potluck.runtime.device_memory import Residence
+from potluck.ir.graph import Source, Weight
+from potluck.runtime.binding import bind
+from potluck.runtime.device_memory import DeviceMemory
 from potluck.runtime.executor import Executor, Route, plainly
-from potluck.weights.sources import Sources
+from potluck.runtime.tensors import DeviceTensor, allocate_tensors, upload
 
-SHAPES = 16  # How many of the latest shapes stay captured and bound.
+SHAPES = 16  # How many of the latest shapes stay compiled and bound.
 T = TypeVar("T")
 
 
-class Engine:
-    def __init__(
-        self,
-        machine: Machine,
-        layout: Layout,
-        sources: Sources,
-        dtype: torch.dtype | None,
-        shapes: int = SHAPES,
-    ) -> None:
-        self.machine, self.replicas = machine, layout.replicas
-        self._layout, self._sources, self._dtype, self._shapes = layout, sources, dtype, shapes
-        self._residence = Residence(machine, shapes)
-        self._executor = Executor()
+class Session:
+    def __init__(self, machine: Machine, shapes: int = SHAPES) -> None:
+        self.machine, self._shapes = machine, shapes
+        self.memories = [DeviceMemory(backend) for backend in machine.backends]
+        self._bound: OrderedDict[Schedule, Route] = OrderedDict()
+        self._versions: dict[Source, int] = {}  # Of the host's tensors, when they were last uploaded.
         self._remembered: OrderedDict[Hashable, Any] = OrderedDict()
-        self._routes: weakref.WeakKeyDictionary[CompiledGraph, Route] = weakref.WeakKeyDictionary()
-        self._lock = threading.RLock()
-        self._process = os.getpid()
+        self._executor, self._lock, self._process = Executor(), threading.RLock(), os.getpid()
         self._generating = False
-        self._release = weakref.finalize(
-            self, _release, self._process, self._lock, self._executor, self._residence, machine
-        )
+        parts = (self._executor, self._bound, self.memories, machine)
+        self._release = weakref.finalize(self, _release, self._process, self._lock, *parts)
 
     @contextlib.contextmanager
     def using(self, alone: bool = False) -> Iterator[None]:
@@ -59,60 +50,129 @@ class Engine:
                 raise Error("This program is closed. Make another with potluck.schedule or potluck.shard.")
             if self._generating:  # Another shape could take the place of the caches.
                 raise Error("A program cannot be used from inside its own generate. Make a second program.")
-            self._residence.refresh()
+            self.refresh()
             self._generating = alone
             try:
                 yield
             finally:
                 self._generating = False
 
-    def remembered(self, key: Hashable, make: Callable[[], T]) -> T:
-        if (found := self._remembered.get(key)) is None:
-            found = self._remembered[key] = make()
-            if len(self._remembered) > self._shapes:
-                self._remembered.popitem(last=False)
-        self._remembered.move_to_end(key)
+    def known(self, key: Hashable) -> Any:
+        """What `remembered` holds under a key, or None."""
+        if (found := self._remembered.get(key)) is not None:
+            self._remembered.move_to_end(key)
         return found
 
-    def capture(self, model: Callable[..., Any], form: TreeSpec, tensors: Sequence[torch.Tensor]) -> Capture:
-        return capture(model, form, tensors, self._sources, self._dtype)
+    def remembered(self, key: Hashable, compile: Callable[[], T]) -> T:
+        if (found := self.known(key)) is None:
+            with compiling():
+                found = self._remembered[key] = compile()
+            if len(self._remembered) > self._shapes:
+                self._remembered.popitem(last=False)
+        return found
 
-    def arrange(self, graph: Graph, axes: BatchAxes | None, homes: Homes | None = None) -> CompiledGraph:
-        graph = with_own_outputs(decompose(graph, self.machine.all_support))
-        homes = self._residence.homes() if homes is None else homes
-        return self._layout.arrange(graph, axes, self.machine, homes)
+    def hold(self, device: int, weights: Sequence[Weight], alignment: int = 0) -> list[DeviceTensor]:
+        """Allocate state that the caller fills. It lasts as long as the session."""
+        tensors = allocate_tensors(self.machine.backends[device], weights, alignment)
+        self.adopt(device, dict(zip(weights, tensors, strict=True)))
+        return tensors
 
-    def describe(self, arranged: CompiledGraph) -> Plan:
-        return describe(arranged.schedule, arranged.whole, self.machine, arranged.notes)
+    def adopt(self, device: int, tensors: Mapping[Weight, DeviceTensor]) -> None:
+        """Let state lie in memory that the caller has taken from the device."""
+        self.memories[device].tensors |= tensors
 
-    def reserve(self, *together: CompiledGraph) -> list[Route]:
-        bound = self._residence.reserve(*(arranged.schedule for arranged in together))
-        for arranged, steps in zip(together, bound, strict=True):
-            if arranged not in self._routes or self._routes[arranged].steps is not steps:
-                self._routes[arranged] = Route(arranged.schedule.graph, steps, arranged.schedule.parallel)
-        return [self._routes[arranged] for arranged in together]
+    def homes(self) -> dict[Weight, list[int]]:
+        """The devices that hold each of the model's weights."""
+        homes: dict[Weight, list[int]] = {}
+        for device, memory in enumerate(self.memories):
+            for weight in memory.tensors:
+                if not weight.is_cache:
+                    homes.setdefault(weight, []).append(device)
+        return homes
 
-    def start(
-        self, arranged: CompiledGraph, tensors: Sequence[torch.Tensor], device: torch.device
-    ) -> Callable[[], list[torch.Tensor]]:
-        """Queue a call. The function returned waits for its results, and puts them on `device`."""
-        (route,) = self.reserve(arranged)
-        inputs = [
-            tensor if tensor.dtype == value.dtype else tensor.to(value.dtype)
-            for tensor, value in zip(arranged.scatter(tensors), route.graph.inputs, strict=True)
-        ]
-        results = self._executor.start(route, inputs)
-        return lambda: arranged.gather(results(), device)
+    def refresh(self) -> None:
+        """Upload again the weights that were changed in place, as by `load_state_dict`."""
+        if stale := {source for source, seen in self._versions.items() if source.tensor._version != seen}:
+            for memory in self.memories:
+                upload((tensor, w.load()) for w, tensor in memory.tensors.items() if w.source in stale)
+            self._versions |= {source: source.tensor._version for source in stale}
+
+    def reserve(self, *schedules: Schedule) -> None:
+        """Make these ready together. That may undo earlier reservations, and lose their caches."""
+        if not all(schedule in self._bound for schedule in schedules):
+            with compiling():
+                self._admit(schedules)
+        for schedule in schedules:
+            self._bound.move_to_end(schedule)
+
+    def start(self, schedule: Schedule, inputs: Sequence[torch.Tensor]) -> Callable[[], list[torch.Tensor]]:
+        """Queue a call. The function returned waits for its outputs; later calls may start before that."""
+        self.reserve(schedule)
+        return self._executor.start(self._bound[schedule], inputs)
+
+    def _admit(self, schedules: Sequence[Schedule]) -> None:
+        self.refresh()
+        others = [schedule for schedule in self._bound if schedule not in schedules]
+        _unbind(self._bound, others[: max(0, len(others) + len(schedules) - self._shapes)])
+        for device, limit in enumerate(self.machine.limits):
+            self._make_room(device, limit, schedules)
+        # Only now, so that weights which move are never in two places.
+        needs = [[schedule.memory[device] for schedule in schedules] for device in range(len(self.memories))]
+        if any(
+            memory.grown(own) != memory.arena_sizes for memory, own in zip(self.memories, needs, strict=True)
+        ):
+            _unbind(self._bound, list(self._bound))
+        for memory, own in zip(self.memories, needs, strict=True):
+            memory.take(own)
+        self._versions = {
+            source: source.tensor._version
+            for source in {weight.source for memory in self.memories for weight in memory.tensors}
+            if isinstance(source, Source) and not source.read and not torch.is_inference(source.tensor)
+        }
+        for schedule in schedules:
+            if schedule not in self._bound:
+                self._bound[schedule] = bind(schedule, self.memories)
+
+    def _make_room(self, device: int, limit: int, schedules: Sequence[Schedule]) -> None:
+        """Give up what nothing needs; if that is too little, other shapes; and at last all weights."""
+        memory = self.memories[device]
+
+        def fits_without_the_unused() -> bool:
+            needs: list[Memory] = [schedule.memory[device] for schedule in {*self._bound, *schedules}]
+            memory.keep_only(set().union(*(need.weights for need in needs)))
+            return memory.bytes_with(needs) <= limit
+
+        if not fits_without_the_unused():
+            _unbind(self._bound, list(self._bound))
+            memory.drop_arena()
+            if not fits_without_the_unused():
+                memory.keep_only(())
 
     def close(self) -> None:
         self._release()
         with self._lock:
             self._remembered.clear()
-            self._routes.clear()
+            self._versions.clear()
 
 
-def _release(process: int, lock: threading.RLock, *parts: Executor | Residence | Machine) -> None:
+def _unbind(bound: dict[Schedule, Route], schedules: Iterable[Schedule]) -> None:
+    for schedule in schedules:
+        for task in bound.pop(schedule).tasks:
+            task.replay.close()
+
+
+def _release(
+    process: int,
+    lock: threading.RLock,
+    executor: Executor,
+    bound: dict[Schedule, Route],
+    memories: Sequence[DeviceMemory],
+    machine: Machine,
+) -> None:
     if os.getpid() == process:  # A forked child has neither the threads nor the devices.
-        with lock, contextlib.ExitStack() as stack:
-            for part in reversed(parts):
-                stack.callback(part.close)
+        with lock, contextlib.closing(machine):
+            executor.close()
+            _unbind(bound, list(bound))
+            for memory in memories:
+                memory.drop_arena()
+                memory.keep_only(())

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from potluck.backends.allocate import aligned
 from potluck.backends.interface import Region
-from potluck.backends.vulkan.handwritten import TYPES, VulkanBackend
-from potluck.ir.graph import Graph, Weight, readers
+from potluck.ir.graph import DeviceState, Graph, Weight, readers
 from potluck.ir.ops import Value
+from potluck.runtime.session import Session
+from potluck.runtime.tensors import DeviceTensor
 
 _BYTES = 256 << 10
 
@@ -23,34 +24,34 @@ class Slots:
     """Where one graph's results lie, and those of its inputs that fit. The others are uploaded as usual."""
 
     results: Weight
-    inputs: Mapping[Value, tuple[Weight, Weight]]  # In the mailbox, and where the graph first copies it to.
-    regions: Mapping[Weight, Region]
-    tensors: Mapping[Weight, Tensor]  # The host's views, which are gone with the backend.
+    inputs: Mapping[Value, tuple[Weight, Weight]]  # On the host, and where the graph first copies it to.
+    tensors: Mapping[Weight, Tensor]  # The host's views, which are gone with the session.
 
 
 class StagingBuffer:
-    def __init__(self, backend: VulkanBackend) -> None:
-        self._alignment = backend.alignment
-        self._outside, self._inside = (
-            backend.allocate_mapped(_BYTES),
-            backend.allocate(_BYTES),
-        )
+    """For the first device of a session."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self._backend = session, session.machine.backends[0]
+        self._outside, self._inside = self._backend.allocate_mapped(_BYTES), self._backend.allocate(_BYTES)
 
     def slots(self, graph: Graph) -> Slots:
         read = {*readers(graph.ops), *graph.outputs}
-        regions: dict[Weight, Region] = {}
         tensors: dict[Weight, Tensor] = {}
         places, offset = {}, 0
         for value in (graph.outputs[0], *(value for value in graph.inputs if value in read)):
-            if value.dtype not in TYPES or not 0 < value.nbytes <= _BYTES - offset:
-                continue
-            outside, inside = (
-                Weight(f"{box} at {offset}", value.shape, value.dtype) for box in ("mail", "copy")
-            )
-            regions[outside] = Region(self._outside, offset, value.nbytes)
-            regions[inside] = Region(self._inside, offset, value.nbytes)
-            memory = torch.from_numpy(self._outside.host[offset : offset + value.nbytes])
-            tensors[outside] = memory.view(value.dtype).view(value.shape)
-            places[value] = outside, inside
-            offset += aligned(value.nbytes, self._alignment)
-        return Slots(places.pop(graph.outputs[0])[0], places, regions, tensors)
+            if self._backend.holds(value.dtype) and 0 < value.nbytes <= _BYTES - offset:
+                places[value] = (
+                    self._slot("staged", self._outside, offset, value),
+                    self._slot("copied", self._inside, offset, value),
+                )
+                memory = torch.from_numpy(self._outside.host[offset : offset + value.nbytes])
+                tensors[places[value][0]] = memory.view(value.dtype).view(value.shape)
+                offset += aligned(value.nbytes, self._backend.alignment)
+        return Slots(places.pop(graph.outputs[0])[0], places, tensors)
+
+    def _slot(self, name: str, block: object, offset: int, value: Value) -> Weight:
+        weight = Weight(DeviceState(f"{name} at {offset}"), value.shape, value.dtype)
+        region = Region(block, offset, value.nbytes)
+        self._session.adopt(0, {weight: DeviceTensor(self._backend, region, value.shape, value.dtype)})
+        return weight

@@ -13,10 +13,10 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from potluck.compiler.trace.export import CaptureError
 from potluck.devices.listing import DeviceRequest
 from potluck.distributed.interrupts import deferred_interrupt, interruption
 from potluck.distributed.process_group import ProcessGroup
+from potluck.errors import CaptureError
 from potluck.training.checkpoint.folder import Checkpoints
 from potluck.training.checkpoint.progress import Progress
 from potluck.training.console import Console

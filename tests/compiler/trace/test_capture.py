@@ -17,10 +17,13 @@ from potluck.backends.vulkan.compiler.lowering import lower, supports
 from potluck.compiler.passes.decompose import decompose
 from potluck.compiler.passes.recompute import recompute
 from potluck.compiler.trace.captures import Captures
-from potluck.compiler.trace.export import CaptureError
+from potluck.compiler.trace.gradients import Gradients
 from potluck.compiler.trace.tree_spec import flatten
 from potluck.devices.vulkan.adapters import Limits
-from potluck.ir.graph import Weight, prune
+from potluck.errors import CaptureError
+from potluck.ir.graph import DeviceState, Weight, prune
+from potluck.ir.symbols import specialize
+from potluck.weights.sources import Sources
 
 
 class Model(nn.Module):
@@ -38,13 +41,15 @@ class Subject:
         self.model, self.loss_fn = model, loss_fn
         self.function = lambda model, batch: (loss_fn(model, batch),)
         self.own = dict([*model.named_parameters(), *model.named_buffers()])
-        weights = {id(t): Weight(name, tuple(t.shape), t.dtype) for name, t in self.own.items()}
-        self.captures = Captures(model, weights)
+        weights = {id(t): Weight(DeviceState(n), tuple(t.shape), t.dtype) for n, t in self.own.items()}
+        self.subject = Gradients(self.function, model, list(model.parameters()), weights, Sources())
+        self.captures = Captures()
 
     def graph(self, batch):
         tensors, form = flatten(batch)
-        captured, graph = self.captures.graph(self.function, form, tensors, list(self.model.parameters()))
-        return captured, recompute(decompose(graph, lambda op: supports(op, Limits())))
+        captured, binding = self.captures.find(None, self.subject, form, tensors)
+        graph = decompose(specialize(captured.graph, binding), lambda op: supports(op, Limits()))
+        return captured.signature, recompute(graph, int)
 
     def check(self, batch):
         """Returns the operations that would fall back."""
@@ -53,7 +58,9 @@ class Subject:
         captured, graph = self.graph(batch)
         assert versions == [tensor._version for tensor in self.own.values()]
         torch.testing.assert_close(self.model.state_dict(), before, rtol=0, atol=0)
-        weights = [self.own[w.source].detach() if w.is_cache else w.load() for w in graph.weights.values()]
+        weights = [
+            self.own[w.source.name].detach() if w.is_cache else w.load() for w in graph.weights.values()
+        ]
         run = compile_split(
             Split(graph.ops, (*graph.inputs, *graph.weights), graph.outputs), torch.device("cpu")
         )
@@ -67,7 +74,9 @@ class Subject:
         torch.testing.assert_close(
             dict(zip(captured.reached, rest, strict=False)), gradients, rtol=1e-4, atol=1e-4
         )
-        changed = {w.source: new for w, new in zip(captured.changed, rest[len(gradients) :], strict=True)}
+        changed = {
+            w.source.name: new for w, new in zip(captured.changed, rest[len(gradients) :], strict=True)
+        }
         torch.testing.assert_close(dict(before) | changed, dict(twin.state_dict()))
         return {op.name for op in graph.ops if not supports(op, Limits())}
 
@@ -143,7 +152,7 @@ def test_a_capture_computes_what_eager_code_does_at_any_size(name):
     subject = Subject(Model(), CASES[name])
     for rows in (4, 3, 6):
         assert not subject.check(torch.randn(rows, 6))
-    assert subject.captures.count == 2
+    assert subject.captures.count == 1
 
 
 LAYERS = {
@@ -175,12 +184,12 @@ def test_torchs_own_layers_need_no_fallback(name):
 
 
 @pytest.mark.parametrize("build", [gpt2, llama, bert, resnet18])
-def test_a_real_architecture_takes_new_sizes_without_a_third_capture(build):
+def test_a_real_architecture_takes_new_sizes_without_a_second_capture(build):
     torch.manual_seed(0)
     subject = Subject(build(layers=1), own_loss)
     for rows, length in [(2, 8), (3, 40), (4, 13)]:
         assert not subject.check(images(4 + rows) if build is resnet18 else text(rows, length))
-    assert subject.captures.count == 2
+    assert subject.captures.count == 1
 
 
 def test_cross_entropy_takes_probabilities_for_labels():
@@ -192,7 +201,7 @@ def test_a_branch_on_a_size_is_captured_for_each_side():
     subject = Subject(Model(), lambda model, x: model.linear(x).sum() * (2 if x.shape[0] > 5 else 3))
     for rows in (2, 3, 7, 4, 9):
         subject.check(torch.randn(rows, 6))
-    assert subject.captures.count == 3
+    assert subject.captures.count == 2
 
 
 def test_code_that_takes_no_symbols_is_captured_for_each_size():
@@ -211,7 +220,7 @@ def test_sizes_that_were_equal_may_part():
     subject = Subject(Model(), lambda model, pair: model.linear(pair[0]).sum() * pair[1].mean())
     for rows, others in [(2, 2), (3, 3), (4, 5), (7, 3), (8, 8)]:
         subject.check((torch.randn(rows, 6), torch.randn(others)))
-    assert subject.captures.count == 3
+    assert subject.captures.count == 2
 
 
 def test_endless_captures_are_warned_of():

@@ -14,10 +14,10 @@ def seeded():
     torch.manual_seed(0)
 
 
-def test_a_perceptron_at_every_batch_size_takes_three_captures():
+def test_a_perceptron_at_every_batch_size_takes_two_captures():
     model = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2))
     batches = [(torch.randn(n, 4), torch.randint(2, (n,))) for n in (32, 7, 1, 16)]
-    assert check(model, lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]), *batches) == 3
+    assert check(model, lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]), *batches) == 2
 
 
 def test_gpt2_with_dropout_and_padding():

@@ -116,7 +116,7 @@ def test_strings_cause_a_capture_only_if_they_are_read():
 
 def test_a_step_that_does_not_fit_raises_a_memory_error_and_a_smaller_one_then_runs():
     with Pair(network(), loss_fn) as pair:
-        pair.resident._machine.limits[0] = 1 << 20
+        pair.resident.session.machine.limits[0] = 1 << 20
         with pytest.raises(MemoryError, match="smaller batch"):
             pair.check(batch(4096))
         pair.check(batch())

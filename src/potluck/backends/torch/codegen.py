@@ -1,6 +1,7 @@
 """A split as a Python function of torch calls."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from types import FunctionType
 from typing import Any
 
@@ -8,7 +9,8 @@ import torch
 
 from potluck import torch_private
 from potluck.backends.interface import Split
-from potluck.ir.ops import Op, Value, aten
+from potluck.backends.torch.memory import borrowed_outputs
+from potluck.ir.ops import Block, Op, Value, aten, blocks_in
 
 SplitFunction = Callable[..., Sequence[torch.Tensor]]
 
@@ -76,9 +78,15 @@ def compile_split(
 
     last = {value: op for op in split.ops for value in (*op.outputs, *op.inputs)}
     kept = set(split.outputs)
-    lines = [f"def run({', '.join(names.values())}):", " biases = {}"]
+    lines = [
+        f"def run({', '.join([*names.values(), 'biases=None'])}):",
+        " biases = {} if biases is None else biases",
+    ]
+    blocks = {block: text(compile_split(_owning(block), device)) for block in blocks_in(split.ops)}
     for op in split.ops:
-        if op.target is aten.scaled_dot_product_attention.default:
+        if op.target in blocks:
+            call = f"{blocks[op.target]}({', '.join([*map(text, op.args), 'biases'])})"
+        elif op.target is aten.scaled_dot_product_attention.default:
             call = f"{text(_attention)}(biases, *{text(list(op.arguments.values()))})"
         else:
             options = dict(op.kwargs)
@@ -97,6 +105,16 @@ def compile_split(
     lines.append(f" return {text(split.outputs)}")
     exec(compile("\n".join(lines), "<potluck split>", "exec"), scope)
     return scope["run"]
+
+
+def _owning(block: Block) -> Split:
+    """A call's results count as new tensors, so those that view something else are copied."""
+    split = Split(block.ops, block.inputs, block.outputs)
+    copies = {
+        value: Op(aten.clone.default, (value,), {}, (replace(value),)) for value in borrowed_outputs(split)
+    }
+    outputs = tuple(copies[value].outputs[0] if value in copies else value for value in split.outputs)
+    return Split((*split.ops, *copies.values()), split.inputs, outputs)
 
 
 def _returns_one(op: Op) -> bool:
@@ -122,8 +140,8 @@ def _attention(
     """torch's attention, kept on its fused kernels."""
     attend = torch.nn.functional.scaled_dot_product_attention
     if mask is not None and mask.dtype == torch.bool:
-        # torch would turn the mask into a bias again in every layer. Holding the mask keeps its id.
-        if (known := (id(mask), query.dtype)) not in biases:
+        # torch would turn the mask into a bias again in every layer. Holding the mask keeps its address.
+        if (known := (mask.data_ptr(), mask.shape, mask.stride(), query.dtype)) not in biases:
             biases.clear()
             bias = torch.full(mask.shape, -torch.inf, dtype=query.dtype, device=query.device)
             biases[known] = mask, bias.masked_fill_(mask, 0.0)

@@ -9,7 +9,7 @@ from potluck.backends.interface import Backend, Lowering, Region, Replay, Split
 from potluck.backends.torch.codegen import compile_split
 from potluck.backends.torch.fusion import with_fewer_calls
 from potluck.backends.torch.memory import borrowed_outputs, is_view, peak_bytes
-from potluck.ir.ops import Op, Value
+from potluck.ir.ops import Op, Value, unrolled
 
 
 class CpuBackend(Backend):
@@ -26,7 +26,7 @@ class CpuBackend(Backend):
         return True
 
     def lower(self, split: Split) -> Lowering:
-        steps = sum(not is_view(op) for op in split.ops)
+        steps = sum(not is_view(op) for op in unrolled(split.ops))
         # The outputs have regions, but those take memory only once the outputs are made.
         own = sum(value.nbytes for value in set(split.outputs) - borrowed_outputs(split))
         return Lowering(split, steps, (), max(0, peak_bytes(split) - own))

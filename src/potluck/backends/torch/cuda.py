@@ -11,8 +11,8 @@ from potluck.backends.torch.codegen import compile_split, written_in_place
 from potluck.backends.torch.cuda_graphs import Pool, Recording
 from potluck.backends.torch.fusion import fuse, has_triton
 from potluck.backends.torch.memory import is_view, peak_bytes
-from potluck.errors import Error
-from potluck.ir.ops import IN_PLACE, Op, Value
+from potluck.errors import OutOfMemory
+from potluck.ir.ops import Op, Value, unrolled
 
 _MATMULS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "mv", "dot", "einsum", "convolution"}
 _MATMULS |= {"conv1d", "conv2d", "conv3d"}
@@ -39,7 +39,7 @@ class CudaBackend(Backend):
     def lower(self, split: Split) -> Lowering:
         if (fused := fuse(split)) is not split and not has_triton(self.torch_device):
             fused = split
-        steps = sum(not is_view(op) for op in fused.ops)
+        steps = sum(not is_view(op) for op in unrolled(fused.ops))
         downloads = sum(value.nbytes for value in split.outputs)
         return Lowering(split, steps, (), peak_bytes(fused, written_in_place(fused)) + downloads, fused)
 
@@ -50,8 +50,10 @@ class CudaBackend(Backend):
         except torch.OutOfMemoryError as error:
             raise self.exhausted() from error
 
-    def exhausted(self) -> Error:
-        return Error(f"{self.id} ran out of memory. Give memory= a lower limit for it, or add a device.")
+    def exhausted(self) -> OutOfMemory:
+        return OutOfMemory(
+            f"{self.id} ran out of memory. Give memory= a lower limit for it, or add a device."
+        )
 
     def free(self, block: torch.Tensor) -> None:
         self.synchronize()
@@ -122,9 +124,7 @@ class _Call(Replay):
             for value, output in written_in_place(split).items()
         }
         self.private_bytes = lowering.private_bytes
-        self.works = any(v.numel for v in split.outputs) or any(
-            op.target in IN_PLACE for op in lowering.split.ops
-        )
+        self.works = any(v.numel for v in split.outputs) or any(op.written for op in lowering.split.ops)
         self._function = compile_split(split, backend.torch_device, into)
         self._regions = [regions[value] for value in (*split.inputs, *split.outputs)]
         self._inputs = [backend.view(regions[value], value) for value in split.inputs]

@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 
 from potluck.backends.interface import Split
-from potluck.ir.ops import IN_PLACE, Op, Value, aten, values_in
+from potluck.ir.ops import Op, Value, aten, blocks_in, values_in
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _SMALL = 8192  # Elements.
@@ -37,6 +38,20 @@ def has_triton(device: torch.device) -> bool:
     return True
 
 
+def _in_blocks_too(rewrite: Callable[[Split], Split]) -> Callable[[Split], Split]:
+    @functools.wraps(rewrite)
+    def whole(split: Split) -> Split:
+        new = {}
+        for block in blocks_in(split.ops):
+            if (body := rewrite(given := Split(block.ops, block.inputs, block.outputs))) is not given:
+                new[block] = replace(block, ops=body.ops)
+        calls = tuple(replace(op, target=new[op.target]) if op.target in new else op for op in split.ops)
+        return rewrite(replace(split, ops=calls) if new else split)
+
+    return whole
+
+
+@_in_blocks_too
 def fuse(split: Split) -> Split:
     """The same split if nothing fuses."""
     patterns = _Patterns(split)
@@ -46,16 +61,17 @@ def fuse(split: Split) -> Split:
     return replace(split, ops=_with_siblings_together(_needed(ops, split), set(split.inputs)))
 
 
+@_in_blocks_too
 def with_fewer_calls(split: Split) -> Split:
     """For the CPU, where a small operation costs what calling it costs, and workers queue for the GIL."""
     patterns, ops = _Patterns(split), []
     reshaped: dict[Value, Value] = {}
     for op in split.ops:
-        out = op.outputs[0]
         if _only_reshapes(op):
+            (out,) = op.outputs
             reshaped[out] = reshaped.get(op.args[0], op.args[0])
             op = Op(aten.view.default, (reshaped[out], list(out.shape)), {}, op.outputs)
-        elif out.numel <= _SMALL and (fused := patterns.fused(op)) and fused.target is rotary:
+        elif (fused := patterns.fused(op)) and fused.target is rotary and op.outputs[0].numel <= _SMALL:
             op = replace(fused, target=_rotary_by_matrix)
         ops.append(op)
     return replace(split, ops=tuple(_needed(ops, split)))
@@ -81,7 +97,7 @@ def _quarter_turn(width: int, dtype: torch.dtype) -> torch.Tensor:
 def _needed(ops: list[Op], split: Split) -> list[Op]:
     needed, kept = set(split.outputs), []
     for op in reversed(ops):
-        if op.target in IN_PLACE or not needed.isdisjoint(op.outputs):
+        if op.written or not needed.isdisjoint(op.outputs):
             needed.update(op.inputs)
             kept.append(op)
     return kept[::-1]
@@ -91,10 +107,12 @@ class _Patterns:
     def __init__(self, split: Split) -> None:
         self._makers = {value: op for op in split.ops for value in op.outputs}
         self._reads = Counter([*split.outputs, *(value for op in split.ops for value in op.inputs)])
-        self._written = {op.inputs[0] for op in split.ops if op.target in IN_PLACE}
+        self._written = {value for op in split.ops for value in op.written}
 
     def fused(self, op: Op) -> Op | None:
-        (out, *_), found = op.outputs, None
+        if op.target not in (aten.linear.default, aten.add.Tensor, aten.mul.Tensor):
+            return None
+        (out,), found = op.outputs, None
         if op.kwargs or out.dtype not in _DTYPES or not 0 < out.numel < 2**30:
             return None
         if op.target is aten.linear.default:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection
 
 from potluck.backends.interface import Split
-from potluck.ir.ops import IN_PLACE, Op, Value, aten
+from potluck.ir.ops import IN_PLACE, Op, Value, aten, blocks_in
 
 
 def is_view(op: Op) -> bool:
@@ -38,6 +38,14 @@ def peak_bytes(split: Split, elsewhere: Collection[Value] = ()) -> int:
     for value, i in born.items():
         change[i] += value.nbytes
         change[last[value] + 1] -= value.nbytes
+    inner = {
+        block: peak_bytes(Split(block.ops, block.inputs, block.outputs)) for block in blocks_in(split.ops)
+    }
+    for i, op in enumerate(split.ops):
+        if op.target in inner:
+            beyond_outputs = max(0, inner[op.target] - sum(value.nbytes for value in op.outputs))
+            change[i] += beyond_outputs
+            change[i + 1] -= beyond_outputs
     return max(itertools.accumulate(change))
 
 

@@ -7,10 +7,11 @@ import torch
 
 from potluck.compiler.passes.recompute import SOFTMAXES
 from potluck.ir.builder import VIEWS, Builder, begin_copy
-from potluck.ir.graph import Graph, substitute
+from potluck.ir.graph import Graph
 from potluck.ir.ops import Op, Value, aten
 
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default)
+_CONVOLUTION = aten.convolution.default
 _HALF_TOP = 2.0**14  # What an operand's largest magnitude is scaled up to, at most. float16 ends at 65,504.
 _TILE = 128
 _WANTED_TILES = {torch.float32: 768, torch.float16: 384}  # A quicker product gains less from being cut.
@@ -18,34 +19,53 @@ _SHORTEST_PART = 512
 _WORTH_PADDING = 1 << 28  # Multiplications.
 
 
-def tune_products(graph: Graph, halves: bool, supports: Callable[[Op], bool]) -> Graph:
-    """With `halves`, fp32 operands are rounded to float16. Sums and results stay fp32.
+def narrow_products(graph: Graph, halves: bool, supports: Callable[[Op], bool]) -> Graph:
+    """With `halves`, fp32 operands are rounded to float16. Sums, biases and results stay fp32.
 
     A product's result then has another dtype than its operands, which only the Vulkan backend takes.
     """
+    if not (halves or any(op.target is aten.addmm.default for op in graph.ops)):
+        return graph
     builder, new = begin_copy(graph)
     for old in graph.ops:
-        args, kwargs = substitute((old.args, dict(old.kwargs)), new.__getitem__)
-        plain = all(v.dtype == torch.float32 and v.numel for v in old.inputs) and not kwargs
-        if plain and old.target in _PRODUCTS and supports(old):
-            *bias, a, b = args
-            (a, b), units = _narrowed(builder, a, b) if halves else ((a, b), [])
-            result = _times(builder, _product(builder, a, b), units)
-            result = _apply(builder, aten.add.Tensor, result, *bias) if bias else result
-        elif plain and halves and old.target is aten.convolution.default and supports(old):
-            operands, units = _narrowed(builder, *args[:2])
-            result = builder.one(
-                old.target, (*operands, None, *args[3:]), old.outputs[0].shape, torch.float32
-            )
-            result = _times(builder, result, units)
-            if bias := args[2]:
-                bias = builder.view(bias, bias.shape + (1,) * (len(result.shape) - 2))
-                result = _apply(builder, aten.add.Tensor, result, bias)
-        else:
+        out = old.outputs[0]
+        wanted = old.target in _PRODUCTS or (halves and old.target is _CONVOLUTION and supports(old))
+        if not (wanted and _plain(old) and out.dtype == torch.float32):
             new.update(zip(old.outputs, builder.copy(old, new), strict=True))
             continue
-        new[old.outputs[0]] = result
+        args = old.reading(new).args
+        rest: tuple[object, ...]
+        if old.target in _PRODUCTS:
+            *bias, a, b = args
+            target, rest = aten.bmm.default if len(a.shape) == 3 else aten.mm.default, ()
+        else:
+            a, b, given, *options = args
+            bias = [builder.view(given, given.shape + (1,) * (len(out.shape) - 2))] if given else []
+            target, rest = old.target, (None, *options)
+        operands, units = _narrowed(builder, a, b) if halves else ([a, b], [])
+        result = _times(builder, builder.one(target, (*operands, *rest), out.shape, out.dtype), units)
+        new[out] = _apply(builder, aten.add.Tensor, result, *bias) if bias else result
     return builder.graph(graph.inputs, [new[value] for value in graph.outputs])
+
+
+def tile_products(graph: Graph) -> Graph:
+    """Pad odd rows, and cut long sums into parts. This needs a call's own sizes."""
+    builder, new = begin_copy(graph)
+    for op in graph.ops:
+        if (
+            op.target in (aten.mm.default, aten.bmm.default)
+            and _plain(op)
+            and op.outputs[0].dtype == torch.float32
+        ):
+            builder.recomputed = op.recomputed
+            new[op.outputs[0]] = _product(builder, *op.reading(new).args)
+        else:
+            new.update(zip(op.outputs, builder.copy(op, new), strict=True))
+    return builder.graph(graph.inputs, [new[value] for value in graph.outputs])
+
+
+def _plain(op: Op) -> bool:
+    return not op.kwargs and all(value.numel for value in op.inputs)
 
 
 def _apply(builder: Builder, target: object, x: Value, *others: object) -> Value:
@@ -99,7 +119,7 @@ def _unit(builder: Builder, x: Value) -> Value:
 def _bound(builder: Builder, x: Value | float) -> float | None:
     """A bound on the magnitudes that takes no pass over them: attention's weights have one."""
     if not isinstance(x, Value):
-        return abs(x)
+        return abs(x) if isinstance(x, int | float) else None
     op = builder.maker.get(x)
     if x.dtype == torch.bool or (op and op.target in SOFTMAXES):
         return 1.0

@@ -1,16 +1,19 @@
 """Compute cheap things again in the backward pass, where keeping them would take more memory.
 
 That covers dropout's masks, the steps of an activation that a model spells out, and attention's weights,
-which grow with the square of the length. It must be the last pass: a `Builder` would merge the copies again.
+which grow with the square of the length. The copies are marked, so that no later pass merges them again.
 """
 
+import functools
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from potluck.compiler.trace.draws import UNIFORM
 from potluck.ir.builder import VIEWS
-from potluck.ir.graph import Graph, is_random, prune, substitute
+from potluck.ir.graph import Graph, is_random, prune
 from potluck.ir.ops import Op, Value, aten
 
 SOFTMAXES = frozenset({aten._softmax.default, aten._safe_softmax.default})
@@ -20,17 +23,13 @@ _FUSING = frozenset(
 _SLACK = 1.125  # For the scales, statistics and masks that come with a tensor.
 
 
-def recompute(graph: Graph) -> Graph:
-    """The forward pass is what the first output depends on."""
+def recompute(graph: Graph, typical: Callable[[Any], Any]) -> Graph:
+    """The forward pass is what the first output depends on. `typical` gives a number for a size."""
     forward = prune(replace(graph, outputs=graph.outputs[:1])).ops
-    again = _worth_repeating(graph, forward)
+    again = _worth_repeating(graph, forward, functools.cache(lambda value: typical(value.nbytes)))
     position = {op: i for i, op in enumerate(forward)}
     new: dict[Value, Value] = {}
     ops: list[Op] = []
-
-    def renamed(op: Op, outputs: tuple[Value, ...]) -> Op:
-        args, kwargs = substitute((op.args, dict(op.kwargs)), lambda value: new.get(value, value))
-        return replace(op, args=args, kwargs=kwargs, outputs=outputs)
 
     for op in graph.ops:
         if op not in position:
@@ -42,8 +41,8 @@ def recompute(graph: Graph) -> Graph:
                     wanted += again[value].inputs
             for earlier in sorted(missing, key=position.__getitem__):
                 new[earlier.outputs[0]] = replace(earlier.outputs[0])
-                ops.append(renamed(earlier, (new[earlier.outputs[0]],)))
-            op = renamed(op, op.outputs)
+                ops.append(replace(earlier.reading(new), outputs=(new[earlier.outputs[0]],), recomputed=True))
+            op = op if new.keys().isdisjoint(op.inputs) else op.reading(new)
         ops.append(op)
     return replace(graph, ops=tuple(ops))
 
@@ -52,7 +51,9 @@ def _fuses(op: Op) -> bool:
     return op.target in _FUSING or (torch.Tag.pointwise in op.target.tags and not is_random(op))
 
 
-def _worth_repeating(graph: Graph, forward: tuple[Op, ...]) -> dict[Value, Op]:
+def _worth_repeating(
+    graph: Graph, forward: tuple[Op, ...], nbytes: Callable[[Value], int]
+) -> dict[Value, Op]:
     # What a product or a reduction reads in the backward pass is in memory at some time, whatever we do.
     stored: set[Value] = set()
     in_forward = set(forward)
@@ -64,16 +65,16 @@ def _worth_repeating(graph: Graph, forward: tuple[Op, ...]) -> dict[Value, Op]:
     for op in forward:
         value = op.outputs[0]
         sources = frozenset().union(*(needs.get(each, ()) for each in op.inputs))
-        cost = sum(source.nbytes for source in sources)
+        cost = sum(map(nbytes, sources))
         if op.target in VIEWS:
             needs[value] = sources
             again |= {value: op} if op.inputs[0] in again else {}
             continue
         if op.target is aten.bmm.default:  # Queries by keys, and no product with a weight.
-            cheap = all(map(needs.get, op.inputs)) and 2 * sum(x.nbytes for x in op.inputs) <= value.nbytes
+            cheap = all(map(needs.get, op.inputs)) and 2 * sum(map(nbytes, op.inputs)) <= nbytes(value)
         else:
             cheap = len(op.outputs) == 1 and (_fuses(op) or op.target in SOFTMAXES)
-        if cheap and cost <= value.nbytes * (1 / _SLACK if value in stored else _SLACK):
+        if cheap and cost <= nbytes(value) * (1 / _SLACK if value in stored else _SLACK):
             needs[value], again[value] = sources, op
         else:
             needs |= {output: frozenset([output]) for output in op.outputs}

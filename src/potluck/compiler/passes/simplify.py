@@ -11,10 +11,8 @@ from typing import Any
 
 import torch
 
-from potluck.backends.interface import Split
-from potluck.backends.torch.codegen import compile_split
 from potluck.ir.builder import Builder, begin_copy
-from potluck.ir.graph import Graph, is_random, prune, readers, substitute
+from potluck.ir.graph import Graph, readers
 from potluck.ir.ops import Op, Value, aten
 
 _MATMULS = (aten.addmm.default, aten.mm.default, aten.matmul.default)
@@ -29,14 +27,13 @@ def simplify(graph: Graph) -> Graph:
         ops = read_by.get(value, [])
         if all(op.target in _MATMULS and op.inputs.index(value) == len(op.args) - 1 for op in ops):
             transposable.add(new[value])
-        if all(op.target is aten.slice.Tensor and op.args[4] == 1 for op in ops):
+        if all(op.target is aten.slice.Tensor and _is_fixed_span(op) for op in ops):
             spans = sorted({op.args[1:4] for op in ops})
             if all(a[0] == b[0] and a[2] <= b[1] for a, b in itertools.pairwise(spans)):
                 sliceable.add(new[value])
     for old in graph.ops:
-        args, kwargs = substitute((old.args, dict(old.kwargs)), new.__getitem__)
-        op = Op(old.target, args, kwargs, old.outputs)
-        builder.module = old.module
+        op = old.reading(new)
+        args, builder.module = op.args, op.module
         if op.target in _MATMULS:
             result = _linear(builder, op, transposable)
         elif op.target is aten.slice.Tensor and args[0] in sliceable:
@@ -44,30 +41,11 @@ def simplify(graph: Graph) -> Graph:
         else:
             result = next(filter(None, (rule(builder, op) for rule in _RULES.get(op.target, ()))), None)
         new.update(zip(old.outputs, [result] if result else builder.copy(old, new), strict=True))
-    return _without_plain_masks(builder.graph(graph.inputs, [new[value] for value in graph.outputs]))
+    return builder.graph(graph.inputs, [new[value] for value in graph.outputs])
 
 
-def _without_plain_masks(graph: Graph) -> Graph:
-    """While exporting, transformers spells out even a mask that hides nothing, or only the future."""
-    fixed: set[Value] = set()
-    plain: dict[Value, tuple[bool, bool]] = {}
-    ops: list[Op] = []
-    for op in graph.ops:
-        if fixed.issuperset(op.inputs) and not is_random(op):
-            fixed.update(op.outputs)
-        elif op.target is aten.scaled_dot_product_attention.default:
-            query, key, value, mask, dropout, causal, scale, grouped = op.arguments.values()
-            if mask in fixed and mask.dtype == torch.bool and not causal:
-                if mask not in plain:
-                    steps = prune(Graph((), {}, tuple(ops), (mask,))).ops
-                    (seen,) = compile_split(Split(steps, (), (mask,)), torch.device("cpu"))()
-                    square = mask.shape[-2:] == (query.shape[-2], key.shape[-2]) == (key.shape[-2],) * 2
-                    plain[mask] = bool(seen.all()), square and torch.equal(seen, torch.ones_like(seen).tril())
-                if any(plain[mask]):
-                    arguments = (query, key, value, None, dropout, not plain[mask][0])
-                    op = replace(op, args=arguments, kwargs={"scale": scale, "enable_gqa": grouped})
-        ops.append(op)
-    return prune(replace(graph, ops=tuple(ops)))
+def _is_fixed_span(op: Op) -> bool:
+    return op.args[4] == 1 and all(isinstance(bound, int) for bound in op.args[2:4])
 
 
 def _made(builder: Builder, value: Any, target: Any) -> tuple[Any, ...] | None:
@@ -104,7 +82,7 @@ def _rms_norm(builder: Builder, op: Op) -> Value | None:
         root = product and _made(builder, product[1], aten.rsqrt.default)
         total = root and _made(builder, root[0], aten.add.Tensor)
         mean = total and _made(builder, total[0], aten.mean.dim)
-        if not (product and total and mean) or isinstance(total[1], Value):
+        if not (product and total and mean) or not isinstance(total[1], int | float):
             continue
         x = product[0]
         last = mean[1:] in (([-1], True), ([len(out.shape) - 1], True))

@@ -3,36 +3,42 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
-from potluck.ir.graph import Graph, Weight, prune, readers, substitute
+from potluck.ir.graph import Graph, Weight, prune, readers
 from potluck.ir.ops import Op, Value, aten
 
 
-def with_stores(
-    graph: Graph, early: Sequence[Weight], adding: Collection[Weight], late: Sequence[Weight]
-) -> Graph:
-    """The outputs go to `early`, then to `late`. Those in `adding` are added to."""
+def storing_gradients(graph: Graph, gradients: Sequence[Weight], adding: Collection[Weight]) -> Graph:
+    """The outputs after the first are written to these, or added to those in `adding`, and leave the graph.
+
+    Each is written as soon as it is made, so that what it was made of can go.
+    """
     weights = dict(graph.weights)
-    values = {weight: value for value, weight in weights.items()}
-
-    def store(weight: Weight, value: Value) -> list[Op]:
-        home = values.get(weight) or Value(str(weight.source), weight.shape, weight.dtype)
-        weights[home] = weight
-        ops = [_like(home, aten.add.Tensor, home, value)] if weight in adding else []
-        return [*ops, _like(home, aten.copy_.default, home, ops[0].outputs[0] if ops else value)]
-
-    # A gradient, which is an early one, is written as soon as it is made, so what it was made of can go.
     waiting: dict[Value, list[Op]] = {}
-    for weight, value in zip(early, graph.outputs, strict=False):
-        waiting.setdefault(value, []).extend(store(weight, value))
+    for weight, value in zip(gradients, graph.outputs[1:], strict=False):
+        weights[home := Value(weight.source.name, weight.shape, weight.dtype)] = weight
+        total = [_like(home, aten.add.Tensor, home, value)] if weight in adding else []
+        store = _like(home, aten.copy_.default, home, total[0].outputs[0] if total else value)
+        waiting.setdefault(value, []).extend([*total, store])
     ops = []
     for op in graph.ops:
         ops += [op, *(each for value in op.outputs for each in waiting.pop(value, ()))]
     ops += [op for rest in waiting.values() for op in rest]
+    return prune(
+        Graph(graph.inputs, weights, tuple(ops), (graph.outputs[0], *graph.outputs[1 + len(gradients) :]))
+    )
+
+
+def storing_outputs(graph: Graph, targets: Sequence[Weight]) -> Graph:
+    """The outputs are written to these at the end. No `Builder` may follow: it would drop the clones."""
+    homes = {weight: value for value, weight in graph.weights.items()} if len(targets) > 1 else {}
+    written = {homes.get(w) or Value(w.source.name, w.shape, w.dtype): w for w in targets}
     # A new value may be another buffer's old one, so all are read before any is written.
-    reads = [_like(value, aten.clone.default, value) for value in graph.outputs[len(early) :]]
-    ops += reads
-    ops += [op for weight, read in zip(late, reads, strict=True) for op in store(weight, read.outputs[0])]
-    return prune(Graph(graph.inputs, weights, tuple(ops), ()))
+    reads = [_like(value, aten.clone.default, value) for value in graph.outputs]
+    stores = [
+        _like(home, aten.copy_.default, home, *read.outputs)
+        for home, read in zip(written, reads, strict=True)
+    ]
+    return Graph(graph.inputs, {**graph.weights, **written}, (*graph.ops, *reads, *stores), ())
 
 
 def with_loads(graph: Graph, homes: Mapping[Value, tuple[Weight, Weight]]) -> Graph:
@@ -54,10 +60,8 @@ def fetching_for_the_host(graph: Graph, on_device: Callable[[Op], bool]) -> Grap
         resident = [value for value in op.inputs if value in graph.weights and graph.weights[value].is_cache]
         if resident and not on_device(op):
             copies = {value: _like(value, aten.clone.default, value) for value in resident}
-            new = {value: copy.outputs[0] for value, copy in copies.items()}
-            args, kwargs = substitute((op.args, dict(op.kwargs)), lambda value: new.get(value, value))  # noqa: B023
             ops += copies.values()
-            op = Op(op.target, args, kwargs, op.outputs, op.module)
+            op = op.reading({value: copy.outputs[0] for value, copy in copies.items()})
         ops.append(op)
     return Graph(graph.inputs, graph.weights, tuple(ops), graph.outputs)
 

@@ -7,7 +7,7 @@ import torch
 
 from potluck.backends.rates import Rates
 from potluck.ir.builder import VIEWS
-from potluck.ir.ops import IN_PLACE, Op
+from potluck.ir.ops import IN_PLACE, Block, Op
 
 _UNKNOWN = 1e-3  # Seconds, for a custom operation.
 _LOOKUPS = {"embedding", "index", "index_select", "gather"}
@@ -27,6 +27,8 @@ def flops(op: Op) -> int:
 
 
 def seconds(op: Op, rates: Rates) -> float:
+    if type(op.target) is Block:
+        return sum(seconds(part, rates) for part in op.target.ops)
     if op.target in VIEWS:
         return 0.0
     if getattr(op.target, "namespace", "") != "aten":

@@ -8,6 +8,7 @@ import torch
 
 from potluck.compiler.planning.machine import Machine
 from potluck.compiler.planning.place import Homes, Problem, place
+from potluck.compiler.planning.plan import Plan, describe
 from potluck.compiler.planning.schedule import DoesNotFit, Schedule
 from potluck.compiler.sharding.replicate import Feed
 from potluck.ir.graph import Graph
@@ -25,8 +26,14 @@ class CompiledGraph:
     joins: Sequence[tuple[int, int]] | None = None  # For each output: its batch axis, and its pieces.
     notes: Sequence[str] = ()
 
+    def describe(self, machine: Machine) -> Plan:
+        return describe(self.schedule, self.whole, machine, self.notes)
+
     def scatter(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        return tensors if self.feeds is None else [feed.of(tensors) for feed in self.feeds]
+        """The schedule's inputs."""
+        pieces = tensors if self.feeds is None else [feed.of(tensors) for feed in self.feeds]
+        inputs = zip(pieces, self.schedule.graph.inputs, strict=True)
+        return [piece if piece.dtype == value.dtype else piece.to(value.dtype) for piece, value in inputs]
 
     def gather(self, results: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
         pieces = (result.to(device) for result in results)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -10,7 +11,10 @@ from potluck.backends.interface import Backend
 from potluck.backends.rates import NOMINAL, Rates, rates_of
 from potluck.backends.registry import open_backend
 from potluck.devices.vulkan import adapters
-from potluck.ir.ops import Op
+from potluck.ir.builder import signature
+from potluck.ir.ops import Block, Op
+
+_REMEMBERED = 20_000  # Answers of `supports`.
 
 
 class Machine:
@@ -21,6 +25,7 @@ class Machine:
         self.ids = [*devices] if "cpu" in devices else [*devices, "cpu"]
         self.fallback = self.ids.index("cpu")
         self.backends: list[Backend] = []
+        self._supported: dict[Any, bool] = {}
         try:
             self.backends.extend(map(open_backend, self.ids))
             self.limits = capacities(self.ids, [*limits, None][: len(self.ids)])
@@ -39,12 +44,22 @@ class Machine:
         """What decisions go by. Devices that are all alike need no measuring."""
         return [NOMINAL] * len(self.ids) if len(set(self.ids[: self.asked])) == 1 else self.measured
 
+    def supports(self, op: Op, device: int) -> bool:
+        """A graph keeps its blocks only if its one device supports all that is in them."""
+        if type(op.target) is Block or self.ids[device] == "cpu":
+            return True
+        if (known := self._supported.get(key := (self.ids[device], signature(op)))) is None:
+            if len(self._supported) > _REMEMBERED:
+                self._supported.clear()
+            known = self._supported[key] = self.backends[device].supports(op)
+        return known
+
     def runs(self, op: Op, device: int) -> int:
         """Where an operation that is meant for a device runs."""
-        return device if self.backends[device].supports(op) else self.fallback
+        return device if self.supports(op, device) else self.fallback
 
     def all_support(self, op: Op) -> bool:
-        return all(backend.supports(op) for backend in self.backends)
+        return all(self.supports(op, device) for device in range(self.asked))
 
     def close(self) -> None:
         for backend in self.backends:

@@ -89,7 +89,8 @@ def place(problem: Problem) -> Schedule:
 
 
 def _all_on(problem: Problem, device: int) -> dict[Op, int]:
-    return settle(problem, dict.fromkeys(problem.graph.ops, device))
+    proposal = dict.fromkeys(problem.graph.ops, device)
+    return proposal if problem.machine.asked == 1 else settle(problem, proposal)
 
 
 def settle(problem: Problem, proposal: Mapping[Op, int]) -> dict[Op, int]:

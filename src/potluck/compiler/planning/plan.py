@@ -10,6 +10,7 @@ from potluck.compiler.planning.schedule import Schedule
 from potluck.compiler.planning.split import estimate, split
 from potluck.devices.sizes import format_size
 from potluck.ir.graph import Graph
+from potluck.ir.ops import unrolled
 
 _BAR = 20
 
@@ -114,7 +115,8 @@ def describe(schedule: Schedule, whole: Graph, machine: Machine, notes: Sequence
     return Plan(
         devices=machine.ids[:count],
         splits=[
-            PlannedSplit(r.device, [op.name for op in r.split.ops], schedule.lowerings[r].steps) for r in runs
+            PlannedSplit(r.device, [op.name for op in unrolled(r.split.ops)], schedule.lowerings[r].steps)
+            for r in runs
         ],
         copies=[Copy(source[v], run.device, v.nbytes) for run in runs for v in run.uploads if v in source],
         weight_bytes=[sum(size for weight, size in own.items() if not weight.is_cache) for own in held],

@@ -8,7 +8,7 @@ from potluck.backends.interface import Backend, Lowering, Temporary
 from potluck.compiler.planning.machine import Machine
 from potluck.compiler.planning.split import Run, split
 from potluck.devices.sizes import format_size
-from potluck.errors import Error
+from potluck.errors import OutOfMemory
 from potluck.ir.graph import Graph, Weight
 from potluck.ir.ops import IN_PLACE, Op, Value
 
@@ -50,10 +50,10 @@ class Schedule:
     def writes_every_cache(self) -> bool:
         """Whether each device that holds a cache writes to it too. If not, it would read a stale copy."""
         written = {
-            (self.memory[run.device].stored[op.outputs[0]], run.device)
+            (self.memory[run.device].stored[value], run.device)
             for run in self.runs
             for op in run.split.ops
-            if op.target in IN_PLACE
+            for value in op.written
         }
         return all((w, d) in written for w, devices in self.homes().items() if w.is_cache for d in devices)
 
@@ -132,7 +132,7 @@ def _memory(
     spots, blocks = allocate(lives, backend.alignment, backend.largest_block)
     weights = {weight: aligned(backend.size_of(value), backend.alignment) for value, weight in stored.items()}
     if (largest := max([0, *blocks, *weights.values()])) > backend.largest_block:
-        raise Error(
+        raise OutOfMemory(
             f"The model needs a tensor of {format_size(largest)}, but {backend.id} allocates at most "
             f"{format_size(backend.largest_block)} at once. Use a smaller batch or dtype, or potluck.shard."
         )
@@ -142,7 +142,7 @@ def _memory(
     return Memory(weights, stored, dict(zip(spans, remaining, strict=True)), scratch, tuple(blocks), private)
 
 
-class DoesNotFit(Error):
+class DoesNotFit(OutOfMemory):
     """The best layout that was found is over a memory limit."""
 
     def __init__(self, schedule: Schedule, machine: Machine) -> None:
@@ -158,5 +158,5 @@ class DoesNotFit(Error):
             "Raise memory=, add a device, or use a smaller batch or dtype."
         )
 
-    def __reduce__(self) -> tuple[type[Error], tuple[str]]:
-        return Error, (str(self),)
+    def __reduce__(self) -> tuple[type[OutOfMemory], tuple[str]]:
+        return OutOfMemory, (str(self),)

@@ -1,125 +1,93 @@
-"""From a module or a function, through `torch.export`, to a graph of static shapes."""
+"""Run a model's Python once, on fake tensors, and keep what it did to them as a graph.
 
-import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+What is traced is a `Subject`: a forward pass in `forward.py`, or a loss with its gradients in `gradients.py`.
+"""
+
+import contextlib
+import threading
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
 
-from potluck.compiler.passes.decompose import decompose
-from potluck.compiler.passes.simplify import simplify
-from potluck.compiler.trace.export import ADVICE, AUTOCAST, ON_VALUES, CaptureError, export, is_symbolic
+from potluck.compiler.trace.failures import Wording, explained
+from potluck.compiler.trace.shapes import Shapes
 from potluck.compiler.trace.tree_spec import TreeSpec
-from potluck.ir.builder import VIEWS, Builder
-from potluck.ir.graph import Graph, Weight
-from potluck.ir.ops import Value, aten
-from potluck.weights.sources import Sources
+from potluck.ir.graph import Graph, prune
+from potluck.ir.ops import Value
+from potluck.ir.symbols import Binding
+from potluck.waiting import waiting_for
 
-_SET_GRAD = torch.ops.higher_order.wrap_with_set_grad_enabled
+TRACING = threading.RLock()  # A trace changes torch's flags, and the model, while it runs.
+
+Axes = Mapping[tuple[int, int], Hashable]  # By tensor and axis. Axes of one name share a symbol.
 
 
-@dataclass(frozen=True)
+class Subject(Protocol):
+    wording: Wording
+
+    def trace(self, shapes: Shapes, spec: TreeSpec, inputs: Sequence[Value], like: Sequence[Tensor]) -> Any:
+        """The graph for the arguments `spec.fill(inputs)`, and what the caller must know of its outputs."""
+
+
+@dataclass(eq=False)
 class Capture:
-    """The graph's inputs are the arguments' tensors, then `buffers`, which the model changes.
-
-    Its outputs fill `result`, and the rest are the new contents of the inputs numbered in `changed`.
-    """
+    """A graph whose sizes may be symbols, and the conditions under which it holds."""
 
     graph: Graph
-    result: TreeSpec
-    buffers: tuple[torch.Tensor, ...]
-    changed: tuple[int, ...]
+    signature: Any  # From the subject.
+    shapes: Shapes
+    equalities: Mapping[Any, Any]  # These two are `shapes`' own, as they were when the trace ended.
+    guards: Sequence[Any]
+    compiled: dict[Hashable, Any] = field(default_factory=dict)  # What passes have made of the graph.
+
+    @cached_property
+    def typical(self) -> Binding:
+        """Sizes for the passes to weigh their choices by. They are large, since memory matters most then."""
+        return Binding({symbol: max(size, 1024) for symbol, size in self.shapes.examples.items()})
+
+    def binding(self, sizes: Sequence[Sequence[int]]) -> Binding | None:
+        """The symbols for inputs of these shapes, if the traced code would do the same with them."""
+        symbols: dict[Any, int] = {}
+        for value, shape in zip(self.graph.inputs, sizes, strict=False):
+            for own, size in zip(value.shape, shape, strict=True):
+                # torch takes for granted that a symbol is 2 or more.
+                if own != size and (type(own) is int or size < 2 or symbols.setdefault(own, size) != size):
+                    return None
+        binding = Binding(symbols, varying=symbols)
+        return binding if all(map(binding, self.guards)) else None
 
 
-def capture(
-    model: Callable[..., Any],
-    form: TreeSpec,
-    tensors: Sequence[torch.Tensor],
-    sources: Sources,
-    dtype: torch.dtype | None = None,
-) -> Capture:
-    """Capture `model(*args, **kwargs)` in eval mode, where `args, kwargs = form.fill(tensors)`."""
-    program, own, result = export(model, form, tensors, dtype)
-    graph, buffers, changed = _translate(program, own, sources)
-    graph = decompose(graph, lambda op: op.target in VIEWS or not getattr(op.target, "is_view", False))
-    return Capture(simplify(graph), result, buffers, changed)
-
-
-def _translate(
-    program: torch.export.ExportedProgram, own: dict[str, Any], sources: Sources
-) -> tuple[Graph, tuple[torch.Tensor, ...], tuple[int, ...]]:
-    builder = Builder()
-    signature = program.graph_signature
-    written = [spec.target for spec in signature.output_specs if spec.kind != OutputKind.USER_OUTPUT]
-    inputs: dict[Any, Value] = {}
-    buffers: dict[Any, Value] = {}
-    arguments = []
-    for spec, node in zip(signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True):
-        if spec.kind not in (
-            InputKind.USER_INPUT,
-            InputKind.PARAMETER,
-            InputKind.BUFFER,
-            InputKind.CONSTANT_TENSOR,
-        ):
-            raise CaptureError(f"The model cannot be captured: it has effects outside its tensors. {ADVICE}")
-        value = Value(node.name, tuple(node.meta["val"].shape), node.meta["val"].dtype)
-        if spec.kind == InputKind.USER_INPUT:
-            inputs[node.name] = value
-        elif spec.target in written:
-            buffers[spec.target] = value
-        else:
-            name = str(spec.target)
-            if isinstance(own[name], FakeTensor):
-                raise CaptureError(f"The model cannot be captured: it keeps a tensor between calls. {ADVICE}")
-            source = sources.of(name.removeprefix("model."), own[name], literal="lifted_tensor" in name)
-            value = builder.weight(Weight(source, value.shape, value.dtype))
-        arguments.append(value)
-    results = _interpret(program.graph_module, arguments, builder)
-    outputs = results[len(written) :] + results[: len(written)]
-    order = [*inputs, *buffers]
-    graph = builder.graph([*inputs.values(), *buffers.values()], outputs)
-    return graph, tuple(own[name] for name in buffers), tuple(order.index(name) for name in written)
-
-
-def _interpret(module: GraphModule, arguments: Sequence[Any], builder: Builder) -> list[Value]:
-    known: dict[Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
-    for node in module.graph.nodes:
-        args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
-        result = node.meta.get("val")
-        if node.op == "output":
-            return list(args[0])
-        if node.op == "get_attr":
-            known[node] = operator.attrgetter(node.target)(module)
-        elif node.op == "placeholder":
-            continue
-        elif node.target is operator.getitem:
-            known[node] = args[0][args[1]]
-        elif node.target in (AUTOCAST, _SET_GRAD):
-            body = 4 if node.target is AUTOCAST else 1
-            known[node] = _interpret(args[body], args[body + 1 :], builder)
-        elif result is None:
-            known[node] = None  # An assertion about shapes, which are fixed now.
-        else:
-            tensors = tree_leaves(result)
-            if not all(isinstance(tensor, torch.Tensor) for tensor in tensors) or is_symbolic(tensors):
-                raise CaptureError(f"The model cannot be captured: in {node.target}, {ON_VALUES}. {ADVICE}")
-            if node.target is aten.lstm.input:  # As in `export`, the states have the shapes that came in.
-                tensors[1:] = args[1]
-            paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-            builder.module = next((path[6:] for path in reversed(paths) if path.startswith("model.")), "")
-            outputs = builder.call(
-                node.target, _plain(args), _plain(kwargs), [(tuple(t.shape), t.dtype) for t in tensors]
+def capture(subject: Subject, spec: TreeSpec, tensors: Sequence[Tensor], varying: Axes) -> Capture:
+    """Only the tensors' shapes, dtypes and devices matter. The axes in `varying` become symbols."""
+    with waiting_for("tracing the model"), explained(subject.wording), tracing():
+        shapes = Shapes()
+        examples = {name: tensors[i].shape[axis] for (i, axis), name in varying.items()}
+        symbols = {name: shapes.symbol(size) for name, size in examples.items()}
+        inputs = [
+            Value(
+                "", tuple(symbols.get(varying.get((i, axis)), n) for axis, n in enumerate(t.shape)), t.dtype
             )
-            known[node] = outputs[0] if isinstance(result, torch.Tensor) else outputs
-    raise AssertionError("An exported graph ends with its output.")
+            for i, t in enumerate(tensors)
+        ]
+        graph, signature = subject.trace(shapes, spec, inputs, tensors)
+    return Capture(prune(graph), signature, shapes, shapes.equalities, shapes.guards)
 
 
-def _plain(nested: Any) -> Any:
-    if isinstance(nested, dict):
-        return {key: _plain(item) for key, item in nested.items()}
-    return [_plain(item) for item in nested] if isinstance(nested, list | tuple) else nested
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    """Keeps torch from the CPU's fused kernels, and tells libraries that tensors have no values."""
+    mha = torch.backends.mha
+    with TRACING, contextlib.ExitStack() as stack:
+        stack.callback(setattr, torch.compiler, "_is_compiling_flag", torch.compiler._is_compiling_flag)
+        stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
+        stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        torch.compiler._is_compiling_flag = True
+        torch._C._set_mkldnn_enabled(False)
+        mha.set_fastpath_enabled(False)
+        with torch.inference_mode(False), torch.autocast("cpu", enabled=False), enable_python_dispatcher():
+            yield

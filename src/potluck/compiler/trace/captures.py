@@ -1,77 +1,85 @@
-"""Which sizes to capture as symbols: those that have been seen to change."""
+"""Keep a subject's captures, and choose which sizes of a new one are symbols."""
 
 import warnings
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from potluck.compiler.trace.gradients import Capture, Function, capture
+from potluck.compiler.trace.capture import Axes, Capture, Subject, capture
 from potluck.compiler.trace.tree_spec import TreeSpec
-from potluck.ir.graph import Graph, Weight
-from potluck.weights.sources import Sources
+from potluck.ir.symbols import Binding
 
-_KEPT = 64  # Kinds of batch, and captures of each.
+_KEPT = 64  # Kinds of call, and captures of each.
 _TOO_MANY = 16
 
 
 @dataclass
 class _Kind:
-    shapes: list[list[tuple[int, ...]]] = field(default_factory=list)  # Of the batches that were captured.
+    """Calls that differ only in their tensors' sizes."""
+
+    shapes: list[list[tuple[int, ...]]] = field(default_factory=list)  # Of those that were captured.
     captures: list[Capture] = field(default_factory=list)
     symbolic: bool = True
 
 
 class Captures:
-    """The first capture is of fixed sizes, which is quickest. Most runs then need one more, with symbols."""
-
-    def __init__(self, model: nn.Module, resident: Mapping[int, Weight]) -> None:
+    def __init__(self) -> None:
         self.count = 0
-        self._model, self._resident, self._sources = model, resident, Sources()
         self._kinds: OrderedDict[Hashable, _Kind] = OrderedDict()
 
-    def graph(
-        self, function: Function, form: TreeSpec, tensors: Sequence[Tensor], parameters: Sequence[Tensor]
-    ) -> tuple[Capture, Graph]:
-        modes = tuple(module.training for module in self._model.modules())
-        key = (function, form, tuple((t.dtype, t.dim()) for t in tensors), modes, bool(parameters))
+    def find(
+        self, key: Hashable, subject: Subject, spec: TreeSpec, tensors: Sequence[Tensor]
+    ) -> tuple[Capture, Binding]:
+        """A capture that holds for these arguments. Subjects with equal keys must do the same."""
+        key = (key, spec, tuple((tensor.dtype, tensor.dim()) for tensor in tensors))
         kind = self._kinds.setdefault(key, _Kind())
         self._kinds.move_to_end(key)
         if len(self._kinds) > _KEPT:
             self._kinds.popitem(last=False)
         shapes = [tuple(tensor.shape) for tensor in tensors]
         for captured in kind.captures:
-            if graph := captured.fitted(shapes):
-                return captured, graph
-        # Sizes that have always been equal, as those of tokens and labels are, share a symbol.
-        histories = {
-            (i, axis): (*(seen[i][axis] for seen in kind.shapes), size)
-            for i, shape in enumerate(shapes)
-            for axis, size in enumerate(shape)
-        }
-        varying = {at: sizes for at, sizes in histories.items() if len(set(sizes)) > 1 and sizes[-1] > 1}
-        given = function, self._model, form, tensors
+            if binding := captured.binding(shapes):
+                return captured, binding
+        varying = _varying(tensors, kind.shapes) if kind.symbolic else {}
         try:
-            captured = capture(
-                *given, varying if kind.symbolic else {}, parameters, self._resident, self._sources
-            )
+            captured = capture(subject, spec, tensors, varying)
         except Exception:
-            if not (varying and kind.symbolic):
+            if not varying:
                 raise
             # Some code takes only plain integers for sizes. Any other fault shows again.
-            captured = capture(*given, {}, parameters, self._resident, self._sources)
-            kind.symbolic = False
-        kind.shapes = [*kind.shapes[-_KEPT:], shapes]
-        kind.captures = [*kind.captures[-_KEPT:], captured]
+            captured, kind.symbolic = capture(subject, spec, tensors, {}), False
+        kind.shapes, kind.captures = [*kind.shapes[-_KEPT:], shapes], [*kind.captures[-_KEPT:], captured]
         self.count += 1
         if self.count == _TOO_MANY:
             warnings.warn(
-                f"loss_fn has been captured {_TOO_MANY} times, which is slow. Either batches hold changing "
-                "things that are no tensors, such as ints, or the code turns a changing size into a Python "
-                "number, as len(x) and range(n) do. Make those tensors, or use x.shape[0].",
+                f"{subject.wording.subject} has been captured {_TOO_MANY} times, which is slow. Either its "
+                "inputs hold changing things that are no tensors, such as ints, or the code turns a changing "
+                "size into a Python number, as len(x) and range(n) do. Make those tensors, or use "
+                "x.shape[0].",
                 stacklevel=2,
             )
-        graph = captured.fitted(shapes)
-        assert graph is not None, "a capture holds for its own sizes"
-        return captured, graph
+        binding = captured.binding(shapes)
+        assert binding is not None, "a capture holds for its own sizes"
+        return captured, binding
+
+
+def _varying(tensors: Sequence[Tensor], earlier: Sequence[Sequence[tuple[int, ...]]]) -> Axes:
+    """The axes that look like a batch or a length, and any that has been seen to change.
+
+    Every axis could be a symbol, but those of an image make tracing slow. Sizes that have always been equal
+    on the same axis, as those of tokens and labels are, share a symbol.
+    """
+    names = {
+        (i, axis): (axis, *(seen[i][axis] for seen in earlier), size)
+        for i, tensor in enumerate(tensors)
+        for axis, size in enumerate(tensor.shape)
+        if size > 1
+    }
+    likely = {
+        name
+        for (i, axis), name in names.items()
+        if axis == 0 or not tensors[i].is_floating_point() or (axis, tensors[i].dim()) == (1, 3)
+    }
+    return {place: name for place, name in names.items() if name in likely or len(set(name[1:])) > 1}

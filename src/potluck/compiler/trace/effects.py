@@ -12,53 +12,67 @@ import torch
 from torch import Tensor, nn
 
 from potluck.compiler.trace.tape import Tape, Untraceable
+from potluck.ir.ops import Value
 
 _DEPTH, _WIDTH = 4, 64  # How far to look, from the function, for numbers that it changes.
 
 
 class Effects:
-    """Watches one call, and then puts the model back as it was."""
+    """Made before a call of the model, to compare with afterwards."""
 
-    def __init__(self, function: object, model: nn.Module) -> None:
-        self.changed_numbers: list[str] = []
-        self._function, self._modules = function, list(model.modules())
+    def __init__(self, model: nn.Module) -> None:
+        self._modules = list(model.modules())
         tables: list[dict[str, Any]] = [t for m in self._modules for t in (m._parameters, m._buffers)]
-        self._tensors = [(table, dict(table)) for table in tables]
+        self._tensors = [(table, dict(table.items())) for table in tables]
         self._attributes = [(vars(module), dict(vars(module))) for module in self._modules]
 
     @contextlib.contextmanager
-    def watching(self, tape: Tape) -> Iterator[None]:
-        own = {tensor for _, old in self._tensors for tensor in old.values() if tensor is not None}
-        drawn, numbers = _host_randomness(), self._numbers()
+    def undone(self) -> Iterator[None]:
+        """Put the model back as it was."""
+        own = {t for _, old in self._tensors for t in old.values() if t is not None and not t.is_inference()}
         try:
             with torch.autograd._unsafe_preserve_version_counter(tuple(own)):
                 yield
-            if drawn != _host_randomness():
-                raise Untraceable("it draws Python's or NumPy's random numbers, where it could draw torch's")
-            for table, old in self._attributes:
-                for name, was in old.items():
-                    if table.get(name) is not was and isinstance(was, Tensor) and tape.has_read(was):
-                        raise Untraceable(f"the model carries {name} from call to call, and it is no buffer")
-            now = self._numbers()
-            self.changed_numbers = [key[-1] for key, was in numbers.items() if now.get(key, was) != was]
         finally:
             for table, old in (*self._tensors, *self._attributes):
-                table.clear()
-                table.update(old)
+                for name in [name for name, _ in table.items() if name not in old]:
+                    del table[name]
+                for name, was in old.items():
+                    table[name] = was
 
-    def replaced(self, tape: Tape) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each of the model's tensors that the call has used, and what stands in its place now."""
+    @contextlib.contextmanager
+    def refused(self, tape: Tape, function: object) -> Iterator[list[str]]:
+        """Raise at effects that a graph would get wrong. The list then names the counters that changed."""
+        drawn, numbers = _host_randomness(), self._numbers(function)
+        counters: list[str] = []
+        yield counters
+        if drawn != _host_randomness():
+            raise Untraceable("it draws Python's or NumPy's random numbers, where it could draw torch's")
+        for table, old in self._attributes:
+            for name, was in old.items():
+                if table.get(name) is not was and isinstance(was, Tensor) and tape.has_read(was):
+                    raise Untraceable(f"the model carries {name} from call to call, and it is no buffer")
+        now = self._numbers(function)
+        counters += [key[-1] for key, was in numbers.items() if now.get(key, was) != was]
+
+    def changed(self, tape: Tape, grown: bool = False) -> Iterator[tuple[Tensor, Value]]:
+        """Each of the model's tensors that the call has written to or replaced, and its new contents.
+
+        With `grown`, the model may fill buffers that were empty, as it does to keep a table for later.
+        """
         for table, old in self._tensors:
             for name, new in table.items():
                 was = old.get(name)
-                if new is was and (new is None or not tape.has_read(new)):
+                if (new is was and not (new is not None and tape.was_written(new))) or (
+                    grown and was is None
+                ):
                     continue
                 if was is None or new is None or (was.shape, was.dtype) != (new.shape, new.dtype):
                     raise Untraceable(f"the model gives {name} another shape or dtype")
-                yield was, new
+                yield was, tape.value(new)
 
-    def _numbers(self) -> dict[tuple[Any, ...], str]:
-        found: dict[tuple[Any, ...], str] = dict(_numbers(self._function, ("loss_fn",), _DEPTH))
+    def _numbers(self, function: object) -> dict[tuple[Any, ...], str]:
+        found: dict[tuple[Any, ...], str] = dict(_numbers(function, ("loss_fn",), _DEPTH))
         for index, module in enumerate(self._modules):
             found |= {(index, k): repr(v) for k, v in vars(module).items() if type(v) in (int, float)}
         return found

@@ -1,155 +1,253 @@
-"""Write down what autograd's forward and backward passes do to fake tensors, as operations that never write.
+"""Write down what code does to fake tensors, as operations that never write.
 
-Sizes may be symbols. The operations then hold sympy expressions wherever `backends.interface` has integers.
+This is the one recorder: of a model's forward pass, of autograd's backward pass, and of torch's
+decompositions. It follows which tensors share memory, so that a write shows in every view of what it changed.
 """
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from potluck.compiler.trace.shapes import SYMBOLIC, Pattern, Shapes, expressions
 from potluck.ir.graph import Weight
 from potluck.ir.ops import Op, Value, aten
 from potluck.weights.sources import Sources
 
-_RESHAPES = {"view", "reshape", "_unsafe_view", "squeeze", "unsqueeze", "detach", "alias"}
+_RESHAPES = {
+    "view",
+    "reshape",
+    "_unsafe_view",
+    "squeeze",
+    "unsqueeze",
+    "flatten",
+    "unflatten",
+    "detach",
+    "alias",
+}
+_SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
 _FUNCTIONAL = {"__iand__": "bitwise_and", "__ior__": "bitwise_or", "__ixor__": "bitwise_xor"}
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_STRIDED = {getattr(aten, f"as_strided{kind}").default for kind in ("", "_", "_copy", "_scatter")}
+_DEVICE = torch.ops.prim.device.default
 
 
 class Untraceable(NotImplementedError):
     """Raised while the line at fault is still on the stack."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Memory:
     """What a tensor and its views share."""
 
+    first: Value
     value: Value
-    writable: bool = True
+    writable: bool
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Alias:
     """A tensor: some memory, seen through a chain of views. `value` is what it held while that held `of`."""
 
+    tensor: Tensor  # Held, since an id means one tensor only while that tensor lives.
+    fake: Any  # The tensor, or what stands in for a real one.
+    pattern: Pattern
     memory: _Memory
     views: tuple[tuple[Op, int], ...]
     value: Value
     of: Value
 
 
+class _Outcome(NamedTuple):
+    """What an operation gives for arguments of certain patterns."""
+
+    container: Any  # list or tuple, or None for a single tensor.
+    patterns: Sequence[Pattern | None]
+    shares: bool  # Whether the results lie in the first argument's memory.
+    same: bool  # Whether the result is that argument itself.
+
+
 class Tape(TorchDispatchMode):
-    """`resident` names, by id, the real tensors that live on the device. Other real tensors are constants.
+    """`own` has the weight of each of the model's tensors, by id. Other real tensors are constants.
 
     An operation in `substitutes` is recorded as what its function does, unless that gives NotImplemented.
+    With `constants_have_values`, code may read the number in a constant of one element.
     """
 
     def __init__(
         self,
-        resident: Mapping[int, Weight],
-        sources: Sources,
-        substitutes: Mapping[Any, Callable[..., Any]],
+        shapes: Shapes,
+        own: Mapping[int, Weight] | None = None,
+        sources: Sources | None = None,
+        constants_have_values: bool = False,
     ) -> None:
         super().__init__()
         self.ops: list[Op] = []
         self.weights: dict[Value, Weight] = {}
-        self._resident, self._sources, self._substitutes = resident, sources, substitutes
+        self.modules = [""]  # The names of the submodules that are running, the innermost last.
+        self.substitutes: Mapping[Any, Callable[..., Any]] = {}
+        self._constants_have_values = constants_have_values
+        self._shapes, self._own, self._sources = shapes, {} if own is None else own, sources or Sources()
         self._aliases: dict[int, _Alias] = {}
-        self._stand_ins: dict[int, torch.Tensor] = {}
-        self._alive: list[torch.Tensor] = []  # An id means one tensor only while that tensor lives.
+        self._outcomes: dict[Any, _Outcome] = {}
 
-    def input(self, name: str, fake: torch.Tensor) -> Value:
-        return self._fresh(fake, Value(name, _plain(tuple(fake.shape)), fake.dtype))
+    def input(self, value: Value, device: Any, writable: bool = True) -> Tensor:
+        fake = self._shapes.empty(value.shape, value.dtype, device)
+        self._fresh(fake, fake, self._shapes.pattern_of(fake), value, writable)
+        return fake
 
-    def has_read(self, tensor: torch.Tensor) -> bool:
+    def has_read(self, tensor: Tensor) -> bool:
         return id(tensor) in self._aliases
 
-    def value(self, tensor: torch.Tensor) -> Value:
+    def was_written(self, tensor: Tensor) -> bool:
+        return (
+            self.has_read(tensor) and self._alias(tensor).memory.value is not self._alias(tensor).memory.first
+        )
+
+    def as_input(self, tensor: Tensor) -> Value:
+        """Make one of the model's tensors an input of the graph, and no weight."""
+        del self.weights[value := self._alias(tensor).memory.first]
+        return value
+
+    def value(self, tensor: Tensor) -> Value:
         """What the tensor holds now."""
-        alias = self._alias(tensor)
-        if alias.of is not alias.memory.value:
-            alias.of, alias.value = alias.memory.value, self._through(alias.views, alias.memory.value)
-        return alias.value
+        return self._current(self._alias(tensor))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _DEVICE:
+            return args[0].fake_device
         kwargs = kwargs or {}
-        if func.namespace == "prim":  # Questions about a fake tensor, such as its device.
+        if func.namespace == "prim":  # Other questions about a fake tensor.
             return func(*args, **kwargs)
-        if func in self._substitutes:
+        if func in self.substitutes:
             with self:
-                result = self._substitutes[func](*args, **kwargs)
+                result = self.substitutes[func](*args, **kwargs)
             if result is not NotImplemented:
                 return result
         if func is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
             return self._literal(args[0])
-        if func._schema.is_mutable and isinstance(kwargs.get("out"), torch.Tensor):
-            with self:
-                return kwargs["out"].copy_(
-                    func.overloadpacket(*args, **{k: kwargs[k] for k in kwargs if k != "out"})
-                )
-        if func._opname.startswith("as_strided") and (
-            self._alias(args[0]).views or not args[0].is_contiguous()
-        ):
+        if func in _STRIDED and (self._alias(args[0]).views or not args[0].is_contiguous()):
             raise Untraceable("as_strided depends on how a view lies in memory")
-        named, options = _each_tensor(args, self.value), _each_tensor(kwargs, self.value)
-        result = func(*_each_tensor(args, self._fake), **_each_tensor(kwargs, self._fake))
-        results = list(result) if isinstance(result, list | tuple) else [result]
         if func._schema.is_mutable:
-            self._write(func, args[0], _plain(named), _plain(options))
+            return self._write(func, args, kwargs)
+        return self._compute(func, args, kwargs)
+
+    def _compute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        key: list[Any] = [func, torch.get_default_dtype(), *kwargs]
+        named, options = self._named(args, key), {name: self._named(x, key) for name, x in kwargs.items()}
+        if outcome := self._outcomes.get(question := tuple(key)):
+            results: list[Any] = [p and self._shapes.like(p) for p in outcome.patterns if not outcome.same]
+        else:
+            result = self._on_fakes(func, args, kwargs)
+            results = list(result) if isinstance(result, list | tuple) else [result]
+            if not any(isinstance(each, Tensor) for each in results):
+                return result
+            outcome = self._outcome(func, args, result, results)
+            if not any(part is _Constant for part in question):
+                self._outcomes[question] = outcome
+        if outcome.same:
             return args[0]
-        if not any(isinstance(each, torch.Tensor) for each in results):
-            return result
+        # A result that the operation leaves out, such as the gradient of a missing bias, is empty.
+        outputs = [
+            Value("", p.shape, p.dtype) if p else Value("", (0,), torch.float32) for p in outcome.patterns
+        ]
+        op = self._append(func, named, options, tuple(outputs))
+        base = self._alias(args[0]) if outcome.shares else None
+        for index, (tensor, pattern) in enumerate(zip(results, outcome.patterns, strict=True)):
+            if pattern and base:
+                self._view(tensor, pattern, base, op, index)
+            elif pattern:
+                self._fresh(tensor, tensor, pattern, outputs[index])
+        return outcome.container(results) if outcome.container else results[0]
+
+    def _outcome(self, func: Any, args: Any, result: Any, results: Sequence[Any]) -> _Outcome:
+        if any(each is not None and not isinstance(each, Tensor) for each in results):
+            raise Untraceable(f"{func} returns both tensors and numbers")
         if any(each is not None and each.layout != torch.strided for each in results):
             raise Untraceable("it makes a sparse tensor, as the gradient of a layer with sparse=True is")
-        op = self._append(func, _plain(named), _plain(options), results)
-        for index, tensor in enumerate(results):
-            if tensor is not None and func.is_view:
-                self._view(tensor, self._alias(args[0]), op, index)
-            elif tensor is not None:
-                self._fresh(tensor, op.outputs[index])
-        return result
+        first: Any = self._alias(args[0]).fake if args and isinstance(args[0], Tensor) else None
+        # `reshape` and `to` are views for some arguments, and copies for others.
+        shares = getattr(func, "is_view", False) and first.untyped_storage() is results[0].untyped_storage()
+        same = result is first and func is not aten.lift_fresh.default
+        patterns = [None if each is None else self._shapes.pattern_of(each) for each in results]
+        container = None if isinstance(result, Tensor) else list if isinstance(result, list) else tuple
+        return _Outcome(container, patterns, shares, same)
 
-    def _append(self, target: Any, args: Any, kwargs: Any, results: Sequence[torch.Tensor | None]) -> Op:
-        """A result that the operation leaves out, such as the gradient of a missing bias, is empty."""
-        outputs = [
-            Value("", (0,), torch.float32) if t is None else Value("", _plain(tuple(t.shape)), t.dtype)
-            for t in results
-        ]
-        self.ops.append(Op(target, args, kwargs, tuple(outputs)))
+    def _named(self, item: Any, key: list[Any]) -> Any:
+        """An argument as the graph holds it. All that the result's shape may depend on is added to `key`."""
+        kind = type(item)
+        if kind is int:
+            key.append(item)
+        elif isinstance(item, Tensor):
+            alias = self._aliases.get(id(item)) or self._alias(item)
+            key.append(alias.pattern if alias.fake.constant is None else _Constant)
+            return self._current(alias)
+        elif isinstance(item, list | tuple):
+            key.append((len(item),))
+            return (list if isinstance(item, list) else tuple)([self._named(each, key) for each in item])
+        elif isinstance(item, SYMBOLIC):
+            key.append(item := expressions(item))
+        else:
+            key.append((kind, item))
+        return item
+
+    def _on_fakes(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Given only real tensors, the fake mode would compute on them, and even write to them."""
+
+        def fake(item: Any) -> Any:
+            if isinstance(item, list | tuple):
+                return (list if isinstance(item, list) else tuple)(map(fake, item))
+            return self._alias(item).fake if isinstance(item, Tensor) else item
+
+        return func(*fake(args), **{name: fake(item) for name, item in kwargs.items()})
+
+    def _append(self, target: Any, args: Any, kwargs: Any, outputs: tuple[Value, ...]) -> Op:
+        self.ops.append(Op(target, args, kwargs, outputs, self.modules[-1]))
         return self.ops[-1]
 
-    def _one(
-        self, target: Any, args: tuple[Any, ...], shape: Any, dtype: torch.dtype, **kwargs: Any
-    ) -> Value:
-        self.ops.append(Op(target, args, kwargs, (Value("", shape, dtype),)))
-        return self.ops[-1].outputs[0]
+    def _one(self, target: Any, args: Any, shape: Any, dtype: torch.dtype, **kwargs: Any) -> Value:
+        return self._append(target, args, kwargs, (Value("", shape, dtype),)).outputs[0]
 
-    def _fresh(self, tensor: torch.Tensor, value: Value, writable: bool = True) -> Value:
-        self._alive.append(tensor)
-        self._aliases[id(tensor)] = _Alias(_Memory(value, writable), (), value, value)
-        return value
-
-    def _view(self, tensor: torch.Tensor, base: _Alias, op: Op, index: int) -> None:
-        self._alive.append(tensor)
+    def _fresh(
+        self, tensor: Tensor, fake: Any, pattern: Pattern, value: Value, writable: bool = True
+    ) -> None:
         self._aliases[id(tensor)] = _Alias(
-            base.memory, (*base.views, (op, index)), op.outputs[index], base.of
+            tensor, fake, pattern, _Memory(value, value, writable), (), value, value
         )
 
-    def _alias(self, tensor: torch.Tensor) -> _Alias:
+    def _view(self, tensor: Tensor, pattern: Pattern, base: _Alias, op: Op, index: int) -> None:
+        views = (*base.views, (op, index))
+        self._aliases[id(tensor)] = _Alias(
+            tensor, tensor, pattern, base.memory, views, op.outputs[index], base.of
+        )
+
+    def _current(self, alias: _Alias) -> Value:
+        if alias.of is not alias.memory.value:
+            alias.of, alias.value = alias.memory.value, self._through(alias.views, alias.memory.value)
+        return alias.value
+
+    def _alias(self, tensor: Tensor) -> _Alias:
         if id(tensor) not in self._aliases:
-            if isinstance(tensor, FakeTensor):
+            weight = self._own.get(id(tensor))
+            fake: Any = tensor
+            if not isinstance(tensor, FakeTensor):
+                device = "cpu" if tensor.is_meta else tensor.device
+                fake = self._shapes.empty(tensor.shape, tensor.dtype, device, tensor.stride())
+                if weight is None and self._constants_have_values and tensor.numel() == 1 and tensor.is_cpu:
+                    with _disable_current_modes():
+                        fake.constant = tensor.detach().clone()
+            elif weight is None:
                 raise Untraceable("it keeps a tensor from one call to the next")
-            weight = self._resident.get(id(tensor))
-            self._fresh(tensor, self._weight(weight or self._constant(tensor)), writable=weight is not None)
+            value = self._weight(weight or self._constant(tensor))
+            self._fresh(tensor, fake, self._shapes.pattern_of(fake), value, writable=weight is not None)
         return self._aliases[id(tensor)]
 
-    def _constant(self, tensor: torch.Tensor, literal: bool = False) -> Weight:
-        with torch.utils._python_dispatch._disable_current_modes():
+    def _constant(self, tensor: Tensor, literal: bool = False) -> Weight:
+        with _disable_current_modes():
             return Weight(self._sources.of("a constant", tensor, literal), tuple(tensor.shape), tensor.dtype)
 
     def _weight(self, weight: Weight) -> Value:
@@ -157,89 +255,101 @@ class Tape(TorchDispatchMode):
         self.weights[value] = weight
         return value
 
-    def _literal(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _literal(self, tensor: Tensor) -> Tensor:
         """What `torch.tensor(...)` makes anew in every call, and so may be written to."""
-        if tensor.numel() == 1:
-            with torch.utils._python_dispatch._disable_current_modes():
+        if tensor.numel() == 1 and not tensor.is_meta:
+            with _disable_current_modes():
                 number = tensor.item()
             shape = tuple(tensor.shape)
             value = self._one(aten.full.default, (shape, number), shape, tensor.dtype)
         else:
             value = self._weight(self._constant(tensor, literal=True))
         fake = aten.lift_fresh.default(tensor)
-        self._fresh(fake, value)
+        self._fresh(fake, fake, self._shapes.pattern_of(fake), value)
         return fake
-
-    def _fake(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Given only real tensors, the fake mode would compute on them, and even write to them."""
-        if isinstance(tensor, FakeTensor):
-            return tensor
-        if id(tensor) not in self._stand_ins:
-            self._stand_ins[id(tensor)] = torch.empty_strided(
-                tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu"
-            )
-        return self._stand_ins[id(tensor)]
 
     def _through(self, views: Sequence[tuple[Op, int]], value: Value) -> Value:
         for op, index in views:
-            outputs = tuple(Value("", each.shape, value.dtype) for each in op.outputs)
-            self.ops.append(Op(op.target, (value, *op.args[1:]), op.kwargs, outputs))
-            value = outputs[index]
+            dtypes = [value.dtype if each.dtype == op.args[0].dtype else each.dtype for each in op.outputs]
+            outputs = tuple(
+                replace(each, dtype=dtype) for each, dtype in zip(op.outputs, dtypes, strict=True)
+            )
+            value = self._append(op.target, (value, *op.args[1:]), op.kwargs, outputs).outputs[index]
         return value
 
-    def _write(self, func: Any, tensor: torch.Tensor, args: Any, kwargs: Any) -> None:
-        name = _FUNCTIONAL.get(func._opname, func._opname.removesuffix("_"))
-        target = getattr(getattr(aten, name, None), func._overloadname, None)
-        if target is None or target._schema.is_mutable or not isinstance(tensor, torch.Tensor):
+    def _write(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Record an operation in place as its twin that returns the result."""
+        if isinstance(out := kwargs.get("out"), Tensor):
+            with self:
+                return out.copy_(func.overloadpacket(*args, **{k: kwargs[k] for k in kwargs if k != "out"}))
+        if (twin := _twin(func)) is None:
+            with self:
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
             raise Untraceable(f"{func} writes to its arguments, and has no form that returns its result")
-        alias = self._alias(tensor)
+        if not isinstance(args[0], Tensor):  # One of the operations on lists of tensors.
+            with self:
+                for tensor, result in zip(args[0], twin(*args, **kwargs), strict=True):
+                    tensor.copy_(result)
+            return None
+        tensor, alias = args[0], self._alias(args[0])
+        named, options = self._named(args, []), {key: self._named(item, []) for key, item in kwargs.items()}
+        self._on_fakes(func, args, kwargs)
         if torch.Tag.inplace_view in func.tags:
-            self._view(tensor, alias, self._append(target, args, kwargs, [tensor]), 0)
-            return
-        if not alias.memory.writable:
-            raise Untraceable("it changes a tensor that is neither a parameter nor a buffer of the model")
+            pattern = self._shapes.pattern_of(alias.fake)
+            if alias.fake is not tensor and pattern is not alias.pattern:
+                raise Untraceable("it changes the shape of one of the model's tensors")
+            op = self._append(twin, named, options, (Value("", pattern.shape, pattern.dtype),))
+            alias.pattern, alias.views, alias.value = pattern, (*alias.views, (op, 0)), op.outputs[0]
+            return tensor
         # In place, the result keeps the first argument's dtype. Out of place it may be wider.
         wide = tensor.dtype
-        for other in args[1:] if torch.Tag.pointwise in func.tags else ():
+        for other in named[1:] if torch.Tag.pointwise in func.tags else ():
             if isinstance(other, Value) and other.shape and other.dtype != torch.bool:
                 wide = torch.promote_types(wide, other.dtype)
-        value = self._one(target, args, alias.value.shape, wide, **kwargs)
-        value = self._one(aten._to_copy.default, (value,), value.shape, tensor.dtype)
-        alias.memory.value = self._written(alias, value)
+        if twin._opname.startswith("logical") or twin._opname in ("eq", "ne", "lt", "le", "gt", "ge"):
+            wide = torch.bool
+        value = self._one(twin, named, alias.value.shape, wide, **options)
+        self._store(alias, self._one(aten._to_copy.default, (value,), value.shape, tensor.dtype))
+        return tensor
+
+    def _store(self, alias: _Alias, value: Value) -> None:
+        if not alias.memory.writable:
+            raise Untraceable("it changes a tensor that is neither a parameter nor a buffer of the model")
+        if any(op.outputs[0].dtype != alias.memory.value.dtype for op, _ in alias.views):
+            raise Untraceable("it writes to a tensor through a view of another dtype")
+        alias.memory.value = self._written(alias.memory.value, alias.views, value)
         alias.of, alias.value = alias.memory.value, value
 
-    def _written(self, alias: _Alias, value: Value) -> Value:
-        """The whole memory, after `value` went into a view of it."""
-        whole = alias.memory.value
-        if any(op.outputs[0].dtype != whole.dtype for op, _ in alias.views):
-            raise Untraceable("it writes to a tensor through a view of another dtype")
-        if any(op.target._opname not in _RESHAPES for op, _ in alias.views):
+    def _written(self, whole: Value, views: Sequence[tuple[Op, int]], value: Value) -> Value:
+        """The whole of some memory, after `value` went into these views of it."""
+        if views and (views[0][0].target in _SCATTERS or views[0][0].target._opname in _RESHAPES):
+            first = views[0][0]
+            value = self._written(self._through(views[:1], whole), views[1:], value)
+            if first.target in _SCATTERS:
+                arguments = (whole, value, *first.args[1:])
+                return self._one(_SCATTERS[first.target], arguments, whole.shape, whole.dtype, **first.kwargs)
+        elif views:
             # The same views, of each element's own number, say where the values go.
             size = (math.prod(whole.shape),)
             numbers = self._one(aten.arange.start_step, (0, size[0], 1), size, torch.int64)
             numbers = self._one(aten.view.default, (numbers, whole.shape), whole.shape, torch.int64)
             flat = self._one(aten.view.default, (whole, size), size, whole.dtype)
-            places = [self._through(alias.views, numbers)]
+            places = [self._through(views, numbers)]
             value = self._one(aten.index_put.default, (flat, places, value), size, whole.dtype)
         return self._one(aten.view.default, (value, whole.shape), whole.shape, whole.dtype)
 
 
-def _each_tensor(nested: Any, new: Callable[[torch.Tensor], Any]) -> Any:
-    if isinstance(nested, torch.Tensor):
-        return new(nested)
-    if isinstance(nested, dict):
-        return {key: _each_tensor(item, new) for key, item in nested.items()}
-    if isinstance(nested, list | tuple):
-        return (list if isinstance(nested, list) else tuple)(_each_tensor(item, new) for item in nested)
-    return nested
+class _Constant:
+    """In a key, marks a fake tensor whose value is known. What it gives depends on that value."""
 
 
-def _plain(nested: Any) -> Any:
-    """With expressions for symbolic numbers, since comparing one of those would add a guard."""
-    if isinstance(nested, _SYMBOLIC):
-        return nested.node.expr
-    if isinstance(nested, dict):
-        return {key: _plain(item) for key, item in nested.items()}
-    if isinstance(nested, list | tuple):
-        return (list if isinstance(nested, list) else tuple)(map(_plain, nested))
-    return nested
+def _twin(func: Any) -> Any:
+    """The operation that returns what this one writes to its first argument, if there is one."""
+    name = _FUNCTIONAL.get(func._opname, func._opname.removesuffix("_"))
+    written = [bool(a.alias_info and a.alias_info.is_write) for a in func._schema.arguments]
+    for packet in (f"{name}_functional", name) if func.namespace == "aten" and not any(written[1:]) else ():
+        twin = getattr(getattr(aten, packet, None), func._overloadname, None)
+        if twin is not None and not twin._schema.is_mutable:
+            return twin
+    return None

@@ -1,0 +1,66 @@
+"""Compile a loss and its gradients for one device, with the CPU for what that device lacks."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from potluck.backends.interface import Backend
+from potluck.compiler.compile import compile_graph
+from potluck.compiler.passes.products import narrow_products, tile_products
+from potluck.compiler.passes.recompute import recompute
+from potluck.compiler.passes.stores import (
+    fetching_for_the_host,
+    storing_gradients,
+    storing_outputs,
+    with_loads,
+)
+from potluck.compiler.planning.machine import Machine
+from potluck.compiler.planning.schedule import DoesNotFit, Schedule, assemble
+from potluck.compiler.trace.capture import Capture
+from potluck.devices.sizes import format_size
+from potluck.errors import OutOfMemory
+from potluck.ir.graph import Graph, Weight
+from potluck.ir.ops import Value, blocks_in
+from potluck.ir.symbols import Binding
+
+
+def step_graph(
+    capture: Capture,
+    binding: Binding,
+    machine: Machine,
+    gradients: Sequence[Weight],
+    adding: Collection[Weight],
+    halves: bool,
+) -> Graph:
+    """A graph that writes to `gradients`, or adds to those in `adding`. `halves` rounds operands to fp16."""
+    example = Binding(capture.shapes.examples)
+
+    def passes(graph: Graph) -> Graph:
+        graph = narrow_products(graph, halves, lambda op: machine.supports(example.op(op), 0))
+        return storing_gradients(recompute(graph, capture.typical), gradients, adding)
+
+    options = ("step", tuple((weight.source.name, weight in adding) for weight in gradients), halves)
+    graph = compile_graph(capture, binding, machine, options, after=passes, sized=tile_products)
+    _check_sizes(graph, machine.backends[0])
+    return graph
+
+
+def schedule_step(
+    graph: Graph, machine: Machine, outputs: Sequence[Weight], inputs: Mapping[Value, tuple[Weight, Weight]]
+) -> Schedule:
+    """A schedule that returns nothing: it stores the graph's outputs, and loads some of its inputs."""
+    graph = with_loads(storing_outputs(graph, outputs), inputs)
+    graph = fetching_for_the_host(graph, lambda op: machine.supports(op, 0))
+    schedule = assemble(graph, dict.fromkeys(graph.ops, 0), machine, parallel=True)
+    if schedule.excess(machine)[0]:
+        raise DoesNotFit(schedule, machine)
+    return schedule
+
+
+def _check_sizes(graph: Graph, backend: Backend) -> None:
+    """The device refuses operations on so large a tensor, but a smaller batch serves better than the CPU."""
+    ops = [*graph.ops, *(op for block in blocks_in(graph.ops) for op in block.ops)]
+    for value in (value for op in ops for value in op.outputs):
+        if value.nbytes > backend.largest_block or value.numel >= 1 << 31:
+            raise OutOfMemory(
+                f"{backend.id} is out of memory: the step needs {format_size(value.nbytes)} in one tensor, "
+                "which is more than it allows. Use a smaller batch, or micro_batch_size."
+            )
