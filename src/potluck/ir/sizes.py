@@ -16,14 +16,40 @@ class Varying(int):
 
     __slots__ = ()
 
+    def __neg__(self) -> int:
+        return self * -1
 
-def _keeping_type(operation: Callable[..., Any]) -> Callable[..., Any]:
-    def method(*operands: Any) -> Any:
-        result = operation(*operands)
-        return result if result is NotImplemented else Varying(result)
+
+class VaryingFloat(float):
+    """A float that is computed from a `Varying`, such as the 1 / n of a mean.
+
+    >>> type(1 / Varying(8) * 3).__name__
+    'VaryingFloat'
+    """
+
+    __slots__ = ()
+
+
+def marked_like(model: int, number: int) -> int:
+    """The number, as a `Varying` if `model` is one. `max`, `range` and bit operations lose the mark."""
+    return Varying(number) if type(model) is Varying else number
+
+
+def _keeping_mark(name: str, base: type) -> Callable[[Any, Any], Any]:
+    own, of_floats = getattr(base, name), getattr(float, name)
+
+    def method(self: Any, other: Any) -> Any:
+        result = own(self, other)
+        if type(result) is int:
+            return Varying(result)
+        if result is NotImplemented and isinstance(other, float):
+            result = of_floats(float(self), other)
+        return result if result is NotImplemented else VaryingFloat(result)
 
     return method
 
 
-for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "floordiv", "rfloordiv", "mod", "rmod", "neg"):
-    setattr(Varying, f"__{_name}__", _keeping_type(getattr(int, f"__{_name}__")))
+for _marked, _base in ((Varying, int), (VaryingFloat, float)):
+    for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod"):
+        for _method in (f"__{_name}__", f"__r{_name}__"):
+            setattr(_marked, _method, _keeping_mark(_method, _base))

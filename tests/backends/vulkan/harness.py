@@ -19,6 +19,7 @@ from potluck.compiler.passes.decompose import decompose
 from potluck.devices.vulkan.api import Commands, enumerate_all, vk
 from potluck.ir.builder import Builder
 from potluck.ir.ops import Op, Value
+from potluck.ir.sizes import Varying, VaryingFloat
 
 GUARD = 256
 # Of the largest output. Halves get two roundings' worth, since torch rounds after every operation.
@@ -84,6 +85,27 @@ def record(function, inputs, limits):
     return Split((*graph.ops, *copies), graph.inputs, outputs), expected
 
 
+def marked(split, other=None):
+    """The split with `Varying` for each number that differs in `other`, or with no other, for all above 1."""
+    values = {}
+
+    def mark(own, theirs):
+        if isinstance(own, Value):
+            return values.setdefault(own, Value(own.name, mark(own.shape, theirs.shape), own.dtype))
+        if isinstance(own, list | tuple):
+            return type(own)(mark(*pair) for pair in zip(own, theirs, strict=True))
+        if type(own) in (int, float) and (own != theirs if other else own > 1):
+            return Varying(own) if type(own) is int else VaryingFloat(own)
+        return own
+
+    twin = other or split
+    ops = [
+        Op(op.target, mark(op.args, its.args), op.kwargs, mark(op.outputs, its.outputs))
+        for op, its in zip(split.ops, twin.ops, strict=True)
+    ]
+    return Split(tuple(ops), mark(split.inputs, twin.inputs), mark(split.outputs, twin.outputs))
+
+
 def execute(backend, lowered, inputs):
     """The split's outputs, and then its inputs as it leaves them."""
     split = lowered.split
@@ -129,13 +151,16 @@ def assert_matches(actual, expected, tolerance=None):
     torch.testing.assert_close(actual, expected, rtol=0, atol=atol, equal_nan=True)
 
 
-def compare(backend, function, *inputs, tolerance=None, **limits):
-    """Assert that the backend computes what torch does, pretending to have `limits`. Returns the lowering."""
+def compare(backend, function, *inputs, tolerance=None, mark=None, **limits):
+    """Assert that the backend computes what torch does, pretending to have `limits`. Returns the lowering.
+
+    `mark` takes the split, and returns it with some sizes as `Varying`.
+    """
     real = backend.limits
     backend.limits = dataclasses.replace(real, **limits)
     try:
         split, expected = record(function, inputs, backend.limits)
-        lowered = backend.lower(split)
+        lowered = backend.lower(mark(split) if mark else split)
         results = execute(backend, lowered, inputs)
     finally:
         backend.limits = real

@@ -209,7 +209,7 @@ def test_a_large_transpose_goes_by_tiles(vulkan):
         return a.permute(2, 1, 0) + b, b.mT[..., :32].contiguous(), a.mT.contiguous()
 
     lowered = compare(vulkan, function, rand(64, 33, 96), rand(96, 33, 64), tolerance=0)
-    assert [each.kernel.listing.sizes[0] for each in lowered.code.levels[0]] == [32, 32, 33]
+    assert [dict(each.kernel.constants)["TILED"] for each in lowered.code.levels[0]] == [True, True, False]
 
 
 def test_a_chain_too_long_or_too_wide_for_one_program_is_cut(vulkan):

@@ -1,15 +1,20 @@
-"""One launch of a shader, and the numbers that Python shares with the shaders."""
+"""One launch of a shader, and the numbers that Python shares with the shaders.
+
+A `Kernel` is what the driver compiles, and a `Dispatch` is one use of it. A size that is `Varying` belongs to
+the dispatch: the kernel holds only a code that says where to find it, so a new length needs no new kernel.
+"""
 
 import re
 import struct
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from potluck.backends.vulkan.compiler.views import Storage, View
+from potluck.ir.sizes import Varying, marked_like
 
 _SOURCE = (Path(__file__).parents[1] / "shaders" / "codes.glsl").read_text()
 CODES = {name: int(number) for name, number in re.findall(r"(\w+) = (\d+)", _SOURCE)}
@@ -25,29 +30,32 @@ TYPES = {
     torch.bool: CODES["U8"],
 }
 ARGUMENTS = struct.Struct(f"{CODES['ADDRESSES']}Q2I")  # The push constants of memory.glsl.
+OUTPUT, OPERANDS, _AT_RUN_TIME = CODES["OUTPUT"], CODES["OPERANDS"], CODES["AT_RUN_TIME"]
+_OPERAND_SLOTS = (*range(OUTPUT), *range(OPERANDS, CODES["TABLE"]))
 
 
 class Operand(NamedTuple):
     type: int
-    strides: tuple[int, ...]  # Innermost first.
-    wide: bool  # Four neighbours move as one.
+    strides: tuple[int, ...]  # Codes of sizes, innermost first.
+    wide: bool  # At a width of 4, the neighbours move as one.
 
 
 class Instruction(NamedTuple):
     op: int
     args: tuple[int, ...]
-    word: int  # An input's place, a reduction's number, or the step's immediate.
+    word: int  # An input's place, a reduction's number, or the code of the step's immediate.
     whole: bool
 
 
 class Listing(NamedTuple):
     """A program apart from its memory, and from its outermost size, so that many shapes share it."""
 
-    sizes: tuple[int, ...]  # Innermost first.
+    sizes: tuple[int, ...]  # Their codes, innermost first.
+    inverses: tuple[int, ...]  # For each size that varies, the code of its `inverse`.
     inputs: tuple[Operand, ...]
     output: Operand
     steps: tuple[Instruction, ...]
-    width: int
+    widths: tuple[int, ...]  # 1, 4, or both where the dispatch chooses.
     collapsed: bool
     result: int
     target: int | None
@@ -63,6 +71,51 @@ class Kernel(NamedTuple):
     listing: Listing | None = None
 
 
+class Sizes:
+    """Turns one dispatch's numbers into the codes that `size_from` in memory.glsl turns back.
+
+    Push constants cost a shader nothing to read, so varying numbers first fill the slots of addresses that
+    are not `taken`, two to a slot. The rest go to a table in device memory.
+    """
+
+    def __init__(self, taken: Container[int]) -> None:
+        self._spare = [slot for slot in _OPERAND_SLOTS if slot not in taken]
+        self._words: list[int] = []
+
+    def code(self, number: int) -> int:
+        if type(number) is not Varying and not varies(number):  # A constant may look like a code.
+            return number
+        slot, half = divmod(len(self._words), 2)
+        self._words.append(number & 0xFFFFFFFF)
+        beyond = slot - len(self._spare)
+        return (
+            _AT_RUN_TIME << 8 | 2 * (self._spare[slot] if beyond < 0 else CODES["ADDRESSES"] + beyond) + half
+        )
+
+    def constants(self, sizes: Mapping[str, int]) -> list[tuple[str, int]]:
+        """The specialization constants for what a shader declares with SIZE."""
+        return [(f"{name}_CODE", self.code(number)) for name, number in sizes.items()]
+
+    @property
+    def pushed(self) -> dict[int, int]:
+        pairs = zip(self._spare, self._words[::2], [*self._words[1::2], 0], strict=False)
+        return {slot: low | high << 32 for slot, low, high in pairs}
+
+    @property
+    def table(self) -> bytes:
+        rest = self._words[2 * len(self._spare) :]
+        return struct.pack(f"{len(rest)}I", *rest)
+
+
+def varies(code: int) -> bool:
+    return (code & 0xFFFFFFFF) >> 8 == _AT_RUN_TIME
+
+
+def inverse(divisor: int) -> int:
+    """What `divided` in memory.glsl multiplies by: 2^31 over the divisor's mantissa, rounded up."""
+    return marked_like(divisor, ceil_div(1 << 31 + (divisor - 1).bit_length(), divisor))
+
+
 @dataclass(frozen=True, eq=False)
 class Dispatch:
     kernel: Kernel
@@ -71,27 +124,30 @@ class Dispatch:
     count: int
     piece_of: object = None  # Dispatches that share this write different parts of one storage.
     table: bytes = b""  # Sizes that the shader reads as it runs, as uint32 words.
+    pushed: Mapping[int, int] = field(default_factory=dict)  # Pairs of sizes, in place of unused addresses.
+    flops: int = 0  # Of a product or attention. Other kernels wait for memory, not for arithmetic.
 
     @property
     def reads(self) -> set[Storage]:
-        return {v.storage for slot, v in self.operands.items() if v.storage and slot != CODES["OUTPUT"]}
+        return {view.storage for slot, view in self.operands.items() if view.storage and slot != OUTPUT}
 
     @property
     def writes(self) -> Storage:
-        storage = self.operands[CODES["OUTPUT"]].storage
+        storage = self.operands[OUTPUT].storage
         assert storage is not None
         return storage
 
     def arguments(self, addresses: Mapping[Storage, int], fault: int, table_address: int) -> bytes:
-        table = [0] * CODES["ADDRESSES"]
-        table[CODES["FAULT"]] = fault
+        slots = [0] * CODES["ADDRESSES"]
+        slots[CODES["FAULT"]], slots[CODES["TABLE"]] = fault, table_address
+        for slot, pair in self.pushed.items():
+            slots[slot] = pair
         for slot, view in self.operands.items():
-            table[slot] = (
-                addresses[view.storage] + view.offset * view.dtype.itemsize
-                if view.storage
-                else view.offset % (1 << 32)
+            offset = int(view.offset)
+            slots[slot] = (
+                addresses[view.storage] + offset * view.dtype.itemsize if view.storage else offset % (1 << 32)
             )
-        return ARGUMENTS.pack(*table, self.groups, self.count)
+        return ARGUMENTS.pack(*slots, self.groups, self.count)
 
     def grid(self, limit: int) -> tuple[int, int]:
         """The groups on two axes, neither above the device's limit."""
@@ -100,7 +156,7 @@ class Dispatch:
 
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    return (a + (b - 1)) // b
 
 
 def power_of_two(at_least: int) -> int:

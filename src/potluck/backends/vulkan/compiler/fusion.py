@@ -115,13 +115,22 @@ class _Fusion:
         return self.combine(node.args, lambda terms: apply(op, terms, word, not node.args[-1].is_float))
 
     def on_reduce(self, node: Node) -> Term:
-        (arg,), (op, axes) = node.args, node.detail
+        """`detail` is the step that combines two values, and the axes."""
+        (arg,), (op, axes, *in_parts) = node.args, node.detail
 
         def reduced(terms: Sequence[Term]) -> Term | None:
-            body = terms[0].conform(Term((), arg.shape, axes))
+            body = None if in_parts and terms[0].axes else terms[0].conform(Term((), arg.shape, axes))
             return body and replace(apply(REDUCED, [body], op, not arg.is_float), axes=axes, collapsed=True)
 
         return self.combine([arg], reduced)
+
+    def on_reduce_parts(self, node: Node) -> Term:
+        """`detail` is a reduction's, and then the length of a part. The result is [rows, parts]."""
+        term, home = self.on_reduce(node), self.home(node)
+        self.produce(term.views)
+        program = Program(term, home.restride(term.space, [0] * len(term.space)), len(term.steps) - 1)
+        self.dispatches.append(kernels.reduction(program, self.limits, node.detail[2], node.shape[1]))
+        return Term.load(home)
 
     def on_gather(self, node: Node) -> Term:
         source = self.view(node.args[0])

@@ -1,16 +1,31 @@
-"""Which threads do what in the element-wise, reduction, scan and attention shaders."""
+"""Which threads do what in the element-wise, reduction, scan and attention shaders.
+
+A choice that depends on a `Varying` size is passed as one, or is the same whatever that size, wherever that
+costs little: each other answer is another kernel to compile.
+"""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from potluck.backends.vulkan.compiler.dispatch import CODES, TYPES, Dispatch, Kernel, ceil_div, power_of_two
-from potluck.backends.vulkan.compiler.nodes import resized
+from potluck.backends.vulkan.compiler.dispatch import (
+    OPERANDS,
+    OUTPUT,
+    TYPES,
+    Dispatch,
+    Kernel,
+    Sizes,
+    ceil_div,
+    power_of_two,
+)
 from potluck.backends.vulkan.compiler.program import Program
 from potluck.backends.vulkan.compiler.terms import REDUCED
 from potluck.backends.vulkan.compiler.views import View
 from potluck.devices.vulkan.adapters import Limits
+from potluck.ir.sizes import Varying, marked_like
 
 _TILE = 32
+_MANY = 512  # The queries or keys that attention is tuned for when their number varies.
+_ACROSS = 32  # Rows that neighbouring threads take, where memory runs across the rows.
 
 
 def fitting_threads(wanted: int, limits: Limits) -> int:
@@ -19,68 +34,89 @@ def fitting_threads(wanted: int, limits: Limits) -> int:
 
 
 def elementwise(program: Program, limits: Limits) -> Dispatch:
-    program = _in_tiles(program)
-    threads, width = fitting_threads(256, limits), program.width(4)
-    groups = ceil_div(program.numel, threads * width)
-    return program.launch("elementwise", {}, threads=threads, width=width, groups=groups, count=program.numel)
+    space, threads = program.term.space, fitting_threads(256, limits)
+    covered = count = program.numel
+    last = next((size for size in reversed(space) if size > 1), 1)
+    sizes = {}
+    if (axis := _transposed_axis(program)) is not None:
+        *others, final = (each for each in range(len(space)) if each != axis)
+        program, sizes = program.permute([*others, axis, final]), {"ROWS": space[axis], "COLUMNS": last}
+        covered = _padded(count, (space[axis], last))
+    width = program.width(last if sizes else 4, type(last) is Varying)
+    groups, constants = ceil_div(covered, threads * width), {"TILED": bool(sizes)}
+    return program.launch(
+        "elementwise", constants, sizes, threads=threads, width=width, groups=groups, count=count
+    )
 
 
-def _in_tiles(program: Program) -> Program:
-    """Where a large input is transposed, a workgroup takes a square, and so uses all that it reads."""
-    space = program.term.space
-    if program.numel < 1 << 16 or space[-1] % _TILE:
-        return program
-    turned = [view for view in program.strided[:-1] if view.storage and abs(view.strides[-1]) > 1]
-    axis = next((view.strides.index(1) for view in turned if 1 in view.strides), None)
-    if axis is None or space[axis] % _TILE:
-        return program
-    shape = resized(resized(space, -1, space[-1] // _TILE, _TILE), axis, space[axis] // _TILE, _TILE)
-    term, output = program.term.reshape(shape), program.output.reshape(shape)
-    assert term and output, "strides can always split an axis"
-    outer = [each for each in range(len(shape) - 1) if each != axis + 1]
-    return replace(program, term=term, output=output).permute([*outer, axis + 1, len(shape) - 1])
+def _padded(numel: int, sides: tuple[int, int]) -> int:
+    return numel // math.prod(sides) * math.prod([size + -size % _TILE for size in sides])
 
 
-def reduction(program: Program, limits: Limits) -> Dispatch:
+def _transposed_axis(program: Program) -> int | None:
+    """The axis along which a large input's memory runs, if that is not the last, and squares fit the two."""
+    space, numel = program.term.space, program.numel
+    if numel < 1 << 16 and type(numel) is not Varying:
+        return None
+    for view in program.strided[:-1]:
+        if view.storage and space and abs(view.strides[-1]) > 1 and 1 in view.strides:
+            axis = view.strides.index(1)
+            sides = space[axis], space[-1]
+            fits = all(type(size) is Varying or size % _TILE == 0 for size in sides)
+            return axis if fits and _padded(numel, sides) < 1 << 32 else None
+    return None
+
+
+def reduction(program: Program, limits: Limits, part: int = 0, parts: int = 1) -> Dispatch:
+    """With a `part`, the output is [rows, parts]: one value for each `part` elements of each row."""
     space, axes = program.term.space, program.term.axes
     kept = [axis for axis in range(len(space)) if axis not in axes]
     program = program.permute([*kept, *axes])
-    length = math.prod(space[axis] for axis in axes)
-    rows = program.numel // length
+    rows, length = (math.prod([space[axis] for axis in each]) for each in (kept, axes))
     # Neighbouring threads should read neighbouring memory, which may lie across the rows.
     loads = [view for view in program.strided[:-1] if view.storage and view.strides[-1]]
     across = bool(loads) and rows >= 32 and all(view.strides[-1] != 1 for view in loads)
-    width = 1 if across else program.width(length)
-    few = rows < 256
-    threads = fitting_threads(1024 if few and length >= 8192 else 256, limits)
-    spacing = 32 if across else 1
-    members = min(power_of_two(ceil_div(length, width * (1 if few else 16 // width))), threads // spacing)
-    if few and not across:
-        threads = fitting_threads(max(members, 64), limits)
+    width = 1 if across else program.width(length, type(space[axes[-1]]) is Varying)
+    threads, members = _team(rows * parts, part or length, width, across, limits)
     steps = [step for step in program.term.steps if step.op == REDUCED]
     constants = {
-        "LENGTH": length,
-        "MEMBERS": members,
-        "SPACING": spacing,
+        "SPACING": _ACROSS if across else 1,
         "COLLAPSED": program.term.collapsed,
         "PASSES": len(steps),
         "FIRST_OP": steps[0].word,
         "FIRST_WHOLE": steps[0].whole,
         "SECOND_OP": steps[-1].word,
         "SECOND_WHOLE": steps[-1].whole,
+        "PART": part,
     }
-    groups = ceil_div(rows, threads // members)
-    return program.launch("reduce", constants, threads=threads, width=width, groups=groups, count=rows)
+    sizes = {"LENGTH": length, "MEMBER_BITS": marked_like(members, members.bit_length() - 1), "PARTS": parts}
+    groups = ceil_div(rows, threads // members) * parts
+    return program.launch("reduce", constants, sizes, threads=threads, width=width, groups=groups, count=rows)
+
+
+def _team(rows: int, length: int, width: int, across: bool, limits: Limits) -> tuple[int, int]:
+    """The threads of a workgroup, and of a row. With few rows, each gets as many as it can keep busy."""
+    fixed = type(length) is not Varying
+    long = fixed and length >= 8192
+    few = rows < 256 and (long or not fixed or type(rows) is not Varying)
+    threads = fitting_threads(1024 if few and long else 256, limits)
+    wanted = power_of_two(ceil_div(length, width if few else 16))
+    members = min(wanted, threads // _ACROSS if across else threads)
+    if few and fixed and not across:
+        threads = fitting_threads(max(members, 64), limits)
+    return threads, marked_like(length, members)
 
 
 def scan(source: View, target: View, axis: int, product: bool, limits: Limits) -> Dispatch:
     length, gap = source.shape[axis], math.prod(source.shape[axis + 1 :])
-    constants = {"LENGTH": length, "GAP": gap, "TYPE": TYPES[source.dtype], "PRODUCT": product}
-    kernel = Kernel(
-        "scan", fitting_threads(min(256, power_of_two(math.isqrt(length))), limits), tuple(constants.items())
-    )
+    wanted = power_of_two(math.isqrt(length))
+    threads = fitting_threads(64 if type(length) is Varying and wanted < 256 else min(256, wanted), limits)
+    operands = {OPERANDS: source, OUTPUT: target}
+    codes = Sizes(operands)
+    sizes = codes.constants({"LENGTH": length, "GAP": gap})
+    kernel = Kernel("scan", threads, (*sizes, ("TYPE", TYPES[source.dtype]), ("PRODUCT", product)))
     rows = math.prod(source.shape) // length
-    return Dispatch(kernel, {CODES["OPERANDS"]: source, CODES["OUTPUT"]: target}, rows, rows)
+    return Dispatch(kernel, operands, rows, rows, table=codes.table, pushed=codes.pushed)
 
 
 @dataclass(frozen=True)
@@ -98,7 +134,6 @@ class Attention:
         lanes, loads = power_of_two(ceil_div(value_depth, 4)), 1 if limits.software else 16
         constants: dict[str, float] = {
             "HEADS": heads,
-            "KEYS": keys,
             "DEPTH": depth,
             "VALUE_DEPTH": value_depth,
             "ROWS": rows,
@@ -109,13 +144,25 @@ class Attention:
             "CAUSAL": self.causal,
             "MASKED": len(self.operands) == 4,
         }
+        sizes = {"KEYS": keys}
         for name, view in zip("QKVM", self.operands, strict=False):
-            layout = dict(zip(["BATCH", "HEAD", "ROW", "COLUMN"], view.strides, strict=True))
-            layout |= {"TYPE": TYPES[view.dtype], "SHARING": heads // view.shape[1], "WIDE": view.run(3) >= 4}
-            constants |= {f"{name}_{key}": value for key, value in layout.items()}
-        groups, width = batch * heads * ceil_div(queries, rows), program.width(value_depth)
+            for axis, stride in zip(["BATCH", "HEAD", "ROW", "COLUMN"], view.strides, strict=True):
+                sizes[f"{name}_{axis}"] = stride
+            constants[f"{name}_TYPE"], constants[f"{name}_SHARING"] = (
+                TYPES[view.dtype],
+                heads // view.shape[1],
+            )
+            constants[f"{name}_WIDE"] = name != "M" and view.run(3) >= 4
         return program.launch(
-            "attention", constants, self.operands, threads=threads, width=width, groups=groups, count=queries
+            "attention",
+            constants,
+            sizes,
+            self.operands,
+            threads=threads,
+            width=program.width(value_depth, False),
+            groups=batch * heads * ceil_div(queries, rows),
+            count=queries,
+            flops=2 * batch * heads * queries * keys * (depth + value_depth),
         )
 
     def shape(self, limits: Limits) -> tuple[int, int]:
@@ -123,6 +170,10 @@ class Attention:
         batch, heads, queries, depth = self.operands[0].shape
         keys, value_depth = self.operands[2].shape[2:]
         lanes = power_of_two(ceil_div(value_depth, 4))
+        if type(keys) is Varying:
+            keys = _MANY
+        if type(queries) is Varying:
+            batch, queries = 1, _MANY
         few = batch * heads * queries <= 256
         if limits.software:  # Where barriers cost the most, and so do threads with no key.
             threads = fitting_threads(max(lanes, min(4 * lanes * power_of_two(queries), 32)), limits)

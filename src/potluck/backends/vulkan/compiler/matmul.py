@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -12,9 +13,10 @@ from potluck.backends.vulkan.compiler.kernels import fitting_threads
 from potluck.backends.vulkan.compiler.program import Program
 from potluck.backends.vulkan.compiler.views import View
 from potluck.devices.vulkan.adapters import Limits
+from potluck.ir.sizes import Varying
 
 _ENOUGH_GROUPS = 100  # To occupy a large GPU. Vulkan does not say how many cores a device has.
-_LARGEST = 128, 128, 32, 64, 64, 1  # The arguments of `cooperative_tiling` for a large product.
+_LARGEST = 128, 128, 32, 64, 64  # The arguments of `cooperative_tiling` for a large product.
 
 
 class Tiling(NamedTuple):
@@ -32,16 +34,14 @@ def plain_tiling(m: int, n: int, k: int, quads_m: int, quads_n: int) -> Tiling:
     return Tiling("matmul", threads, m, n, k, {"QUADS_M": quads_m, "QUADS_N": quads_n}, 8 * k * (m + n + 4))
 
 
-def cooperative_tiling(
-    m: int, n: int, k: int, own_m: int, own_n: int, fetched: int, limits: Limits
-) -> Tiling:
+def cooperative_tiling(m: int, n: int, k: int, own_m: int, own_n: int, limits: Limits) -> Tiling:
     """Each subgroup sums `own_m` by `own_n` of the tile."""
     assert limits.cooperative
     block_m, block_n, block_k = limits.cooperative
     threads = m * n // (own_m * own_n) * limits.subgroup
     shared = 2 * sum(max(rows * (k + 8), k * (rows + 8)) for rows in (m, n))
     shared = max(shared, threads // limits.subgroup * block_m * (4 * own_n + 16))
-    constants = {"BLOCKS_M": own_m // block_m, "BLOCKS_N": own_n // block_n, "FETCHED": fetched}
+    constants = {"BLOCKS_M": own_m // block_m, "BLOCKS_N": own_n // block_n}
     constants |= {"BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": block_k}
     return Tiling("matmul_cooperative", threads, m, n, k, constants, shared)
 
@@ -54,49 +54,44 @@ class Product:
     """
 
     operands: tuple[View, View]
-    windows: Mapping[str, int] = field(default_factory=dict)
+    windows: Mapping[str, int] = field(default_factory=dict)  # The constants of matrices.glsl.
+    image: Mapping[str, int] = field(default_factory=dict)  # And its sizes.
 
-    @property
+    @cached_property
     def sizes(self) -> tuple[int, int, int, int]:
         """The batch, M, N and K."""
         a, b = self.operands
         return a.shape[0] * a.shape[1], a.shape[2], b.shape[2], a.shape[3]
 
     def launch(self, program: Program, limits: Limits) -> Dispatch:
-        _, m, n, k = self.sizes
+        batch, m, n, k = self.sizes
         tiling = self.tiling(limits)
-        constants = {
-            "N": n,
-            "K": k,
-            "INNER_BATCH": self.operands[0].shape[1],
-            **self.windows,
-            **tiling.constants,
-        }
-        constants |= {"TILE_M": tiling.m, "TILE_N": tiling.n, "TILE_K": tiling.k}
+        constants = {"TILE_M": tiling.m, "TILE_N": tiling.n, "TILE_K": tiling.k}
+        constants |= {**self.windows, **tiling.constants}
+        sizes = {"N": n, "K": k, "INNER_BATCH": self.operands[0].shape[1], **self.image}
         for side, (name, view) in enumerate(zip("AB", self.operands, strict=True)):
             along_k = self.along_k(side) or (side == 0 and tiling.shader == "matvec")
-            layout = dict(zip(["OUTER", "INNER", "ROW", "DEPTH"], view.strides, strict=True))
-            layout |= {"TYPE": TYPES[view.dtype], "ALONG_K": along_k, "RUN": view.run(3 if along_k else 2)}
-            constants |= {f"{name}_{key}": value for key, value in layout.items()}
+            constants[f"{name}_TYPE"], constants[f"{name}_ALONG_K"] = TYPES[view.dtype], along_k
+            sizes[f"{name}_RUN"] = view.run(3 if along_k else 2)
+            for axis, stride in zip(["OUTER", "INNER", "ROW", "DEPTH"], view.strides, strict=True):
+                sizes[f"{name}_{axis}"] = stride
         if tiling.shader == "matmul_cooperative":
-            aligned = constants["A_RUN"] == constants["B_RUN"] == 8 and not (
-                self.windows or tiling.threads % 32
-            )
-            constants["WHOLE"] = aligned and not (m % tiling.m or n % tiling.n or k % tiling.k)
-            constants["FETCHED"] = (
-                math.gcd(constants["FETCHED"], ceil_div(k, tiling.k)) if constants["WHOLE"] else 1
-            )
+            runs, overhangs = (sizes["A_RUN"], sizes["B_RUN"]), (m % tiling.m, n % tiling.n, k % tiling.k)
+            aligned = runs == (8, 8) and not (self.windows or tiling.threads % 32)
+            fixed = Varying not in map(type, overhangs)
+            constants["WHOLE"] = fixed and aligned and not any(overhangs)
+            sizes["ALIGNED"] = Varying(aligned) if Varying in map(type, runs) else aligned and not fixed
         singly = tiling.shader == "matvec" and self.along_k(1)
-        width = 1 if singly else program.width(n)
-        groups = self.groups(tiling)
         return program.launch(
             tiling.shader,
             constants,
+            sizes,
             self.operands,
             threads=tiling.threads,
-            width=width,
-            groups=groups,
+            width=1 if singly else program.width(n, type(n) is Varying),
+            groups=self.groups(tiling),
             count=m,
+            flops=2 * batch * m * n * k,
         )
 
     def along_k(self, side: int) -> bool:
@@ -137,21 +132,27 @@ class Product:
         batch, m, n, k = self.sizes
         alone = batch * ceil_div(m, 32) * ceil_div(n, 32) <= _ENOUGH_GROUPS * 4 // 3  # A core for each group.
         steps = [step for step in (256, 128, 64) if step <= max(k, 64) and (alone or step < 256)]
-        small = [cooperative_tiling(32, 32, step, 16, 16, 1, limits) for step in steps]
+        small = [cooperative_tiling(32, 32, step, 16, 16, limits) for step in steps]
         yield cooperative_tiling(*_LARGEST, limits)
-        medium = cooperative_tiling(64, 64, 64, 32, 32, 1, limits)
+        medium = cooperative_tiling(64, 64, 64, 32, 32, limits)
         yield (
             medium
             if self.groups(medium) < 4 * _ENOUGH_GROUPS
-            else cooperative_tiling(64, 64, 32, 32, 32, 1, limits)
+            else cooperative_tiling(64, 64, 32, 32, 32, limits)
         )
         yield next((tiling for tiling in small if tiling.shared_bytes <= limits.shared_bytes), small[-1])
 
     def vector_tiling(self, limits: Limits) -> Tiling:
         batch, m, n, k = self.sizes
+        if type(m) is Varying:
+            m = power_of_two(m)
+        batch, n, k = (
+            usual if type(size) is Varying else size for size, usual in [(batch, 8), (n, 512), (k, 512)]
+        )
         if self.along_k(1):
             threads, loads = fitting_threads(128, limits), 2
-            run = 8 if all(view.run(3) == 8 for view in self.operands) else 4
+            runs = [view.run(3) for view in self.operands]
+            run = 8 if all(each == 8 and type(each) is not Varying for each in runs) else 4
             # Many short-lived threads keep more loads in flight than a few long-lived ones.
             wanted = 32 if limits.software or m > 1 else max(32, power_of_two(k // run // loads + 1) // 2)
             few = 0 if limits.software else power_of_two(ceil_div(32768, batch * n))

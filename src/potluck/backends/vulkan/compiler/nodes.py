@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
-from potluck.backends.vulkan.compiler.dispatch import CODES, TYPES
+from potluck.backends.vulkan.compiler.dispatch import CODES, TYPES, ceil_div
 from potluck.backends.vulkan.compiler.views import Shape, View, dense_strides
+from potluck.ir.sizes import Varying, VaryingFloat, marked_like
 
 _serials = itertools.count()
 
@@ -156,7 +157,10 @@ def broadcast(*shapes: Shape) -> Shape:
 def constant(value: float, dtype: torch.dtype, shape: Sequence[int] = ()) -> Node:
     require(isinstance(value, int | float) and (dtype.is_floating_point or math.isfinite(value)))
     exact = bool(value) if dtype == torch.bool else value
-    return node("constant", [], shape, dtype, float(exact) if dtype.is_floating_point else int(exact))
+    number = float(exact) if dtype.is_floating_point else int(exact)
+    if type(value) in (Varying, VaryingFloat):
+        number = VaryingFloat(number) if dtype.is_floating_point else Varying(number)
+    return node("constant", [], shape, dtype, number)
 
 
 def position(shape: Shape, strides: Sequence[int] | None = None, offset: int = 0) -> Node:
@@ -259,23 +263,14 @@ def reduce(op: str, x: Node, axes: Sequence[int]) -> Node:
         return x.retype(dtype)
     if not x.numel:
         return constant(op == "MUL", dtype, shape)
-    rows = math.prod(shape)
-    length, longest = x.numel // rows, max(axes, key=x.shape.__getitem__)
+    rows, length = math.prod(shape), math.prod([x.shape[axis] for axis in axes])
     across = math.prod(x.shape[axes[-1] + 1 :]) >= 32
-    parts = min(length // (128 if across else 4096), x.shape[longest])
-    if (
-        parts < 8
-        or rows >= (16384 if across else 256)
-        or sum(size > 1 for size in x.shape) >= CODES["MAX_RANK"]
-    ):
+    part = 128 if across else 4096
+    # Sums over a batch, such as a bias's gradient, are in parts whatever its size, so that one kernel serves.
+    long = length >= 8 * part or (across and type(length) is Varying and type(rows) is not Varying)
+    if not long or rows >= (16384 if across else 256):
         return node("reduce", [x], shape, dtype, (CODES[f"OP_{op}"], tuple(axes)))
     # A few long rows would leave most of the device idle, so they are reduced in parts first.
-    each = x.shape[longest] // parts
-    parts, rest = divmod(x.shape[longest], each)
-    head = x.slice(longest, 0, parts * each).reshape(resized(x.shape, longest, parts, each))
-    partial = reduce(op, head, [axis + (axis >= longest) for axis in axes])
-    total = node(
-        "reduce", [partial], resized(partial.shape, longest, 1), dtype, (CODES[f"OP_{op}"], (longest,))
-    )
-    total = total.reshape(shape)
-    return arithmetic(op, total, reduce(op, x.slice(longest, parts * each, rest), axes)) if rest else total
+    parts = marked_like(length, max(ceil_div(length, part), 2))
+    partial = node("reduce_parts", [x], (rows, parts), dtype, (CODES[f"OP_{op}"], tuple(axes), part))
+    return node("reduce", [partial], (rows, 1), dtype, (CODES[f"OP_{op}"], (1,))).reshape(shape)

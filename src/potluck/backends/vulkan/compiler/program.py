@@ -4,20 +4,24 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from potluck.backends.vulkan.compiler.dispatch import (
     CODES,
+    OPERANDS,
+    OUTPUT,
     TYPES,
     Dispatch,
     Instruction,
     Kernel,
     Listing,
     Operand,
+    Sizes,
+    inverse,
 )
 from potluck.backends.vulkan.compiler.terms import FETCH, INPUT, REDUCED, Term
-from potluck.backends.vulkan.compiler.views import View, coalesce
-
-_OUTPUT = CODES["OUTPUT"]
+from potluck.backends.vulkan.compiler.views import View, aligned_run, coalesce
+from potluck.ir.sizes import Varying
 
 
 @dataclass(frozen=True)
@@ -40,52 +44,94 @@ class Program:
         term = self.term.move(lambda view: view.permute(order), output.shape)
         return replace(self, term=replace(term, axes=tuple(map(order.index, term.axes))), output=output)
 
-    @property
+    @cached_property
     def strided(self) -> list[View]:
         """The inputs, then the output."""
         return [*(step.view for step in self.term.steps if step.view and step.op == INPUT), self.output]
 
-    def width(self, run: int) -> int:
-        """The neighbours that one thread takes together, in a kernel whose results come in runs of `run`."""
-        sizes, _ = coalesce(self.term.space, [view.strides for view in self.strided])
-        return 4 if sizes[-1] % 4 == 0 and run % 4 == 0 else 1
+    @cached_property
+    def _walk(self) -> tuple[list[int], list[list[int]], list[int]]:
+        """The fewest axes, and for each of `strided`, its strides and the run that one access can take."""
+        views = self.strided
+        sizes, strides = coalesce(self.term.space, [view.strides for view in views])
+        runs = [
+            aligned_run(sizes[-1], [view.offset, *own[:-1]])
+            if view.storage and view.dtype.itemsize <= 4 and own[-1] == 1
+            else 1
+            for view, own in zip(views, strides, strict=True)
+        ]
+        if self.target is not None or self.term.collapsed:
+            runs[-1] = 1
+        return sizes, strides, runs
+
+    def width(self, row: int, by_chance: bool) -> int:
+        """The neighbours that one thread takes together, in a kernel whose results come in rows of `row`.
+
+        If it is only `by_chance` that 4 divides the rows or not, the kernel gets both widths, and the answer
+        is `Varying`.
+        """
+        sizes, _, runs = self._walk
+        width = 1 if (sizes[-1] | row) & 3 else 4
+        if not by_chance:
+            return width
+        varying = [run for run in runs if type(run) is Varying]
+        if not varying and max(runs) < 4:  # Nothing could move four at a time.
+            return 1
+        return Varying(width if min(varying, default=4) >= 4 else 1)
 
     def launch(
         self,
         shader: str,
         constants: Mapping[str, float],
+        sizes: Mapping[str, int],
         operands: Sequence[View] = (),
         *,
         threads: int,
         width: int,
         groups: int,
         count: int,
+        flops: int = 0,
     ) -> Dispatch:
-        """A dispatch of a shader that ends in this program. `operands` are the shader's own."""
-        views = self.strided
-        sizes, strides = coalesce(self.term.space, [view.strides for view in views])
-        slots = dict(zip([*range(len(views) - 1), _OUTPUT], views, strict=True))
-        layouts = []
-        for (slot, view), own in zip(slots.items(), strides, strict=True):
-            whole_runs = slot != _OUTPUT or (self.target is None and not self.term.collapsed)
-            aligned = view.storage and view.dtype.itemsize <= 4 and view.restride(sizes, own).run(-1) >= 4
-            kind = TYPES[view.dtype] if view.storage else CODES["POSITION"]
-            layouts.append(Operand(kind, tuple(own[::-1]), bool(width == 4 and aligned and whole_runs)))
+        """A dispatch of a shader that ends in this program.
 
+        `constants`, `sizes` and `operands` are the shader's own. It declares the `sizes` with SIZE.
+        """
+        slots = dict(enumerate(self.strided[:-1]))
         steps, inputs, passes = [], itertools.count(), itertools.count()
-        for step in self.term.steps:
-            word = step.word
-            if step.op in (INPUT, REDUCED):
-                word = next(inputs if step.op == INPUT else passes)
-            elif step.op == FETCH and step.view:
-                word = len(slots) - 1 | TYPES[step.view.dtype] << 3
-                slots[len(slots) - 1] = step.view
-            steps.append(Instruction(step.op, step.args, word, step.whole))
+        for op, args, word, whole, view in self.term.steps:
+            if op in (INPUT, REDUCED):
+                word = next(inputs if op == INPUT else passes)
+            elif op == FETCH and view:
+                word = len(slots) | TYPES[view.dtype] << 3
+                slots[len(slots)] = view
+            steps.append((op, args, word, whole))
+        slots[OUTPUT] = self.output
+        slots.update(enumerate(operands, OPERANDS))
 
-        destination = self.term.collapsed, self.result, self.target, self.accumulate
+        codes = Sizes(slots)
+        own = codes.constants({"WIDTH": width, **sizes})
+        space, strides, runs = self._walk
+        both = type(width) is Varying
+        layouts = [
+            Operand(
+                TYPES[view.dtype] if view.storage else CODES["POSITION"],
+                tuple([codes.code(stride or 0) for stride in reversed(jumps)]),
+                (run >= 4 or type(run) is Varying) if both else (run >= 4 and width == 4),
+            )
+            for view, jumps, run in zip(self.strided, strides, runs, strict=True)
+        ]
+        inner = space[:0:-1]
         listing = Listing(
-            tuple(sizes[:0:-1]), tuple(layouts[:-1]), layouts[-1], tuple(steps), width, *destination
+            tuple(map(codes.code, inner)),
+            tuple([codes.code(inverse(size)) if type(size) is Varying else 0 for size in inner]),
+            tuple(layouts[:-1]),
+            layouts[-1],
+            tuple([Instruction(op, args, codes.code(word), whole) for op, args, word, whole in steps]),
+            (1, 4) if both else (width,),
+            self.term.collapsed,
+            self.result,
+            self.target,
+            self.accumulate,
         )
-        slots |= dict(enumerate(operands, CODES["OPERANDS"]))
-        kernel = Kernel(shader, threads, (("WIDTH", width), *constants.items()), listing)
-        return Dispatch(kernel, slots, groups, count, self.piece_of)
+        kernel = Kernel(shader, threads, (*own, *constants.items()), listing)
+        return Dispatch(kernel, slots, groups, count, self.piece_of, codes.table, codes.pushed, flops)

@@ -7,6 +7,7 @@ from potluck.backends.vulkan.compiler.kernels import fitting_threads
 from potluck.backends.vulkan.compiler.program import Program
 from potluck.backends.vulkan.compiler.views import View
 from potluck.devices.vulkan.adapters import Limits
+from potluck.ir.sizes import Varying
 
 _MARKS = 1 << 16  # Bits of shared memory: half of the least that a device has.
 
@@ -25,20 +26,30 @@ class RowSums:
         threads = fitting_threads(min(max(power_of_two(ceil_div(columns, 4)), 32), 256), limits)
         # Every workgroup reads all the indices, so a large table takes several rows to each.
         together = min(ceil_div(self.rows, 2048), 32)
+        span = ceil_div(places, _MARKS)
         constants = {
-            "PLACES": places,
-            "COLUMNS": columns,
             "ROWS": together,
-            "SPAN": ceil_div(places, _MARKS),
+            "SPAN": span,
+            "MOST_WORDS": _MARKS // 32 if type(places) is Varying else ceil_div(places, 32 * span),
             "TYPE": TYPES[given.dtype],
-            "ROW_STRIDE": given.strides[0],
-            "COLUMN_STRIDE": given.strides[1],
-            "WIDE": given.run(1) >= 4,
             "INDEX_TYPE": TYPES[index.dtype],
-            "INDEX_STRIDE": index.strides[0],
             "SKIPPED": self.skipped,
         }
-        groups, width = ceil_div(self.rows, together) * ceil_div(columns, 4 * threads), program.width(columns)
+        sizes = {
+            "PLACES": places,
+            "COLUMNS": columns,
+            "ROW_STRIDE": given.strides[0],
+            "COLUMN_STRIDE": given.strides[1],
+            "RUN": given.run(1),
+            "INDEX_STRIDE": index.strides[0],
+        }
         return program.launch(
-            "row_sums", constants, self.operands, threads=threads, width=width, groups=groups, count=self.rows
+            "row_sums",
+            constants,
+            sizes,
+            self.operands,
+            threads=threads,
+            width=program.width(columns, type(columns) is Varying),
+            groups=ceil_div(self.rows, together) * ceil_div(columns, 4 * threads),
+            count=self.rows,
         )

@@ -10,6 +10,7 @@ import torch
 
 from potluck.backends.vulkan.compiler.dispatch import CODES
 from potluck.backends.vulkan.compiler.views import Shape, View
+from potluck.ir.sizes import Varying, VaryingFloat, marked_like
 
 INPUT, FETCH, REDUCED, CONSTANT = (CODES[f"OP_{name}"] for name in ("INPUT", "FETCH", "REDUCED", "CONSTANT"))
 
@@ -44,8 +45,8 @@ class Term:
         if isinstance(value, float):
             finite = abs(value) < 3.4028235677973366e38 or math.isnan(value)
             bits = struct.unpack("i", struct.pack("f", value if finite else value * math.inf))[0]
-            return Term((Step(CONSTANT, word=bits),), space)
-        low = Step(CONSTANT, word=value & 0xFFFFFFFF)
+            return Term((Step(CONSTANT, word=Varying(bits) if type(value) is VaryingFloat else bits),), space)
+        low = Step(CONSTANT, word=marked_like(value, value & 0xFFFFFFFF))
         high = () if -(1 << 31) <= value < 1 << 31 else (Step(CODES["OP_HIGH"], (0,), value >> 32),)
         return Term((low, *high), space)
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from potluck.ir.sizes import Varying
+
 Shape = tuple[int, ...]
 
 
@@ -70,9 +72,21 @@ class View(NamedTuple):
         """How many neighbours along an axis one aligned load can take: 8, 4 or 1."""
         if self.strides[axis] != 1:
             return 1
-        others = (stride for index, stride in enumerate(self.strides) if index != axis % len(self.shape))
-        common = math.gcd(8, self.shape[axis], self.offset, *others)
-        return common if common >= 4 else 1
+        others = list(self.strides)
+        others[axis] = self.offset
+        return aligned_run(self.shape[axis], others)
+
+
+def aligned_run(size: int, jumps: Sequence[int]) -> int:
+    """8 or 4 if that divides a row's size and every jump to the start of a row, and otherwise 1.
+
+    It is `Varying` where a row of another length could give another answer.
+    """
+    common = math.gcd(8, size, *jumps)
+    run = common if common >= 4 else 1
+    if type(size) is Varying and not any(jump & 3 for jump in jumps if type(jump) is not Varying):
+        return Varying(run)
+    return run
 
 
 def dense_strides(shape: Shape) -> Shape:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 # Opcodes, and one decoration, from the SPIR-V specification.
 _NAME, _TYPE_INT, _CONSTANT, _NULL, _DECORATE, _SPEC_ID = 5, 21, 43, 46, 71, 1
 _FUNCTION, _PARAMETER, _CALL, _RETURN = 54, 55, 57, 253
-ADD, MULTIPLY, DIVIDE, REMAINDER = 128, 132, 134, 137
+ADD, SUBTRACT, MULTIPLY, DIVIDE, REMAINDER = 128, 130, 132, 134, 137
 _HEADER_WORDS, _BOUND = 5, 3
 
 

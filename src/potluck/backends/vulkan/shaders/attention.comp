@@ -8,7 +8,7 @@
 #include "team.glsl"
 
 layout(constant_id = 210) const uint HEADS = 1;
-layout(constant_id = 211) const uint KEYS = 1;
+SIZE(uint, KEYS, 211);
 layout(constant_id = 212) const uint DEPTH = 4;
 layout(constant_id = 213) const uint VALUE_DEPTH = 4;
 layout(constant_id = 214) const uint ROWS = 1;
@@ -22,10 +22,10 @@ layout(constant_id = 261) const uint VALUE_LOADS = 1;  // A power of two, up to 
 // SHARING is the number of query heads that read one head of the operand.
 #define OPERAND(X, id) \
     layout(constant_id = id) const uint X##_TYPE = F32; \
-    layout(constant_id = id + 1) const int X##_BATCH = 0; \
-    layout(constant_id = id + 2) const int X##_HEAD = 0; \
-    layout(constant_id = id + 3) const int X##_ROW = 0; \
-    layout(constant_id = id + 4) const int X##_COLUMN = 0; \
+    SIZE(int, X##_BATCH, id + 1); \
+    SIZE(int, X##_HEAD, id + 2); \
+    SIZE(int, X##_ROW, id + 3); \
+    SIZE(int, X##_COLUMN, id + 4); \
     layout(constant_id = id + 5) const uint X##_SHARING = 1; \
     layout(constant_id = id + 6) const bool X##_WIDE = false;
 OPERAND(Q, 220)
@@ -133,6 +133,6 @@ void main() {
     }
     if (team < ROWS && first_row + team < count && lane < VALUE_QUADS) {
         uint index = ((batch * HEADS + head) * count + first_row + team) * VALUE_DEPTH + lane * 4;
-        finish4(index, total == 0.0 ? vec4(0) : sum / total, VALUE_DEPTH - lane * 4);
+        finish4(index, total == 0.0 ? vec4(0) : sum / total, VALUE_DEPTH - lane * 4, WIDTH);
     }
 }

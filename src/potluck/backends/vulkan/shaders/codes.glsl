@@ -4,7 +4,10 @@
 const uint F32 = 0, F16 = 1, BF16 = 2, I64 = 3, I32 = 4, I16 = 5, I8 = 6, U8 = 7, POSITION = 8;
 
 // Places in the table of addresses. A program's inputs come first.
-const uint MAX_INPUTS = 8, OUTPUT = 8, FAULT = 9, OPERANDS = 10, ADDRESSES = 14;
+const uint MAX_INPUTS = 8, OUTPUT = 8, FAULT = 9, OPERANDS = 10, TABLE = 14, ADDRESSES = 15;
+
+// A size's code is the size itself, unless its upper 24 bits are these. Its lowest 8 then say where it is.
+const uint AT_RUN_TIME = 8388609;
 
 const uint FAULT_INDEX = 1, FAULT_DIVISION = 2;
 

@@ -29,11 +29,11 @@ uvec2 place(uint side, uint i) {
     return along_k(side) ? at : at.yx;
 }
 
-void fetch(uint k) {
+void fetch(uint k, bool padded) {
     [[unroll]] for (uint i = 0; i < LOADS_A + LOADS_B; i++) {
         uint side = i < LOADS_A ? A : B;
         uvec2 at = place(side, i);
-        staged[i] = load_matrix4(side, (side == A ? first_m : first_n) + at.x, k + at.y);
+        staged[i] = load_matrix4(side, (side == A ? first_m : first_n) + at.x, k + at.y, run_of(side) >= 4, padded);
     }
 }
 
@@ -51,6 +51,16 @@ void publish(uint stage) {
     barrier();
 }
 
+// A block's rows shift through its first, so that the program is compiled a quarter as often.
+#define FINISH(width) \
+    [[dont_unroll]] for (uint row = 0; row < 4; row++) { \
+        [[unroll]] for (uint block = 0; block < QUADS_M * QUADS_N; block++) { \
+            uint i = block / QUADS_N, j = block % QUADS_N, first = i * 4 * QUADS_N + j; \
+            finish_row4(first_m + (i * THREADS_M + quad_m) * 4 + row, first_n + (j * THREADS_N + quad_n) * 4, sums[first], width); \
+            [[unroll]] for (uint next = 1; next < 4; next++) sums[first + (next - 1) * QUADS_N] = sums[first + next * QUADS_N]; \
+        } \
+    }
+
 void main() {
     if (group_index() >= groups) return;
     locate_tile();
@@ -60,10 +70,11 @@ void main() {
 
     vec4 sums[QUADS_M * 4 * QUADS_N];
     [[unroll]] for (uint i = 0; i < QUADS_M * 4 * QUADS_N; i++) sums[i] = vec4(0);
-    fetch(0);
+    // A last tile that may overhang goes first, so that the loop's loads need no test.
+    fetch(RAGGED_K ? (TILES_K - 1) * TILE_K : 0, true);
     publish(0);
     [[dont_unroll]] for (uint tile = 0; tile < TILES_K; tile++) {
-        fetch(min(tile + 1, TILES_K - 1) * TILE_K);
+        fetch((RAGGED_K ? tile : min(tile + 1, TILES_K - 1)) * TILE_K, false);
         [[unroll]] for (uint k = 0; k < TILE_K; k++) {
             vec4 b[QUADS_N];
             [[unroll]] for (uint j = 0; j < QUADS_N; j++) b[j] = tiles[slot(tile & 1, B, k, j * THREADS_N + quad_n)];
@@ -76,12 +87,5 @@ void main() {
         publish(~tile & 1);
     }
 
-    // A block's rows shift through its first, so that the program is compiled a quarter as often.
-    [[dont_unroll]] for (uint row = 0; row < 4; row++) {
-        [[unroll]] for (uint block = 0; block < QUADS_M * QUADS_N; block++) {
-            uint i = block / QUADS_N, j = block % QUADS_N, first = i * 4 * QUADS_N + j;
-            finish_row4(first_m + (i * THREADS_M + quad_m) * 4 + row, first_n + (j * THREADS_N + quad_n) * 4, sums[first]);
-            [[unroll]] for (uint next = 1; next < 4; next++) sums[first + (next - 1) * QUADS_N] = sums[first + next * QUADS_N];
-        }
-    }
+    if (WIDTH == 4) FINISH(4) else FINISH(1)
 }

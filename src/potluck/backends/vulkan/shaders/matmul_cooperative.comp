@@ -15,11 +15,11 @@
 layout(constant_id = 202) const uint SUBGROUP = 32;
 layout(constant_id = 270) const uint BLOCKS_M = 1;  // A subgroup sums BLOCKS_M by BLOCKS_N blocks.
 layout(constant_id = 271) const uint BLOCKS_N = 1;
-layout(constant_id = 272) const uint FETCHED = 1;  // Tiles along K that wait for memory together. Divides TILES_K.
 layout(constant_id = 273) const uint BLOCK_M = 16;  // The device's own shape: 8 or 16 each way.
 layout(constant_id = 274) const uint BLOCK_N = 16;
 layout(constant_id = 275) const uint BLOCK_K = 16;
-layout(constant_id = 276) const bool WHOLE = false;  // No tile overhangs, and all loads are of 8.
+SIZE(bool, ALIGNED, 276);  // Tiles that do not overhang may go through `load_whole`.
+layout(constant_id = 277) const bool WHOLE = false;  // All tiles do.
 
 const uint LOADS_A = TILE_M * TILE_K / 8 / THREADS, LOADS_B = TILE_N * TILE_K / 8 / THREADS;
 // A line has one word to spare, so that eight lines start in different banks.
@@ -33,7 +33,7 @@ const int ORDER_B = B_ALONG_K ? gl_CooperativeMatrixLayoutColumnMajor : gl_Coope
 
 shared uvec4 tiles[TILE_WORDS > SPILL_WORDS ? TILE_WORDS : SPILL_WORDS];
 const uint LOADS = LOADS_A + LOADS_B;
-uvec4 staged[FETCHED * LOADS];
+uvec4 staged[LOADS];
 
 uint slot(uint side, uint row, uint k) {
     uint line = side == A ? LINE_A : LINE_B;
@@ -50,40 +50,49 @@ uvec2 place(uint side, uint i) {
     return along_k(side) ? at : at.yx;
 }
 
-uvec4 load_matrix8(uint side, uint row, uint k) {
-    if ((side == A ? A_RUN : B_RUN) == 8) {
-        if (K % TILE_K != 0 && k >= K) return uvec4(0);
+uvec4 load_matrix8(uint side, uint row, uint k, uint run) {
+    if (run == 8) {
+        if (RAGGED_K && k >= K) return uvec4(0);
         row = min(row, rows_of(side) - (along_k(side) ? 1 : 8));
         return Word4(element(matrix_base[side], F16, matrix_offset(side, row, k))).value;
     }
-    vec4 low = load_matrix4(side, row, k);
-    vec4 high = along_k(side) ? load_matrix4(side, row, k + 4) : load_matrix4(side, row + 4, k);
+    vec4 low = load_matrix4(side, row, k, run == 4, true);
+    vec4 high = load_matrix4(side, row + (along_k(side) ? 0 : 4), k + (along_k(side) ? 4 : 0), run == 4, true);
     return uvec4(packHalf2x16(low.xy), packHalf2x16(low.zw), packHalf2x16(high.xy), packHalf2x16(high.zw));
 }
 
 // A thread's loads are whole lines apart, so one address and constant offsets serve them all.
-uvec4 load_whole(uint side, uint i, uint first_k, uint tile) {
+uvec4 load_whole(uint side, uint i, uint k) {
     uvec2 at = place(side, side * LOADS_A);
-    uint64_t first = element(matrix_base[side], F16, matrix_offset(side, (side == A ? first_m : first_n) + at.x, first_k + at.y));
-    uint lines = (i - side * LOADS_A) * THREADS / ((side == A ? LINE_A : LINE_B) - 1), k = tile * TILE_K;
-    return Word4(element(first, F16, along_k(side) ? matrix_offset(side, lines, k) : matrix_offset(side, 0, k + lines))).value;
+    uint64_t first = element(matrix_base[side], F16, matrix_offset(side, (side == A ? first_m : first_n) + at.x, k + at.y));
+    uint lines = (i - side * LOADS_A) * THREADS / ((side == A ? LINE_A : LINE_B) - 1);
+    return Word4(element(first, F16, along_k(side) ? matrix_offset(side, lines, 0) : matrix_offset(side, 0, lines))).value;
 }
 
-void fetch(uint k) {
-    [[unroll]] for (uint j = 0; j < FETCHED * LOADS; j++) {
-        uint i = j / FETCHED, tile = j % FETCHED, side = i < LOADS_A ? A : B;
-        uvec2 at = place(side, i);
-        if (WHOLE) staged[j] = load_whole(side, i, k, tile);
-        else staged[j] = load_matrix8(side, (side == A ? first_m : first_n) + at.x, k + tile * TILE_K + at.y);
+void fetch_side(uint side, uint k, uint run) {
+    [[unroll]] for (uint j = 0; j < (side == A ? LOADS_A : LOADS_B); j++) {
+        uvec2 at = place(side, side * LOADS_A + j);
+        staged[side * LOADS_A + j] = load_matrix8(side, (side == A ? first_m : first_n) + at.x, k + at.y, run);
     }
 }
 
-void publish(uint tile) {
+// A run that varies is tested once for all of a side's loads, so that they still overlap.
+#define FETCH_SIDE(X) if (X##_RUN == 8) fetch_side(X, k, 8); else fetch_side(X, k, VARIES(X##_RUN_CODE) ? 1 : X##_RUN);
+void fetch(uint k, bool whole) {
+    if (whole) {
+        [[unroll]] for (uint i = 0; i < LOADS; i++) staged[i] = load_whole(i < LOADS_A ? A : B, i, k);
+        return;
+    }
+    FETCH_SIDE(A)
+    FETCH_SIDE(B)
+}
+
+void publish() {
     barrier();
     [[unroll]] for (uint i = 0; i < LOADS; i++) {
         uint side = i < LOADS_A ? A : B;
         uvec2 at = place(side, i);
-        tiles[slot(side, at.x, at.y)] = staged[i * FETCHED + tile];
+        tiles[slot(side, at.x, at.y)] = staged[i];
     }
     barrier();
 }
@@ -110,19 +119,20 @@ void main() {
 
     Sums sums[BLOCKS_M * BLOCKS_N];
     [[unroll]] for (uint i = 0; i < BLOCKS_M * BLOCKS_N; i++) sums[i] = Sums(0.0);
-    fetch(0);
-    publish(0);
-    [[unroll]] for (uint tile = 1; tile < FETCHED; tile++) {
+    bool inside = WHOLE || (ALIGNED && first_m + TILE_M <= count && first_n + TILE_N <= N);
+    fetch(0, WHOLE);
+    publish();
+    // Loads overlap the product. Starting them a round earlier, across a barrier, measured slower.
+    uint tile = 1;
+    [[dont_unroll]] for (; tile < (inside ? K / TILE_K : 0); tile++) {
+        fetch(tile * TILE_K, true);
         MULTIPLY
-        publish(tile);
+        publish();
     }
-    // Loads overlap the first product. Starting them a round earlier, across a barrier, measured slower.
-    [[dont_unroll]] for (uint first = FETCHED; first < TILES_K; first += FETCHED) {
-        fetch(first * TILE_K);
-        [[unroll]] for (uint tile = 0; tile < FETCHED; tile++) {
-            MULTIPLY
-            publish(tile);
-        }
+    [[dont_unroll]] for (; !WHOLE && tile < TILES_K; tile++) {
+        fetch(tile * TILE_K, false);
+        MULTIPLY
+        publish();
     }
     MULTIPLY
     barrier();
@@ -138,7 +148,7 @@ void main() {
             uint quad = round * SUBGROUP + gl_SubgroupInvocationID;
             if (SUBGROUP > BLOCK_M * QUADS && quad >= BLOCK_M * QUADS) break;
             vec4 four = uintBitsToFloat(tiles[spill + quad / QUADS * (QUADS + 1) + quad % QUADS]);
-            finish_row4(first_m + own_m + i * BLOCK_M + quad / QUADS, first_n + own_n + quad % QUADS * 4, four);
+            finish_row4(first_m + own_m + i * BLOCK_M + quad / QUADS, first_n + own_n + quad % QUADS * 4, four, WIDTH);
         }
         subgroupBarrier();
     }

@@ -1,9 +1,9 @@
 // The operands of C[b, m, n] = sum over k of A[b, m, k] * B[b, n, k], with any strides.
 // M is `count`. The batch has two axes. For a convolution, B is the windows of an image, never stored.
 
-layout(constant_id = 210) const uint N = 1;
-layout(constant_id = 211) const uint K = 1;
-layout(constant_id = 212) const uint INNER_BATCH = 1;
+SIZE(uint, N, 210);
+SIZE(uint, K, 211);
+SIZE(uint, INNER_BATCH, 212);
 layout(constant_id = 213) const uint TILE_M = 64;
 layout(constant_id = 214) const uint TILE_N = 64;
 layout(constant_id = 215) const uint TILE_K = 16;
@@ -11,19 +11,19 @@ layout(constant_id = 215) const uint TILE_K = 16;
 // ALONG_K says which axis loads follow, and RUN how many elements one aligned load may take along it.
 #define MATRIX(X, id) \
     layout(constant_id = id) const uint X##_TYPE = F32; \
-    layout(constant_id = id + 1) const int X##_OUTER = 0; \
-    layout(constant_id = id + 2) const int X##_INNER = 0; \
-    layout(constant_id = id + 3) const int X##_ROW = 0; \
-    layout(constant_id = id + 4) const int X##_DEPTH = 0; \
+    SIZE(int, X##_OUTER, id + 1); \
+    SIZE(int, X##_INNER, id + 2); \
+    SIZE(int, X##_ROW, id + 3); \
+    SIZE(int, X##_DEPTH, id + 4); \
     layout(constant_id = id + 5) const bool X##_ALONG_K = true; \
-    layout(constant_id = id + 6) const uint X##_RUN = 1;
+    SIZE(uint, X##_RUN, id + 6);
 MATRIX(A, 220)
 MATRIX(B, 230)
 
 layout(constant_id = 240) const bool WINDOWS = false;  // Then B_DEPTH is the stride of a channel.
 #define IMAGE_AXIS(X, id) \
-    layout(constant_id = id) const int X##_SIZE = 1; \
-    layout(constant_id = id + 1) const int X##_PITCH = 1; \
+    SIZE(int, X##_SIZE, id); \
+    SIZE(int, X##_PITCH, id + 1); \
     layout(constant_id = id + 2) const int X##_KERNEL = 1; \
     layout(constant_id = id + 3) const int X##_STRIDE = 1; \
     layout(constant_id = id + 4) const int X##_PADDING = 0; \
@@ -31,10 +31,12 @@ layout(constant_id = 240) const bool WINDOWS = false;  // Then B_DEPTH is the st
     layout(constant_id = id + 6) const int X##_SPREAD = 1;  /* Gaps between pixels, when transposed. */
 IMAGE_AXIS(Y, 241)
 IMAGE_AXIS(X, 251)
-layout(constant_id = 260) const uint OUTPUT_WIDTH = 1;
+SIZE(uint, OUTPUT_WIDTH, 260);
+SIZE(uint, OUTPUT_WIDTH_INVERSE, 261);
 
 const uint A = 0, B = 1;
-const uint TILES_K = (K + TILE_K - 1) / TILE_K;
+#define RAGGED_K (VARIES(K_CODE) || K % TILE_K != 0)  // The last tile may overhang.
+uint TILES_K = (K + TILE_K - 1) / TILE_K;
 
 uint batch, first_m, first_n;
 uint64_t matrix_base[2];
@@ -60,26 +62,30 @@ int matrix_offset(uint side, uint row, uint k) {
 
 float load_window(uint n, uint k) {
     uint area = uint(Y_KERNEL * X_KERNEL), tap = k % area;
-    int y = int(n / OUTPUT_WIDTH) * Y_STRIDE - Y_PADDING + int(tap / uint(X_KERNEL)) * Y_DILATION;
-    int x = int(n % OUTPUT_WIDTH) * X_STRIDE - X_PADDING + int(tap % uint(X_KERNEL)) * X_DILATION;
+    uint line = VARIES(OUTPUT_WIDTH_CODE) ? divided(n, OUTPUT_WIDTH, OUTPUT_WIDTH_INVERSE) : n / OUTPUT_WIDTH;
+    int y = int(line) * Y_STRIDE - Y_PADDING + int(tap / uint(X_KERNEL)) * Y_DILATION;
+    int x = int(n - line * OUTPUT_WIDTH) * X_STRIDE - X_PADDING + int(tap % uint(X_KERNEL)) * X_DILATION;
     uvec2 spread = uvec2(Y_SPREAD, X_SPREAD), pixel = uvec2(y, x) / spread;
     bool inside = min(y, x) >= 0 && pixel * spread == uvec2(y, x) && pixel.x < Y_SIZE && pixel.y < X_SIZE;
     if (!inside || n >= N || k >= K) return 0.0;
     return load_float(matrix_base[B], B_TYPE, int(k / area) * B_DEPTH + int(pixel.x) * Y_PITCH + int(pixel.y) * X_PITCH);
 }
 
-// Four elements along the side's own axis. Those past K are 0; rows past the end repeat earlier ones.
-vec4 load_matrix4(uint side, uint row, uint k) {
+uint run_of(uint side) { return side == A ? A_RUN : B_RUN; }
+
+// Four elements along the side's own axis, in one load if `wide`. Rows past the end repeat earlier ones.
+// Elements past K are 0 where `padded`. Otherwise they mean nothing, and the loads need no branch.
+vec4 load_matrix4(uint side, uint row, uint k, bool wide, bool padded) {
     if (side == B && WINDOWS) return vec4(load_window(row, k), load_window(row + 1, k), load_window(row + 2, k), load_window(row + 3, k));
-    if (K % TILE_K != 0 && k >= K) return vec4(0);
+    if (RAGGED_K && padded && k >= K) return vec4(0);
+    if (RAGGED_K && !padded) k = min(k, K - (wide && along_k(side) ? 4 : 1));
     uint type = side == A ? A_TYPE : B_TYPE;
-    bool wide = (side == A ? A_RUN : B_RUN) >= 4;
     row = min(row, rows_of(side) - (wide && !along_k(side) ? 4 : 1));
     if (wide) return load_float4(matrix_base[side], type, matrix_offset(side, row, k));
     int stride = along_k(side) ? matrix_offset(side, 0, 1) : matrix_offset(side, 1, 0);
     return gather_float4(matrix_base[side], type, matrix_offset(side, row, k), stride, along_k(side) ? K - k : rows_of(side) - row);
 }
 
-void finish_row4(uint m, uint n, vec4 sums) {
-    if (m < count && n < N) finish4((batch * count + m) * N + n, sums, N - n);
+void finish_row4(uint m, uint n, vec4 sums, uint width) {
+    if (m < count && n < N) finish4((batch * count + m) * N + n, sums, N - n, width);
 }

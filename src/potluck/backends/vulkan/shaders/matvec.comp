@@ -20,13 +20,13 @@ void load_run(uint side, uint row, uint k, out vec4 low, out vec4 high) {
     high = vec4(0);
     if (RUN == 8 && type != F32) {
         uvec4 bits = uvec4(0);
-        if (K % TILE_K == 0 || k < K)
+        if (!RAGGED_K || k < K)
             bits = Word4(element(matrix_base[side], type, matrix_offset(side, min(row, rows_of(side) - 1), k))).value;
         low = decode_pairs(type, bits.xy);
         high = decode_pairs(type, bits.zw);
     } else {
-        low = load_matrix4(side, row, k);
-        if (RUN == 8) high = load_matrix4(side, row, k + 4);
+        low = load_matrix4(side, row, k, run_of(side) >= 4, true);
+        if (RUN == 8) high = load_matrix4(side, row, k + 4, true, true);
     }
 }
 
@@ -49,7 +49,7 @@ void main() {
                 load_run(A, first_m + m, k, a_low, a_high);
                 sums[m] = fma(a_low, low[load], sums[m]);
                 if (RUN == 8) sums[m] = fma(a_high, high[load], sums[m]);
-            } else if (K % TILE_K == 0 || k < K) {
+            } else if (!RAGGED_K || k < K) {
                 float a = load_float(matrix_base[A], A_TYPE, matrix_offset(A, min(first_m + m, count - 1), k));
                 sums[m] = fma(vec4(a), low[load], sums[m]);
             }
@@ -75,5 +75,5 @@ void main() {
         if (member == m) own = total;
     }
     if (member < TILE_M && first_m + member < count && n < N)
-        finish4((batch * count + first_m + member) * N + n, own, min(COLUMNS, N - n));
+        finish4((batch * count + first_m + member) * N + n, own, min(COLUMNS, N - n), WIDTH);
 }

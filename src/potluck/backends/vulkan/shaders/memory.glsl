@@ -30,6 +30,28 @@ POINTER(Word, uint, 4);
 POINTER(Word2, uvec2, 8);
 POINTER(Word4, uvec4, 16);
 
+layout(buffer_reference, std430, buffer_reference_align = 4) readonly buffer Table { uint words[]; };
+
+// A size that changes from call to call is in half of an address that the dispatch has no use for, or, once
+// those run out, in a table. `Sizes` in dispatch.py gives the codes. Each is a constant, so no test remains.
+#define VARIES(code) ((code) >> 8 == AT_RUN_TIME)
+uint size_from(const uint code) {
+    uint place = code & 0xFFu;
+    if (!VARIES(code)) return code;
+    if (place >= 2 * ADDRESSES) return Table(address[TABLE]).words[place - 2 * ADDRESSES];
+    return uint(address[min(place / 2, TABLE)] >> place % 2 * 32);
+}
+
+// Declares a number that is either a constant of the pipeline or an argument of the dispatch.
+#define SIZE(type, name, id) layout(constant_id = id) const uint name##_CODE = 1; type name = type(size_from(name##_CODE))
+
+// n / divisor for n below 2^31, in a multiplication and a shift. `inverse` is from dispatch.py.
+uint divided(const uint n, const uint divisor, const uint inverse) {
+    uint high, low;
+    umulExtended(2 * n, inverse, high, low);
+    return high >> findMSB(divisor - 1) + 1;
+}
+
 #define INFINITY uintBitsToFloat(0x7F800000u)
 #define NAN uintBitsToFloat(0x7FC00000u)
 

@@ -1,12 +1,12 @@
 // Element-wise fusion with no compiler at run time.
 //
 // A program is a list of steps (see program.py). Each kind of step, load and store is a function here, and
-// linking.py fills the empty `finish` with calls to them. All arguments but the values are constants, so
+// linking.py fills the empty functions at the end with calls to them. Types and places are constants, so
 // the driver folds the calls into straight code. Every kernel ends in `finish`, so any can have an epilogue.
 
 #include "functions.glsl"
 
-layout(constant_id = 203) const uint WIDTH = 1;  // Neighbours that one call computes: 1 or 4.
+SIZE(uint, WIDTH, 203);  // Neighbours that one call computes: 4 where sizes and addresses allow it, or 1.
 
 Number reduced[2];  // Set by a kernel that reduces.
 
@@ -115,17 +115,23 @@ REAL(TRUNC, trunc(a.f))
 REAL(ROUND, roundEven(a.f))
 REAL(UNIFORM, uniform_random(a.n, b.n))
 
-// Runs the program on WIDTH of a kernel's results, and writes them. `index` counts them in row-major order.
-void finish(const uint index, const vec4 given) {}
+// These run the program on 1 or 4 of a kernel's results, and write them. `index` counts in row-major order.
+void finish_narrow(const uint index, const vec4 given) {}
+void finish_wide(const uint index, const vec4 given) {}
 
-// The same for four neighbours, of which the first `valid` exist. With a WIDTH of 4, all or none do.
-void finish4(uint index, vec4 given, uint valid) {
-    if (WIDTH == 4) {
-        if (valid > 0) finish(index, given);
+void finish(uint index) {
+    if (WIDTH == 4) finish_wide(index, vec4(0));
+    else finish_narrow(index, vec4(0));
+}
+
+// The same for four neighbours, of which the first `valid` exist. With a `width` of 4, all or none do.
+void finish4(uint index, vec4 given, uint valid, uint width) {
+    if (width == 4) {
+        if (valid > 0) finish_wide(index, given);
         return;
     }
     for (uint i = 0; i < 4; i++) {
-        if (i < valid) finish(index + i, given);
+        if (i < valid) finish_narrow(index + i, given);
         given = given.yzwx;
     }
 }

@@ -6,21 +6,22 @@
 #include "memory.glsl"
 #include "program.glsl"
 
-layout(constant_id = 210) const uint PLACES = 1;
-layout(constant_id = 211) const uint COLUMNS = 1;
+SIZE(uint, PLACES, 210);
+SIZE(uint, COLUMNS, 211);
 layout(constant_id = 212) const uint ROWS = 1;  // Up to 32.
 layout(constant_id = 213) const uint SPAN = 1;  // Places to a mark.
 layout(constant_id = 214) const uint TYPE = F32;
-layout(constant_id = 215) const int ROW_STRIDE = 0;
-layout(constant_id = 216) const int COLUMN_STRIDE = 0;
-layout(constant_id = 217) const bool WIDE = false;
+SIZE(int, ROW_STRIDE, 215);
+SIZE(int, COLUMN_STRIDE, 216);
+SIZE(uint, RUN, 217);  // Neighbours that one aligned load may take.
 layout(constant_id = 218) const uint INDEX_TYPE = I64;
-layout(constant_id = 219) const int INDEX_STRIDE = 1;
+SIZE(int, INDEX_STRIDE, 219);
 layout(constant_id = 220) const int SKIPPED = -1;  // The padding's row stays zero.
+layout(constant_id = 221) const uint MOST_WORDS = 1;
 
-const uint WORDS = (PLACES + 32 * SPAN - 1) / (32 * SPAN), BANDS = (COLUMNS + 4 * THREADS - 1) / (4 * THREADS);
+uint WORDS = (PLACES + 32 * SPAN - 1) / (32 * SPAN), BANDS = (COLUMNS + 4 * THREADS - 1) / (4 * THREADS);
 
-shared uint marks[WORDS];
+shared uint marks[MOST_WORDS];
 shared uint found;  // A bit for each row that has a place.
 
 // The forward pass has checked that every index is in range.
@@ -52,11 +53,11 @@ void main() {
                     uint place = (32 * word + findLSB(bits)) * SPAN + i;
                     if (ROWS * SPAN > 1 && (place >= PLACES || index_at(place) != row)) continue;
                     int at = int(place) * ROW_STRIDE + int(column) * COLUMN_STRIDE;
-                    sum += WIDE ? load_float4(address[OPERANDS], TYPE, at)
-                                : gather_float4(address[OPERANDS], TYPE, at, COLUMN_STRIDE, COLUMNS - column);
+                    sum += RUN >= 4 ? load_float4(address[OPERANDS], TYPE, at)
+                                    : gather_float4(address[OPERANDS], TYPE, at, COLUMN_STRIDE, COLUMNS - column);
                 }
             }
         }
-        finish4(row * COLUMNS + column, sum, COLUMNS - column);
+        finish4(row * COLUMNS + column, sum, COLUMNS - column, WIDTH);
     }
 }

@@ -3,12 +3,12 @@
 #extension GL_GOOGLE_include_directive : require
 #include "memory.glsl"
 
-layout(constant_id = 210) const uint LENGTH = 1;
-layout(constant_id = 211) const uint GAP = 1;
+SIZE(uint, LENGTH, 210);
+SIZE(uint, GAP, 211);
 layout(constant_id = 212) const uint TYPE = F32;
 layout(constant_id = 213) const bool PRODUCT = false;
 
-const uint SHARE = (LENGTH + THREADS - 1) / THREADS;
+uint SHARE = (LENGTH + THREADS - 1) / THREADS;
 
 shared float floats[THREADS];
 shared int64_t integers[THREADS];

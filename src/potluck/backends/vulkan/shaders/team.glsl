@@ -23,7 +23,7 @@ Number team_combine(uint op, bool whole, Number x, uint members, uint spacing) {
             x = combine(op, x, team_unpack(subgroupShuffleXor(team_pack(whole, x), distance)));
     }
     if (span <= SUBGROUP || members == 1) return x;
-    uint thread = thread_index(), step = max(spacing, SUBGROUP), first = thread / span * span + thread % spacing;
+    uint thread = thread_index(), step = max(spacing, SUBGROUP), first = (thread & ~(span - 1)) + thread % spacing;
     barrier();
     team_partials[thread] = team_pack(whole, x);
     barrier();

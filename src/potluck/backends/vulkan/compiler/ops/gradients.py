@@ -139,7 +139,7 @@ def tracking_batch_norm(
     require(training and count > 1)
     y, mean, scale, variance = _batch_norm(x, weight, bias, eps)
     new_mean = old_mean * (1 - momentum) + mean.reshape(old_mean.shape) * momentum
-    unbiased = variance.reshape(old_mean.shape) * (momentum * count / (count - 1))
+    unbiased = variance.reshape(old_mean.shape) * (count / (count - 1) * momentum)
     return y, mean, scale, new_mean, old_variance * (1 - momentum) + unbiased
 
 

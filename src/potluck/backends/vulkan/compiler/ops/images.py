@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from potluck.backends.vulkan.compiler.dispatch import inverse
 from potluck.backends.vulkan.compiler.matmul import Product
 from potluck.backends.vulkan.compiler.nodes import (
     Node,
@@ -63,17 +64,16 @@ def convolution(
         paddings = [d * (size - 1) - p for d, size, p in zip(dilations, taps, paddings, strict=True)]
         strides, spreads = spreads, strides
     filters, depth, area = shape[1] // groups, channels * math.prod(taps), shape[2] * shape[3]
+    pairs = {"KERNEL": taps, "STRIDE": strides, "PADDING": paddings, "DILATION": dilations, "SPREAD": spreads}
 
     def kernel(weights: View, image: View) -> Product:
-        windows = {"WINDOWS": 1, "OUTPUT_WIDTH": shape[3]}
-        axes = [image.shape[2:], image.strides[2:], taps, strides, paddings, dilations, spreads]
-        for name, (y, x) in zip(
-            ["SIZE", "PITCH", "KERNEL", "STRIDE", "PADDING", "DILATION", "SPREAD"], axes, strict=True
-        ):
-            windows |= {f"Y_{name}": y, f"X_{name}": x}
+        windows, sizes = {"WINDOWS": 1}, {"OUTPUT_WIDTH": shape[3], "OUTPUT_WIDTH_INVERSE": inverse(shape[3])}
+        for axis, name in enumerate("YX"):
+            sizes |= {f"{name}_SIZE": image.shape[2 + axis], f"{name}_PITCH": image.strides[2 + axis]}
+            windows |= {f"{name}_{key}": pair[axis] for key, pair in pairs.items()}
         image_strides = (image.strides[0], image.strides[1] * channels, 0, image.strides[1])
         patches = View(image.storage, image.dtype, (batch, groups, area, depth), image_strides, image.offset)
-        return Product((weights.expand((batch, groups, filters, depth)), patches), windows)
+        return Product((weights.expand((batch, groups, filters, depth)), patches), windows, sizes)
 
     y = node("kernel", [weight.reshape([groups, filters, depth]), x], shape, out.dtype, kernel)
     return y + bias.reshape([shape[1], 1, 1]) if bias else y

@@ -18,6 +18,7 @@ from potluck.backends.vulkan.compiler.nodes import (
 )
 from potluck.backends.vulkan.compiler.ops.rules import rule
 from potluck.ir.ops import Value
+from potluck.ir.sizes import Varying, VaryingFloat
 
 
 @rule("view")
@@ -107,7 +108,8 @@ def overwrite(out: Value, base: Node, values: Node, *_: Any) -> Node:
 
 def _filled(out: Value, value: float) -> Node:
     if out.dtype.is_floating_point:
-        value = torch.tensor(value, dtype=torch.float64, device="cpu").to(out.dtype).item()
+        rounded = torch.tensor(value, dtype=torch.float64, device="cpu").to(out.dtype).item()
+        value = VaryingFloat(rounded) if type(value) in (Varying, VaryingFloat) else rounded
     return constant(value, out.dtype, out.shape)
 
 
