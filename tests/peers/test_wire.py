@@ -158,7 +158,7 @@ def test_a_value_that_cannot_be_sent_fails_the_senders_own_check(bad, dtype):
 
 
 def test_without_the_kernel_peers_say_so(monkeypatch):
-    monkeypatch.setattr(kernels, "find_spec", lambda name: None)
+    monkeypatch.setattr("potluck.devices.kernels.find_spec", lambda name: None)
     with pytest.warns(UserWarning, match="Install a C compiler"):
         assert kernels._library.__wrapped__() is None
 

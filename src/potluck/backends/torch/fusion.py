@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from potluck.backends.interface import Split
+from potluck.devices.kernels import require_triton
+from potluck.errors import Error
 from potluck.ir.ops import Op, Value, aten, blocks_in, values_in
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -29,11 +31,9 @@ def rotary(*arguments: Any, **options: Any) -> Any:
 @functools.cache
 def has_triton(device: torch.device) -> bool:
     try:
-        import_module("triton").runtime.driver.active.get_current_target()  # Builds Triton's C helper.
-        if not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0):
-            raise NotImplementedError("it does not support this card")
-    except Exception as error:  # Triton has no error type of its own for a missing compiler or driver.
-        warnings.warn(f"Decoding on {device} is slower, since Triton does not start: {error}", stacklevel=2)
+        require_triton(device)
+    except Error as error:
+        warnings.warn(f"Decoding on {device} is slower: {error}", stacklevel=2)
         return False
     return True
 

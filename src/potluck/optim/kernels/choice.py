@@ -7,6 +7,7 @@ from functools import cache, partial
 
 import torch
 
+from potluck.devices.kernels import require_triton
 from potluck.errors import Error
 from potluck.optim.kernels import cpu, gpu
 from potluck.optim.work import Piece, Rule
@@ -39,7 +40,7 @@ def best_kernel(device: torch.device) -> Kernel:
         if device.type == "cpu":
             return cpu_kernel(cpu.instruction_sets()[-1])
         if device.type == "cuda":
-            gpu.require_triton(device)
+            require_triton(device)
             return TRITON
     except Error as error:
         return Kernel(REFERENCE.name, missing=str(error))

@@ -4,13 +4,12 @@ import ctypes
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 
 from potluck import torch_private
-from potluck.errors import Error
+from potluck.devices.kernels import load_c_kernel
 from potluck.optim.work import GRAD, Piece, Rule, pack_rules, tabulate
 
 _INSTRUCTION_SETS = ("portable", "AVX2", "AVX-512")
@@ -31,14 +30,7 @@ class _Job(ctypes.Structure):
 
 @cache
 def _library() -> ctypes.CDLL:
-    remedy = "Install a C compiler (gcc or clang), then reinstall potluck with pip's --no-cache-dir."
-    spec = find_spec("potluck.optim.kernels._adamw")
-    if spec is None or spec.origin is None:
-        raise Error(f"potluck was installed without its CPU kernel. {remedy}")
-    try:
-        library = ctypes.CDLL(spec.origin)  # Calls through a CDLL release the GIL.
-    except OSError as error:
-        raise Error(f"potluck's CPU kernel does not load ({error}). {remedy}") from error
+    library = load_c_kernel("potluck.optim.kernels._adamw")
     library.potluck_adamw.argtypes = (ctypes.c_void_p,)
     library.potluck_adamw.restype = None
     return library

@@ -13,20 +13,6 @@ from potluck.optim.codecs import BLOCK
 from potluck.optim.work import GRAD, RULE, Piece, Rule, pack_rules, tabulate
 
 
-def require_triton(device: torch.device) -> None:
-    try:
-        import triton
-
-        triton.runtime.driver.active.get_current_target()  # Builds Triton's C helper.
-    except Exception as error:  # Triton has no error type of its own for a missing compiler or driver.
-        raise Error(
-            f"Triton does not start ({error}). It needs the triton package that goes with this torch, "
-            "a C compiler and Python's headers."
-        ) from error
-    if not torch.version.hip and torch.cuda.get_device_capability(device) < (7, 0):
-        raise Error(f"Triton does not support the {torch.cuda.get_device_name(device)}.")
-
-
 def configuration(dtype: torch.dtype, codes: str, *, nvidia: bool) -> dict[str, Any]:
     """The kernel's compile-time arguments, from a sweep on an H200. Those for AMD are not tuned."""
     wide = dtype == torch.float32

@@ -5,10 +5,12 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
-from importlib.util import find_spec
 
 import torch
 from torch import Tensor
+
+from potluck.devices.kernels import load_c_kernel
+from potluck.errors import Error
 
 _SHARE = 2**21  # The elements, in whole blocks, that are worth handing to a thread.
 _POINTER, _COUNT = ctypes.c_void_p, ctypes.c_int64
@@ -38,22 +40,16 @@ def _run(name: str, length: int, *arguments: float) -> None:
     if length < 2 * _SHARE or torch.get_num_threads() == 1:
         return kernel(0, length)
     starts = range(0, length, _SHARE)
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # Calls through a CDLL release the GIL.
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # The C calls release the GIL.
         list(pool.map(kernel, starts, [*starts[1:], length]))
 
 
 @cache
 def _library() -> ctypes.CDLL | None:
     try:
-        if (spec := find_spec("potluck.peers.algorithm._exchange")) is None:
-            raise OSError("it was not built")
-        library = ctypes.CDLL(spec.origin)
-    except OSError as error:
-        warnings.warn(
-            f"Peers on the CPU exchange more slowly without their C kernel ({error}). "
-            "Install a C compiler (gcc or clang), then reinstall potluck with pip's --no-cache-dir.",
-            stacklevel=2,
-        )
+        library = load_c_kernel("potluck.peers.algorithm._exchange")
+    except Error as error:
+        warnings.warn(f"Peers on the CPU exchange more slowly: {error}", stacklevel=2)
         return None
     for kernel, arguments in (
         (library.potluck_publish, (_POINTER, _POINTER, _POINTER, _COUNT, ctypes.c_int)),

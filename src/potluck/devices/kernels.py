@@ -1,0 +1,36 @@
+"""Whether this machine can run potluck's own kernels: the C ones on the CPU, and Triton's on a GPU."""
+
+import ctypes
+from importlib import import_module
+from importlib.util import find_spec
+
+import torch
+
+from potluck.errors import Error
+
+_OLDEST_NVIDIA = (7, 0)  # The compute capability of Volta, the oldest that the Triton kernels compile for.
+
+
+def load_c_kernel(module: str) -> ctypes.CDLL:
+    """A library that installing potluck built, by its module name. Calls into it release the GIL."""
+    remedy = "Install a C compiler (gcc or clang), then reinstall potluck with pip's --no-cache-dir."
+    spec = find_spec(module)
+    if spec is None or spec.origin is None:
+        raise Error(f"potluck was installed without its CPU kernel. {remedy}")
+    try:
+        return ctypes.CDLL(spec.origin)
+    except OSError as error:
+        raise Error(f"potluck's CPU kernel does not load ({error}). {remedy}") from error
+
+
+def require_triton(device: torch.device) -> None:
+    """Raise an Error with the reason, unless Triton kernels can run on this GPU."""
+    try:
+        import_module("triton").runtime.driver.active.get_current_target()  # Builds Triton's C helper.
+    except Exception as error:  # Triton has no error type of its own for a missing compiler or driver.
+        raise Error(
+            f"Triton does not start ({error}). It needs the triton package that goes with this torch, "
+            "a C compiler and Python's headers."
+        ) from error
+    if not torch.version.hip and torch.cuda.get_device_capability(device) < _OLDEST_NVIDIA:
+        raise Error(f"Triton does not support the {torch.cuda.get_device_name(device)}.")
