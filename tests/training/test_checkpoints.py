@@ -106,7 +106,7 @@ def test_a_kill_at_any_line_of_a_save_leaves_a_sound_checkpoint(tmp_path):
             left = iter(range(line))
 
             def trace(frame, event, argument, left=left):
-                if frame.f_code.co_name != "save":
+                if frame.f_code.co_name not in ("save", "draft_folder", "commit", "remove_folder"):
                     return None
                 if next(left, None) is None:
                     os.kill(os.getpid(), signal.SIGKILL)

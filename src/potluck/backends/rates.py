@@ -16,6 +16,7 @@ import torch
 from potluck.backends.interface import Backend, Region, Split
 from potluck.backends.registry import open_backend
 from potluck.ir.ops import Op, Value, aten
+from potluck.storage.disk import replacing
 from potluck.waiting import waiting_for
 
 VERSION = 1
@@ -46,9 +47,9 @@ def rates_of(backend: Backend) -> Rates:
             rates = measure(backend.id)
         with contextlib.suppress(OSError):  # With no cache to write to, each process measures.
             folder.mkdir(parents=True, exist_ok=True)
-            draft = path.with_suffix(f".{os.getpid()}.tmp")
-            draft.write_text(json.dumps({"version": VERSION, "device": backend.name, "rates": asdict(rates)}))
-            draft.replace(path)
+            with replacing(path) as draft:
+                stored = {"version": VERSION, "device": backend.name, "rates": asdict(rates)}
+                draft.write_text(json.dumps(stored))
     return rates
 
 

@@ -1,10 +1,9 @@
 """A corpus's tokens on disk, cut into samples. Only the sample in hand is ever in memory."""
 
 import json
-import os
 import shutil
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ from potluck.data.corpus import Corpus
 from potluck.data.tokenizers import Tokenizer
 from potluck.data.tokenizing import encode
 from potluck.errors import Error
+from potluck.storage.disk import commit, draft_folder
 
 VERSION = 1
 IGNORED = -100  # a target that the loss leaves out
@@ -93,17 +93,12 @@ def tokenize(
     source = {"corpus": corpus.digest, "tokenizer": tokenizer.digest()}
     store = open_store(folder, source)
     if store is None or store.seq_len != seq_len:
-        if folder.exists():
-            shutil.rmtree(folder)
-        folder.mkdir(parents=True)
-        try:
-            store = _write(corpus, tokenizer, folder, seq_len, on_progress)
-            # The index comes last: a store without one is unfinished.
+        shutil.rmtree(folder, ignore_errors=True)  # First, so that the disk need not hold both.
+        with draft_folder(folder.with_name(f".{folder.name}.partial")) as draft:
+            store = replace(_write(corpus, tokenizer, draft, seq_len, on_progress), folder=folder)
             counts = {key: value for key, value in asdict(store).items() if key != "folder"}
-            (folder / _INDEX).write_text(json.dumps({"version": VERSION, "source": source, **counts}))
-        except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)
-            raise
+            (draft / _INDEX).write_text(json.dumps({"version": VERSION, "source": source, **counts}))
+            commit({draft: folder})
     return store
 
 
@@ -143,9 +138,6 @@ def _write(
                     count, example_tokens = count + 1, example_tokens + len(piece)
                     offsets.write(example_tokens.to_bytes(8, "little"))
             on_progress(item.records, corpus.records)
-        for file in (text, examples, offsets):
-            file.flush()
-            os.fsync(file.fileno())
     return TokenStore(folder, seq_len, dtype, text_tokens, example_tokens, count, divided, longest)
 
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from potluck.errors import Error
-from potluck.storage.disk import locked, sync
+from potluck.storage.disk import commit, draft_folder, locked
 
 VERSION = 1
 MARKER = "potluck.json"
@@ -103,27 +102,19 @@ class RunFolder:
 
     def install(self, write: Callable[[Path], object]) -> None:
         """Move what `write` puts in an empty folder into this one, so that no file is ever half there."""
-        staging = self.path / _STAGING
-        shutil.rmtree(staging, ignore_errors=True)
         try:
-            staging.mkdir()
-            write(staging)
-            files = [path for path in staging.rglob("*") if path.is_file()]
-            for file in files:
-                file.chmod(staging.stat().st_mode & 0o666)  # safetensors ignores the umask.
-                sync(file)
-            # config.json comes last, so that a folder that has one has the whole model.
-            for file in sorted(files, key=lambda file: file.name == "config.json"):
-                target = self.path / file.relative_to(staging)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                file.replace(target)
-            sync(self.path)
+            with draft_folder(self.path / _STAGING) as staging:
+                write(staging)
+                files = [path for path in staging.rglob("*") if path.is_file()]
+                for file in files:
+                    file.chmod(staging.stat().st_mode & 0o666)  # safetensors ignores the umask.
+                # config.json comes last, so that a folder that has one has the whole model.
+                files.sort(key=lambda file: file.name == "config.json")
+                commit({file: self.path / file.relative_to(staging) for file in files})
         except (OSError, SafetensorError) as error:
             raise Error(
                 f"Cannot write in {self.path}: {error}. Mend that, then run the command again."
             ) from error
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
 
 
 def _marker(folder: Path) -> dict[str, Any] | None:

@@ -59,7 +59,7 @@ class Cache:
         path = self._path(key)
         with contextlib.suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True)
-            with replacing(path) as draft:
+            with replacing(path, durable=False) as draft:
                 draft.write_bytes(_checksum(path, content) + content)
             self._room -= max(_DIGEST_BYTES + len(content), _LEAST_BYTES)
             if self._room < 0:

@@ -1,9 +1,10 @@
-"""Keeping other runs out of a folder, and making writes to it last."""
+"""Keeping other runs out of a folder, and writing files and folders that appear whole or not at all."""
 
 import fcntl
 import os
+import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -27,20 +28,62 @@ def locked(descriptor: int, busy: str) -> Iterator[None]:
         os.close(descriptor)
 
 
-def sync(path: Path) -> None:
+@contextmanager
+def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
+    """A draft file to write, which then takes the path's place. Several processes may do this at once."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        yield draft
+        commit({draft: path}, durable=durable)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def draft_folder(draft: Path) -> Iterator[Path]:
+    """An empty folder, for the caller to fill and `commit`. What is left of it afterwards is removed.
+
+    So is what a killed process left under this name, which one process at a time may therefore use.
+    """
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        draft.mkdir(parents=True)
+        yield draft
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def commit(drafts: Mapping[Path, Path], *, durable: bool = True) -> None:
+    """Rename each draft, a file or a folder, to its path, in order. A reader never sees half of one.
+
+    If `durable`, all are on the disk before the first is renamed, so that holds after a power cut too.
+    """
+    for draft in drafts if durable else ():
+        for part in (*draft.rglob("*"), draft):
+            _sync(part)
+    for draft, path in drafts.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if draft.is_dir() and path.is_dir():  # A rename replaces only an empty folder.
+            remove_folder(path, successor=draft)
+        else:
+            draft.replace(path)
+    for parent in {path.parent for path in drafts.values()} if durable else ():
+        _sync(parent)
+
+
+def remove_folder(path: Path, successor: Path | None = None) -> None:
+    """Rename it before deleting it, so that a kill leaves no half of it. A `successor` takes its name."""
+    old = path.with_name(f".{path.name}.old")
+    shutil.rmtree(old, ignore_errors=True)
+    path.rename(old)
+    if successor is not None:
+        successor.rename(path)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A draft to write, which then takes the path's place at once: a reader sees the old or the new."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

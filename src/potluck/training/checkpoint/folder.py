@@ -16,7 +16,7 @@ import safetensors.torch
 from safetensors import SafetensorError
 
 from potluck.errors import Error
-from potluck.storage.disk import locked, sync
+from potluck.storage.disk import commit, draft_folder, locked, remove_folder
 from potluck.storage.encoding import decode, encode
 
 VERSION = 1
@@ -74,27 +74,19 @@ class Checkpoints:
         """Write a checkpoint. Older ones go only once it is whole on the disk."""
         tree, tensors = encode(state)
         final = self.path(step)
-        partial = self.folder / f".{final.name}.partial"
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
             for leftover in [*self.folder.glob(".step-*.partial"), *self.folder.glob(".step-*.old")]:
                 shutil.rmtree(leftover, ignore_errors=True)
-            partial.mkdir()
-            safetensors.torch.save_file(tensors, partial / _TENSORS)
-            body = {"format": _FORMAT, "version": VERSION, "step": step, "state": tree}
-            body["tensors_sha256"] = _file_digest(partial / _TENSORS)
-            (partial / _STATE).write_text(json.dumps(body | {"sha256": _body_digest(body)}))
-            shutil.copymode(partial / _STATE, partial / _TENSORS)  # safetensors ignores the umask
-            for path in (partial / _TENSORS, partial / _STATE, partial):
-                sync(path)
-            replaced = [self._retire(final)] if final.exists() else []
-            partial.rename(final)
-            sync(self.folder)
-            older = [earlier for earlier in self.steps() if earlier <= step][: -self._keep]
-            for path in replaced + [self._retire(self.path(earlier)) for earlier in older]:
-                shutil.rmtree(path, ignore_errors=True)
+            with draft_folder(self.folder / f".{final.name}.partial") as draft:
+                safetensors.torch.save_file(tensors, draft / _TENSORS)
+                body = {"format": _FORMAT, "version": VERSION, "step": step, "state": tree}
+                body["tensors_sha256"] = _file_digest(draft / _TENSORS)
+                (draft / _STATE).write_text(json.dumps(body | {"sha256": _body_digest(body)}))
+                shutil.copymode(draft / _STATE, draft / _TENSORS)  # safetensors ignores the umask
+                commit({draft: final})
+            for older in [earlier for earlier in self.steps() if earlier <= step][: -self._keep]:
+                remove_folder(self.path(older))
         except (OSError, SafetensorError) as error:
-            shutil.rmtree(partial, ignore_errors=True)
             raise Error(
                 f"The checkpoint of step {step} could not be written in {self.folder}: {error}. "
                 "Earlier checkpoints are intact. Make room there, then run again to resume."
@@ -142,10 +134,6 @@ class Checkpoints:
             raise Error(f"The checkpoint {path} cannot be read: {error}. Check its permissions.") from error
         except (OSError, ValueError, KeyError, RecursionError, SafetensorError) as error:
             raise _DamagedError(f"The checkpoint {path} is damaged: {error}.") from error
-
-    def _retire(self, path: Path) -> Path:
-        """Renamed before it is deleted, so that a kill leaves no half of a checkpoint under its name."""
-        return path.rename(self.folder / f".{path.name}.old")
 
 
 def _body_digest(body: dict[str, Any]) -> str:
