@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 import torch.distributed as dist
 
-from potluck.distributed.process_group import ProcessGroup
+from potluck.distributed.process_group import LinkError, ProcessGroup
 from potluck.training.checkpoint.folder import Checkpoints
 from potluck.training.loss import resolve_loss_fn
 from potluck.training.models import own_model
@@ -57,7 +57,7 @@ def train_in_threads(model, data, loss_fn, shares, devices=None, nccl=False, **o
         futures = [pool.submit(work, rank) for rank in range(size)]
     errors = [future.exception() for future in futures if future.exception()]
     if errors:
-        raise min(errors, key=lambda error: "lost touch" in str(error))
+        raise min(errors, key=lambda error: isinstance(error, LinkError))
     (first, outcome), *others = (future.result() for future in futures)
     for caller, other in others:
         torch.testing.assert_close(caller.states, first.states, rtol=0, atol=0)

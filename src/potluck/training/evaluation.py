@@ -3,17 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
+from potluck.devices.eager import typed_memory_errors
 from potluck.training.replicas.replica import Replica
 from potluck.training.samples import SampleStream
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    phrases = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
-    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
 
 
 def sum_loss(
@@ -33,9 +25,10 @@ def sum_loss(
         while left:
             piece = left[:size]
             try:
-                loss = replica.loss(stream.batch(piece), len(piece), (settings.seed, "eval", piece.start))
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error) or len(piece) == 1:
+                with typed_memory_errors():
+                    loss = replica.loss(stream.batch(piece), len(piece), (settings.seed, "eval", piece.start))
+            except MemoryError:
+                if len(piece) == 1:
                     raise
                 size = len(piece) // 2
                 continue

@@ -6,10 +6,9 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from potluck.devices.eager import is_eager
+from potluck.devices.eager import is_eager, typed_memory_errors
 from potluck.distributed.process_group import HOST, ProcessGroup
 from potluck.errors import Error
-from potluck.training.evaluation import is_out_of_memory
 from potluck.training.parallel.batchnorm import SharedNorms, batch_norms
 from potluck.training.parallel.gradient_sync import WorkerReport, open_sync
 from potluck.training.parallel.layout import WorkerLayout, assign_owners
@@ -154,20 +153,19 @@ class TrainingStep:
         self._sync.begin()
         for index, places in enumerate(batches):
             try:
-                if self._norms is not None:
-                    self._norms.begin(index, divisor)
-                key: tuple[int | str, ...] = (self._seed, "step", number, places.start, *self._salt)
-                loss = replica.loss(self._stream.batch(places), len(places), key)
-                if len(batches) == group.size == 1:
-                    divisor = loss.count or divisor
-                if places is batches[-1]:
-                    self._sync.last_backward()
-                if self._norms is not None and not loss.has_gradient:
-                    self._norms.backward()
-                replica.backward(loss, divisor)
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
+                with typed_memory_errors():
+                    if self._norms is not None:
+                        self._norms.begin(index, divisor)
+                    key: tuple[int | str, ...] = (self._seed, "step", number, places.start, *self._salt)
+                    loss = replica.loss(self._stream.batch(places), len(places), key)
+                    if len(batches) == group.size == 1:
+                        divisor = loss.count or divisor
+                    if places is batches[-1]:
+                        self._sync.last_backward()
+                    if self._norms is not None and not loss.has_gradient:
+                        self._norms.backward()
+                    replica.backward(loss, divisor)
+            except MemoryError as error:
                 self._halve(len(places), error)
                 repeat = True
                 break

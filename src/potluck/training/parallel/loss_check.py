@@ -2,11 +2,12 @@
 
 import math
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
 
-from potluck.training.evaluation import is_out_of_memory
+from potluck.devices.eager import typed_memory_errors
 from potluck.training.parallel.batchnorm import batch_norms
 from potluck.training.replicas.replica import Replica
 from potluck.training.samples import SampleStream
@@ -23,11 +24,8 @@ def check_loss_is_mean(replica: Replica, stream: SampleStream, places: range) ->
     try:
         with replica.evaluating():
             while len(places) > 1:
-                try:
+                with suppress(MemoryError), typed_memory_errors():
                     return _compare(replica, stream, places)
-                except (RuntimeError, MemoryError) as error:
-                    if not is_out_of_memory(error):
-                        raise
                 places = places[: len(places) // 2]
     except Exception as error:
         # Training needs neither eval mode nor these sizes, so the run goes on.
