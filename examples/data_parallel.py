@@ -10,7 +10,6 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 import potluck
-from potluck.devices.listing import resolve_devices
 
 STEPS = 100
 
@@ -25,8 +24,10 @@ def loss_fn(model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
 
 
 def every_gpu() -> list[str]:
-    """CUDA's cards, then the real ones that only Vulkan drives."""
-    return [device for device in resolve_devices("auto", vulkan=True) if device != "cpu"]
+    """CUDA's cards, then the real Vulkan ones of any other model. A card that both see is listed twice."""
+    gpus = [device for device in potluck.list_devices() if device.type not in ("cpu", "software")]
+    cuda_names = {device.name for device in gpus if device.kind == "cuda"}
+    return [device.id for device in gpus if device.kind == "cuda" or device.name not in cuda_names]
 
 
 def check(promise: str, kept: bool) -> bool:

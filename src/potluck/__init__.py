@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from potluck import pickles
 from potluck.errors import Error
 
 if TYPE_CHECKING:
@@ -16,8 +17,6 @@ __all__ = ["AdamW4bit", "Device", "Error", "list_devices", "schedule", "shard", 
 
 # Loaded on first use, so that `import potluck` and `potluck --help` do not wait for torch.
 _HOMES = {
-    "AdamW4bit": "potluck.optim.adamw",
-    "Device": "potluck.devices.listing",
     "list_devices": "potluck.devices.listing",
     "schedule": "potluck.inference.api",
     "shard": "potluck.inference.api",
@@ -27,9 +26,12 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
-        raise AttributeError(f"module 'potluck' has no attribute {name!r}")
+        return pickles.find(__name__, name)  # AdamW4bit, Device, and the classes of what potluck returns
     return getattr(import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_HOMES})
+    return sorted({*globals(), *__all__})
+
+
+pickles.restore_old_modules()

@@ -7,6 +7,14 @@ from typing import Any
 class Error(Exception):
     """A failure of potluck's. Its message names the cause and the remedy."""
 
+    __module__ = "potluck"
+
+    def __reduce__(self) -> Any:
+        """A subclass of ours is internal, and may move. Its pickle keeps the message and built-in class."""
+        if type(self).__module__.partition(".")[0] != "potluck":
+            return super().__reduce__()
+        return restore_error, (builtin_base(type(self)), *self.args), vars(self)
+
 
 class OutOfMemory(Error, MemoryError):
     """The work needs more memory than a device has or may use. A smaller batch may fit."""
@@ -21,9 +29,18 @@ def error_class(builtin: type[BaseException], ours: type[Error] = Error) -> type
     """A class whose errors are caught as either of these, and are made from a message alone."""
     simple = issubclass(builtin, Exception) and not issubclass(builtin, UnicodeError | BaseExceptionGroup)
     bases = (ours, builtin) if simple and not issubclass(ours, builtin) else (ours,)
+    if bases == (Error,):
+        return Error
     plain = {"__init__": Exception.__init__, "__str__": Exception.__str__, "__module__": "potluck"}
     return type(ours.__name__, bases, plain)
 
 
 class CaptureError(Error):
     """The model's Python cannot be made into one graph."""
+
+
+def restore_error(builtin: type[BaseException], *args: object) -> Error:
+    return error_class(builtin)(*args)
+
+
+restore_error.__module__ = "potluck"

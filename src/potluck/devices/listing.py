@@ -24,6 +24,7 @@ class Device:
     Vulkan see is listed under each.
     """
 
+    __module__ = "potluck"  # See pickles.py.
     id: str
     kind: str
     name: str

@@ -43,6 +43,7 @@ class AdamW4bit(Optimizer):
     1.0625
     """
 
+    __module__ = "potluck"  # See pickles.py.
     _prepared: _Prepared | None = None
     _choose_kernel = staticmethod(kernel_for)
 

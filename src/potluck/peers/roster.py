@@ -17,6 +17,7 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Site:
+    __module__ = "potluck"  # See pickles.py.
     name: str
     address: str
     certificate: str  # PEM

@@ -9,6 +9,7 @@ from torch import nn
 class EvalRecord:
     """An evaluation after `step` updates. With named sets, `loss` is the first one's."""
 
+    __module__ = "potluck"  # See pickles.py.
     step: int
     seconds: float
     loss: float
@@ -19,6 +20,7 @@ class EvalRecord:
 class StepRecord:
     """One finished step, as `on_step` receives it."""
 
+    __module__ = "potluck"  # See pickles.py.
     step: int  # from 1
     steps: int  # the step at which the run will end
     loss: float  # the whole batch's mean, before the update
@@ -35,6 +37,7 @@ class StepRecord:
 class DeviceSummary:
     """One worker's part in a run. Times are seconds, and `waiting` is for slower workers."""
 
+    __module__ = "potluck"  # See pickles.py.
     device: str
     samples: int
     computing: float
@@ -48,6 +51,7 @@ class DeviceSummary:
 class Result:
     """A trained model, on the CPU and in eval mode, and how it got there."""
 
+    __module__ = "potluck"  # See pickles.py.
     model: nn.Module = field(repr=False)
     loss_history: list[float] = field(repr=False)
     eval_history: list[EvalRecord] = field(repr=False)

@@ -17,6 +17,7 @@ _BAR = 20
 
 @dataclass(frozen=True)
 class PlannedSplit:
+    __module__ = "potluck"  # See pickles.py.
     device: int
     ops: list[str]
     steps: int  # Dispatches or kernel launches.
@@ -24,6 +25,7 @@ class PlannedSplit:
 
 @dataclass(frozen=True)
 class Copy:
+    __module__ = "potluck"  # See pickles.py.
     source: int
     target: int
     bytes: int
@@ -33,6 +35,7 @@ class Copy:
 class Fallback:
     """An operation that runs on the CPU, because `device` lacks it for these arguments."""
 
+    __module__ = "potluck"  # See pickles.py.
     op: str
     dtype: str
     device: int

@@ -23,6 +23,7 @@ class Topology:
     ((1, 2), (0,), (0,))
     """
 
+    __module__ = "potluck"  # See pickles.py.
     weights: torch.Tensor = field(repr=False)
     neighbours: tuple[tuple[int, ...], ...]
     spectral_gap: float

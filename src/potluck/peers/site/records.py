@@ -9,6 +9,7 @@ from potluck.training.records import Result, StepRecord
 class PeerStep(StepRecord):
     """One finished local step, as `on_step` receives it."""
 
+    __module__ = "potluck"  # See pickles.py.
     peer: str = ""
     neighbours: tuple[str, ...] = ()  # Those it is linked with now.
     bytes_sent: int = 0
@@ -18,6 +19,7 @@ class PeerStep(StepRecord):
 class PeerResult(Result):
     """Unless `stopped`, `model` is the average of every peer but the `absent`, and is the same at each."""
 
+    __module__ = "potluck"  # See pickles.py.
     peer: str
     bytes_sent: int  # Messages with their headers, over all of this peer's runs. TLS and TCP add their own.
     absent: tuple[str, ...] = ()
