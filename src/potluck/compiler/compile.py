@@ -87,4 +87,8 @@ def compiling() -> Iterator[None]:
             yield
     finally:
         if collecting:
+            if not gc.get_freeze_count():
+                # This moves the new objects among the old unexamined. Or they would set off a full collection.
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()
