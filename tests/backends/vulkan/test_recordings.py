@@ -62,7 +62,7 @@ def layers():
 
 
 @pytest.mark.parametrize("workers", [1, 2])
-@pytest.mark.parametrize("speed", [(1e12, 1e3)], ids=["memory"])
+@pytest.mark.parametrize("speed", [(1e3, 1e12), (1e12, 1e3)], ids=["arithmetic", "memory"])
 def test_work_is_divided_until_the_device_has_shown_itself_fast(
     driver, monkeypatch, submitted, speed, workers
 ):

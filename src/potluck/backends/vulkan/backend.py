@@ -68,7 +68,7 @@ class VulkanBackend(Backend):
     def bind(self, lowering: Lowering, regions: Mapping[Value, Region], scratch: Sequence[Region]) -> Replay:
         code: Code = lowering.code
         places = [*(regions[value] for value in code.boundary), *scratch]
-        addresses = [region.block.address + region.offset if region.nbytes else 0 for region in places]
+        addresses = [region.block.address + int(region.offset) if region.nbytes else 0 for region in places]
         return Recording(self._context, code.calls, addresses, self.limits)
 
     def reaches(self, other: Backend) -> bool:

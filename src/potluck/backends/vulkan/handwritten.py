@@ -10,14 +10,12 @@ import torch
 
 from potluck.backends.interface import Lowering, Region, Replay, Split
 from potluck.backends.vulkan.backend import VulkanBackend
-from potluck.backends.vulkan.compiler.dispatch import CODES, TYPES, Dispatch, Kernel
+from potluck.backends.vulkan.compiler.dispatch import OUTPUT, TYPES, Dispatch, Kernel
 from potluck.backends.vulkan.compiler.kernels import fitting_threads
 from potluck.backends.vulkan.compiler.routines import Call, Code, Routine
 from potluck.backends.vulkan.compiler.views import Storage, View
 
 __all__ = ["OUTPUT", "TYPES", "Launch", "VulkanBackend", "fitting_threads", "record"]
-
-OUTPUT = CODES["OUTPUT"]
 
 
 @dataclass(frozen=True)

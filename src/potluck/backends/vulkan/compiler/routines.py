@@ -2,6 +2,7 @@
 
 A routine knows its memory only as numbered slots: its inputs, its outputs, then its scratch. A call gives
 each slot one of the split's regions. Time is counted in levels, whose dispatches run together.
+No number here reaches a kernel, so `Varying` ones become plain integers, whose arithmetic is quicker.
 """
 
 import itertools
@@ -88,13 +89,17 @@ def routine(levels: Levels, boundary: Sequence[Storage]) -> Routine:
     storages = list(dict.fromkeys([*boundary, *filter(None, operands)]))
     places = {storage: (slot, 0) for slot, storage in enumerate(storages)}
     traffic = {each: _traffic(each) for level in levels for each in level}
-    return Routine(levels, places, traffic, [storage.nbytes for storage in storages[len(boundary) :]])
+    return Routine(levels, places, traffic, [int(storage.nbytes) for storage in storages[len(boundary) :]])
 
 
 def _traffic(dispatch: Dispatch) -> int:
     """A slice is less than its storage, and a broadcast is read from the device's caches."""
     views = dispatch.operands.values()
-    return sum(min(v.storage.nbytes, math.prod(v.shape) * v.dtype.itemsize) for v in views if v.storage)
+    return sum(
+        min(int(view.storage.nbytes), math.prod(map(int, view.shape)) * view.dtype.itemsize)
+        for view in views
+        if view.storage
+    )
 
 
 def packed(loose: Routine, limits: Limits) -> Routine:
@@ -120,7 +125,7 @@ def compose(split: Split, parts: Sequence[tuple[Routine, Sequence[Value]]]) -> L
         for value in values:
             if value not in regions:
                 regions[value] = len(sizes)
-                sizes.append(value.nbytes)
+                sizes.append(int(value.nbytes))
         own = [*(regions[value] for value in values), *range(len(sizes), len(sizes) + len(part.scratch))]
         sizes += part.scratch
         alone = sum(part.scratch) > _SHARING_BYTES

@@ -60,7 +60,7 @@ class Recording(Replay):
                 pipelines[each.kernel].handle,
                 tables[each.table],
                 each.grid(self._limits.groups),
-                cautious_seconds(context.device.adapter, 0, nbytes),
+                cautious_seconds(context.device.adapter, int(each.flops), nbytes),
             )
             for each, nbytes in traffic.items()
         }
