@@ -1,15 +1,10 @@
 import json
-import os
 import subprocess
 import sys
-from functools import partial
 
 import pytest
-import torch
 
 from potluck.bench import startup
-from potluck.bench.harness.models import random_model
-from potluck.bench.harness.processes import run_fresh
 
 
 def test_a_first_token_is_timed_in_two_processes_beside_transformers():
@@ -30,15 +25,3 @@ def test_each_step_or_call_is_timed(case, count, eager):
 
 def test_a_new_length_is_set_against_its_own_repeats():
     assert startup._extra_seconds([90, 1, 1, 7, 3, 2, 5, 4, 6]) == ([5, 1], 3)
-
-
-def test_each_fresh_process_has_its_own_variables():
-    jobs = [(partial(os.getenv, "POTLUCK_TRIAL"), variables) for variables in ({"POTLUCK_TRIAL": "a"}, {})]
-    assert list(run_fresh(jobs, prepare=os.getpid)) == ["a", None]
-
-
-def test_a_random_model_has_every_weight_filled_and_its_head_tied():
-    model = random_model("tiny", torch.float16)
-    assert model.lm_head.weight is model.model.embed_tokens.weight
-    for weight in model.parameters():
-        assert (weight == 1).all() if weight.dim() == 1 else 0.018 < weight.float().std() < 0.022

@@ -64,8 +64,8 @@ def rows(case: str, devices: Sequence[str], model: str | None, lengths: int, riv
 
     for device, home in homes.items():
         ours, theirs = runs(device, eager=False), next(iter(runs(home, eager=True)), [])
-        row = partial(Row, unit="s", rival=f"eager transformers on {home}" if home else "")
-        row, name = partial(row, lower_is_better=True), f"{case}, {model} on {device}"
+        against, name = f"eager transformers on {home}" if home else "", f"{case}, {model}"
+        row = partial(Row, unit="s", rival=against, lower_is_better=True, device=device)
         if first:
             for when, (seconds, *later) in zip(("empty caches", "second process"), ours, strict=True):
                 detail = f"{_NEW_TOKENS} tokens after {later[0]:.2f} s" if later else ""

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from potluck.models.pretrained import import_transformers
+from potluck.models.pretrained import import_transformers, load_model
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 LLAMAS = {  # The sizes above, and the key-value heads.
@@ -16,15 +16,26 @@ LLAMAS = {  # The sizes above, and the key-value heads.
     "8b": ((128256, 4096, 14336, 32, 32), 8),  # Llama 3.1
     "tiny": ((512, 64, 128, 2, 4), 2),
 }
+_GPT2_LAYERS = {"gpt2": 12, "distilgpt2": 6}
 _MINILM = (30522, 384, 1536, 6, 12)
 _PERIOD = 131071  # A prime above every vocabulary, so that no two rows of a weight are equal.
 
 
+def language_model(name: str) -> Any:
+    """To train in fp32: a model's folder or name, or "random:" and a shape, as in "random:gpt2"."""
+    if not name.startswith("random:"):
+        return load_model(name).train()
+    known = [f"random:{shape}" for shape in (*_GPT2_LAYERS, *LLAMAS)]
+    if name not in known:
+        raise ValueError(f"The models with random weights are {', '.join(known)}, not {name!r}.")
+    return random_model(name.removeprefix("random:"), torch.float32).train()
+
+
 def random_model(name: str, dtype: torch.dtype, device: str = "cpu") -> Any:
-    """One of `LLAMAS`, "gpt2" (124M) or "minilm" (L6), in evaluation mode. It never ends a text."""
+    """One of `LLAMAS`, "gpt2", "distilgpt2" or "minilm", in evaluation mode. A Llama never ends its text."""
     transformers = import_transformers()
-    if name == "gpt2":
-        config = transformers.GPT2Config()
+    if name in _GPT2_LAYERS:
+        config = transformers.GPT2Config(n_layer=_GPT2_LAYERS[name])
     elif name == "minilm":
         config = transformers.BertConfig(**dict(zip(_SIZES, _MINILM, strict=True)))
     else:

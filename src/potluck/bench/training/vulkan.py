@@ -17,11 +17,10 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 from potluck import AdamW4bit, train
-from potluck.bench.harness.models import peak_bytes
+from potluck.bench.harness.models import language_model, peak_bytes
 from potluck.bench.harness.rows import Row
 from potluck.bench.harness.timing import Call, Timer, medians, timer
 from potluck.bench.training.workloads import Workload, next_token, workload
-from potluck.models.pretrained import load_model
 from potluck.models.small_model import Shape, SmallTransformer
 from potluck.training.replicas.resident import Resident
 
@@ -42,12 +41,12 @@ class Trial:
 def rows(case: str, trial: Trial) -> Iterator[Row]:
     if case == "small":
         return _small(trial)
-    return _curve(trial) if case == "curve" else _language_model(trial, "bf16" if case == "mixed" else None)
+    return _curve(trial) if case == "curve" else _transformer(trial, "bf16" if case == "mixed" else None)
 
 
-def _language_model(trial: Trial, precision: str | None) -> Iterator[Row]:
+def _transformer(trial: Trial, precision: str | None) -> Iterator[Row]:
     """Both sides use AdamW4bit, which is quicker and smaller than any optimizer of torch's."""
-    model = load_model(trial.model).float().train()
+    model = language_model(trial.model)
     tokens = torch.randint(model.config.vocab_size, (trial.batch_size, trial.length))
     work = Workload(model, TensorDataset(tokens), next_token, trial.batch_size)
     eager = partial(_eager_step, work, trial.rival, AdamW4bit, precision)

@@ -38,12 +38,14 @@ def workload(name: str, on_gpu: bool) -> Workload:
         data = TensorDataset(torch.randn(256, 3, side, side), torch.randint(10, (256,)))
         return Workload(model, data, _cross_entropy, 64)
 
-    from potluck.models.pretrained import context_length, load_model
+    # Imported here, so that torchrun's start-up on the networks above includes none of potluck.
+    from potluck.bench.harness.models import language_model
+    from potluck.models.pretrained import context_length
 
-    language_model = load_model(name).train()
-    length = min(512 if on_gpu else 64, context_length(language_model.config) or 512)
-    tokens = torch.randint(language_model.config.vocab_size, (64, length))
-    return Workload(language_model, TensorDataset(tokens), next_token, 16 if on_gpu else 4)
+    language = language_model(name)
+    length = min(512 if on_gpu else 64, context_length(language.config) or 512)
+    tokens = torch.randint(language.config.vocab_size, (64, length))
+    return Workload(language, TensorDataset(tokens), next_token, 16 if on_gpu else 4)
 
 
 def adamw(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:

@@ -8,6 +8,8 @@ import typer
 from potluck.cli.bench_report import choose, report
 from potluck.cli.output import JsonFlag
 
+_MODEL_HELP = "The language model's name or folder; or random:gpt2 or random:distilgpt2, to download nothing."
+
 
 def register(app: typer.Typer) -> None:
     for command in (train, train_vulkan, peers):
@@ -20,9 +22,7 @@ def train(
         typer.Option(help="one-small, one-lm, two-small, two-lm or unequal. Repeatable. All by default."),
     ] = None,
     devices: Annotated[str, typer.Option(help='Two workers of one kind, such as "cuda:0,cuda:1".')] = "2",
-    model: Annotated[
-        str, typer.Option(help="The language model's name or folder.")
-    ] = "distilbert/distilgpt2",
+    model: Annotated[str, typer.Option(help=_MODEL_HELP)] = "distilbert/distilgpt2",
     rounds: Annotated[int, typer.Option(min=1, help="Runs of each side, in turns.")] = 3,
     steps: Annotated[int | None, typer.Option(min=3, help="Steps in a run, if not the case's own.")] = None,
     json: JsonFlag = False,
@@ -54,9 +54,7 @@ def train_vulkan(
     rival: Annotated[
         str | None, typer.Option("--rival", "--peer", help="Where torch runs.  [default: cuda:0, or cpu]")
     ] = None,
-    model: Annotated[
-        str, typer.Option(help="The language model's name or folder.")
-    ] = "openai-community/gpt2",
+    model: Annotated[str, typer.Option(help=_MODEL_HELP)] = "openai-community/gpt2",
     batch_size: Annotated[int, typer.Option(min=1, help="Its sequences in a step.")] = 8,
     length: Annotated[int, typer.Option(min=2, help="Tokens in each.")] = 512,
     rounds: Annotated[int, typer.Option(min=1, help="Timings of each side, in turns.")] = 5,
