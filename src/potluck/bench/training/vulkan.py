@@ -106,7 +106,7 @@ def _curve(trial: Trial) -> Iterator[Row]:
 
 def _speed(case: str, trial: Trial, seconds: list[float], target: float) -> Row:
     ours, theirs = seconds
-    aim, detail = f"{target} or more", f"{theirs / ours:.2f} of its speed"
+    aim, detail = f"{target} of it or more", f"{theirs / ours:.2f} of its speed"
     return Row(case, "ms a step", ours * 1e3, trial.rival, theirs * 1e3, aim, True, detail)
 
 
