@@ -17,15 +17,6 @@ from potluck import torch_private as private
 
 aten = torch.ops.aten
 PACKAGE = Path(private.__file__).parent
-NOT_YET_GATHERED = (
-    "ir/",
-    "compiler/",
-    "runtime/",
-    "training/replicas/compiled.py",
-    "training/replicas/resident.py",
-    "training/parallel/supervisor.py",
-    "bench/",
-)
 
 
 def python(program):
@@ -174,6 +165,75 @@ def test_the_default_store_is_that_of_the_process_group(monkeypatch):
         dist.destroy_process_group()
 
 
+class Seen(private.DispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.ops.append(func)
+        return func(*args, **(kwargs or {}))
+
+
+def test_a_mode_sees_linear_whole_below_autograd_and_nothing_while_it_is_set_aside():
+    x = torch.ones(2, 2)
+    with Seen() as seen, private.below_autograd():
+        nn.functional.linear(x, x)
+        with private.without_modes():
+            x + x
+    assert seen.ops == [aten.linear.default]
+    assert private.overload_name(aten.add.Tensor) == "Tensor" and private.op_name(print) == ""
+
+
+def test_the_python_dispatcher_runs_torchs_own_decompositions():
+    x = torch.ones(1, 1, 2)
+    with private.enable_python_dispatcher(), Seen() as seen:
+        nn.functional.interpolate(x, scale_factor=2, mode="linear")
+    assert aten.upsample_linear1d.default not in seen.ops and aten.arange.default in seen.ops
+    assert torch.allclose(private.decomposition_table[aten.silu.default](x), nn.functional.silu(x))
+
+
+def test_a_fake_tensor_with_a_symbol_can_be_made_again_and_has_no_values():
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+    env = ShapeEnv(allow_scalar_outputs=False)
+    symbol = env.create_symbol(6, private.symbol_source("n"), dynamic_dim=DimDynamic.DYNAMIC)
+    with private.FakeTensorMode(shape_env=env) as mode:
+        fake = torch.empty(env.create_symintnode(symbol, hint=6), 2).T
+        twin = private.FakeTensor(mode, private.meta_tensor(fake), fake.device)
+        assert private.expression(twin.shape[1].node) == symbol and twin.stride() == (1, 2) and twin.is_cpu
+        assert private.expression((twin.shape[1] // 4).node).func is private.size_functions()["FloorDiv"]
+        with pytest.raises(private.READS_VALUES):
+            twin.sum().item()
+
+
+def test_the_compilers_flags_and_autocast_change_for_a_while():
+    with private.compiler_flag("compiling"), private.compiler_flag("exporting"):
+        assert torch.compiler.is_compiling() and torch.compiler.is_exporting()
+    assert not (torch.compiler.is_compiling() or torch.compiler.is_exporting())
+    with torch.autocast("cpu"), private.without_autocast():
+        assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.float32
+
+
+def test_a_write_may_leave_the_version_and_its_gradient_may_replay_views():
+    layer = nn.Linear(2, 2, bias=False)
+    assert private.own_parameters(layer) == {"weight": layer.weight, "bias": None}
+    before = private.version(layer.weight)
+    with private.keeping_versions((layer.weight,)), torch.no_grad():
+        private.foreach_div_([layer.weight.fill_(6)], 2)
+    assert private.version(layer.weight) == before and (layer.weight == 3).all()
+    with private.replaying_views(True), Seen() as seen:
+        y = layer.weight * 2
+        y[0].mul_(2)
+        y.sum().backward()
+    assert aten.as_strided.default not in seen.ops
+
+
+def test_torch_knows_named_tuples_as_containers():
+    values, _ = private.container_type(pair := torch.ones(2).max(0)).flatten_fn(pair)
+    assert len(values) == 2 and private.container_type(object()) is None
+
+
 def test_every_name_has_a_test():
     tree = ast.parse(Path(private.__file__).read_text())
     imported = {
@@ -248,7 +308,7 @@ def test_no_other_file_uses_torchs_private_api():
     uses = [
         f"{name}:{use}"
         for name in names
-        if not name.startswith(("torch_private.py", *NOT_YET_GATHERED))
+        if name != "torch_private.py"
         for use in private_uses((PACKAGE / name).read_text(), attributes)
     ]
     assert not uses, "Move these to torch_private.py:\n" + "\n".join(uses)

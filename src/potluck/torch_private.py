@@ -5,10 +5,11 @@ Only what `import torch` has loaded is imported at the top. What hot loops call 
 An operation's name, such as `aten._softmax`, is not private API.
 """
 
+import contextlib
 import copy
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from operator import attrgetter
 from typing import Any
@@ -16,11 +17,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._decomp import decomposition_table as decomposition_table
+from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
+from torch._subclasses import fake_tensor as _fake
+from torch.utils import _python_dispatch, _pytree
 
 # Tensors
 
 version: Callable[[Tensor], int] = attrgetter("_version")  # counts the writes in place
 foreach_copy_ = torch._foreach_copy_
+foreach_div_ = torch._foreach_div_
 foreach_mul_ = torch._foreach_mul_
 silu, gelu = torch._C._nn.silu, torch._C._nn.gelu  # torch.nn.functional's, without its Python
 
@@ -45,8 +51,13 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 # Operations
 
 OpOverload = torch._ops.OpOverload  # the class of `aten.add.Tensor`
-op_name: Callable[[Any], str] = attrgetter("_opname")  # "add", for `aten.add.Tensor`
+overload_name: Callable[[Any], str] = attrgetter("_overloadname")  # "Tensor", for `aten.add.Tensor`
 schema: Callable[[Any], torch.FunctionSchema] = attrgetter("_schema")
+
+
+def op_name(op: Any) -> str:
+    """Such as "add", for `aten.add.Tensor`. It is empty for what is not one of torch's operations."""
+    return getattr(op, "_opname", "")
 
 
 def has_kernel(op: OpOverload, dispatch_key: str) -> bool:
@@ -59,7 +70,8 @@ def has_kernel(op: OpOverload, dispatch_key: str) -> bool:
 BatchNorm = nn.modules.batchnorm._BatchNorm  # the base of all its kinds
 Loss = nn.modules.loss._Loss
 
-# A module's own buffers, with None for an empty slot, and the names of those that its state dict lacks.
+# A module's own tensors, with None for an empty slot, and the names of the buffers that it does not save.
+own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 unsaved_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
 
@@ -77,6 +89,55 @@ def with_module_versions(weights: Mapping[str, Any], model: nn.Module) -> Mappin
     state: Any = OrderedDict(weights)
     state._metadata = getattr(model.state_dict(), "_metadata", None)
     return state
+
+
+# Tracing
+
+FakeTensor, FakeTensorMode = _fake.FakeTensor, _fake.FakeTensorMode
+READS_VALUES = (_fake.DataDependentOutputException, _fake.DynamicOutputShapeException)
+DispatchMode: Any = _python_dispatch.TorchDispatchMode
+without_modes = _python_dispatch._disable_current_modes
+without_autocast = torch._C._DisableAutocast
+below_autograd = torch._C._AutoDispatchBelowAutograd  # Autograd is what takes `linear` and its like apart.
+keeping_versions = torch.autograd._unsafe_preserve_version_counter
+replaying_views = torch.autograd._force_original_view_tracking  # in the backward pass, not as `as_strided`
+expression: Callable[[Any], Any] = attrgetter("_expr")  # of a `SymNode`, as it was made
+
+
+@contextlib.contextmanager
+def compiler_flag(name: str) -> Iterator[None]:
+    """Make `torch.compiler.is_compiling()` true for "compiling", or `is_exporting()` for "exporting"."""
+    before = getattr(torch.compiler, flag := f"_is_{name}_flag")
+    setattr(torch.compiler, flag, True)
+    try:
+        yield
+    finally:
+        setattr(torch.compiler, flag, before)
+
+
+def meta_tensor(fake: Any) -> Tensor:
+    """What a fake tensor wraps, from which `FakeTensor(mode, meta, device)` makes another like it."""
+    with without_modes(), _fake.in_kernel_invocation_manager(fake.fake_mode):
+        return fake.detach()
+
+
+def symbol_source(name: str) -> Any:
+    """What `ShapeEnv.create_symbol` wants to be told of a symbol's origin."""
+    from torch._dynamo.source import ConstantSource
+
+    return ConstantSource(name)
+
+
+def size_functions() -> Mapping[str, Any]:
+    """By name, what torch adds to sympy for expressions of sizes, such as `FloorDiv`."""
+    from torch.utils._sympy import functions
+
+    return vars(functions)
+
+
+def container_type(item: Any) -> Any:
+    """If torch knows this kind of container, its `flatten_fn` and `unflatten_fn`, and else None."""
+    return _pytree.SUPPORTED_NODES.get(_pytree._get_node_type(item))
 
 
 # The compiler and threads

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from potluck import torch_private
 from potluck.backends.registry import open_backend
 from potluck.bench.harness.timing import Call, Timer, best_torch_device, take_turns, timer, waiter, warm_up
 from potluck.bench.kernels import bound
@@ -209,7 +210,7 @@ def _device_timer(work: Call, device: str) -> Timer:
     def measure() -> float:
         with torch.cuda.device(device):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            torch.cuda._sleep(10_000_000)  # Keeps the GPU busy until the host has queued the work.
+            torch_private.keep_gpu_busy(10_000_000)  # Keeps the GPU busy until the host has queued the work.
             start.record()
             work()
             end.record()

@@ -88,7 +88,7 @@ def compiling() -> Iterator[None]:
     finally:
         if collecting:
             if not gc.get_freeze_count():
-                # This moves the new objects among the old unexamined. Or they would set off a full collection.
+                # This moves the new objects among the old, or they would set off a full collection.
                 gc.freeze()
                 gc.unfreeze()
             gc.enable()

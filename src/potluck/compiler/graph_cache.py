@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
-from torch.utils._sympy import functions as torch_functions
 
+from potluck import torch_private
 from potluck.compiler.trace.capture import Capture
 from potluck.ir.graph import DeviceState, Graph, Source, Weight
 from potluck.ir.ops import Block, Op, Value, blocks_in
@@ -105,7 +105,7 @@ class _Codec:
             return "source", self._places[item]
         if isinstance(item, DeviceState):
             return "state", item.name
-        if isinstance(item, torch._ops.OpOverload | torch.device):
+        if isinstance(item, torch_private.OpOverload | torch.device):
             return "device" if isinstance(item, torch.device) else "operation", str(item)
         if isinstance(item, _NAMED):
             return "torch", str(item).removeprefix("torch.")
@@ -159,7 +159,7 @@ class _Codec:
             case ["operation", str(name)]:
                 namespace, packet, overload = name.split(".")
                 found = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
-                if isinstance(found, torch._ops.OpOverload):
+                if isinstance(found, torch_private.OpOverload):
                     return found
             case ["torch", str(name)] if isinstance(vars(torch)[name], _NAMED):
                 return vars(torch)[name]
@@ -178,5 +178,5 @@ class _Codec:
 
 def _function(name: str) -> Any:
     """The class of an expression, such as `Mul` or `FloorDiv`, or None."""
-    found = vars(torch_functions).get(name) or vars(sympy).get(name)
+    found = torch_private.size_functions().get(name) or vars(sympy).get(name)
     return found if isinstance(found, type) and issubclass(found, sympy.Basic) else None

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from potluck import torch_private
 from potluck.ir.graph import Graph, Weight, alias_of, is_random, prune
 from potluck.ir.ops import IN_PLACE, Block, Op, Value, aten, blocks_in
 
@@ -114,7 +115,7 @@ class Builder:
         return self.emit(target, args, kwargs, results)
 
     def _canonical(self, op: Op, results: Sequence[Result]) -> tuple[Value, ...] | None:
-        name = op.target._opname
+        name = torch_private.op_name(op.target)
         shape, dtype = results[0]
         x: Any = op.args[0] if op.args else None
         if name in _SAME or (name in _DROPOUTS and not (op.arguments["train"] and op.arguments["p"])):
@@ -232,7 +233,7 @@ def each_block(graph: Graph, rewrite: Callable[[Graph], Graph]) -> Graph:
 
 
 def _has_canonical_form(target: Any) -> bool:
-    return getattr(target, "namespace", None) == "aten" and target._opname in _CANONICAL
+    return getattr(target, "namespace", None) == "aten" and torch_private.op_name(target) in _CANONICAL
 
 
 def _known(*sizes: Any) -> bool:

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from potluck import torch_private
+
 aten = torch.ops.aten
 
 # The only operations that write. The first argument is a persistent tensor, such as a key-value
@@ -93,7 +95,7 @@ class Op:
             argument.name: self.args[i]
             if i < len(self.args)
             else self.kwargs.get(argument.name, argument.default_value)
-            for i, argument in enumerate(self.target._schema.arguments)
+            for i, argument in enumerate(torch_private.schema(self.target).arguments)
         }
 
 

@@ -10,6 +10,7 @@ from functools import partial
 
 import torch
 
+from potluck import torch_private
 from potluck.backends.interface import Backend, InTurn, Region, Replay
 from potluck.ir.graph import Graph
 from potluck.ir.ops import Value
@@ -42,7 +43,7 @@ def as_one(tasks: Sequence[Task]) -> list[Task]:
 @contextlib.contextmanager
 def plainly() -> Iterator[None]:
     """Without the caller's autograd, autocast or inference mode, which our tensors must outlive."""
-    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+    with torch.inference_mode(False), torch.no_grad(), torch_private.without_autocast():
         yield
 
 

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from potluck import torch_private
 from potluck.compiler.compile import compiling
 from potluck.compiler.planning.machine import Machine
 from potluck.compiler.planning.schedule import Memory, Schedule
@@ -92,10 +93,12 @@ class Session:
 
     def refresh(self) -> None:
         """Upload again the weights that were changed in place, as by `load_state_dict`."""
-        if stale := {source for source, seen in self._versions.items() if source.tensor._version != seen}:
+        if stale := {
+            source for source, seen in self._versions.items() if torch_private.version(source.tensor) != seen
+        }:
             for memory in self.memories:
                 upload((tensor, w.load()) for w, tensor in memory.tensors.items() if w.source in stale)
-            self._versions |= {source: source.tensor._version for source in stale}
+            self._versions |= {source: torch_private.version(source.tensor) for source in stale}
 
     def reserve(self, *schedules: Schedule) -> None:
         """Make these ready together. That may undo earlier reservations, and lose their caches."""
@@ -125,7 +128,7 @@ class Session:
         for memory, own in zip(self.memories, needs, strict=True):
             memory.take(own)
         self._versions = {
-            source: source.tensor._version
+            source: torch_private.version(source.tensor)
             for source in {weight.source for memory in self.memories for weight in memory.tensors}
             if isinstance(source, Source) and not source.read and not torch.is_inference(source.tensor)
         }

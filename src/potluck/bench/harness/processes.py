@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from potluck import torch_private
 from potluck.errors import Error
 
 Report = Callable[[Any], None]
@@ -27,7 +28,7 @@ class Child:
 
     def __init__(self, work: Callable[..., None], *arguments: Any, fresh: bool = False) -> None:
         context: Any = multiprocessing.get_context("spawn" if fresh else "forkserver")
-        context.set_forkserver_preload(["torch._dynamo", "potluck.peers"])
+        context.set_forkserver_preload([torch_private.DYNAMO, "potluck.peers"])
         self._reports, far = context.Pipe(duplex=False)
         self.process = context.Process(target=_run, args=(far, work, arguments, fresh), daemon=True)
         self.process.start()

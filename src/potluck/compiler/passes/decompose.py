@@ -6,9 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
 
+from potluck import torch_private
 from potluck.compiler.trace.failures import quietly
 from potluck.compiler.trace.shapes import Shapes
 from potluck.compiler.trace.tape import Tape
@@ -62,18 +61,27 @@ def _inline(builder: Builder, parts: Graph, op: Op, new: dict[Value, Value]) -> 
 
 
 def _one_level(op: Op, own_shapes: Callable[[], Shapes]) -> Graph | None:
-    if not isinstance(op.target, torch._ops.OpOverload) or op.target._schema.is_mutable or is_random(op):
+    if (
+        not isinstance(op.target, torch_private.OpOverload)
+        or torch_private.schema(op.target).is_mutable
+        or is_random(op)
+    ):
         return None
     if op.target is aten.batch_norm.default and not op.arguments["training"]:
         function: Any = _batch_norm  # torch's own picks a kernel for the device that it is traced on.
-    elif torch._C._dispatch_has_kernel_for_dispatch_key(op.target.name(), "CompositeImplicitAutograd"):
+    elif torch_private.has_kernel(op.target, "CompositeImplicitAutograd"):
         function = op.target.decompose
-    elif (function := decomposition_table.get(op.target)) is None:
+    elif (function := torch_private.decomposition_table.get(op.target)) is None:
         return None
     shapes, inputs = own_shapes(), tuple(dict.fromkeys(op.inputs))
     tape = Tape(shapes)
     try:
-        with quietly(), torch.inference_mode(False), torch.no_grad(), enable_python_dispatcher():
+        with (
+            quietly(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch_private.enable_python_dispatcher(),
+        ):
             fakes: Any = {value: tape.input(value, _META, writable=False) for value in inputs}
             call = op.reading(
                 fakes, lambda item: _META if isinstance(item, torch.device) else shapes.number(item)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from potluck import torch_private
 from potluck.ir.builder import VIEWS, frozen, signature
 from potluck.ir.graph import Graph, is_random
 from potluck.ir.ops import IN_PLACE, Block, Op, Value, aten
@@ -197,4 +198,4 @@ class _Layers:
 
 
 def _is_product(op: Op) -> bool:
-    return any(name in getattr(op.target, "_opname", "") for name in _PRODUCTS)
+    return any(name in torch_private.op_name(op.target) for name in _PRODUCTS)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from potluck import torch_private
 from potluck.backends.rates import Rates
 from potluck.ir.builder import VIEWS
 from potluck.ir.ops import IN_PLACE, Block, Op
@@ -14,7 +15,7 @@ _LOOKUPS = {"embedding", "index", "index_select", "gather"}
 
 
 def flops(op: Op) -> int:
-    name, made = getattr(op.target, "_opname", ""), op.outputs[0].numel
+    name, made = torch_private.op_name(op.target), op.outputs[0].numel
     if name in ("linear", "matmul", "mm", "bmm", "mv"):
         return 2 * made * op.args[0].shape[-1]
     if name in ("addmm", "baddbmm"):
@@ -35,7 +36,7 @@ def seconds(op: Op, rates: Rates) -> float:
         return _UNKNOWN
     if op.target in IN_PLACE:
         moved = 2 * op.inputs[-1].nbytes
-    elif getattr(op.target, "_opname", "") in _LOOKUPS:
+    elif torch_private.op_name(op.target) in _LOOKUPS:
         moved = 2 * op.outputs[0].nbytes
     else:
         moved = sum(value.nbytes for value in (*op.inputs, *op.outputs))

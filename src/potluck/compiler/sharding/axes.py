@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from potluck import torch_private
 from potluck.ir.graph import is_random
 from potluck.ir.ops import Op, Value
 
@@ -30,7 +31,7 @@ _WINDOWS = (
 
 
 def name_of(op: Op) -> str:
-    return op.target._opname if getattr(op.target, "namespace", "") == "aten" else ""
+    return torch_private.op_name(op.target) if getattr(op.target, "namespace", "") == "aten" else ""
 
 
 def has_rule(op: Op) -> bool:
@@ -55,7 +56,9 @@ def axis_maps(op: Op) -> list[AxisMap] | None:
     def listed(dims: Any) -> set[int]:
         return {dim % max(1, len(x.shape)) for dim in ([dims] if isinstance(dims, int) else dims or axes)}
 
-    if name in _ELEMENTWISE or (torch.Tag.pointwise in op.target.tags and not op.target._schema.is_mutable):
+    if name in _ELEMENTWISE or (
+        torch.Tag.pointwise in op.target.tags and not torch_private.schema(op.target).is_mutable
+    ):
         return [aligned(value) for value in op.inputs]
     if name == "permute":
         return [tuple(map(op.args[1].index, axes))]

@@ -12,8 +12,8 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
 
+from potluck import torch_private
 from potluck.compiler.trace.failures import Wording, explained
 from potluck.compiler.trace.shapes import Shapes
 from potluck.compiler.trace.tree_spec import TreeSpec
@@ -83,11 +83,14 @@ def tracing() -> Iterator[None]:
     """Keeps torch from the CPU's fused kernels, and tells libraries that tensors have no values."""
     mha = torch.backends.mha
     with TRACING, contextlib.ExitStack() as stack:
-        stack.callback(setattr, torch.compiler, "_is_compiling_flag", torch.compiler._is_compiling_flag)
-        stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
+        stack.enter_context(torch_private.compiler_flag("compiling"))
+        stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-        torch.compiler._is_compiling_flag = True
-        torch._C._set_mkldnn_enabled(False)
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
         mha.set_fastpath_enabled(False)
-        with torch.inference_mode(False), torch.autocast("cpu", enabled=False), enable_python_dispatcher():
+        with (
+            torch.inference_mode(False),
+            torch.autocast("cpu", enabled=False),
+            torch_private.enable_python_dispatcher(),
+        ):
             yield

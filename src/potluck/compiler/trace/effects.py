@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
+from potluck import torch_private
 from potluck.compiler.trace.tape import Tape, Untraceable
 from potluck.ir.ops import Value
 
@@ -22,7 +22,9 @@ class Effects:
 
     def __init__(self, model: nn.Module) -> None:
         self._modules = list(model.modules())
-        tables: list[dict[str, Any]] = [t for m in self._modules for t in (m._parameters, m._buffers)]
+        tables: list[dict[str, Any]] = [
+            t for m in self._modules for t in (torch_private.own_parameters(m), torch_private.own_buffers(m))
+        ]
         self._tensors = [(table, dict(table.items())) for table in tables]
         self._attributes = [(vars(module), dict(vars(module))) for module in self._modules]
 
@@ -31,7 +33,7 @@ class Effects:
         """Put the model back as it was."""
         own = {t for _, old in self._tensors for t in old.values() if t is not None and not t.is_inference()}
         try:
-            with torch.autograd._unsafe_preserve_version_counter(tuple(own)):
+            with torch_private.keeping_versions(tuple(own)):
                 yield
         finally:
             for table, old in (*self._tensors, *self._attributes):

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from potluck import torch_private
 from potluck.errors import CaptureError, Error
 
 _OURS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]), "<frozen", "<eval_with_key")
-_ON_VALUES = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
+_ON_VALUES = (*torch_private.READS_VALUES, GuardOnDataDependentSymNode)
 _LOGGERS = ("_subclasses.fake_tensor", "fx.experimental.symbolic_shapes", "fx.experimental.recording")
 
 

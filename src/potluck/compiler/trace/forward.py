@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from potluck import torch_private
 from potluck.compiler.trace.effects import Effects
 from potluck.compiler.trace.failures import Wording
 from potluck.compiler.trace.shapes import Shapes
@@ -57,13 +58,18 @@ class Forward:
         inputs = [replace(value, dtype=self._cast(value.dtype)) for value in inputs]
         weights: dict[int, Weight] = {}
         tape = (Tape if autograd else _ForwardTape)(shapes, weights, self.sources, constants_have_values=True)
-        with Effects(root).undone(), _naming_modules(root, tape.modules), _as_export():
+        # Libraries have paths for `torch.export` that avoid what no graph can hold.
+        with (
+            torch_private.compiler_flag("exporting"),
+            Effects(root).undone(),
+            _naming_modules(root, tape.modules),
+        ):
             originals = self._stand_in(root, shapes, weights)
             effects = Effects(root)
             fakes = [
                 tape.input(value, _real(home or t.device)) for value, t in zip(inputs, like, strict=True)
             ]
-            whole = contextlib.nullcontext() if autograd else torch._C._AutoDispatchBelowAutograd()
+            whole = contextlib.nullcontext() if autograd else torch_private.below_autograd()
             with torch.no_grad(), whole, shapes.mode, tape:
                 args, kwargs = spec.fill(fakes)
                 returned, result = flatten(self.model(*args, **kwargs))
@@ -89,13 +95,13 @@ class Forward:
         originals: dict[int, Tensor] = {}
         for prefix, module in root.named_modules():
             module.training = False
-            for table in (module._parameters, module._buffers):
+            for table in (torch_private.own_parameters(module), torch_private.own_buffers(module)):
                 for name, tensor in table.items():
                     if tensor is None:
                         continue
                     if id(tensor) not in current:
                         # As in transformers, tables that a model computes for itself keep their precision.
-                        exact = name in module._non_persistent_buffers_set and "inv_freq" in name
+                        exact = name in torch_private.unsaved_buffers(module) and "inv_freq" in name
                         dtype, held = tensor.dtype if exact else self._cast(tensor.dtype), tensor
                         if tensor.is_meta or dtype != tensor.dtype:
                             held = shapes.empty(tensor.shape, dtype, _real(tensor.device))
@@ -119,16 +125,6 @@ class _ForwardTape(Tape):
 
 def _real(device: torch.device) -> torch.device:
     return torch.device("cpu") if device.type == "meta" else device
-
-
-@contextlib.contextmanager
-def _as_export() -> Iterator[None]:
-    """Libraries have paths for `torch.export` that avoid what no graph can hold."""
-    before, torch.compiler._is_exporting_flag = torch.compiler._is_exporting_flag, True
-    try:
-        yield
-    finally:
-        torch.compiler._is_exporting_flag = before
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from potluck import torch_private
 from potluck.compiler.trace.draws import random_substitutes
 from potluck.compiler.trace.effects import Effects
 from potluck.compiler.trace.failures import Wording
@@ -57,7 +58,7 @@ class Gradients:
         tape.substitutes = SUBSTITUTES | random_substitutes(seed)
         with (
             torch.set_grad_enabled(bool(self.parameters)),
-            torch.autograd._force_original_view_tracking(True),  # Or writes to views go through as_strided.
+            torch_private.replaying_views(True),  # Or writes to views go through as_strided.
             sdpa_kernel(SDPBackend.MATH),
             effects.undone(),
             effects.refused(tape, self.function) as counters,

@@ -11,11 +11,10 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
-from torch._guards import Source
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._python_dispatch import _disable_current_modes
+
+from potluck import torch_private
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -35,16 +34,16 @@ class Shapes:
 
     def __init__(self) -> None:
         self._env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
-        self.mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=self._env, static_shapes=True)
+        self.mode = torch_private.FakeTensorMode(
+            allow_non_fake_inputs=True, shape_env=self._env, static_shapes=True
+        )
         self.mode.cache_enabled = False  # The tape has a quicker one.
         self.examples: dict[Any, int] = {}  # Each symbol's size in the traced call.
         self._node = _remembering_node()
         self._patterns: dict[Any, Pattern] = {}
 
     def symbol(self, example: int) -> Any:
-        from torch._dynamo.source import ConstantSource
-
-        source: Source = ConstantSource(f"size{len(self.examples)}")
+        source = torch_private.symbol_source(f"size{len(self.examples)}")
         symbol = self._env.create_symbol(example, source, dynamic_dim=DimDynamic.DYNAMIC)
         self.examples[symbol] = example
         return symbol
@@ -70,10 +69,10 @@ class Shapes:
         equal = [sympy.Eq(symbol, other) for symbol, other in self.equalities.items() if symbol != other]
         return [*equal, *(guard.expr for guard in self._env.guards)]
 
-    def empty(self, shape: Sequence[Any], dtype: torch.dtype, device: Any, strides: Any = None) -> FakeTensor:
+    def empty(self, shape: Sequence[Any], dtype: torch.dtype, device: Any, strides: Any = None) -> Tensor:
         key = ("empty", tuple(shape), dtype, device, strides)
         if key not in self._patterns:
-            with _disable_current_modes(), self.mode:
+            with torch_private.without_modes(), self.mode:
                 sizes, options = self.number(tuple(shape)), {"dtype": dtype, "device": device}
                 made = (
                     torch.empty_strided(sizes, strides, **options)
@@ -87,18 +86,19 @@ class Shapes:
         shape = expressions(tuple(fake.shape))
         key = (shape, expressions((*fake.stride(), fake.storage_offset())), fake.dtype, fake.fake_device)
         if key not in self._patterns:
-            with _disable_current_modes(), in_kernel_invocation_manager(self.mode):
-                self._patterns[key] = Pattern(shape, fake.dtype, fake.fake_device, fake.detach())
+            self._patterns[key] = Pattern(
+                shape, fake.dtype, fake.fake_device, torch_private.meta_tensor(fake)
+            )
         return self._patterns[key]
 
-    def like(self, pattern: Pattern) -> FakeTensor:
-        return FakeTensor(self.mode, pattern.meta, pattern.device)
+    def like(self, pattern: Pattern) -> Tensor:
+        return torch_private.FakeTensor(self.mode, pattern.meta, pattern.device)
 
 
 def expressions(nested: Any) -> Any:
     """With expressions for torch's symbolic numbers, since comparing one of those would add a guard."""
     if isinstance(nested, SYMBOLIC):
-        expression = nested.node._expr
+        expression = torch_private.expression(nested.node)
         return int(expression) if expression.is_Integer else expression
     if isinstance(nested, list | tuple):
         return (list if isinstance(nested, list) else tuple)(map(expressions, nested))
@@ -117,9 +117,15 @@ def _remembering_node() -> type[SymNode]:
 
         def remembered(self: Any, *args: Any) -> Any:
             if takes_place or not args:
-                key: Any = (name, self._expr)
+                key: Any = (name, torch_private.expression(self))
             elif isinstance(args[0], SymNode):
-                key = (name, self._expr, self.pytype, args[0]._expr, args[0].pytype)
+                key = (
+                    name,
+                    torch_private.expression(self),
+                    self.pytype,
+                    torch_private.expression(args[0]),
+                    args[0].pytype,
+                )
             else:
                 key = (name, args[0])
             if (answer := answers.get(key)) is None:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
 
+from potluck import torch_private
 from potluck.ir.ops import aten
 
 
@@ -101,7 +101,9 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     aten._native_batch_norm_legit.default: _batch_norm,
     aten.convolution_backward.default: _convolution_backward,
     # `graph.decompose` cannot take an operation that leaves some results out.
-    aten.native_group_norm_backward.default: decomposition_table[aten.native_group_norm_backward.default],
+    aten.native_group_norm_backward.default: torch_private.decomposition_table[
+        aten.native_group_norm_backward.default
+    ],
     aten._weight_norm_interface_backward.default: _weight_norm_backward,
     aten.as_strided.default: _as_strided,
     aten.as_strided_.default: _as_strided_in_place,

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from potluck import torch_private
 from potluck.compiler.trace.shapes import SYMBOLIC, Pattern, Shapes, expressions
 from potluck.ir.graph import Weight
 from potluck.ir.ops import Op, Value, aten
@@ -71,7 +70,7 @@ class _Outcome(NamedTuple):
     same: bool  # Whether the result is that argument itself.
 
 
-class Tape(TorchDispatchMode):
+class Tape(torch_private.DispatchMode):
     """`own` has the weight of each of the model's tensors, by id. Other real tensors are constants.
 
     An operation in `substitutes` is recorded as what its function does, unless that gives NotImplemented.
@@ -128,11 +127,11 @@ class Tape(TorchDispatchMode):
                 result = self.substitutes[func](*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        if func is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
+        if func is aten.lift_fresh.default and not isinstance(args[0], torch_private.FakeTensor):
             return self._literal(args[0])
         if func in _STRIDED and (self._alias(args[0]).views or not args[0].is_contiguous()):
             raise Untraceable("as_strided depends on how a view lies in memory")
-        if func._schema.is_mutable:
+        if torch_private.schema(func).is_mutable:
             return self._write(func, args, kwargs)
         return self._compute(func, args, kwargs)
 
@@ -234,11 +233,11 @@ class Tape(TorchDispatchMode):
         if id(tensor) not in self._aliases:
             weight = self._own.get(id(tensor))
             fake: Any = tensor
-            if not isinstance(tensor, FakeTensor):
+            if not isinstance(tensor, torch_private.FakeTensor):
                 device = "cpu" if tensor.is_meta else tensor.device
                 fake = self._shapes.empty(tensor.shape, tensor.dtype, device, tensor.stride())
                 if weight is None and self._constants_have_values and tensor.numel() == 1 and tensor.is_cpu:
-                    with _disable_current_modes():
+                    with torch_private.without_modes():
                         fake.constant = tensor.detach().clone()
             elif weight is None:
                 raise Untraceable("it keeps a tensor from one call to the next")
@@ -247,7 +246,7 @@ class Tape(TorchDispatchMode):
         return self._aliases[id(tensor)]
 
     def _constant(self, tensor: Tensor, literal: bool = False) -> Weight:
-        with _disable_current_modes():
+        with torch_private.without_modes():
             return Weight(self._sources.of("a constant", tensor, literal), tuple(tensor.shape), tensor.dtype)
 
     def _weight(self, weight: Weight) -> Value:
@@ -258,7 +257,7 @@ class Tape(TorchDispatchMode):
     def _literal(self, tensor: Tensor) -> Tensor:
         """What `torch.tensor(...)` makes anew in every call, and so may be written to."""
         if tensor.numel() == 1 and not tensor.is_meta:
-            with _disable_current_modes():
+            with torch_private.without_modes():
                 number = tensor.item()
             shape = tuple(tensor.shape)
             value = self._one(aten.full.default, (shape, number), shape, tensor.dtype)
@@ -307,7 +306,14 @@ class Tape(TorchDispatchMode):
         for other in named[1:] if torch.Tag.pointwise in func.tags else ():
             if isinstance(other, Value) and other.shape and other.dtype != torch.bool:
                 wide = torch.promote_types(wide, other.dtype)
-        if twin._opname.startswith("logical") or twin._opname in ("eq", "ne", "lt", "le", "gt", "ge"):
+        if torch_private.op_name(twin).startswith("logical") or torch_private.op_name(twin) in (
+            "eq",
+            "ne",
+            "lt",
+            "le",
+            "gt",
+            "ge",
+        ):
             wide = torch.bool
         value = self._one(twin, named, alias.value.shape, wide, **options)
         self._store(alias, self._one(aten._to_copy.default, (value,), value.shape, tensor.dtype))
@@ -323,7 +329,9 @@ class Tape(TorchDispatchMode):
 
     def _written(self, whole: Value, views: Sequence[tuple[Op, int]], value: Value) -> Value:
         """The whole of some memory, after `value` went into these views of it."""
-        if views and (views[0][0].target in _SCATTERS or views[0][0].target._opname in _RESHAPES):
+        if views and (
+            views[0][0].target in _SCATTERS or torch_private.op_name(views[0][0].target) in _RESHAPES
+        ):
             first = views[0][0]
             value = self._written(self._through(views[:1], whole), views[1:], value)
             if first.target in _SCATTERS:
@@ -346,10 +354,10 @@ class _Constant:
 
 def _twin(func: Any) -> Any:
     """The operation that returns what this one writes to its first argument, if there is one."""
-    name = _FUNCTIONAL.get(func._opname, func._opname.removesuffix("_"))
-    written = [bool(a.alias_info and a.alias_info.is_write) for a in func._schema.arguments]
+    name = _FUNCTIONAL.get(torch_private.op_name(func), torch_private.op_name(func).removesuffix("_"))
+    written = [bool(a.alias_info and a.alias_info.is_write) for a in torch_private.schema(func).arguments]
     for packet in (f"{name}_functional", name) if func.namespace == "aten" and not any(written[1:]) else ():
-        twin = getattr(getattr(aten, packet, None), func._overloadname, None)
-        if twin is not None and not twin._schema.is_mutable:
+        twin = getattr(getattr(aten, packet, None), torch_private.overload_name(func), None)
+        if twin is not None and not torch_private.schema(twin).is_mutable:
             return twin
     return None

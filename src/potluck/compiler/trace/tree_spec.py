@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
+
+from potluck import torch_private
 
 _PLAIN = (str, bytes, int, type(None), enum.Enum, range, frozenset, np.generic, type(...))
 _PLAIN += (torch.dtype, torch.device, torch.Size, type, types.FunctionType, types.BuiltinFunctionType)  # type: ignore[assignment]
@@ -74,7 +75,7 @@ def _spec(item: Any, tensors: list[torch.Tensor]) -> TreeSpec:
     if isinstance(item, np.ndarray):
         held = item.copy()
         return TreeSpec(kind, (item.shape, item.dtype, item.tobytes()), (), lambda _: held.copy())
-    if node := pytree.SUPPORTED_NODES.get(pytree._get_node_type(item)):
+    if node := torch_private.container_type(item):
         values, context = node.flatten_fn(item)
         children = tuple(_spec(child, tensors) for child in values)
         return TreeSpec(kind, repr(context), children, lambda values: node.unflatten_fn(values, context))

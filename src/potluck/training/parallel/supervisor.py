@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from potluck import torch_private
 from potluck.devices.eager import is_eager
 from potluck.distributed.launcher import started
 from potluck.distributed.monitor import Monitor
@@ -99,9 +100,9 @@ def _imports(task: TrainingTask, layout: WorkerLayout) -> list[str]:
     """What the workers would each import anyway, for the fork server to import once."""
     modules = ["potluck.training.parallel.worker", "potluck.optim.adamw"]
     if not all(map(is_eager, layout.devices)):
-        return [*modules, "torch._dynamo", "potluck.training.replicas.compiled"]
+        return [*modules, torch_private.DYNAMO, "potluck.training.replicas.compiled"]
     if task.settings.optimizer is not None or is_transformers_model(task.model):
-        return [*modules, "torch._dynamo"]  # torch's own optimizers and transformers import it.
+        return [*modules, torch_private.DYNAMO]  # torch's own optimizers and transformers import it.
     return modules
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from potluck import torch_private
 from potluck.errors import Error
 from potluck.optim.adamw import AdamW4bit
 from potluck.training.labels import LabelLoss
@@ -46,7 +47,9 @@ class CompiledReplica(Replica):
         self._objective = _Objective(loss_fn, tables)
         self._sparse = {table.weight for table in tables} if on_host else set()
         self._tensors: list[torch.Tensor] = [*model.parameters(), *model.buffers()]
-        self._versions = {id(tensor): tensor._version for tensor in self._tensors}  # when last in agreement
+        self._versions = {
+            id(tensor): torch_private.version(tensor) for tensor in self._tensors
+        }  # when last in agreement
         self._stale = False  # whether the device has newer weights than the mirror
         self._summed: list[tuple[Any, int]] = []  # the micro-batches in the device's gradients, and seeds
         self._unit = 1  # the samples whose mean has a weight of 1 in the sums
@@ -103,7 +106,7 @@ class CompiledReplica(Replica):
         if self._mirrored:
             self._resident.download_gradients()
             if gradients := [p.grad for p in self.parameters if p.grad is not None]:
-                torch._foreach_div_(gradients, self._divisor)
+                torch_private.foreach_div_(gradients, self._divisor)
             for weight in self._sparse:
                 weight.grad = None if weight.grad is None else weight.grad.to_sparse(1)
             self._download(self._resident.written_buffers)
@@ -172,12 +175,14 @@ class CompiledReplica(Replica):
         if tensors := list(tensors):
             self._resident.download(tensors)
             torch.autograd.graph.increment_version(tensors)
-            self._versions.update((id(tensor), tensor._version) for tensor in tensors)
+            self._versions.update((id(tensor), torch_private.version(tensor)) for tensor in tensors)
 
     def _upload_changes(self) -> None:
-        if changed := [tensor for tensor in self._tensors if tensor._version != self._versions[id(tensor)]]:
+        if changed := [
+            tensor for tensor in self._tensors if torch_private.version(tensor) != self._versions[id(tensor)]
+        ]:
             self._resident.upload(changed)
-            self._versions.update((id(tensor), tensor._version) for tensor in changed)
+            self._versions.update((id(tensor), torch_private.version(tensor)) for tensor in changed)
 
 
 class _Objective:
