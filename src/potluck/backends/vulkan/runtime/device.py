@@ -4,13 +4,13 @@ A worker is one backend: a card that is named twice has two. Each submission get
 and waiting for a ticket waits for that submission and all before it.
 """
 
-import copy
 import ctypes
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import byref
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -55,7 +55,8 @@ class VulkanDevice:
         self._finished = 0  # A ticket known to be done.
         self._positions: dict[int, int] = {}  # Of recent tickets, among the submissions of the whole queue.
         self.is_behind = False  # Another worker has submitted work on this one's memory since that ticket.
-        self._failure: Error | None = None  # Of a submission. Its copies are gone, so all later ones fail.
+        # Makes the error of a submission that failed. Its copies are gone, so all later ones fail too.
+        self._failure: Callable[[], Error] | None = None
         self.spin_seconds = 0 if adapter.limits.software else 2e-3
         self._open: int | None = None  # The one-time commands that the next submission starts with.
         self._used: deque[tuple[int, int]] = deque()  # One-time command buffers, with their tickets.
@@ -200,7 +201,7 @@ class VulkanDevice:
             return self.submitted
         self.is_behind = False
         if self._failure:
-            raise copy.copy(self._failure)
+            raise self._failure()
         if len(batch) > len(self._batch):
             self._batch = (ctypes.c_void_p * len(batch))()
             self._submission.pCommandBuffers = ctypes.addressof(self._batch)
@@ -216,7 +217,7 @@ class VulkanDevice:
                 self.queue.submissions += 1
                 self._positions[self.submitted + 1] = self.queue.submissions
         except Error as error:
-            self._failure, self.queue.finished = copy.copy(error), True
+            self._failure, self.queue.finished = partial(type(error), str(error)), True
             raise
         self.submitted += 1
         self._positions.pop(self.submitted - _RECENT_TICKETS, None)
@@ -227,7 +228,7 @@ class VulkanDevice:
     def wait(self, ticket: int) -> None:
         """Wait for a submitted ticket. Safe from any thread."""
         if self._failure and ticket > self.submitted:
-            raise copy.copy(self._failure)
+            raise self._failure()
         if ticket <= self._finished:
             return
         try:
