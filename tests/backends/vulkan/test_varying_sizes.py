@@ -52,7 +52,7 @@ def test_a_convolution_matches_torch_when_every_size_varies(vulkan, case):
 
 def test_sizes_that_the_push_constants_cannot_hold_go_to_a_table(vulkan):
     def function(*xs):
-        return sum(x.roll(0, 0).permute(*random.Random(i).sample(range(4), 4)) for i, x in enumerate(xs))
+        return sum(x.permute(*random.Random(i).sample(range(4), 4)) for i, x in enumerate(xs))
 
     lowered = compare(vulkan, function, *(rand(3, 3, 3, 3, seed=i) for i in range(8)), mark=marked)
     assert any(dispatch.table for dispatch in dispatches(lowered))
@@ -75,6 +75,24 @@ def test_multiplying_by_the_inverse_divides_every_index_exactly():
         last = top // divisor * divisor
         for n in (0, divisor - 1, divisor, last - 1, last, top):
             assert (2 * n * inverse(divisor) >> 32) >> (divisor - 1).bit_length() == n // divisor
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(
+    ("m", "n", "k"),
+    [(40, 72, 2), (40, 72, 1601), (72, 40, 2048), (3, 40, 1100), (40, 1, 1032), (1800, 1792, 70)],
+)
+def test_a_sum_of_varying_length_is_cut_into_parts_in_any_layout(vulkan, m, n, k, dtype):
+    def function(a, b, at, bt):
+        return at.T @ b, a @ bt.T
+
+    def inputs(k):
+        return [rand(*shape, dtype=dtype, seed=i) for i, shape in enumerate([(m, k), (k, n), (k, m), (n, k)])]
+
+    other, _ = record(function, inputs(5), vulkan.limits)
+    lowered = compare(vulkan, function, *inputs(k), mark=lambda split: marked(split, other))
+    parts = [each.writes.nbytes // (4 * m * n) for each in dispatches(lowered) if each.flops]
+    assert len(parts) == 2 and min(parts) > 1
 
 
 def heads_of(x):

@@ -46,6 +46,15 @@ def cooperative_tiling(m: int, n: int, k: int, own_m: int, own_n: int, limits: L
     return Tiling("matmul_cooperative", threads, m, n, k, constants, shared)
 
 
+def parts_of(m: int, n: int, k: int, half: bool) -> int:
+    """Into how many parts to cut a sum of `Varying` length, such as a weight's gradient, to fill a large GPU.
+
+    Whether it is cut does not depend on the length, so the kernels do not. Above four, the number does.
+    """
+    wanted = power_of_two(ceil_div(384 if half else 768, ceil_div(m, 128) * ceil_div(n, 128)))
+    return wanted if wanted <= 4 else Varying(max(2, min(wanted, k // 512)))
+
+
 @dataclass(frozen=True)
 class Product:
     """C[i, j, m, n] is the sum over k of A[i, j, m, k] * B[i, j, n, k].
@@ -56,12 +65,19 @@ class Product:
     operands: tuple[View, View]
     windows: Mapping[str, int] = field(default_factory=dict)  # The constants of matrices.glsl.
     image: Mapping[str, int] = field(default_factory=dict)  # And its sizes.
+    parts: int = 1  # Above 1, K is `Varying` and there is no batch: C[part, m, n] sums one part of K.
 
     @cached_property
     def sizes(self) -> tuple[int, int, int, int]:
         """The batch, M, N and K."""
         a, b = self.operands
+        if self.parts > 1:
+            return self.parts, a.shape[2], b.shape[2], ceil_div(Varying(a.shape[3]), 32 * self.parts) * 32
         return a.shape[0] * a.shape[1], a.shape[2], b.shape[2], a.shape[3]
+
+    @property
+    def varies(self) -> bool:
+        return Varying in map(type, self.sizes)
 
     def launch(self, program: Program, limits: Limits) -> Dispatch:
         batch, m, n, k = self.sizes
@@ -75,6 +91,9 @@ class Product:
             sizes[f"{name}_RUN"] = view.run(3 if along_k else 2)
             for axis, stride in zip(["OUTER", "INNER", "ROW", "DEPTH"], view.strides, strict=True):
                 sizes[f"{name}_{axis}"] = stride
+        if self.parts > 1:
+            sizes |= {"INNER_BATCH": self.parts, "ALL_K": Varying(self.operands[0].shape[3])}
+            sizes |= {f"{name}_INNER": k * sizes[f"{name}_DEPTH"] for name in "AB"}
         if tiling.shader == "matmul_cooperative":
             runs, overhangs = (sizes["A_RUN"], sizes["B_RUN"]), (m % tiling.m, n % tiling.n, k % tiling.k)
             aligned = runs == (8, 8) and not (self.windows or tiling.threads % 32)
@@ -112,6 +131,8 @@ class Product:
             t for t in offered if t.threads <= limits.threads and t.shared_bytes <= limits.shared_bytes
         ]
         enough = 4 if limits.software else _ENOUGH_GROUPS
+        if limits.software and self.varies:  # A small product takes it less time than compiling another.
+            enough, m, n = 0, *(max(size, 128) if type(size) is Varying else size for size in (m, n))
         return next(
             (t for t in fitting if self.groups(t) >= enough and t.m < 2 * m and t.n < 2 * n), fitting[-1]
         )
@@ -122,7 +143,7 @@ class Product:
             yield plain_tiling(128, 128, 8, 2, 2)
         elif math.prod(self.sizes) >= 1 << 26:
             yield plain_tiling(128, 128, 4, 4, 4)
-        elif self.sizes[1] <= 16:
+        elif self.sizes[1] <= 16 and type(self.sizes[1]) is not Varying:
             yield plain_tiling(16, 128, 4, 4, 2)
         yield plain_tiling(64, 64, 16, 2, 1)
         yield plain_tiling(32, 32, 8 if limits.software else 16, 1, 1)
@@ -131,15 +152,13 @@ class Product:
         """Small tiles wait on memory once for each step along K, so their steps are as long as will fit."""
         batch, m, n, k = self.sizes
         alone = batch * ceil_div(m, 32) * ceil_div(n, 32) <= _ENOUGH_GROUPS * 4 // 3  # A core for each group.
-        steps = [step for step in (256, 128, 64) if step <= max(k, 64) and (alone or step < 256)]
+        longest = 128 if type(k) is Varying else min(max(k, 64), 256 if alone and not self.varies else 128)
+        steps = [step for step in (256, 128, 64) if step <= longest]
         small = [cooperative_tiling(32, 32, step, 16, 16, limits) for step in steps]
         yield cooperative_tiling(*_LARGEST, limits)
         medium = cooperative_tiling(64, 64, 64, 32, 32, limits)
-        yield (
-            medium
-            if self.groups(medium) < 4 * _ENOUGH_GROUPS
-            else cooperative_tiling(64, 64, 32, 32, 32, limits)
-        )
+        few = self.varies or self.groups(medium) < 4 * _ENOUGH_GROUPS
+        yield medium if few else cooperative_tiling(64, 64, 32, 32, 32, limits)
         yield next((tiling for tiling in small if tiling.shared_bytes <= limits.shared_bytes), small[-1])
 
     def vector_tiling(self, limits: Limits) -> Tiling:

@@ -4,6 +4,7 @@
 SIZE(uint, N, 210);
 SIZE(uint, K, 211);
 SIZE(uint, INNER_BATCH, 212);
+SIZE(uint, ALL_K, 216);  // If it varies, the inner batch is parts of one sum this long, and the last are short.
 layout(constant_id = 213) const uint TILE_M = 64;
 layout(constant_id = 214) const uint TILE_N = 64;
 layout(constant_id = 215) const uint TILE_K = 16;
@@ -50,6 +51,10 @@ void locate_tile() {
     first_m = (band + within % height) * TILE_M;
     first_n = within / height * TILE_N;
     int outer = int(batch / INNER_BATCH), inner = int(batch % INNER_BATCH);
+    if (VARIES(ALL_K_CODE)) {
+        K = min(K, ALL_K - min(inner * K, ALL_K));
+        TILES_K = (K + TILE_K - 1) / TILE_K;
+    }
     matrix_base[A] = element(address[OPERANDS], A_TYPE, outer * A_OUTER + inner * A_INNER);
     matrix_base[B] = element(address[OPERANDS + 1], B_TYPE, outer * B_OUTER + inner * B_INNER);
 }

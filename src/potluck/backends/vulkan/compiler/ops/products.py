@@ -4,12 +4,14 @@ import math
 
 import torch
 
+from potluck.backends.vulkan.compiler.dispatch import CODES
 from potluck.backends.vulkan.compiler.kernels import Attention
-from potluck.backends.vulkan.compiler.matmul import Product
+from potluck.backends.vulkan.compiler.matmul import Product, parts_of
 from potluck.backends.vulkan.compiler.nodes import Node, constant, node, require
 from potluck.backends.vulkan.compiler.ops.rules import rule
 from potluck.backends.vulkan.compiler.views import View
 from potluck.ir.ops import Value
+from potluck.ir.sizes import Varying
 
 _MAX_DEPTH = 512  # Of a head: a workgroup of 128 threads covers it, four to a thread.
 
@@ -22,12 +24,23 @@ def product(a: Node, b: Node, dtype: torch.dtype) -> Node:
         return constant(0, dtype, shape)
     if b.shape[-2] == 1:  # The matrix-vector kernel wants the vector first.
         a, b = b, a
+    *batch, m, k = a.shape
+    n, parts = b.shape[-2], 1
+    if type(k) is Varying and Varying not in (type(m), type(n)) and math.prod(batch) == 1:
+        parts = parts_of(m, n, k, a.dtype == b.dtype == torch.float16)
 
     def kernel(*operands: View) -> Product:
         left, right = (view.expand((1,) * (4 - len(view.shape)) + view.shape) for view in operands)
-        return Product((left, right))
+        return Product((left, right), parts=parts)
 
-    return node("kernel", [a, b], shape, dtype, kernel)
+    if parts == 1:
+        return node("kernel", [a, b], shape, dtype, kernel)
+    pieces = node("kernel", [a, b], (parts, m, n), torch.float32, kernel)
+    if type(parts) is Varying:
+        total = node("reduce", [pieces], (1, m, n), torch.float32, (CODES["OP_ADD"], (0,)))
+    else:
+        total = sum((pieces.slice(0, part, 1) for part in range(1, parts)), pieces.slice(0, 0, 1))
+    return total.reshape(shape).retype(dtype)
 
 
 @rule("mm bmm")
