@@ -5,8 +5,7 @@ memory: a kernel's operand, a value that several kernels share, or a term too la
 or attention waits likewise, as a storage's `producer`, and takes the term that reads it as its epilogue.
 """
 
-import math
-from collections import Counter
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
@@ -25,7 +24,7 @@ from potluck.backends.vulkan.compiler.terms import (
     merge,
     offset,
 )
-from potluck.backends.vulkan.compiler.views import Storage, View
+from potluck.backends.vulkan.compiler.views import Storage, View, count_of
 from potluck.devices.vulkan.adapters import Limits
 
 _FUSING = frozenset({"step", "retype", "reshape", "expand", "move", "reduce"})
@@ -37,9 +36,9 @@ def fuse(outputs: Mapping[Node, Sequence[Storage]], writes: Sequence[Node], limi
     """Dispatches, in a valid order, that store each output and perform the in-place `writes`."""
     nodes = _needed([*outputs, *writes])
     fusion, shared = _Fusion(outputs, limits), _shared(nodes, outputs)
-    uses = Counter(arg for node in nodes for arg in node.args)
+    last_reader = {arg: node for node in nodes for arg in node.args}
     for node in nodes:
-        term = fusion.terms[node] = getattr(fusion, f"on_{node.kind}")(node)
+        term = fusion.terms[node] = _RULES[node.kind](fusion, node)
         for storage in outputs.get(node, ()):
             home = View.dense(storage, node.dtype, node.shape)
             if fusion.terms[node].bare != home:
@@ -50,30 +49,32 @@ def fuse(outputs: Mapping[Node, Sequence[Storage]], writes: Sequence[Node], limi
                 fusion.store(node)
             fusion.produce(fusion.terms[node].views)
         for arg in node.args:
-            uses[arg] -= 1
-            if not uses[arg]:
-                del fusion.terms[arg]
+            if last_reader[arg] is node:
+                fusion.terms.pop(arg, None)
     return fusion.dispatches
 
 
 def _needed(roots: list[Node]) -> list[Node]:
     found = set(roots)
     while roots:
-        fresh = set(roots.pop().args) - found
-        found |= fresh
-        roots += fresh
-    return sorted(found, key=lambda node: node.serial)
+        for arg in roots.pop().args:
+            if arg not in found:
+                found.add(arg)
+                roots.append(arg)
+    return sorted(found, key=operator.attrgetter("serial"))
 
 
 def _shared(nodes: Sequence[Node], outputs: Mapping[Node, object]) -> set[Node]:
     """The nodes whose value would be computed in more than one dispatch."""
-    ends: dict[Node, set[object]] = {node: {node} if node in outputs else set() for node in nodes}
+    ends: dict[Node, object] = {node: node for node in outputs}  # What the first such dispatch would write.
+    shared = set()
     for node in reversed(nodes):
-        end = next(iter(ends[node])) if len(ends[node]) == 1 else node
+        end = node if node in shared else ends.get(node, node)
         for place, arg in enumerate(node.args):
-            fuses = node.kind in _FUSING or (node.kind == "gather" and place > 0)
-            ends[arg].add(end if fuses else (node, place))
-    return {node for node in nodes if len(ends[node]) > 1}
+            own = end if node.kind in _FUSING or (node.kind == "gather" and place > 0) else (node, place)
+            if ends.setdefault(arg, own) != own:
+                shared.add(arg)
+    return shared
 
 
 class _Fusion:
@@ -105,7 +106,7 @@ class _Fusion:
         (arg,) = node.args
         term = self.terms[arg]
         if term.collapsed and (term.shape, term.space) == (arg.shape, node.shape):
-            return replace(term, collapsed=False)
+            return term._replace(collapsed=False)
         if len(term.steps) > _LIGHT_STEPS or any(step.op in _HEAVY for step in term.steps):
             self.store(arg)
         return self.shaped(arg).move(lambda view: view.expand(node.shape), node.shape)
@@ -120,7 +121,7 @@ class _Fusion:
 
         def reduced(terms: Sequence[Term]) -> Term | None:
             body = None if in_parts and terms[0].axes else terms[0].conform(Term((), arg.shape, axes))
-            return body and replace(apply(REDUCED, [body], op, not arg.is_float), axes=axes, collapsed=True)
+            return body and apply(REDUCED, [body], op, not arg.is_float)._replace(axes=axes, collapsed=True)
 
         return self.combine([arg], reduced)
 
@@ -148,7 +149,7 @@ class _Fusion:
         """`detail` makes the producer from the arguments' views."""
         producer = node.detail(*map(self.view, node.args))
         return Term.load(
-            View.dense(Storage(node.numel * node.dtype.itemsize, producer), node.dtype, node.shape)
+            View.dense(Storage(node.count * node.dtype.itemsize, producer), node.dtype, node.shape)
         )
 
     def on_scan(self, node: Node) -> Term:
@@ -211,13 +212,15 @@ class _Fusion:
 
     def combine(self, args: Sequence[Node], build: Callable[[Sequence[Term]], Term | None]) -> Term:
         """Build a term from the arguments' terms, storing the largest of them until it can be built."""
-        for arg in [*sorted(args, key=lambda arg: -len(self.terms[arg].steps)), None]:
+        unstored = None
+        while True:
             terms = align([self.terms[each] for each in args], args[0].shape)
             if terms and (term := build(terms)) and term.fits:
                 return term
-            if arg:
-                self.store(arg, dense=True)
-        raise AssertionError("dense arguments always combine")
+            if unstored is None:
+                unstored = sorted(args, key=lambda arg: -len(self.terms[arg].steps))
+            assert unstored, "dense arguments always combine"
+            self.store(unstored.pop(0), dense=True)
 
     def shaped(self, node: Node) -> Term:
         """The node's term, with no reduction, over the node's own shape."""
@@ -245,7 +248,7 @@ class _Fusion:
                 size if any(own[axis] for own in strides) else 1 for axis, size in enumerate(term.space)
             )
             if shape != term.space:
-                view = View.dense(Storage(math.prod(shape) * node.dtype.itemsize), node.dtype, shape)
+                view = View.dense(Storage(count_of(shape) * node.dtype.itemsize), node.dtype, shape)
                 self.emit(
                     Program(
                         term.move(lambda v: v.restride(shape, v.strides), shape), view, len(term.steps) - 1
@@ -256,13 +259,13 @@ class _Fusion:
         return self.copy(node)
 
     def copy(self, node: Node) -> View:
-        view = View.dense(Storage(node.numel * node.dtype.itemsize), node.dtype, node.shape)
+        view = View.dense(Storage(node.count * node.dtype.itemsize), node.dtype, node.shape)
         self.write(node, view)
         self.terms[node] = Term.load(view)
         return view
 
     def home(self, node: Node) -> View:
-        storage = self.outputs[node][0] if node in self.outputs else Storage(node.numel * node.dtype.itemsize)
+        storage = self.outputs[node][0] if node in self.outputs else Storage(node.count * node.dtype.itemsize)
         return View.dense(storage, node.dtype, node.shape)
 
     def write(self, node: Node, target: View, piece_of: object = None) -> None:
@@ -286,19 +289,19 @@ class _Fusion:
 
     def emit(self, program: Program) -> None:
         term = program.term
-        for index, step in reversed(list(enumerate(term.steps))):
-            storage = step.view and step.view.storage
-            if not (step.view and storage and storage.producer and step.op == INPUT) or term.axes:
+        for index in () if term.axes else range(len(term.steps) - 1, -1, -1):
+            step = term.steps[index]
+            if not (step.view and (storage := step.view.storage) and storage.producer and step.op == INPUT):
                 continue
             # An epilogue must read each of the kernel's results exactly once, in any order.
             order = sorted(range(len(term.space)), key=step.view.strides.__getitem__, reverse=True)
             once = (
                 step.view.permute(order).is_dense
-                and program.numel * step.view.dtype.itemsize == storage.nbytes
+                and count_of(term.space) * step.view.dtype.itemsize == storage.nbytes
             )
             if once and sum(view.storage is storage for view in term.views) == 1:
-                term = replace(
-                    term, steps=(*term.steps[:index], Step(CODES["OP_GIVEN"]), *term.steps[index + 1 :])
+                term = term._replace(
+                    steps=(*term.steps[:index], Step(CODES["OP_GIVEN"]), *term.steps[index + 1 :])
                 )
                 self.produce(term.views)
                 self.dispatches.append(
@@ -309,3 +312,6 @@ class _Fusion:
         self.dispatches.append(
             (kernels.reduction if term.axes else kernels.elementwise)(program, self.limits)
         )
+
+
+_RULES = {name[3:]: method for name, method in vars(_Fusion).items() if name.startswith("on_")}

@@ -6,16 +6,17 @@ Arithmetic broadcasts, and works in fp32 or int64 whatever the dtypes. A node's 
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from potluck.backends.vulkan.compiler.dispatch import CODES, TYPES, ceil_div
-from potluck.backends.vulkan.compiler.views import Shape, View, dense_strides
+from potluck.backends.vulkan.compiler.views import Shape, View, count_of, dense_strides
 from potluck.ir.sizes import Varying, VaryingFloat, marked_like
 
 _serials = itertools.count()
+_MAX_RANK = CODES["MAX_RANK"]
+_STEPS = {name[3:]: code for name, code in CODES.items() if name.startswith("OP_")}
 
 
 class Unsupported(Exception):
@@ -27,16 +28,20 @@ def require(condition: object) -> None:
         raise Unsupported
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Node:
-    """One primitive. `fusion.py` has a method for each `kind`, which says what `detail` holds."""
+    """One primitive, which never changes. `fusion.py` has a method for each `kind`, which says what `detail`
+    holds.
+    """
 
-    kind: str
-    args: tuple["Node", ...]
-    shape: Shape
-    dtype: torch.dtype
-    detail: Any = None
-    serial: int = field(default_factory=lambda: next(_serials))  # Program order, which writes depend on.
+    __slots__ = ("args", "count", "detail", "dtype", "is_float", "kind", "serial", "shape")
+
+    def __init__(
+        self, kind: str, args: Sequence["Node"], shape: Shape, count: int, dtype: torch.dtype, detail: Any
+    ) -> None:
+        self.kind, self.args, self.shape, self.dtype, self.detail = kind, args, shape, dtype, detail
+        self.count = count  # `numel` as a plain integer.
+        self.is_float = dtype.is_floating_point
+        self.serial = next(_serials)  # Program order, which writes depend on.
 
     @property
     def rank(self) -> int:
@@ -45,10 +50,6 @@ class Node:
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
-
-    @property
-    def is_float(self) -> bool:
-        return self.dtype.is_floating_point
 
     def __add__(self, other: "Operand") -> "Node":
         return arithmetic("ADD", self, other)
@@ -106,7 +107,11 @@ class Node:
         return self if tuple(shape) == self.shape else node("reshape", [self], shape, self.dtype)
 
     def expand(self, shape: Sequence[int]) -> "Node":
-        if math.prod(shape) == self.numel:
+        if (shape := tuple(shape)) == self.shape:
+            return self
+        if self.kind == "constant":
+            return node("constant", (), shape, self.dtype, self.detail)
+        if count_of(shape) == self.count:
             return self.reshape(shape)
         return node("expand", [self], shape, self.dtype)
 
@@ -135,12 +140,12 @@ Operand = Node | float
 def node(
     kind: str, args: Sequence[Node], shape: Sequence[int], dtype: torch.dtype, detail: Any = None
 ) -> Node:
-    require(
-        dtype in TYPES and math.prod(shape) < 1 << 31 and sum(size > 1 for size in shape) <= CODES["MAX_RANK"]
-    )
-    if 0 in shape:  # Nothing reads an empty tensor, so nothing needs to compute one.
-        return Node("constant", (), tuple(shape), dtype, 0)
-    return Node(kind, tuple(args), tuple(shape), dtype, detail)
+    count = count_of(shape := tuple(shape))
+    if dtype not in TYPES or count >= 1 << 31 or len(shape) - shape.count(1) - shape.count(0) > _MAX_RANK:
+        raise Unsupported
+    if not count:  # Nothing reads an empty tensor, so nothing needs to compute one.
+        return Node("constant", (), shape, 0, dtype, 0)
+    return Node(kind, args, shape, count, dtype, detail)
 
 
 def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
@@ -150,6 +155,8 @@ def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
 
 
 def broadcast(*shapes: Shape) -> Shape:
+    if len(distinct := set(shapes) - {()}) == 1:
+        return distinct.pop()
     columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
     return tuple(max(sizes) if min(sizes) else 0 for sizes in columns)[::-1]
 
@@ -177,12 +184,13 @@ def coordinate(shape: Shape, axis: int) -> Node:
 
 def step(op: str, args: Sequence[Node], dtype: torch.dtype, word: int = 0) -> Node:
     """One step of a program: `OP_` and `op` name it in codes.glsl."""
-    shape = broadcast(*(arg.shape for arg in args))
-    return node("step", [arg.expand(shape) for arg in args], shape, dtype, (CODES[f"OP_{op}"], word))
+    shape = broadcast(*[arg.shape for arg in args])
+    return node("step", [arg.expand(shape) for arg in args], shape, dtype, (_STEPS[op], word))
 
 
 def _alike(operands: Sequence[Operand], floats: bool = False) -> tuple[list[Node], torch.dtype]:
-    floats = floats or any(x.is_float if isinstance(x, Node) else isinstance(x, float) for x in operands)
+    for x in operands:
+        floats = floats or (x.is_float if isinstance(x, Node) else isinstance(x, float))
     dtype = torch.float32 if floats else torch.int64
     nodes = [x if isinstance(x, Node) else constant(x, dtype) for x in operands]
     return [x if x.is_float == floats else x.to(dtype) for x in nodes], dtype
@@ -236,14 +244,10 @@ def scatter(
 
 
 def concatenate(pieces: Sequence[Node], axis: int) -> Node:
-    pieces = [piece for piece in pieces if piece.numel]
+    pieces = [piece for piece in pieces if piece.count]
     first = pieces[0]
     shape = resized(first.shape, axis, sum(piece.shape[axis] for piece in pieces))
-    if (
-        len(pieces) == 2
-        and first.shape == pieces[1].shape
-        and sum(size > 1 for size in shape) < CODES["MAX_RANK"]
-    ):
+    if len(pieces) == 2 and first.shape == pieces[1].shape and sum(size > 1 for size in shape) < _MAX_RANK:
         # Two halves are a choice along a new axis, which fuses: rotary embeddings are made of these.
         one, two = (resized(shape, axis, n, first.shape[axis]) for n in (1, 2))
         return (
@@ -261,7 +265,7 @@ def reduce(op: str, x: Node, axes: Sequence[int]) -> Node:
     dtype = torch.float32 if x.is_float else torch.int64
     if not axes:
         return x.retype(dtype)
-    if not x.numel:
+    if not x.count:
         return constant(op == "MUL", dtype, shape)
     rows, length = math.prod(shape), math.prod([x.shape[axis] for axis in axes])
     across = math.prod(x.shape[axes[-1] + 1 :]) >= 32
@@ -269,8 +273,8 @@ def reduce(op: str, x: Node, axes: Sequence[int]) -> Node:
     # Sums over a batch, such as a bias's gradient, are in parts whatever its size, so that one kernel serves.
     long = length >= 8 * part or (across and type(length) is Varying and type(rows) is not Varying)
     if not long or rows >= (16384 if across else 256):
-        return node("reduce", [x], shape, dtype, (CODES[f"OP_{op}"], tuple(axes)))
+        return node("reduce", [x], shape, dtype, (_STEPS[op], tuple(axes)))
     # A few long rows would leave most of the device idle, so they are reduced in parts first.
     parts = marked_like(length, max(ceil_div(length, part), 2))
-    partial = node("reduce_parts", [x], (rows, parts), dtype, (CODES[f"OP_{op}"], tuple(axes), part))
-    return node("reduce", [partial], (rows, 1), dtype, (CODES[f"OP_{op}"], (1,))).reshape(shape)
+    partial = node("reduce_parts", [x], (rows, parts), dtype, (_STEPS[op], tuple(axes), part))
+    return node("reduce", [partial], (rows, 1), dtype, (_STEPS[op], (1,))).reshape(shape)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from potluck.backends.vulkan.compiler.dispatch import (
@@ -20,11 +20,11 @@ from potluck.backends.vulkan.compiler.dispatch import (
     inverse,
 )
 from potluck.backends.vulkan.compiler.terms import FETCH, INPUT, REDUCED, Term
-from potluck.backends.vulkan.compiler.views import View, aligned_run, coalesce
+from potluck.backends.vulkan.compiler.views import Shape, View, aligned_run, coalesce
 from potluck.ir.sizes import Varying
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Program:
     """Writes step `result` of a term to `output`, a view of the same space. A scatter adds step `target`."""
 
@@ -40,9 +40,12 @@ class Program:
         return math.prod(self.term.space)
 
     def permute(self, order: Sequence[int]) -> "Program":
+        if list(order) == sorted(order):
+            return self
         output = self.output.permute(order)
-        term = self.term.move(lambda view: view.permute(order), output.shape)
-        return replace(self, term=replace(term, axes=tuple(map(order.index, term.axes))), output=output)
+        steps, space, axes, collapsed = self.term.move(lambda view: view.permute(order), output.shape)
+        term = Term(steps, space, tuple(map(order.index, axes)), collapsed)
+        return Program(term, output, self.result, self.target, self.accumulate, self.piece_of)
 
     @cached_property
     def strided(self) -> list[View]:
@@ -50,7 +53,7 @@ class Program:
         return [*(step.view for step in self.term.steps if step.view and step.op == INPUT), self.output]
 
     @cached_property
-    def _walk(self) -> tuple[list[int], list[list[int]], list[int]]:
+    def _walk(self) -> tuple[list[int], list[Shape], list[int]]:
         """The fewest axes, and for each of `strided`, its strides and the run that one access can take."""
         views = self.strided
         sizes, strides = coalesce(self.term.space, [view.strides for view in views])

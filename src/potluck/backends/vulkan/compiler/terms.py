@@ -3,7 +3,6 @@
 import math
 import struct
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ from potluck.backends.vulkan.compiler.views import Shape, View
 from potluck.ir.sizes import Varying, VaryingFloat, marked_like
 
 INPUT, FETCH, REDUCED, CONSTANT = (CODES[f"OP_{name}"] for name in ("INPUT", "FETCH", "REDUCED", "CONSTANT"))
+_MAX_STEPS, _MAX_INPUTS = CODES["MAX_STEPS"], CODES["MAX_INPUTS"]
 
 
 class Step(NamedTuple):
@@ -23,8 +23,7 @@ class Step(NamedTuple):
     view: View | None = None  # What an INPUT reads, or what a FETCH's offset counts from.
 
 
-@dataclass(frozen=True)
-class Term:
+class Term(NamedTuple):
     """Its value is its last step's, at every position of `space`, in row-major order.
 
     That order is all that ties it to a tensor's shape, so a reshape costs nothing until it must be undone.
@@ -38,7 +37,7 @@ class Term:
 
     @staticmethod
     def load(view: View) -> "Term":
-        return Term((Step(INPUT, view=view),), view.shape)
+        return Term((Step(INPUT, (), 0, False, view),), view.shape)
 
     @staticmethod
     def constant(value: float, space: Shape) -> "Term":
@@ -67,16 +66,16 @@ class Term:
 
     @property
     def fits(self) -> bool:
-        reductions = sum(step.op == REDUCED for step in self.steps)
-        return (
-            len(self.steps) <= CODES["MAX_STEPS"]
-            and len(self.views) <= CODES["MAX_INPUTS"]
-            and reductions <= 2
-        )
+        if len(self.steps) <= _MAX_INPUTS and not self.axes:
+            return True
+        reductions = [step.op for step in self.steps].count(REDUCED)
+        return len(self.steps) <= _MAX_STEPS and len(self.views) <= _MAX_INPUTS and reductions <= 2
 
     def move(self, move: Callable[[View], View], space: Shape) -> "Term":
-        steps = tuple(s._replace(view=move(s.view)) if s.view and s.op == INPUT else s for s in self.steps)
-        return replace(self, steps=steps, space=space)
+        steps = [
+            Step(INPUT, (), 0, False, move(s.view)) if s.view and s.op == INPUT else s for s in self.steps
+        ]
+        return Term(tuple(steps), space, self.axes, self.collapsed)
 
     def reshape(self, shape: Shape) -> "Term | None":
         if shape == self.shape:
@@ -89,7 +88,7 @@ class Term:
                 view = step.view.reshape(shape)
                 if view is None:
                     return None
-                step = step._replace(view=view)
+                step = Step(INPUT, (), 0, False, view)
             steps.append(step)
         return Term(tuple(steps), shape)
 
@@ -106,8 +105,10 @@ class Term:
         )
 
 
-def align(terms: Sequence[Term], shape: Shape) -> list[Term] | None:
+def align(terms: Sequence[Term], shape: Shape) -> Sequence[Term] | None:
     """The terms over one space, if some space suits them all. `shape` is the one that they stand for."""
+    if all([term.space == shape and not term.axes for term in terms]):
+        return terms
     plain = Term((), shape)
     reducing = [term for term in terms if term.axes]
     for model in reducing[:1] or [plain, *(term for term in terms if term.space != shape)]:
@@ -119,17 +120,21 @@ def align(terms: Sequence[Term], shape: Shape) -> list[Term] | None:
 
 def merge(terms: Sequence[Term]) -> tuple[Term, tuple[int, ...]]:
     """The steps of aligned terms, each once, and where each term's value is among them."""
-    index: dict[Step, int] = {}
-    results = []
-    for term in terms:
+    if len(terms) == 1:
+        return terms[0], (len(terms[0].steps) - 1,)
+    steps = list(terms[0].steps)
+    results = [len(steps) - 1]
+    for term in terms[1:]:
         moved: list[int] = []
         for step in term.steps:
             if step.args:
-                step = step._replace(args=tuple(moved[arg] for arg in step.args))
-            moved.append(index.setdefault(step, len(index)))
+                step = Step(step.op, tuple([moved[arg] for arg in step.args]), *step[2:])
+            if step not in steps:  # Programs are short, and comparing steps is quicker than hashing them.
+                steps.append(step)
+            moved.append(steps.index(step))
         results.append(moved[-1])
     model = next((term for term in terms if term.axes), terms[0])
-    return Term(tuple(index), model.space, model.axes, model.collapsed), tuple(results)
+    return Term(tuple(steps), model.space, model.axes, model.collapsed), tuple(results)
 
 
 def apply(

@@ -38,14 +38,19 @@ class View(NamedTuple):
         return self.strides == dense_strides(self.shape)
 
     def restride(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> "View":
-        strides = tuple(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
-        return View(self.storage, self.dtype, tuple(shape), strides, self.offset + shift)
+        if 1 in shape:
+            strides = [0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True)]
+        offset = self.offset + shift if shift else self.offset
+        return View(self.storage, self.dtype, tuple(shape), tuple(strides), offset)
 
     def permute(self, order: Sequence[int]) -> "View":
-        return self.restride([self.shape[axis] for axis in order], [self.strides[axis] for axis in order])
+        storage, dtype, shape, strides, offset = self
+        shape, strides = tuple([shape[axis] for axis in order]), tuple([strides[axis] for axis in order])
+        return View(storage, dtype, shape, strides, offset)
 
     def expand(self, shape: Shape) -> "View":
-        return self.restride(shape, (0,) * (len(shape) - len(self.shape)) + self.strides)
+        storage, dtype, own, strides, offset = self
+        return View(storage, dtype, shape, (0,) * (len(shape) - len(own)) + strides, offset)
 
     def slice(self, axis: int, start: int, size: int, step: int = 1) -> "View":
         shape, strides = list(self.shape), list(self.strides)
@@ -56,17 +61,24 @@ class View(NamedTuple):
         """The same elements in another shape, if strides can express it."""
         if shape == self.shape:
             return self
-        sizes, (steps,) = coalesce(self.shape, [self.strides])
-        strides, run, left, stride = [], len(sizes), 1, 0
+        old = [axis for axis in zip(self.shape, self.strides, strict=True) if axis[0] != 1]
+        strides: list[int] = []
+        left, stride = 1, 0  # Of the run of evenly spaced elements that is being divided into new axes.
         for size in reversed(shape):
-            if left == 1 and size > 1:
-                run -= 1
-                left, stride = sizes[run], steps[run]
-            if left % size:
-                return None
+            if size == 1:
+                strides.append(0)
+                continue
+            if left == 1:
+                left, stride = int(old[-1][0]), old.pop()[1]
+            count = int(size)
+            while left % count:
+                if not old or old[-1][1] != int(stride) * left:
+                    return None
+                left *= int(old.pop()[0])
             strides.append(stride)
-            left, stride = left // size, stride * size
-        return self.restride(shape, strides[::-1])
+            if (left := left // count) > 1:
+                stride *= size
+        return View(self.storage, self.dtype, shape, tuple(strides[::-1]), self.offset)
 
     def run(self, axis: int) -> int:
         """How many neighbours along an axis one aligned load can take: 8, 4 or 1."""
@@ -89,27 +101,32 @@ def aligned_run(size: int, jumps: Sequence[int]) -> int:
     return run
 
 
+def count_of(shape: Sequence[int]) -> int:
+    """The number of elements as a plain integer, which is several times quicker than as a `Varying`."""
+    return math.prod(map(int, shape))
+
+
 def dense_strides(shape: Shape) -> Shape:
-    strides, stride = [], 1
-    for size in reversed(shape):
-        strides.append(0 if size == 1 else stride)
-        stride *= size
-    return tuple(strides[::-1])
+    strides, stride = [0] * len(shape), 1
+    for axis in range(len(shape) - 1, -1, -1):
+        if (size := shape[axis]) != 1:
+            strides[axis] = stride
+            if axis:
+                stride = size if stride == 1 else stride * size
+    return tuple(strides)
 
 
-def coalesce(shape: Shape, strides: Sequence[Shape]) -> tuple[list[int], list[list[int]]]:
+def coalesce(shape: Shape, strides: Sequence[Shape]) -> tuple[list[int], list[Shape]]:
     """The fewest axes, at least one, that walk every operand in the same order."""
     sizes: list[int] = []
-    merged: list[list[int]] = [[] for _ in strides]
-    for axis, size in enumerate(shape):
+    merged: list[Shape] = []  # For each axis, every operand's stride.
+    for size, own in zip(shape, zip(*strides, strict=True), strict=True):
         if size == 1:
             continue
-        if sizes and all(kept[-1] == own[axis] * size for kept, own in zip(merged, strides, strict=True)):
-            sizes[-1] *= size
-            for kept, own in zip(merged, strides, strict=True):
-                kept[-1] = own[axis]
+        count = int(size)
+        if sizes and merged[-1] == tuple([int(stride) * count for stride in own]):
+            sizes[-1], merged[-1] = sizes[-1] * size, own
         else:
             sizes.append(size)
-            for kept, own in zip(merged, strides, strict=True):
-                kept.append(own[axis])
-    return (sizes, merged) if sizes else ([1], [[0] for _ in strides])
+            merged.append(own)
+    return (sizes, list(zip(*merged, strict=True))) if sizes else ([1], [(0,)] * len(strides))
