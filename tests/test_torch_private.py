@@ -194,9 +194,9 @@ def test_the_python_dispatcher_runs_torchs_own_decompositions():
 
 
 def test_a_fake_tensor_with_a_symbol_can_be_made_again_and_has_no_values():
-    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-    env = ShapeEnv(allow_scalar_outputs=False)
+    env = private.shape_env()
     symbol = env.create_symbol(6, private.symbol_source("n"), dynamic_dim=DimDynamic.DYNAMIC)
     with private.FakeTensorMode(shape_env=env) as mode:
         fake = torch.empty(env.create_symintnode(symbol, hint=6), 2).T

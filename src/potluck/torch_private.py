@@ -121,6 +121,18 @@ def meta_tensor(fake: Any) -> Tensor:
         return fake.detach()
 
 
+def shape_env() -> Any:
+    """A `ShapeEnv` that refuses sizes which depend on values, and does not note where each guard arose.
+
+    For those notes it would import most of torch's compiler, which takes a third of a second.
+    """
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    env: Any = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+    env._get_user_frame = lambda: None
+    return env
+
+
 def symbol_source(name: str) -> Any:
     """What `ShapeEnv.create_symbol` wants to be told of a symbol's origin."""
     from torch._dynamo.source import ConstantSource

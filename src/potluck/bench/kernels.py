@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from potluck.backends.interface import Backend, Region, Replay, Split
-from potluck.backends.regions import allocate_regions, free_regions
 from potluck.backends.registry import open_backend
 from potluck.bench.harness.rows import Row
 from potluck.bench.harness.timing import Call, medians, rival_device, timer, waiter, warm_up
 from potluck.errors import Error
 from potluck.ir.ops import Op, Value, aten
+from potluck.runtime.tensors import allocate_bytes, free_tensors
 
 
 @dataclass(frozen=True)
@@ -56,11 +56,11 @@ def bound(
 
 @contextmanager
 def _regions(backend: Backend, sizes: Sequence[int]) -> Iterator[list[Region]]:
-    regions = allocate_regions(backend, sizes)
+    tensors = allocate_bytes(backend, sizes)
     try:
-        yield regions
+        yield [tensor.region for tensor in tensors]
     finally:
-        free_regions(backend, regions)
+        free_tensors(tensors)
 
 
 def rows(device: str, sizes: Sizes) -> Iterator[Row]:

@@ -40,6 +40,10 @@ def allocate_tensors(backend: Backend, like: Sequence[Any], alignment: int = 0) 
     ]
 
 
+def allocate_bytes(backend: Backend, sizes: Sequence[int]) -> list[DeviceTensor]:
+    return allocate_tensors(backend, [Value("", (size,), torch.uint8) for size in sizes])
+
+
 def free_tensors(tensors: Iterable[DeviceTensor]) -> None:
     """Free the blocks that these lie in, with whatever else is there."""
     for tensor in {id(tensor.region.block): tensor for tensor in tensors}.values():

@@ -100,7 +100,7 @@ def describe(schedule: Schedule, whole: Graph, machine: Machine, notes: Sequence
     count = max([machine.asked, *(run.device + 1 for run in runs)])
     source = {value: run.device for run in runs for value in run.downloads}
     memory = schedule.memory[:count]
-    held = [{weight: value.nbytes for value, weight in own.stored.items()} for own in memory]
+    held = [{weight: int(value.nbytes) for value, weight in own.stored.items()} for own in memory]
 
     def estimates() -> tuple[float, tuple[str, float]]:
         def alone(device: int) -> float:
@@ -121,10 +121,12 @@ def describe(schedule: Schedule, whole: Graph, machine: Machine, notes: Sequence
             PlannedSplit(r.device, [op.name for op in unrolled(r.split.ops)], schedule.lowerings[r].steps)
             for r in runs
         ],
-        copies=[Copy(source[v], run.device, v.nbytes) for run in runs for v in run.uploads if v in source],
+        copies=[
+            Copy(source[v], run.device, int(v.nbytes)) for run in runs for v in run.uploads if v in source
+        ],
         weight_bytes=[sum(size for weight, size in own.items() if not weight.is_cache) for own in held],
         cache_bytes=[sum(size for weight, size in own.items() if weight.is_cache) for own in held],
-        peak_bytes=[own.peak for own in memory],
+        peak_bytes=[int(own.peak) for own in memory],
         limit_bytes=machine.limits[:count],
         fallbacks=[
             Fallback(op.name, str((op.inputs or op.outputs)[0].dtype).removeprefix("torch."), device)

@@ -12,7 +12,7 @@ import sympy
 import torch
 from torch import Tensor
 from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 from potluck import torch_private
 
@@ -33,7 +33,7 @@ class Shapes:
     """The symbols of one trace, what it has assumed of them, and its fake tensors."""
 
     def __init__(self) -> None:
-        self._env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+        self._env = torch_private.shape_env()
         self.mode = torch_private.FakeTensorMode(
             allow_non_fake_inputs=True, shape_env=self._env, static_shapes=True
         )

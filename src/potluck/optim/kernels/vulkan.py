@@ -7,26 +7,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from potluck.backends.interface import Region
-from potluck.backends.regions import allocate_regions, free_regions, read_into
+from potluck.backends.interface import Backend
 from potluck.backends.vulkan.handwritten import VulkanBackend
 from potluck.optim.kernels.vulkan_plan import Row, VulkanPlan
 from potluck.optim.noise import salt
 from potluck.optim.saved import check_options
 from potluck.optim.state import KEYS, fitted, form_of
 from potluck.optim.work import Rule
+from potluck.runtime.tensors import DeviceTensor, allocate_tensors, download, free_tensors, upload
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+ALIGNMENT = 512  # Bytes, for every tensor that the shader touches, since it reads whole blocks of elements.
 
 Groups = Sequence[Mapping[str, Any]]
+Places = Mapping[Tensor, tuple[DeviceTensor, DeviceTensor]]  # Each parameter's values and its gradient.
 
 
 @dataclass
 class _State:
     form: str
     step: int
-    regions: Sequence[Region]
-    like: Sequence[Tensor]  # On the meta device.
+    tensors: Sequence[DeviceTensor]
 
 
 @dataclass
@@ -41,7 +42,8 @@ class _Prepared:
 class VulkanAdamW:
     """Parameters are named by their tensors on the host, whose values are never read."""
 
-    def __init__(self, backend: VulkanBackend) -> None:
+    def __init__(self, backend: Backend) -> None:
+        assert isinstance(backend, VulkanBackend)
         self._backend = backend
         self._states: dict[Tensor, _State] = {}
         self._prepared: _Prepared | None = None
@@ -49,11 +51,11 @@ class VulkanAdamW:
     def step(
         self,
         groups: Groups,
-        places: Mapping[Tensor, tuple[Region, Region]],
+        places: Places,
         scale: float = 1.0,
         max_norm: float | None = None,
     ) -> None:
-        """Queue a step of the parameters whose values and gradients are in `places`, from `allocate_regions`.
+        """Queue a step of the parameters that are in `places`.
 
         The gradients count as multiplied by `scale`, and then as clipped to `max_norm`. Given the same
         `places` object as last time, nothing is recorded again.
@@ -74,8 +76,8 @@ class VulkanAdamW:
         """As `AdamW4bit.state` holds it."""
         result: dict[Tensor, dict[str, Any]] = {}
         for param, state in self._states.items():
-            tensors = [torch.empty_like(like, device="cpu") for like in state.like]
-            read_into(self._backend, zip(state.regions, tensors, strict=True))
+            tensors = [torch.empty(each.shape, dtype=each.dtype, device="cpu") for each in state.tensors]
+            download(zip(state.tensors, tensors, strict=True))
             result[param] = {"step": state.step, **dict(zip(KEYS[state.form], tensors, strict=True))}
         return result
 
@@ -85,11 +87,11 @@ class VulkanAdamW:
         self._admit({param: state for param, state in states.items() if state})
 
     def state_bytes(self) -> int:
-        return sum(region.nbytes for state in self._states.values() for region in state.regions)
+        return sum(each.region.nbytes for state in self._states.values() for each in state.tensors)
 
     def close(self) -> None:
         self._drop_plan()
-        free_regions(self._backend, (region for state in self._states.values() for region in state.regions))
+        free_tensors(each for state in self._states.values() for each in state.tensors)
         self._states = {}
 
     def _drop_plan(self) -> None:
@@ -102,19 +104,13 @@ class VulkanAdamW:
         pairs = [
             [state[key] for key in KEYS[form]] for state, form in zip(states.values(), forms, strict=True)
         ]
-        regions = iter(allocate_regions(self._backend, [tensor.nbytes for pair in pairs for tensor in pair]))
-        for (param, state), form, pair in zip(states.items(), forms, pairs, strict=True):
-            own = [next(regions) for _ in pair]
-            for region, tensor in zip(own, pair, strict=True):
-                self._backend.upload(region, tensor.cpu())
-            self._states[param] = _State(
-                form, int(state["step"]), own, [tensor.to("meta") for tensor in pair]
-            )
-        self._backend.synchronize()
+        given = [tensor for pair in pairs for tensor in pair]
+        held = allocate_tensors(self._backend, given, ALIGNMENT)
+        for i, ((param, state), form) in enumerate(zip(states.items(), forms, strict=True)):
+            self._states[param] = _State(form, int(state["step"]), held[2 * i : 2 * i + 2])
+        upload(zip(held, given, strict=True))
 
-    def _prepare(
-        self, groups: Groups, places: Mapping[Tensor, tuple[Region, Region]], clips: bool, fingerprint: Any
-    ) -> _Prepared:
+    def _prepare(self, groups: Groups, places: Places, clips: bool, fingerprint: Any) -> _Prepared:
         listed = [(index, param) for index, group in enumerate(groups) for param in group["params"]]
         stepping = {p: (i, position) for position, (i, p) in enumerate(listed) if p in places and p.numel()}
         for given in groups:
@@ -131,13 +127,15 @@ class VulkanAdamW:
         rules: dict[tuple[int, int], tuple[int, _State]] = {}
         rows = []
         for param, (group, position) in stepping.items():
-            state, (home, grad) = self._states[param], places[param]
+            state = self._states[param]
             rule, _ = rules.setdefault((group, state.step), (len(rules), state))
-            first, second = state.regions
+            home, grad, first, second = (each.region for each in (*places[param], *state.tensors))
             options = state.form, groups[group]["codes"], salt(position), rule
             rows.append(Row(param.dtype, param.numel(), grad, home, first, second, *options))
         # As in clip_grad_norm_, a gradient counts even if the optimizer was not given its parameter.
-        counting = [Row(p.dtype, p.numel(), grad) for p, (_, grad) in places.items() if clips and p.numel()]
+        counting = [
+            Row(p.dtype, p.numel(), grad.region) for p, (_, grad) in places.items() if clips and p.numel()
+        ]
         plan = VulkanPlan(self._backend, rows, counting)
         followers = [(group, state) for (group, _), (_, state) in rules.items()]
         return _Prepared(places, fingerprint, plan, [self._states[param] for param in stepping], followers)

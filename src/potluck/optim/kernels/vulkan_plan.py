@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +10,10 @@ import torch
 from torch import Tensor
 
 from potluck.backends.interface import Region
-from potluck.backends.regions import allocate_regions, free_regions
 from potluck.backends.vulkan.handwritten import OUTPUT, TYPES, Launch, VulkanBackend, fitting_threads, record
 from potluck.optim.codecs import BLOCK
 from potluck.optim.work import RULE, Rule, pack_rules
+from potluck.runtime.tensors import allocate_bytes, free_tensors
 
 _ROW = struct.Struct("=4Q6I")  # As in adamw.glsl, and so are the places that follow.
 _ROWS, _OWNERS, _RULES, _SUMS, _FACTOR = range(5)
@@ -56,11 +57,11 @@ class VulkanPlan:
         tables = [tensor for pair in (*update_tables, *norm_tables) for tensor in pair]
         tiles = sum(len(owners) for _, owners in norm_tables)
         rule_bytes = _CLIPPING.size + RULE.size * len({row.rule for row in stepping})
-        self._regions = allocate_regions(backend, [rule_bytes, 4, 4 * tiles, *(t.nbytes for t in tables)])
-        self._rules, factor, sums, *homes = self._regions
+        self._tensors = allocate_bytes(backend, [rule_bytes, 4, 4 * tiles, *(t.nbytes for t in tables)])
+        self._rules, factor, sums, *homes = (tensor.region for tensor in self._tensors)
         if sum(row.size for row in stepping) <= _FEW:
             self._rules = Region(backend.allocate_mapped(rule_bytes), 0, rule_bytes)
-            self._regions.append(self._rules)
+            self._tensors.append(replace(self._tensors[0], region=self._rules))
         for region, table in zip(homes, tables, strict=True):
             backend.upload(region, table)
 
@@ -95,7 +96,7 @@ class VulkanPlan:
 
     def close(self) -> None:
         self._replay.close()
-        free_regions(self._backend, self._regions)
+        free_tensors(self._tensors)
 
 
 def _divide(rows: Sequence[Row], kind_of: Callable[[Row], Hashable]) -> list[list[Row]]:

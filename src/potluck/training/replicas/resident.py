@@ -3,13 +3,12 @@
 import contextlib
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from potluck.backends.interface import Region
 from potluck.compiler.planning.machine import Machine
 from potluck.compiler.planning.schedule import Schedule
 from potluck.compiler.trace.captures import Captures
@@ -19,7 +18,7 @@ from potluck.compiler.trace.tree_spec import TreeSpec, flatten
 from potluck.compiler.training import schedule_step, step_graph
 from potluck.errors import CaptureError
 from potluck.ir.graph import DeviceState, Weight
-from potluck.optim.kernels.vulkan import VulkanAdamW
+from potluck.optim.kernels.vulkan import ALIGNMENT, Places, VulkanAdamW
 from potluck.runtime.executor import plainly
 from potluck.runtime.session import Session
 from potluck.runtime.staging import StagingBuffer
@@ -27,7 +26,6 @@ from potluck.runtime.tensors import download, upload
 from potluck.weights.sources import Sources
 
 _SHAPES = 128  # How many of the latest shapes stay ready. They share one arena.
-_ALIGNMENT = 512  # Bytes. The optimizer's shader reads whole blocks of elements.
 
 
 @dataclass
@@ -70,10 +68,10 @@ class Resident:
         ]
         self._reading_text: set[Function] = set()
         self._holding: frozenset[int] = frozenset()
-        self._places: dict[frozenset[int], dict[Tensor, tuple[Region, Region]]] = {}
-        self._optimizer = VulkanAdamW(cast(Any, self._backend))
+        self._places: dict[frozenset[int], Places] = {}
+        self._optimizer = VulkanAdamW(self._backend)
         try:
-            held = self.session.hold(0, [*self._mirrors, *self._gradients], _ALIGNMENT)
+            held = self.session.hold(0, [*self._mirrors, *self._gradients], ALIGNMENT)
             self._on_device = dict(zip(self._weights, held, strict=False))  # By the mirror's id.
             self._gradients_on_device = held[len(self._mirrors) :]
             self._staging = StagingBuffer(self.session)
@@ -171,10 +169,7 @@ class Resident:
         """Queue an `AdamW4bit`'s step, with its groups' options and the device's state."""
         if self._holding not in self._places:
             self._places[self._holding] = {
-                self._parameters[i]: (
-                    self._on_device[id(self._parameters[i])].region,
-                    self._gradients_on_device[i].region,
-                )
+                self._parameters[i]: (self._on_device[id(self._parameters[i])], self._gradients_on_device[i])
                 for i in sorted(self._holding)
             }
         self._optimizer.step(optimizer.param_groups, self._places[self._holding], scale, max_norm)
