@@ -16,10 +16,11 @@ from potluck.peers.links.threaded import ThreadedLink
 from potluck.peers.links.tls import TlsLink, check_identity
 from potluck.peers.roster import Roster, read_roster, split_address
 from potluck.peers.site.records import PeerResult
-from potluck.peers.site.setup import PeerSetup, make_setup, working_on
+from potluck.peers.site.setup import PeerSetup, make_setup
 from potluck.peers.site.simulation import Simulation, numbered
 from potluck.training.loss import LossFn
 from potluck.training.models import own_model
+from potluck.training.randomness import working_on
 
 Model = nn.Module | Callable[[], nn.Module]
 

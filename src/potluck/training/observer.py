@@ -19,15 +19,17 @@ class Observer:
             raise TypeError(f"stop must be a threading.Event, not {stop!r}.")
         self.console, self.on_step = console, on_step
         self.stops = [] if stop is None else [stop]
+        self.speaks_for_all = True  # If not, a stop reaches the other workers only in the next step.
         self._shown = 0
 
     def stop_requested(self) -> bool:
         return any(event.is_set() for event in self.stops)
 
     def report(self, record: StepRecord) -> bool:
+        """True if every worker is to stop at this step."""
         if record.step > self._shown:
             self._shown = record.step
             self.console.step(record)
             if self.on_step is not None:
                 self.on_step(record)
-        return self.stop_requested()
+        return self.speaks_for_all and self.stop_requested()

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from potluck.devices.eager import torch_device
+
 
 def derive_seed(*key: int | str) -> int:
     """64 bits that depend on the key alone, in every process and release."""
@@ -37,3 +39,11 @@ def preserved_randomness(device: torch.device | None = None) -> Iterator[None]:
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+
+
+@contextmanager
+def working_on(device: str) -> Iterator[None]:
+    """Make `device` the current one, and leave the caller's random state as it was."""
+    place = torch_device(device)
+    with preserved_randomness(place), torch.cuda.device(place.index if place.type == "cuda" else -1):
+        yield

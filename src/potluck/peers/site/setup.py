@@ -2,17 +2,16 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 from torch.utils.data import Subset
 
-from potluck.devices.eager import is_eager, torch_device
+from potluck.devices.eager import is_eager
 from potluck.devices.listing import DeviceRequest
 from potluck.peers.site.options import Options
 from potluck.peers.site.peer import Peer
@@ -21,7 +20,6 @@ from potluck.training.console import Console
 from potluck.training.loss import LossFn, resolve_loss_fn
 from potluck.training.observer import Observer
 from potluck.training.parallel.choice import choose_devices, is_auto
-from potluck.training.randomness import preserved_randomness
 from potluck.training.samples import check_data
 from potluck.training.settings import Settings
 from potluck.training.task import TrainingTask
@@ -33,7 +31,7 @@ _OWN_METRICS = ("train", "distance", "bytes_sent")
 class PeerSetup:
     settings: Settings
     options: Options
-    eval_every: int | None
+    eval_every: int | None  # Not in `settings`, which refuse it without eval_data. A peer has its own data.
     request: DeviceRequest
     devices: list[str]  # What the request comes to, for a model that any device trains.
     observer: Observer
@@ -77,14 +75,6 @@ class PeerSetup:
             stack.enter_context(checkpoints.claimed())
         peer.resume()
         return peer
-
-
-@contextmanager
-def working_on(device: str) -> Iterator[None]:
-    """Make `device` the current one, and leave the caller's random state as it was."""
-    place = torch_device(device)
-    with preserved_randomness(place), torch.cuda.device(place.index if place.type == "cuda" else -1):
-        yield
 
 
 def make_setup(

@@ -10,9 +10,10 @@ from potluck.peers.algorithm.topologies import Topology
 from potluck.peers.links.local import LocalNetwork
 from potluck.peers.site.peer import Peer
 from potluck.peers.site.records import PeerResult
-from potluck.peers.site.setup import PeerSetup, working_on
+from potluck.peers.site.setup import PeerSetup
 from potluck.training.loss import LossFn
 from potluck.training.models import own_model
+from potluck.training.randomness import working_on
 from potluck.training.strategy import Turns
 
 

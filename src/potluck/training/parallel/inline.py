@@ -10,22 +10,20 @@ from potluck.distributed.process_group import ProcessGroup
 from potluck.errors import Error
 from potluck.training.parallel.data_parallel import Caller, RunEnding, train_worker
 from potluck.training.parallel.layout import WorkerLayout
-from potluck.training.randomness import preserved_randomness
+from potluck.training.randomness import working_on
 from potluck.training.task import TrainingTask
 
 
 def run_inline(
     task: TrainingTask, layout: WorkerLayout, group: ProcessGroup, start: dict[str, Any], caller: Caller
 ) -> RunEnding:
-    device = torch_device(layout.devices[group.rank])
-    with (
-        torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
-        device if torch.get_default_device().type != "cpu" else nullcontext(),  # as in a worker process
-        preserved_randomness(device),
-    ):
+    device = layout.devices[group.rank]
+    # If the caller has set a default device, the worker's own becomes the default, as in a worker process.
+    default = torch_device(device) if torch.get_default_device().type != "cpu" else nullcontext()
+    with working_on(device), default:
         try:
             return train_worker(task, layout, group, start, caller)
         except Exception as error:
             if not isinstance(error, Error):
-                error.add_note(f"Raised while training on {layout.devices[group.rank]}.")
+                error.add_note(f"Raised while training on {device}.")
             raise

@@ -25,7 +25,6 @@ from potluck.training.parallel.choice import choose_devices, is_auto, is_count
 from potluck.training.parallel.data_parallel import RunEnding
 from potluck.training.parallel.inline import run_inline
 from potluck.training.parallel.layout import WorkerLayout
-from potluck.training.records import StepRecord
 from potluck.training.task import MismatchError, TrainingTask, differences
 
 _JOIN_SECONDS = 1800.0  # machines may take very different times to prepare their data
@@ -37,20 +36,6 @@ def under_torchrun() -> bool:
     )
 
 
-class _OwnCaller:
-    """Each process has its own caller, so one's stop reaches the others only through the next step."""
-
-    def __init__(self, observer: Observer) -> None:
-        self._observer = observer
-
-    def stop_requested(self) -> bool:
-        return self._observer.stop_requested()
-
-    def report(self, record: StepRecord) -> bool:
-        self._observer.report(record)
-        return False
-
-
 def run_under_torchrun(
     task: TrainingTask,
     devices: DeviceRequest,
@@ -58,8 +43,9 @@ def run_under_torchrun(
     observer: Observer,
     timeout: float,
 ) -> tuple[RunEnding, int]:
-    """The outcome, and the step that the run began from. Every process ends with the trained model."""
+    """How the run ended, and the step that it began from. Every process ends with the trained model."""
     group = ProcessGroup(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    observer.speaks_for_all = False  # Each process has a caller of its own.
     if group.rank > 0:
         observer.console = Console(False)
     device = _own_device(devices, task, group)
@@ -83,18 +69,18 @@ def run_under_torchrun(
         first = Progress.of(start).step
         if first:
             observer.console.say(f"Resuming from step {first}.")
-        return run_inline(task, layout, group, start, _OwnCaller(observer)), first
+        return run_inline(task, layout, group, start, observer), first
 
 
 def _own_device(request: DeviceRequest, task: TrainingTask, group: ProcessGroup) -> str:
-    local, neighbours = int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", group.size))
+    local, here = int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", group.size))
     devices = choose_devices(request, lambda _: None, task.model)
-    if is_auto(request) or is_count(request) or len(set(devices)) == 1 or len(devices) == neighbours:
+    if is_auto(request) or is_count(request) or len(set(devices)) == 1 or len(devices) == here:
         return devices[local % len(devices)]
     if len(devices) == group.size:
         return devices[group.rank]
     raise ValueError(
-        f"devices names {len(devices)}, but torchrun started {neighbours} here and {group.size} in all. "
+        f"devices names {len(devices)}, but torchrun started {here} here and {group.size} in all. "
         'Name one for each, or give "auto".'
     )
 
@@ -102,8 +88,9 @@ def _own_device(request: DeviceRequest, task: TrainingTask, group: ProcessGroup)
 def _fresh_store(group: ProcessGroup) -> dist.Store:
     """torchrun's store, under a prefix that no earlier call or restart has used.
 
-    The store outlives restarts, and machines count restarts differently. So each worker asks with a new
-    random word, and rank 0 answers whatever words it finds until all have heard the answer.
+    The store outlives restarts, and machines count restarts differently. So the prefix is a random word
+    of rank 0's. Each other worker asks for it under a new random key, which no stale answer can have, and
+    rank 0 answers whatever keys it finds until all have heard.
     """
     limit = timedelta(seconds=_JOIN_SECONDS)
     try:
