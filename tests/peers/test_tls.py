@@ -207,14 +207,14 @@ def test_a_message_of_over_2_gib_passes(make_sites, open_link):
     assert received[marks].tolist() == [1, 2, 3, 4, 5] and np.count_nonzero(received.numpy()) == 5
 
 
-def test_a_site_that_was_long_away_is_knocked_at_seldom_and_dialled_when_it_returns(
+def test_a_site_that_was_long_away_is_probed_seldom_and_dialled_when_it_returns(
     make_sites, open_link, monkeypatch
 ):
     sites = make_sites(2)
     near = open_link(sites[0], wanted={1})
     near.seek({1}, {1})
     next_event(near, Probed)
-    monkeypatch.setattr(threaded, "_SLOWEST_KNOCK", 3600)
+    monkeypatch.setattr(threaded, "_SLOWEST_PROBE", 3600)
     near._changed -= 36_000
     time.sleep(1.5)
     assert len(list(iter(near.poll, None))) <= 1

@@ -1,6 +1,7 @@
 """The workers of a run, and the few collectives between them.
 
-The process groups are private objects, so torch.distributed's global state stays the caller's own.
+The gloo and NCCL groups are made directly, not by `init_process_group`, so
+torch.distributed's global state stays the caller's own.
 """
 
 import os
@@ -20,7 +21,7 @@ from potluck.errors import Error
 from potluck.storage.encoding import from_bytes, to_bytes
 
 HOST = torch.device("cpu")
-LANE_BYTES = 256 << 10  # a smaller tensor is not worth cutting
+LANE_BYTES = 256 << 10  # A smaller tensor is not worth dividing among parallel connections ("lanes").
 _TASKS = Path("/proc/self/task")
 
 
@@ -29,7 +30,7 @@ class LinkError(Error):
 
 
 class Transfer(NamedTuple):
-    """Messages on their way, and on an owner the parts that they will add to its total."""
+    """Messages on their way. The owner of a sum also has the others' `parts`, for `wait` to add up."""
 
     works: list[Any]
     total: Any = None
@@ -43,8 +44,8 @@ class ProcessGroup:
         self.rank, self.size = rank, size
         self.wire = HOST  # where a tensor must be for `reduce` and `broadcast`
         self.blocked = 0.0  # seconds spent in collectives
-        self.excused = False  # held up by something other than this worker's own computing
-        self.ticks = 0  # grows while the worker makes progress
+        self.excused = False  # waiting on others or the disk, so that a lack of progress is no fault
+        self.ticks = 0  # grows while the worker makes progress, which shows the monitor that it is not stuck
         self._control: Any = None
         self._nccl: Any = None
         self._lanes: list[Any] = []  # without NCCL: gloo groups, each with its own sockets and thread
@@ -58,7 +59,7 @@ class ProcessGroup:
     ) -> None:
         """Join the others over gloo. Gradients and weights go by NCCL if `gpu` is given, or else by `lanes`.
 
-        They have groups of their own so that BatchNorm's messages need no fixed order among them.
+        Small messages, such as BatchNorm's, use another group, so the two kinds need no common order.
         """
         limit, earlier = timedelta(seconds=timeout), _threads()
 

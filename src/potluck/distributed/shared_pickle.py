@@ -70,7 +70,7 @@ class _Packer(cloudpickle.Pickler):
     def __init__(self, text: IO[bytes], file: IO[bytes]) -> None:
         super().__init__(text, protocol=5)
         self._file = file
-        self._blocks: dict[object, tuple[_Block, object]] = {}  # holds each source, so no address recurs
+        self._blocks: dict[object, tuple[_Block, object]] = {}  # Kept alive, so that no address is reused.
         self._seen: set[str] = set()
         self.by_value: list[ModuleType] = []
 
@@ -83,7 +83,7 @@ class _Packer(cloudpickle.Pickler):
         if type(value) in (np.ndarray, np.memmap) and value.size and not value.dtype.hasobject:
             return self._reduce_array(value)
         if isinstance(value, nn.Module) and parametrize.is_parametrized(value):
-            # Its class, made on the fly, refuses __getstate__, but is itself pickled by value.
+            # torch makes its class on the fly and forbids pickling it. cloudpickle can carry the class.
             return object.__new__, (type(value),), vars(value)
         if type(value) is CodeType:
             # cloudpickle drops the file's name, and a notebook's cells have no file. Tracebacks need both.

@@ -1,4 +1,4 @@
-"""AdamW4bit: the torch.optim face of the kernels."""
+"""`AdamW4bit`: the torch.optim interface over the kernels."""
 
 from collections.abc import Callable, Sequence
 from itertools import chain, repeat
@@ -22,11 +22,13 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class _Prepared(NamedTuple):
+    """What one step leaves for the next to reuse. A rule serves the parameters of one group and age."""
+
     launches: Launches
     snapshot: Snapshot
     groups: list[tuple[int, str]]  # each one's size and format
     positions: Sequence[int]  # of the parameters that have gradients
-    rules: list[tuple[int, int]]  # each rule's group, and a parameter that follows it
+    rules: list[tuple[int, int]]  # each rule's group, and one of its parameters, which has the step count
 
 
 class AdamW4bit(Optimizer):
@@ -140,7 +142,7 @@ class AdamW4bit(Optimizer):
         for group in self.param_groups:
             check_options({**group, "lr": 0.0})  # Reading a tensor lr would wait for its GPU.
         groups = [index for index, group in enumerate(self.param_groups) for _ in group["params"]]
-        rules: dict[tuple[int, int], tuple[int, int]] = {}  # (group, step) -> (rule, first follower)
+        rules: dict[tuple[int, int], tuple[int, int]] = {}  # (group, step) -> (rule, its first parameter)
         entries, keys = [], []
         for index, (position, param, state) in enumerate(zip(positions, params, states, strict=True)):
             _check_tensors(param, grads[index], position)

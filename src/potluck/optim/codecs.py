@@ -77,7 +77,7 @@ FORMATS = {"log": Format(_decode_log, _encode_log), "classic": Format(_decode_cl
 
 
 def _blocks(flat: Tensor) -> Tensor:
-    """[blocks, BLOCK]. A short last block repeats its last element, which moves no extreme."""
+    """[blocks, BLOCK]. A short last block repeats its last element, which keeps its minimum and maximum."""
     return torch.cat([flat, flat[-1:].expand(-len(flat) % BLOCK)]).view(-1, BLOCK)
 
 

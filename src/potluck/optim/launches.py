@@ -1,4 +1,4 @@
-"""Sort a step's tensors into launches. A plan is reused for as long as its tensors stay where they are."""
+"""A step's tensors, sorted into kernel launches that can be reused for as long as no tensor moves."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -37,7 +37,10 @@ class _Batch(NamedTuple):
 
 
 class Launches:
-    """It keeps addresses but no gradient and no state tensor, so that it holds no memory alive."""
+    """Keeps addresses, but no gradient and no state tensor, so that it holds no memory alive.
+
+    Tensors that are not contiguous, or have no kernel, are "staged": updated in short contiguous pieces.
+    """
 
     def __init__(
         self, entries: Sequence[Entry], grads: Sequence[Tensor], choose: Callable[[Tensor, Tensor], Kernel]

@@ -1,6 +1,6 @@
-"""All that a plan relies on, to check before each step: frameworks move parameters and replace state.
+"""What prepared launches rely on, checked at each step, since frameworks move tensors and replace state.
 
-With many small tensors this check is most of a step's time, so its loops run in C.
+With many small tensors this check is most of a step's time, so it loops by `map`, which runs in C.
 """
 
 from collections.abc import Callable, Sequence
@@ -44,7 +44,7 @@ class Snapshot:
                 and self._addresses == self._read_addresses()
                 and self.steps == list(map(itemgetter("step"), self._states))
             )
-        except (KeyError, RuntimeError, TypeError):  # State of another kind, which a new plan will name.
+        except (KeyError, RuntimeError, TypeError):  # Foreign state. Preparing again raises a clear error.
             return False
 
     def count_step(self) -> None:

@@ -1,4 +1,7 @@
-"""One parameter's state: how it starts, how it is checked, and how it changes form."""
+"""One parameter's state: how it starts, how it is checked, and how it changes form.
+
+Its "form" is one of the two 4-bit formats, or fp32 moments as torch's AdamW keeps them.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -22,10 +22,10 @@ class Rule(NamedTuple):
     gain1: float  # 1 - beta1, negated to maximize
     beta2: float
     gain2: float
-    unbias1: float
-    unbias2: float  # for the square root of v
+    unbias1: float  # Adam's bias correction of m
+    unbias2: float  # and of the square root of v
     eps: float
-    key: int
+    key: int  # seeds the step's stochastic rounding
 
     @classmethod
     def of(cls, group: Mapping[str, Any], step: int) -> "Rule":
@@ -59,7 +59,7 @@ class Piece(NamedTuple):
     first: Tensor  # codes, or m
     second: Tensor  # scales, or v
     form: str  # "log", "classic" or "fp32"
-    salt: int
+    salt: int  # added to the rule's key, so that each element has its own noise
     rule: int  # an index into the step's rules
 
 

@@ -27,7 +27,7 @@ def encode(state: Any) -> tuple[Any, dict[str, torch.Tensor]]:
 class _Encoder:
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
-        self._views: dict[object, tuple[torch.Tensor, Any]] = {}  # holds each tensor, so no address recurs
+        self._views: dict[object, tuple[torch.Tensor, Any]] = {}  # Kept alive, so no address is reused.
         self._storages: set[int] = set()
 
     def visit(self, value: Any, path: str) -> Any:

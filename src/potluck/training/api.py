@@ -139,35 +139,35 @@ def train(
         interrupted = stack.enter_context(deferred_interrupt())
         observer.stops.append(interrupted)
         if layout is None:
-            outcome, first = run_under_torchrun(task, devices, shares, observer, worker_timeout)
+            ending, first = run_under_torchrun(task, devices, shares, observer, worker_timeout)
         else:
             if checkpoints is not None:
                 stack.enter_context(checkpoints.claimed())
             try:
-                outcome, first = _run_here(task, layout, observer, worker_timeout)
+                ending, first = _run_here(task, layout, observer, worker_timeout)
             except CaptureError as error:
                 if not (is_auto(devices) or is_count(devices)):
                     raise
                 reason = str(error).rstrip(".")
                 layout = choose_layout(devices, shares, observer.console.say, obstacle=reason)
                 task = replace(task, model=own_model(model, settings.seed))
-                outcome, first = _run_here(task, layout, observer, worker_timeout)
+                ending, first = _run_here(task, layout, observer, worker_timeout)
         task.model.cpu().eval()
-    last, _ = outcome.progress.horizon(settings, len(data))
+    last, _ = ending.progress.horizon(settings, len(data))
     if first > last:
         warnings.warn(
             f"The checkpoint is at step {first}, past the end that was asked for. It is returned as it is.",
             stacklevel=2,
         )
-    observer.console.summary(outcome.devices)
+    observer.console.summary(ending.devices)
     result = Result(
         model=task.model,
-        loss_history=outcome.progress.losses,
-        eval_history=outcome.progress.evaluations,
-        optimizer_bytes=outcome.optimizer_bytes,
-        stopped=outcome.stopped,
+        loss_history=ending.progress.losses,
+        eval_history=ending.progress.evaluations,
+        optimizer_bytes=ending.optimizer_bytes,
+        stopped=ending.stopped,
         resumed_from=first,
-        devices=outcome.devices,
+        devices=ending.devices,
     )
     if interrupted.is_set():
         raise interruption(result)
@@ -177,7 +177,7 @@ def train(
 def _run_here(
     task: TrainingTask, layout: WorkerLayout, observer: Observer, timeout: float
 ) -> tuple[RunEnding, int]:
-    """The outcome, and the step that the run began from. The task's model ends with the trained weights."""
+    """How the run ended, and the step that it began from. The task's model is trained in place."""
     start = task.saved_state()
     progress = Progress.of(start)
     if start:

@@ -33,7 +33,7 @@ class LabelLoss:
         self._shifts: bool | None = None
 
     def for_capture(self, model: Any, batch: Any) -> Any:
-        """A batch with the same loss. A causal model's, if it has a mask, gets one of a few lengths."""
+        """A batch with the same loss. A causal model's, if it has a mask, is padded to one of few lengths."""
         self._watch_ahead(model, batch)
         causal = self._shifts and hasattr(model.config, "get_text_config")
         if not (causal and _PADDED_KEYS <= batch.keys() <= _PADDING.keys()):
@@ -45,7 +45,7 @@ class LabelLoss:
         return {key: functional.pad(value, (0, extra), value=_PADDING[key]) for key, value in batch.items()}
 
     def _watch_ahead(self, model: nn.Module, batch: Any) -> None:
-        """Watch one labelled sample on the host, since in a capture targets have no values to compare."""
+        """Learn whether the model shifts labels from one eager call, since traced tensors have no values."""
         labels = batch.get("labels") if isinstance(batch, Mapping) else None
         if self._shifts is None and isinstance(labels, torch.Tensor) and not labels.is_floating_point():
             row = int((labels != _IGNORED).reshape(len(labels), -1).any(1).int().argmax())
@@ -53,7 +53,7 @@ class LabelLoss:
                 key: value[row : row + 1] if getattr(value, "shape", ())[:1] == labels.shape[:1] else value
                 for key, value in batch.items()
             }
-            # With no label in the whole batch, any will do.
+            # If the whole batch has no label, made-up ones show the shift as well.
             if not (sample["labels"] != _IGNORED).any():
                 sample["labels"] = torch.zeros_like(sample["labels"])
                 sample["labels"][..., 0] = _IGNORED if labels.dim() > 1 else 0
@@ -89,6 +89,8 @@ class LabelLoss:
 
 
 class _Targets(TorchFunctionMode):
+    """Notes the targets of each call of `cross_entropy`."""
+
     def __init__(self) -> None:
         super().__init__()
         self.seen: list[torch.Tensor] = []
@@ -102,7 +104,7 @@ class _Targets(TorchFunctionMode):
 
 
 def _shifts(model: nn.Module, labels: torch.Tensor, targets: list[torch.Tensor]) -> bool | None:
-    """None if these labels cannot tell."""
+    """Whether cross-entropy saw the labels shifted by one place. None if these labels cannot tell."""
     if labels.dim() < 2:
         return False
     if not (labels != _IGNORED).any():

@@ -22,11 +22,11 @@ class Loss:
     value: torch.Tensor  # as loss_fn gave it: a mean over the samples if `plain`, else a total
     total: float
     count: float
-    plain: bool
+    plain: bool  # loss_fn gave no count, so the samples are the count
 
     @property
     def has_gradient(self) -> bool:
-        # A mean over nothing, multiplied by its count of 0, is NaN, and so might its gradient be.
+        # With a count of 0, a total made as mean * count is NaN, and its gradient might be too.
         return self.value.requires_grad and bool(self.count or self.value.isfinite())
 
     def backward(self, divisor: float) -> None:

@@ -40,7 +40,7 @@ def own_model(model: nn.Module | Callable[[], nn.Module], seed: int) -> nn.Modul
 
 
 def _host_copies(model: nn.Module) -> dict[int, object]:
-    """Stand-ins for deepcopy, which would double a GPU's memory, and refuses weight_norm's cached weight."""
+    """Copies for deepcopy's memo. It would copy a GPU's weights on the GPU, and refuse computed tensors."""
     copies: dict[int, object] = {}
     for parameter in model.parameters():
         if not parameter.is_cpu and type(parameter) is nn.Parameter:

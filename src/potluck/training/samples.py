@@ -1,4 +1,4 @@
-"""The one stream of samples, and batches drawn from it."""
+"""The data as one endless stream, epoch after epoch. A sample's "place" is its position in that stream."""
 
 import copy
 import dataclasses

@@ -1,4 +1,8 @@
-"""The training step, for one worker or many: gradients, combined, clipped, applied."""
+"""The training step, for one worker or many.
+
+Each worker differentiates the total loss of its part of the batch. The gradients are summed at each
+parameter's owner, divided by the whole batch's count, clipped and applied, and the new weights go to all.
+"""
 
 import math
 import time
@@ -66,11 +70,13 @@ class TrainingStep:
         self.owned = {index for index, owner in enumerate(owners) if owner == group.rank}
         shares_norms = self.has_norms and group.connected
         self._norms = SharedNorms(replica.model, group, not is_eager(self._device)) if shares_norms else None
-        # A pending NCCL kernel can stall the device, and so a worker that another awaits in a BatchNorm.
+        # Gradients leave during the backward pass, unless that could deadlock: a pending NCCL kernel can
+        # stall this worker's device while another worker waits for it in a BatchNorm layer.
         overlap = not (self.has_norms and group.wire != HOST)
         self._sync = open_sync(replica.model, replica.parameters, owners, group, overlap)
         self._said: set[str] = set()
-        self._plain = self._checked = self._looked_for_gradient = False
+        self._plain = False  # whether loss_fn returns a mean, and not a total and a count
+        self._checked = self._looked_for_gradient = False
 
     def close(self) -> None:
         self._replica.clear_gradients()
@@ -144,10 +150,11 @@ class TrainingStep:
                 )
 
     def _gradients(self, number: int, mine: range, samples: int) -> tuple[float, float, float, bool]:
-        """Make the gradient of total / divisor. Returns total, count, divisor, and whether to try again."""
+        """Make the gradient of total / divisor. Returns total, count, divisor, and whether memory ran out."""
         replica, group = self._replica, self.group
         batches = pieces(mine, self.micro_batch_size)
-        # The whole count is known only after the gradient sync. Until then the samples stand in for it.
+        # The batch's count is known only after the gradient sync. Until then the gradients are divided by
+        # its number of samples, which keeps them near their final size; the update corrects that.
         total, count, divisor, repeat = 0.0, 0.0, float(samples), False
         replica.clear_gradients()
         self._sync.begin()
@@ -208,7 +215,7 @@ class TrainingStep:
         if self.group.rank == first and size < len(places):
             self._checked = True
             if self._plain:
-                # Without gradients a larger batch fits, but not any batch.
+                # The check keeps no activations, so more than a micro-batch fits, but not without limit.
                 limit = max(32, 4 * size)
                 with self.group.excuse():
                     check_loss_is_mean(self._replica, self._stream, places[:limit])

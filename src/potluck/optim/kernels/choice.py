@@ -19,7 +19,7 @@ Launch = Callable[[Sequence[int], Sequence[Rule]], None]
 @dataclass(frozen=True)
 class Kernel:
     name: str
-    # From pieces of one device and dtype, and their format. The reference has none.
+    # Makes a launch for pieces of one device, dtype and format. None for the reference.
     prepare: Callable[[Sequence[Piece], str], Launch] | None = None
     missing: str | None = None  # why the reference stands in for a kernel
 

@@ -38,7 +38,7 @@ def _library() -> ctypes.CDLL:
 
 @cache
 def _openmp() -> Any:
-    """The fork of torch's own OpenMP, if it has one. Threads of ours would compete with its spinning ones."""
+    """The call that runs a function on torch's OpenMP threads, if any. Our own would compete with those."""
     fork = getattr(ctypes.CDLL(torch_private.native_library()), "GOMP_parallel", None)
     if fork is not None:
         fork.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
@@ -73,7 +73,7 @@ class Launch:
         if threads == 1:
             work(job)
         elif fork := _openmp():
-            fork(work, job, torch.get_num_threads(), 0)  # A team of another size would rebuild the pool.
+            fork(work, job, torch.get_num_threads(), 0)  # OpenMP rebuilds its pool for any other count.
         else:
             with ThreadPoolExecutor(threads) as pool:
                 list(pool.map(work, [job] * threads))

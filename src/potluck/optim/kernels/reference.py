@@ -22,7 +22,7 @@ def update(piece: Piece, rule: Rule) -> None:
     p = param.to(torch.promote_types(param.dtype, torch.float32))
     lr = rule.lr.to(p).reshape(()) if isinstance(rule.lr, Tensor) else rule.lr
     p = p * (1 - lr * rule.weight_decay) - lr * direction.to(p.dtype)
-    p = torch.where(grad.isfinite(), p, torch.nan)  # As in torch's AdamW, the fault shows.
+    p = torch.where(grad.isfinite(), p, torch.nan)  # As in torch's AdamW, a bad gradient gives NaN.
     param.copy_(round_randomly(p, param.dtype, noise))
 
     new_first, new_second = (m, v) if form == "fp32" else encode(form, m, v, noise)

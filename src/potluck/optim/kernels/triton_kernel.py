@@ -192,7 +192,7 @@ def _update_blocks(
     row: tl.constexpr = BLOCK // FOLDS
     index = block * BLOCK + tl.arange(0, FOLDS)[None, :, None] * row + tl.arange(0, row)[None, None, :]
     inside, block_inside = None, None
-    if not WHOLE:  # What lies past the end repeats the last element, which moves no extreme.
+    if not WHOLE:  # What lies past the end repeats the last element, which keeps the block's extremes.
         inside, block_inside = index < count, block * BLOCK < count
         index, block = tl.minimum(index, count - 1), tl.minimum(block, (count - 1) // BLOCK)
     param = _pointers(param, index, STORED, 16 * WHOLE)

@@ -2,6 +2,7 @@
 
 Means flow up a spanning tree of the last edges, and the root's result spreads back. If a peer is lost on the
 way, its neighbours announce their new edges, and the means flow again along the new tree.
+The result spreads by request: a peer that holds it says HAVE, and answers a neighbour's WANT with AVERAGE.
 """
 
 import hashlib
@@ -29,7 +30,7 @@ class Place:
 
 
 def place_in_tree(neighbours: Sequence[Sequence[int]], me: int) -> Place | None:
-    """None while the peers' accounts disagree, since more news is then on its way."""
+    """None while two peers disagree on whether they are linked, since more news is then on its way."""
     graph = dict(enumerate(neighbours))
     members = spanning_tree(graph, me).keys()
     if any(peer not in graph[other] for peer in members for other in graph[peer]):
@@ -51,7 +52,7 @@ class Averaging:
         self._mesh, self._news, self._state, self._samples = mesh, news, state, samples
         self._sums: dict[Contact, tuple[str, float, Tensor]] = {}
         self._sent: tuple[Contact, str] | None = None
-        self._holders: list[Contact] = []
+        self._holders: list[Contact] = []  # Those that have said HAVE.
         self._asked: Contact | None = None
         self._told: set[Contact] = set()
         self._place: tuple[int, Place | None] = (-1, None)
@@ -84,7 +85,7 @@ class Averaging:
     def _seek_average(self) -> None:
         contacts = {contact.peer: contact for contact in self._mesh.linked}
         self._news.announce(self._samples, tuple(contacts))
-        self._news.advance()  # Before any sum, so that no peer has the sum without the edges behind it.
+        self._news.advance()  # First, so that a peer knows the tree by the time that a sum reaches it.
         if self._place[0] != self._news.changes:
             self._place = (
                 self._news.changes,

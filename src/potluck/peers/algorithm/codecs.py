@@ -16,11 +16,11 @@ from potluck.peers.protocol.wire import BadMessage
 
 BLOCK = 64
 SLICE = 4096 * BLOCK  # Elements worked on at once. It bounds the temporaries, and keeps them in the cache.
-_GPU_SLICES = 64  # A GPU takes so many at once, or its time would go on launches.
+_GPU_SLICES = 64  # A GPU takes this many at once, or its time would go on launching kernels.
 
 
 def slices(length: int, device: torch.device) -> list[slice]:
-    """A vector's stretches, each of whole blocks but the last."""
+    """A vector cut into slices to work on in turn. All but the last are whole blocks."""
     size = SLICE if device.type == "cpu" else _GPU_SLICES * SLICE
     return [slice(start, min(start + size, length)) for start in range(0, length, size)]
 

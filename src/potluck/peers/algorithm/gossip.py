@@ -1,4 +1,4 @@
-"""One peer's numbers: its weights, its tracker, and the copies and correction on each edge."""
+"""One peer's side of `rules.py`: its weights x, its tracked gradient y, and what it holds for each edge."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -17,14 +17,14 @@ from potluck.peers.site.options import Options
 
 @dataclass(eq=False)
 class Copy:
-    """A public copy of one peer's x, followed by its y where the algorithm tracks."""
+    """One peer's x, then any y, as both ends of an edge know them: the sum of what was sent so far."""
 
     vector: Tensor | None = None
 
 
 @dataclass(eq=False)
 class Edge:
-    """One end of an edge. Forgetting it is the whole repair: the other end drops the opposite correction."""
+    """One end of an edge. If it fails, both ends drop it, and their opposite corrections cancel."""
 
     weight: float
     start: int  # The first step whose exchange it takes part in.
@@ -47,7 +47,7 @@ class Gossip:
         )
         self._value = torch.zeros(parts * flat.length, dtype=flat.dtype, device=flat.device)
         self._x, self._y = self._value[: flat.length], self._value[flat.length :]
-        # One step's y. Over local steps the mean y is sent, so it then needs room of its own.
+        # The latest step's y. With local steps `_y` holds their mean, which is sent, so this is separate.
         self._latest = self._y if options.local_steps == 1 else torch.empty_like(self._y)
         # Made once: for a small model, cutting a vector into views costs more than copying it.
         self._x_parts = flat.views(self._x)
@@ -57,7 +57,7 @@ class Gossip:
 
     def restart(self) -> None:
         """Begin again from the parameters as they are now."""
-        self._residual: Tensor | None = None  # What a bf16 parameter could not hold of the mixed x.
+        self._residual: Tensor | None = None  # What rounding x to 16-bit parameters has lost.
         self._read_weights()
         self._tracked_steps = 0
 
@@ -123,7 +123,7 @@ class Gossip:
         return sum(distances) / len(distances) if distances else 0.0
 
     def _add_pull(self, target: Tensor, mine: Tensor, theirs: Tensor, first: int, weight: float) -> None:
-        """`first` is where the copies hold the vector that `target` follows."""
+        """Add the pull between the copies' x, or their y, which begins at element `first`."""
         if kernels.serve(self._flat.dtype, self._flat.device):
             return kernels.add_pull(target, mine, theirs, first, weight)
         for where in self._slices:

@@ -1,6 +1,7 @@
 """The update rules, as pure functions of flat vectors.
 
-A step of peer i is
+With weights x, gradient g, tracked gradient y, mixing weights w and a correction c on each edge, a step of
+peer i is
 
     y_i  = g_i + sum_j c_ij                  `tracked`; the optimizer then steps x_i along y_i
     x_i += sum_j w_ij (x'_j - x'_i)          each term a `pull`

@@ -1,7 +1,7 @@
 """The link inside a trusted cluster: `torch.distributed` under torchrun. It is not encrypted.
 
 One timeout closes a whole gloo group, so each connection is a group of two. The job's store carries only
-each peer's notice: that it lives, whom it wants, and which group it has called each of them to.
+each peer's notice: that it lives, whom it wants, and the number of the group that it offers each of them.
 """
 
 import json
@@ -49,7 +49,7 @@ class ClusterLink(ThreadedLink):
         self.spawn(self._keep_posting)
 
     def probe(self, peer: int) -> Probed:
-        """A notice outlasts its peer, so only one that is seen to change shows life."""
+        """A dead peer's notice stays in the store, so only a notice that is seen to change shows life."""
         first = notice = self._notice(peer)
         deadline = time.monotonic() + min(self.timeout, _PATIENCE)
         while notice is not None and not notice["left"]:

@@ -38,7 +38,7 @@ class Closed:
 
 @dataclass(frozen=True)
 class Probed:
-    """What became of a knock at a watched peer that has no connection."""
+    """The answer to a probe, which asks a watched peer that has no connection whether it lives."""
 
     peer: int
     alive: bool

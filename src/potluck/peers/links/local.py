@@ -33,10 +33,10 @@ class LocalNetwork:
         return peer in self.links and frozenset((me, peer)) not in self._cut
 
     def tick(self) -> None:
-        """Let time pass, in which every link knocks once at the peers that it lacks."""
+        """Let time pass, in which every link probes once the peers that it lacks."""
         self.clock += 0.01
         for link in self.links.values():
-            link.knock()
+            link.probe_watched()
 
 
 class LocalLink:
@@ -62,7 +62,7 @@ class LocalLink:
         for connection in list(self.connections.values()):
             connection.close()
 
-    def knock(self) -> None:
+    def probe_watched(self) -> None:
         for peer in sorted(self._watched - self.connections.keys()):
             other = self.network.links[peer] if self.network.reaches(self.me, peer) else None
             wants_us = other is not None and self.me in other._wanted

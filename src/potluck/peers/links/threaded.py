@@ -1,4 +1,4 @@
-"""What the links between processes share: bounded queues, heartbeats, and knocking at absent peers."""
+"""What the links between processes share: bounded queues, heartbeats, and probing absent peers."""
 
 import math
 import threading
@@ -12,10 +12,10 @@ from typing import Any
 from potluck.peers.links.interface import Closed, Event, Opened, Probed, Received
 from potluck.peers.protocol.wire import MAX_FIELDS, BadMessage, Frame, Message, Parser, frame
 
-# Seconds between knocks: a tenth of the time since anything changed, within these bounds. Each knock is a
+# Seconds between probes: a tenth of the time since anything changed, within these bounds. Each probe is a
 # name look-up and a TLS handshake, and a site may be away for hours.
-_QUICKEST_KNOCK, _SLOWEST_KNOCK = 0.2, 3.0
-# Peers move in lockstep, so an honest one is never more than two rounds and a state ahead or behind.
+_QUICKEST_PROBE, _SLOWEST_PROBE = 0.2, 3.0
+# Bounds on a queue. Peers step together, so an honest one is at most two updates and one STATE ahead.
 _MAX_PAYLOADS = 6
 _MAX_MESSAGES = 1024
 
@@ -124,7 +124,7 @@ class ThreadedLink(ABC):
         self.wanted: Set[int] = frozenset()
         self.closed = threading.Event()
         self._watched: Set[int] = frozenset()
-        self._knockers: set[int] = set()
+        self._probing: set[int] = set()
         self._changed = time.monotonic()
         self._threads: list[threading.Thread] = []
         self._ready: Event | None = None
@@ -144,12 +144,12 @@ class ThreadedLink(ABC):
     def seek(self, wanted: Set[int], watched: Set[int]) -> None:
         self.wanted, self._watched = frozenset(wanted), frozenset(watched)
         self.hurry()
-        for peer in watched - self._knockers:
-            self._knockers.add(peer)
-            self.spawn(self._knock, peer)
+        for peer in watched - self._probing:
+            self._probing.add(peer)
+            self.spawn(self._keep_probing, peer)
 
     def hurry(self) -> None:
-        """Something has changed, so knock often again."""
+        """Something has changed, so probe often again."""
         self._changed = time.monotonic()
 
     def wait(self, seconds: float) -> None:
@@ -202,19 +202,19 @@ class ThreadedLink(ABC):
             thread.start()
             self._threads = [*(other for other in self._threads if other.is_alive()), thread]
 
-    def _knock(self, peer: int) -> None:
-        knocked = -math.inf
+    def _keep_probing(self, peer: int) -> None:
+        probed = -math.inf
         while not self.closed.is_set():
-            due = knocked + min((time.monotonic() - self._changed) / 10, _SLOWEST_KNOCK)
+            due = probed + min((time.monotonic() - self._changed) / 10, _SLOWEST_PROBE)
             if peer in self._watched and peer not in self.streams and time.monotonic() >= due:
-                knocked, answer = time.monotonic(), self.probe(peer)
+                probed, answer = time.monotonic(), self.probe(peer)
                 with self.lock:
                     if peer not in self.streams:  # Else the answer is already out of date.
                         self.events.put(answer)
                 if answer.wants_us and peer in self.wanted and peer not in self.streams:
                     self.hurry()
                     self.connect(peer)
-            self.closed.wait(_QUICKEST_KNOCK)
+            self.closed.wait(_QUICKEST_PROBE)
 
     def _watch_silence(self) -> None:
         while not self.closed.wait(min(0.5, self.timeout / 5)):

@@ -22,7 +22,7 @@ _OPTIONS = [
     ("grpc.max_receive_message_length", CHUNK),
     ("grpc.enable_http_proxy", 0),  # Go where the roster says, whatever the environment holds.
     ("grpc.enable_retries", 0),
-    ("grpc.use_local_subchannel_pool", 1),  # So that a new knock does not inherit an old one's back-off.
+    ("grpc.use_local_subchannel_pool", 1),  # So that a new probe does not inherit an old one's back-off.
     ("grpc.so_reuseport", 0),  # So that a second peer on the same port fails.
     ("grpc.keepalive_permit_without_calls", 0),
     ("grpc.http2.ping_timeout_ms", 2**31 - 1),  # A ping waits behind data on a slow line; we judge silence.

@@ -21,13 +21,15 @@ from potluck.training.task import differences
 
 @dataclass(frozen=True)
 class Standing:
+    """How far a peer has come, as its HELLO says."""
+
     step: int
     running: bool  # Past the start.
     linked: bool  # Training with others.
 
 
 def follows(mine: Standing, theirs: Standing, slack: int) -> bool:
-    """Whether to take over the other's step and weights. Two groups never do: they merge by mixing."""
+    """Whether to take over the other's step and weights. A peer that trains with others never does."""
     if mine.linked or not theirs.running:
         return False
     return theirs.linked or theirs.step > mine.step + slack or (mine.step == 0 and not mine.running)
@@ -35,9 +37,11 @@ def follows(mine: Standing, theirs: Standing, slack: int) -> bool:
 
 @dataclass
 class _Talks:
+    """The state of the handshake with one contact. An offer is a first step and a mixing weight."""
+
     standing: Standing | None = None
     fetch: str | None = None  # The digest of its weights, while it waits for ours.
-    led_us: bool = False
+    led_us: bool = False  # We took its weights while it trained with others, so we are part of its group.
     our_offer: tuple[int, float] | None = None
     their_offer: tuple[int, float] | None = None
 
@@ -61,7 +65,7 @@ class Joining:
         self.deadline = mesh.link.now() + options.wait
         self.joined_late = False
         self._talks: dict[Contact, _Talks] = {}
-        self._source: Contact | None = None
+        self._source: Contact | None = None  # The one whose step and weights we are fetching.
         # Starting weights spread from the first peer, in this order.
         self._rank = list(spanning_tree(dict(enumerate(mesh.topology.neighbours)), 0)).index
         mesh.on_open = self._greet
@@ -115,9 +119,9 @@ class Joining:
             if mesh.link.now() < self.deadline:
                 return None
             self._give_up_on(missing, alone=not others)
-            leaders = self._elders(mine, others, slack)
+            leaders = self._first_sources(mine, others, slack)
         else:
-            leaders = self._elders(mine, others, slack)
+            leaders = self._first_sources(mine, others, slack)
         if not self._options.descends:  # Consensus averages the weights that each peer brings.
             leaders = [contact for contact in leaders if others[contact].step > 0]
         mesh.running |= not leaders
@@ -125,8 +129,8 @@ class Joining:
             leaders, key=lambda c: (-others[c].linked, -others[c].step, self._rank(c.peer)), default=None
         )
 
-    def _elders(self, mine: Standing, others: dict[Contact, Standing], slack: int) -> list[Contact]:
-        """Among peers that all start now: those with a much later checkpoint, or nearer the first peer."""
+    def _first_sources(self, mine: Standing, others: dict[Contact, Standing], slack: int) -> list[Contact]:
+        """Whom to fetch from if all start now: those with a much later checkpoint, or nearer peer 0."""
         if mine.step:
             return [contact for contact, theirs in others.items() if theirs.step > mine.step + slack]
         return [
@@ -197,7 +201,7 @@ class Joining:
         self._jump(step)
         assert source.standing
         source.led_us = source.standing.linked
-        for talks in self._talks.values():  # One fetch is enough.
+        for talks in self._talks.values():  # Their standings are overwritten, so that we fetch from no other.
             talks.standing = talks.standing and Standing(step, running=False, linked=False)
         self.exchanged, self._source, self._mesh.running = step, None, True
 

@@ -1,4 +1,8 @@
-"""One peer's connections: whom it wants, who is down, and which part of the protocol gets each message."""
+"""One peer's connections: whom it wants, who is down, and which part of the protocol gets each message.
+
+Peers that are down leave a "gap" in the topology. A "bridge" is a link around one, to a peer that is no
+neighbour.
+"""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -39,10 +43,10 @@ class Mesh:
         self.bytes_sent = 0
         self.down: set[int] = set()
         self.problems: dict[int, str] = {}
-        self._suspects: set[int] = set()  # Just lost, and not yet probed.
-        self._called = False  # A peer beyond a gap wants us, so the run is under way.
-        self._sealed = False
-        self._shunned: dict[int, tuple[float, float]] = {}  # Until when, and for how long.
+        self._suspects: set[int] = set()  # Peers just lost, and not yet probed for whether they live.
+        self._called = False  # A peer that is no neighbour asks for a link, which it does only in mid-run.
+        self._sealed = False  # See `seal`.
+        self._shunned: dict[int, tuple[float, float]] = {}  # Until when each is kept out, and how long.
         self._settle_by = float("-inf")
         self._planned: object = None
         self._wanted: frozenset[int] = frozenset()
@@ -59,7 +63,7 @@ class Mesh:
 
     @property
     def settled(self) -> bool:
-        """False for a moment after a loss, so that a quick peer does not run away from a repair."""
+        """False after a loss until the bridges are up, so that this peer does not step far ahead of them."""
         if self.link.now() >= self._settle_by:
             return True
         return not self._suspects and self._wanted - self.down <= {contact.peer for contact in self.linked}
@@ -192,7 +196,7 @@ class Mesh:
         self._wanted = (self.neighbours | bridges) - shunned
         self.link.seek(self._wanted, repair.watched)
         for contact in list(self.contacts.values()):
-            # A neighbour that returns takes its weight back, even from a bridge over another gap.
+            # Mixing weights must sum to at most 1, so a returning neighbour can displace any bridge.
             overdrawn = contact.peer in bridges and self._spare_weight() < -1e-3
             if contact.peer not in self._wanted or overdrawn:
                 self.release(contact)

@@ -11,7 +11,7 @@ from potluck.training.parallel.layout import WorkerLayout
 
 _GAIN, _GAIN_SECONDS = 0.04, 1e-3  # samples move only to save this part of a step, and this long
 _URGENT_SECONDS = 0.1  # a saving that is taken on the evidence of a single step
-_PROBE_COST = 0.02  # the part of the run that may go to checking on an idle worker
+_PROBE_COST = 0.02  # the part of the run that may go to timing a worker that has no samples
 
 
 def quickest_split(count: int, costs: Sequence[float]) -> list[int]:
@@ -37,7 +37,7 @@ class Balance:
         self.parts = divide(batch_size, self._speeds)
         self._costs: list[deque[float]] = [deque(maxlen=5) for _ in layout.devices]  # seconds a sample
         self._compiled = [not is_eager(device) for device in layout.devices]
-        self._warm: set[tuple[int, int]] = set()
+        self._warm: set[tuple[int, int]] = set()  # the ranks and sizes that have run once
         self._idle = [0.0] * len(layout.devices)  # seconds since the worker last had a sample
 
     @property
@@ -64,11 +64,11 @@ class Balance:
             return
         for rank, (part, taken) in enumerate(zip(parts, seconds, strict=True)):
             self._idle[rank] = 0.0 if part else self._idle[rank] + max(seconds)
-            # A first step pays for allocation and for loading kernels, and with a captured graph each size's.
+            # A worker's first step is slow, so it is not counted. On a compiled replica, nor is each size's.
             size = rank, part if self._compiled[rank] else min(part, 1)
             if part and size in self._warm:
                 if not self.parts[rank]:
-                    self._costs[rank].clear()  # A probe replaces times from long ago.
+                    self._costs[rank].clear()  # An idle worker was given a sample to time it afresh.
                 self._costs[rank].append(max(taken, 1e-9) / part)
             self._warm.add(size)
         if not any(self._costs):
@@ -88,7 +88,7 @@ class Audition:
     """
 
     TOGETHER, ALONE = 8, 4  # steps; the first half of each settles shares and allocations
-    _RESTART_SECONDS = 5.0
+    _RESTART_SECONDS = 5.0  # what it costs to start the workers again without some
 
     def __init__(self, balance: Balance, can_try_alone: bool) -> None:
         self._balance, self._can_try_alone = balance, can_try_alone
@@ -110,6 +110,7 @@ class Audition:
 
     def observe(self, duration: float, computing: Sequence[float], updating: Sequence[float]) -> None:
         if self.trying_alone:
+            # Alone, it would also update the parameters that the others own now.
             self._alone.append(computing[self._best] + updating[self._best] * len(updating))
         elif not self.over:
             self._together.append(duration)

@@ -14,10 +14,11 @@ from torch.overrides import TorchFunctionMode
 from potluck import torch_private
 from potluck.distributed.process_group import HOST, ProcessGroup
 
-_DONE = float("inf")
+_DONE = float("inf")  # the key of a worker that has ended its backward passes
 
+# A meeting, in which the workers pool one layer's statistics, as an operation that a graph can hold.
 MEETING = "potluck.meet.default"
-_OPEN: "WeakValueDictionary[int, SharedNorms]" = WeakValueDictionary()  # An operation can hold only a number.
+_OPEN: "WeakValueDictionary[int, SharedNorms]" = WeakValueDictionary()  # by id, which a graph can hold
 _LIBRARY = torch.library.Library("potluck", "FRAGMENT")
 _LIBRARY.define("meet(Tensor values, Tensor? after, int norms, int layer, bool backward) -> Tensor")
 _LIBRARY.impl("meet", lambda values, _, norms, layer, back: _OPEN[norms].answer(layer, back, values), "CPU")
@@ -42,7 +43,7 @@ class SharedNorms(TorchFunctionMode):
         """In a `captured` model each meeting is an operation that only the CPU has, which cuts the graph."""
         super().__init__()
         self._group, self._captured = group, captured
-        self._unit = 1.0  # this worker's gradients over the others'
+        self._unit = 1.0  # how many times larger this worker's gradients are than an eager worker's
         self._last: torch.Tensor | None = None
         _OPEN[id(self)] = self
         self._layers = batch_norms(model)
@@ -59,7 +60,7 @@ class SharedNorms(TorchFunctionMode):
 
     def begin(self, piece: int, divisor: float) -> None:
         self._piece, self._statistics, self._last = piece, [], None
-        self._unit = divisor if self._captured else 1.0  # A captured graph differentiates the total.
+        self._unit = divisor if self._captured else 1.0  # A graph differentiates the undivided total.
 
     def backward(self) -> None:
         """For a micro-batch with no loss of its own: its samples still shaped the other workers' losses."""

@@ -22,7 +22,7 @@ from potluck.training.parallel.layout import plan_buckets
 BUCKET_BYTES = 2 << 20
 SMALL_BYTES = 256 << 10  # a model whose gradients, from all other workers, fit in this is sent whole
 
-_UNUSED, _SPARSE, _DENSE, _LATE = 0, 1, 2, 4  # a worker's mark on a parameter
+_UNUSED, _SPARSE, _DENSE, _LATE = 0, 1, 2, 4  # a worker's "mark": what gradient it has for a parameter
 
 
 @dataclass(slots=True)
@@ -32,7 +32,7 @@ class WorkerReport:
     total: float = 0.0
     count: float = 0.0
     computing: float = 0.0  # seconds
-    repeat: float = 0.0  # it ran out of memory
+    repeat: float = 0.0  # 1 if it ran out of memory, so that all must repeat the step
     stop: float = 0.0
     save: float = 0.0
 
@@ -43,7 +43,7 @@ _numbers = attrgetter(*(entry.name for entry in fields(WorkerReport)))
 class GradientSync:
     """A lone worker's gradient sync, which has nothing to do."""
 
-    whole_norm: Callable[[], float] | None = None
+    whole_norm: Callable[[], float] | None = None  # of the summed gradient, of which a worker holds a part
 
     def __init__(self, parameters: list[nn.Parameter]) -> None:
         self._parameters = parameters
@@ -82,7 +82,10 @@ def open_sync(
 
 
 class _GroupSync(GradientSync):
-    """Holds a row for each worker: its report, its marks on parameters and buffers, then `payload` bytes."""
+    """In each step every worker sends one row of bytes to all the others.
+
+    A row holds its report, its marks on parameters and on buffers, and then `payload` bytes for a subclass.
+    """
 
     def __init__(
         self,
@@ -131,7 +134,7 @@ class _GroupSync(GradientSync):
 
 
 class SmallSync(_GroupSync):
-    """Two messages a step, for a model so small that latency is the whole cost."""
+    """For a model so small that latency is the whole cost: one message of gradients, and one of weights."""
 
     def __init__(
         self, model: nn.Module, parameters: list[nn.Parameter], owners: list[int], group: ProcessGroup
@@ -181,7 +184,7 @@ class _Bucket:
 
 
 class BucketSync(_GroupSync):
-    """Buckets leave during the backward pass, in one fixed order, which every worker must keep to."""
+    """Gradients leave in buckets during the backward pass, in one fixed order that all workers keep to."""
 
     def __init__(
         self,
@@ -258,7 +261,7 @@ class BucketSync(_GroupSync):
         reports = self._swap_reports(report, [a | b for a, b in zip(self._own_marks, late, strict=True)])
         sums, marks = self._sums(), self._marks.max(axis=0).tolist()
         if max(marks) >= _LATE:
-            self.close()  # and from now on gradients wait for the end of the pass
+            self.close()  # Without the hooks, later steps send only when the pass has ended.
             self._flush()
             sums = [first.add_(second) for first, second in zip(sums, self._sums(), strict=True)]
         for bucket, flat in zip(self._buckets, sums, strict=True):
@@ -278,7 +281,8 @@ class BucketSync(_GroupSync):
         for bucket in self._buckets:
             if self._travels_as_is(bucket, bucket.parameters[0]):
                 flat = bucket.parameters[0].detach().view(-1)
-                if bucket.owner != self._group.rank:  # A message leaves no mark, and a mirror looks for one.
+                if bucket.owner != self._group.rank:
+                    # Receiving does not count as a write, and a compiled replica uploads only after one.
                     torch.autograd.graph.increment_version(flat)
             else:
                 flat = self._staging(bucket)
@@ -294,6 +298,7 @@ class BucketSync(_GroupSync):
         self._buffers.share(self._buffer_marks)
 
     def _travels_as_is(self, bucket: _Bucket, tensor: torch.Tensor) -> bool:
+        """Whether the tensor is its whole bucket, and can be sent without a copy."""
         alone = len(bucket.indices) == 1
         return alone and tensor.device == self._group.wire and not tensor.is_sparse and tensor.is_contiguous()
 

@@ -1,4 +1,4 @@
-"""Who does what: the workers' devices and threads, and the owner of each parameter."""
+"""Who does what: the workers' devices and threads, and the owner of each parameter, which updates it."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -25,7 +25,7 @@ class WorkerLayout:
 
     @property
     def lanes(self) -> int:
-        """Connections between two workers. Each keeps a core busy, and GPUs leave cores free."""
+        """Parallel connections between two workers. Each keeps a core busy, which only GPU runs can spare."""
         return 1 if all(device == "cpu" for device in self.devices) else 4
 
     def keeping(self, ranks: Sequence[int]) -> "WorkerLayout":

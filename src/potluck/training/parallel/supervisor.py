@@ -35,7 +35,7 @@ def run_workers(
     task: TrainingTask, layout: WorkerLayout, start: dict[str, Any], observer: Observer, timeout: float
 ) -> RunEnding:
     """Train the task's model in place. `start` is a checkpoint's state, or empty."""
-    names = list(range(len(layout.devices)))  # each present worker's place in the first layout
+    names = list(range(len(layout.devices)))  # each remaining worker's first rank, by which messages name it
     summaries = [DeviceSummary(device, 0, 0.0, 0.0, 0.0, 0) for device in layout.devices]
     warned: set[str] = set()
 

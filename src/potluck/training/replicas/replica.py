@@ -37,8 +37,9 @@ class Replica(ABC):
         self.model = model.to(self.device)
         self.parameters = trainable(model)
         self._loss_fn, self.settings = loss_fn, settings
+        # Those whose gradients malloc puts on its heap: larger ones get a mapping of their own.
         self._on_heap = [p for p in self.parameters if p.is_cpu and 16 << 10 <= p.nbytes < 16 << 20]
-        self._unbounded = _not_finite(model)  # such as a mask of -inf
+        self._unbounded = _not_finite(model)  # not finite from the start, such as a mask of -inf
         reseed(settings.seed, "optimizer", device=self.device)
         self.optimizer = build_optimizer(self.parameters, settings)
         self._first_rates = [float(group.get("lr", 0.0)) for group in self.optimizer.param_groups]
@@ -72,8 +73,8 @@ class Replica(ABC):
         return False
 
     def clear_gradients(self) -> None:
-        # malloc returns a free top of the heap to the system, and the next step would fault it all in again.
-        # Keeping the highest small gradient prevents that, which saves a quarter of distilgpt2's faults.
+        # When the top of the heap is free, malloc returns it to the system, and the next step pays a page
+        # fault for each page again. Holding on to the gradient with the highest address prevents that.
         if small := [p.grad for p in self._on_heap if p.grad is not None and not p.grad.is_sparse]:
             self._heap_top = max(small, key=torch.Tensor.data_ptr)
         for parameter in self.parameters:
