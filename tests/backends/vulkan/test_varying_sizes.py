@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from backends.vulkan.harness import compare, marked, rand, record
 from backends.vulkan.test_every_operation import FAMILIES, INPUTS, on
-from backends.vulkan.test_limits import every_shader
+from backends.vulkan.test_limits import DEVICES, every_shader
 from backends.vulkan.test_products import CONVOLUTIONS
 from backends.vulkan.test_random_graphs import random_function
 
+from potluck.backends.vulkan.compiler import lowering
 from potluck.backends.vulkan.compiler.dispatch import CODES, inverse
 
 aten = torch.ops.aten
@@ -111,7 +112,7 @@ def backward(tokens, table, weight):
     x = F.embedding(tokens, table)
     heads = heads_of(x).flatten(0, 1)
     weights = (heads @ heads.mT / 8).tril().softmax(-1)
-    of_scores = aten._softmax_backward_data(heads @ heads.mT, weights, -1, torch.float32)
+    of_scores = aten._softmax_backward_data(heads @ heads.mT, weights, -1, x.dtype)
     rows = x.flatten(0, 1)
     of_table = aten.embedding_dense_backward(x, tokens, WORDS, -1, False)
     return weights @ heads, of_scores.mT @ heads, rows.T @ rows, (x * x).sum((0, 1)), of_table, tokens.sum()
@@ -144,6 +145,25 @@ def test_new_lengths_and_batch_sizes_match_torch_with_the_first_ones_kernels(vul
     rng, mark = random.Random(0), marking(function, inputs, vulkan.limits)
     shapes = [(8, 40), (3, 128), *((rng.randint(2, 9), rng.randint(33, 150)) for _ in range(6))]
     first, *later = (
-        kernels(compare(vulkan, function, *inputs(*shape), tolerance=1e-4, mark=mark)) for shape in shapes
+        kernels(compare(vulkan, function, *inputs(*shape), tolerance=1e-4, mark=mark, software=True))
+        for shape in shapes
     )
     assert [len(each - first) for each in later] == [0] * len(later)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(("function", "inputs"), CASES)
+def test_on_a_gpu_only_a_products_tiles_follow_the_length(function, inputs, dtype):
+    def typed(*shape):
+        return [x.to(dtype) if x.is_floating_point() else x for x in inputs(*shape)]
+
+    limits, rng = DEVICES["NVIDIA"], random.Random(1)
+    mark = marking(function, typed, limits)
+    shapes = [(8, 40), (8, 256), *((rng.randint(2, 8), rng.randint(33, 560)) for _ in range(10))]
+    first, *later = (
+        kernels(lowering.lower(mark(record(function, typed(*shape), limits)[0]), limits)) for shape in shapes
+    )
+    products = {kernel for kernel in first if "matmul" in kernel.shader}
+    new = set().union(*later) - first
+    assert {kernel.listing for kernel in new} <= {kernel.listing for kernel in products}
+    assert len(new) <= 2 * len(products)

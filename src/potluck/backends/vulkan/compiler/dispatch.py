@@ -83,7 +83,8 @@ class Sizes:
         self._words: list[int] = []
 
     def code(self, number: int) -> int:
-        if type(number) is not Varying and not varies(number):  # A constant may look like a code.
+        """A constant is its own code, unless it looks like that of a place."""
+        if type(number) is not Varying and (0 <= number < 1 << 31 or not varies(number)):
             return number
         slot, half = divmod(len(self._words), 2)
         self._words.append(number & 0xFFFFFFFF)

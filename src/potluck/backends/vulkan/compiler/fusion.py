@@ -38,7 +38,7 @@ def fuse(outputs: Mapping[Node, Sequence[Storage]], writes: Sequence[Node], limi
     fusion, shared = _Fusion(outputs, limits), _shared(nodes, outputs)
     last_reader = {arg: node for node in nodes for arg in node.args}
     for node in nodes:
-        term = fusion.terms[node] = _RULES[node.kind](fusion, node)
+        term = fusion.terms[node] = _METHODS[node.kind](fusion, node)
         for storage in outputs.get(node, ()):
             home = View.dense(storage, node.dtype, node.shape)
             if fusion.terms[node].bare != home:
@@ -149,7 +149,7 @@ class _Fusion:
         """`detail` makes the producer from the arguments' views."""
         producer = node.detail(*map(self.view, node.args))
         return Term.load(
-            View.dense(Storage(node.count * node.dtype.itemsize, producer), node.dtype, node.shape)
+            View.dense(Storage(node.numel * node.dtype.itemsize, producer), node.dtype, node.shape)
         )
 
     def on_scan(self, node: Node) -> Term:
@@ -314,4 +314,4 @@ class _Fusion:
         )
 
 
-_RULES = {name[3:]: method for name, method in vars(_Fusion).items() if name.startswith("on_")}
+_METHODS = {name[3:]: method for name, method in vars(_Fusion).items() if name.startswith("on_")}

@@ -19,7 +19,7 @@ from potluck.backends.vulkan.compiler.dispatch import (
 )
 from potluck.backends.vulkan.compiler.program import Program
 from potluck.backends.vulkan.compiler.terms import REDUCED
-from potluck.backends.vulkan.compiler.views import View
+from potluck.backends.vulkan.compiler.views import View, count_of
 from potluck.devices.vulkan.adapters import Limits
 from potluck.ir.sizes import Varying, marked_like
 
@@ -35,7 +35,7 @@ def fitting_threads(wanted: int, limits: Limits) -> int:
 
 def elementwise(program: Program, limits: Limits) -> Dispatch:
     space, threads = program.term.space, fitting_threads(256, limits)
-    covered = count = program.numel
+    covered = count = count_of(space)
     last = next((size for size in reversed(space) if size > 1), 1)
     sizes = {}
     if (axis := _transposed_axis(program)) is not None:
@@ -43,7 +43,7 @@ def elementwise(program: Program, limits: Limits) -> Dispatch:
         program, sizes = program.permute([*others, axis, final]), {"ROWS": space[axis], "COLUMNS": last}
         covered = _padded(count, (space[axis], last))
     width = program.width(last if sizes else 4, type(last) is Varying)
-    groups, constants = ceil_div(covered, threads * width), {"TILED": bool(sizes)}
+    groups, constants = ceil_div(covered, threads * int(width)), {"TILED": bool(sizes)}
     return program.launch(
         "elementwise", constants, sizes, threads=threads, width=width, groups=groups, count=count
     )
@@ -55,15 +55,14 @@ def _padded(numel: int, sides: tuple[int, int]) -> int:
 
 def _transposed_axis(program: Program) -> int | None:
     """The axis along which a large input's memory runs, if that is not the last, and squares fit the two."""
-    space, numel = program.term.space, program.numel
-    if numel < 1 << 16 and type(numel) is not Varying:
-        return None
+    space = program.term.space
     for view in program.strided[:-1]:
         if view.storage and space and abs(view.strides[-1]) > 1 and 1 in view.strides:
             axis = view.strides.index(1)
-            sides = space[axis], space[-1]
+            sides, numel = (space[axis], space[-1]), math.prod(space)
+            large = numel >= 1 << 16 or type(numel) is Varying
             fits = all(type(size) is Varying or size % _TILE == 0 for size in sides)
-            return axis if fits and _padded(numel, sides) < 1 << 32 else None
+            return axis if large and fits and _padded(numel, sides) < 1 << 32 else None
     return None
 
 

@@ -6,14 +6,12 @@ between calls. `routines.py` then puts the calls in order.
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from potluck.backends.interface import Lowering, Split
-from potluck.backends.vulkan.compiler.dispatch import TYPES
 from potluck.backends.vulkan.compiler.fusion import fuse
-from potluck.backends.vulkan.compiler.nodes import Node, Unsupported, constant, node, require
-from potluck.backends.vulkan.compiler.ops import RULES
+from potluck.backends.vulkan.compiler.nodes import Node, node
+from potluck.backends.vulkan.compiler.ops import has_rule, rewrite
 from potluck.backends.vulkan.compiler.ordering import levels
 from potluck.backends.vulkan.compiler.routines import Routine, compose, packed, routine
 from potluck.backends.vulkan.compiler.views import Storage
@@ -24,16 +22,7 @@ _lowered: weakref.WeakKeyDictionary[Block, dict[Limits, Routine]] = weakref.Weak
 
 
 def supports(op: Op, limits: Limits) -> bool:
-    values = (*op.inputs, *op.outputs)
-    if op.name not in RULES or any(
-        v.dtype not in TYPES or v.nbytes > limits.allocation_bytes for v in values
-    ):
-        return False
-    try:
-        _rewrite(op, lambda value: node("input", [], value.shape, value.dtype))
-    except Unsupported:
-        return False
-    return True
+    return has_rule(op, limits.allocation_bytes)
 
 
 def lower(split: Split, limits: Limits) -> Lowering:
@@ -76,31 +65,10 @@ def _routine(ops: Sequence[Op], inputs: Sequence[Value], outputs: Sequence[Value
         return nodes[value]
 
     for op in ops:
-        nodes.update(zip(op.outputs, _rewrite(op, node_of), strict=True))
+        nodes.update(zip(op.outputs, rewrite(op, node_of), strict=True))
     stored: dict[Node, list[Storage]] = {}
     for value, storage in zip(outputs, storages[len(inputs) :], strict=True):
         if value.numel:
             stored.setdefault(nodes[value], []).append(storage)
     writes = [nodes[op.outputs[0]] for op in ops if op.target in IN_PLACE]
     return routine(levels(fuse(stored, writes, limits)), storages)
-
-
-def _rewrite(op: Op, node_of: Callable[[Value], Node]) -> list[Node]:
-    def convert(argument: Any) -> Any:
-        if isinstance(argument, list | tuple):
-            return [convert(item) for item in argument]
-        require(not isinstance(argument, complex))
-        return node_of(argument) if isinstance(argument, Value) else argument
-
-    arguments = [convert(argument) for argument in op.arguments.values()]
-    if not any(value.numel for value in op.outputs):
-        return [constant(0, value.dtype, value.shape) for value in op.outputs]
-    results = RULES[op.name](op.outputs[0], *arguments)
-    results = results if isinstance(results, tuple) else (results,)
-    return [_as(result, value) for result, value in zip(results, op.outputs, strict=True)]
-
-
-def _as(result: Node, value: Value) -> Node:
-    if not value.numel:
-        return constant(0, value.dtype, value.shape)
-    return result.to(value.dtype, rounded=False).expand(value.shape)

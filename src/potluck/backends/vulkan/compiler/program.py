@@ -1,7 +1,6 @@
 """A term and its destination, as the listing that linking.py puts into a shader."""
 
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -34,10 +33,6 @@ class Program:
     target: int | None = None
     accumulate: bool = False
     piece_of: object = None
-
-    @property
-    def numel(self) -> int:
-        return math.prod(self.term.space)
 
     def permute(self, order: Sequence[int]) -> "Program":
         if list(order) == sorted(order):
@@ -118,7 +113,7 @@ class Program:
         layouts = [
             Operand(
                 TYPES[view.dtype] if view.storage else CODES["POSITION"],
-                tuple([codes.code(stride or 0) for stride in reversed(jumps)]),
+                tuple([codes.code(stride) if stride else 0 for stride in reversed(jumps)]),
                 (run >= 4 or type(run) is Varying) if both else (run >= 4 and width == 4),
             )
             for view, jumps, run in zip(self.strided, strides, runs, strict=True)

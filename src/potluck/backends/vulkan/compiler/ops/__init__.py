@@ -9,6 +9,17 @@ from potluck.backends.vulkan.compiler.ops import (
     reductions,
     shapes,
 )
-from potluck.backends.vulkan.compiler.ops.rules import RULES
+from potluck.backends.vulkan.compiler.ops.rules import RULES, has_rule, rewrite
 
-__all__ = ["RULES", "arithmetic", "gradients", "images", "indexing", "products", "reductions", "shapes"]
+__all__ = [
+    "RULES",
+    "arithmetic",
+    "gradients",
+    "has_rule",
+    "images",
+    "indexing",
+    "products",
+    "reductions",
+    "rewrite",
+    "shapes",
+]

@@ -107,7 +107,7 @@ def overwrite(out: Value, base: Node, values: Node, *_: Any) -> Node:
 
 
 def _filled(out: Value, value: float) -> Node:
-    if out.dtype.is_floating_point:
+    if out.dtype.is_floating_point and value not in (0, 1):
         rounded = torch.tensor(value, dtype=torch.float64, device="cpu").to(out.dtype).item()
         value = VaryingFloat(rounded) if type(value) in (Varying, VaryingFloat) else rounded
     return constant(value, out.dtype, out.shape)
