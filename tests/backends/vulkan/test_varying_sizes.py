@@ -101,7 +101,7 @@ def heads_of(x):
 
 
 def forward(tokens, table, weight):
-    x = F.embedding(tokens, table) + (tokens > 0).cumsum(1)[..., None] / tokens.shape[1]
+    x = F.embedding(tokens, table) + ((tokens > 0).cumsum(1)[..., None] / tokens.shape[1]).to(table.dtype)
     heads = heads_of(F.linear(F.rms_norm(x, (WIDE,)), weight))
     attended = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
     return F.linear(attended.transpose(1, 2).flatten(2) + x, table).log_softmax(-1).mean(1)
