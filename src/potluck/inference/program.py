@@ -19,6 +19,7 @@ from potluck.inference.options import check_counts
 from potluck.models.decoding import can_generate
 from potluck.models.pretrained import context_length
 from potluck.runtime.session import Session
+from potluck.weights.sources import overlap
 
 
 class Program:
@@ -47,6 +48,8 @@ class Program:
             if any(tensor.is_meta for tensor in tensors):
                 raise ValueError("An input is on the meta device, so it can be planned for but not run.")
             inputs = [*tensors, *signature.buffers]
+            if any(overlap(inputs[i], x) for i in signature.changed for j, x in enumerate(inputs) if i != j):
+                raise ValueError("The model writes to an input whose memory another shares. Pass a clone.")
             results = self._session.start(compiled.schedule, compiled.scatter(inputs))()
             results = compiled.gather(results, tensors[0].device if tensors else torch.device("cpu"))
             for i in reversed(signature.changed):

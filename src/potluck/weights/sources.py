@@ -38,6 +38,18 @@ class Sources:
         return self._known.setdefault(key, Source(name, tensor, read))
 
 
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two tensors surely share elements. Strided ones that begin apart count as interleaved."""
+    if a.device != b.device or not all(_has_elements(tensor) for tensor in (a, b)):
+        return False
+    first, second = sorted((a, b), key=torch.Tensor.data_ptr)
+    return second.data_ptr() - first.data_ptr() < (first.nbytes if first.is_contiguous() else 1)
+
+
+def _has_elements(tensor: torch.Tensor) -> bool:
+    return tensor.untyped_storage().device.type != "meta" and tensor.numel() > 0
+
+
 def _no_data(name: str) -> torch.Tensor:
     raise Error(
         f"{name} is on the meta device, so it can be planned but not run. Give weights= a safetensors "

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from potluck import torch_private
 from potluck.compiler.trace.failures import Wording, explained
+from potluck.compiler.trace.patches import patched
 from potluck.compiler.trace.shapes import Shapes
 from potluck.compiler.trace.tree_spec import TreeSpec
 from potluck.ir.graph import Graph, prune
@@ -64,7 +65,7 @@ class Capture:
 
 def capture(subject: Subject, spec: TreeSpec, tensors: Sequence[Tensor], varying: Axes) -> Capture:
     """Only the tensors' shapes, dtypes and devices matter. The axes in `varying` become symbols."""
-    with waiting_for("tracing the model"), explained(subject.wording), tracing():
+    with waiting_for("tracing the model"), explained(subject.wording), tracing(), patched():
         shapes = Shapes()
         examples = {name: tensors[i].shape[axis] for (i, axis), name in varying.items()}
         symbols = {name: shapes.symbol(size) for name, size in examples.items()}

@@ -2,9 +2,12 @@
 
 import contextlib
 import functools
+import itertools
+import operator
 import random
 import types
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +16,10 @@ from torch import Tensor, nn
 from potluck import torch_private
 from potluck.compiler.trace.tape import Tape, Untraceable
 from potluck.ir.ops import Value
+from potluck.weights.sources import overlap
 
 _DEPTH, _WIDTH = 4, 64  # How far to look, from the function, for numbers that it changes.
+_TORCHS_OWN = frozenset(vars(nn.Module()))
 
 
 class Effects:
@@ -27,6 +32,10 @@ class Effects:
         ]
         self._tensors = [(table, dict(table.items())) for table in tables]
         self._attributes = [(vars(module), dict(vars(module))) for module in self._modules]
+        held = [item for _, old in self._attributes for name, item in old.items() if name not in _TORCHS_OWN]
+        self._containers = [(each, each.copy()) for each in _containers(held, _DEPTH)]
+        if any(nn.parameter.is_lazy(tensor) for _, old in self._tensors for tensor in old.values()):
+            raise Untraceable("a lazy module has no weights until the model has been called once")
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
@@ -41,6 +50,10 @@ class Effects:
                     del table[name]
                 for name, was in old.items():
                     table[name] = was
+            for container, copy in self._containers:
+                if len(container) != len(copy) or any(map(operator.is_not, _items(container), _items(copy))):
+                    container.clear()
+                    container.update(copy) if isinstance(container, dict) else container.extend(copy)
 
     @contextlib.contextmanager
     def refused(self, tape: Tape, function: object) -> Iterator[list[str]]:
@@ -57,27 +70,61 @@ class Effects:
         now = self._numbers(function)
         counters += [key[-1] for key, was in numbers.items() if now.get(key, was) != was]
 
-    def changed(self, tape: Tape, grown: bool = False) -> Iterator[tuple[Tensor, Value]]:
+    def carried(self, tape: Tape) -> Iterator[str]:
+        """The attributes, other than buffers, that the call has computed anew from what they held."""
+        for table, old in self._attributes:
+            for name, was in old.items():
+                new = table.get(name)
+                if new is was or not (isinstance(was, Tensor) and isinstance(new, Tensor)):
+                    continue
+                if was.dtype == new.dtype and tape.is_made_of(new, [was]):
+                    yield name
+
+    def changed(self, tape: Tape, inputs: Sequence[Tensor] | None = None) -> Iterator[tuple[Tensor, Value]]:
         """Each of the model's tensors that the call has written to or replaced, and its new contents.
 
-        With `grown`, the model may fill buffers that were empty, as it does to keep a table for later.
+        Given the call's `inputs`, the model may keep tables for later, which the graph computes every time:
+        in a buffer that was empty, or in the place of a shorter table.
         """
+        read = [t for _, old in self._tensors for t in old.values() if t is not None and tape.has_read(t)]
         for table, old in self._tensors:
             for name, new in table.items():
                 was = old.get(name)
-                if (new is was and not (new is not None and tape.was_written(new))) or (
-                    grown and was is None
+                written = was is not None and tape.was_written(was)
+                if (
+                    was is not None
+                    and written
+                    and any(other is not was and overlap(was, other) for other in read)
                 ):
+                    raise Untraceable(f"the model writes to {name}, whose memory another tensor of it shares")
+                if (new is was and not written) or (inputs is not None and was is None):
                     continue
-                if was is None or new is None or (was.shape, was.dtype) != (new.shape, new.dtype):
-                    raise Untraceable(f"the model gives {name} another shape or dtype")
-                yield was, tape.value(new)
+                if was is not None and new is not None:
+                    if (was.shape, was.dtype) == (new.shape, new.dtype):
+                        yield was, tape.value(new)
+                        continue
+                    if inputs is not None and not tape.is_made_of(new, (*inputs, was)):
+                        continue
+                raise Untraceable(f"the model gives {name} another shape or dtype")
 
     def _numbers(self, function: object) -> dict[tuple[Any, ...], str]:
         found: dict[tuple[Any, ...], str] = dict(_numbers(function, ("loss_fn",), _DEPTH))
         for index, module in enumerate(self._modules):
             found |= {(index, k): repr(v) for k, v in vars(module).items() if type(v) in (int, float)}
         return found
+
+
+def _containers(items: Iterable[Any], depth: int) -> Iterator[Any]:
+    """The lists and dicts among these and inside them, where a model may leave a fake tensor."""
+    for item in items:
+        if isinstance(item, list | dict | deque):
+            yield item
+        if depth and isinstance(item, list | dict | tuple):
+            yield from _containers(itertools.islice(_items(item), _WIDTH), depth - 1)
+
+
+def _items(container: Any) -> Iterable[Any]:
+    return container.values() if isinstance(container, dict) else container
 
 
 def _numbers(item: Any, path: tuple[str, ...], depth: int) -> Iterator[tuple[tuple[str, ...], str]]:

@@ -16,7 +16,8 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from potluck import torch_private
 from potluck.errors import CaptureError, Error
 
-_OURS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]), "<frozen", "<eval_with_key")
+_PACKAGE = str(Path(__file__).parents[2])
+_OURS = (str(Path(torch.__file__).parent), _PACKAGE, "<frozen", "<eval_with_key")
 _ON_VALUES = (*torch_private.READS_VALUES, GuardOnDataDependentSymNode)
 _LOGGERS = ("_subclasses.fake_tensor", "fx.experimental.symbolic_shapes", "fx.experimental.recording")
 
@@ -62,11 +63,14 @@ def _place(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """torch logs and prints a failure before it raises, which would bury our message."""
+    """torch logs and prints a failure before it raises, which would bury our message. Our warnings pass."""
     with contextlib.ExitStack() as stack:
         for logger in (logging.getLogger(f"torch.{name}") for name in _LOGGERS):
             stack.callback(setattr, logger, "disabled", logger.disabled)
             logger.disabled = True
-        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+        with warnings.catch_warnings(record=True) as caught, contextlib.redirect_stderr(io.StringIO()):
             warnings.simplefilter("ignore", FutureWarning)
             yield
+    for warning in caught:
+        if warning.filename.startswith(_PACKAGE):
+            warnings.warn(warning.message, stacklevel=1)

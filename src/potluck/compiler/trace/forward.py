@@ -1,6 +1,7 @@
 """Trace a model's forward pass in eval mode, and leave the model as it was."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -12,10 +13,10 @@ from potluck import torch_private
 from potluck.compiler.trace.effects import Effects
 from potluck.compiler.trace.failures import Wording
 from potluck.compiler.trace.shapes import Shapes
-from potluck.compiler.trace.tape import Tape
+from potluck.compiler.trace.tape import Tape, Untraceable
 from potluck.compiler.trace.tree_spec import TreeSpec, flatten
 from potluck.ir.graph import Graph, Weight
-from potluck.ir.ops import Value
+from potluck.ir.ops import Value, aten
 from potluck.weights.sources import Sources
 
 _ADVICE = 'torch.compile(model, backend="potluck", options={"devices": ...}) runs such code between graphs.'
@@ -58,6 +59,7 @@ class Forward:
         inputs = [replace(value, dtype=self._cast(value.dtype)) for value in inputs]
         weights: dict[int, Weight] = {}
         tape = (Tape if autograd else _ForwardTape)(shapes, weights, self.sources, constants_have_values=True)
+        tape.substitutes = {aten.dropout.default: _dropout}
         # Libraries have paths for `torch.export` that avoid what no graph can hold.
         with (
             torch_private.compiler_flag("exporting"),
@@ -74,8 +76,16 @@ class Forward:
                 args, kwargs = spec.fill(fakes)
                 returned, result = flatten(self.model(*args, **kwargs))
                 outputs = [tape.value(tensor) for tensor in returned]
-                written = {i: tape.value(fake) for i, fake in enumerate(fakes) if tape.was_written(fake)}
-                buffers = dict(effects.changed(tape, grown=True))
+                written = {i: tape.contents(fake) for i, fake in enumerate(fakes) if tape.was_written(fake)}
+                buffers = dict(effects.changed(tape, inputs=fakes))
+                for name in effects.carried(tape):
+                    warnings.warn(
+                        f"The model changes {name} in every call, but a program starts each call from what "
+                        "that held when it was captured. If results depend on it, make it a buffer.",
+                        stacklevel=1,
+                    )
+        if any(isinstance(x, torch.Generator) for op in tape.ops for x in op.kwargs.values()):
+            raise Untraceable("it draws from a generator of its own, which a graph would not seed again")
         # A buffer that changes travels with each call, as an input does.
         for buffer, new in buffers.items():
             written[len(inputs)] = new
@@ -121,6 +131,11 @@ class _ForwardTape(Tape):
         if torch.is_grad_enabled():
             raise _UsesAutograd
         return super().__torch_dispatch__(*call, **options)
+
+
+def _dropout(x: Tensor, p: float, train: bool) -> Any:
+    """Real dropout that is off gives its input, so that a later write reaches that. The fake one copies."""
+    return NotImplemented if train and p else x
 
 
 def _real(device: torch.device) -> torch.device:

@@ -4,8 +4,9 @@ This is the one recorder: of a model's forward pass, of autograd's backward pass
 decompositions. It follows which tensors share memory, so that a write shows in every view of what it changed.
 """
 
+import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -31,6 +32,15 @@ _RESHAPES = {
 }
 _SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
 _FUNCTIONAL = {"__iand__": "bitwise_and", "__ior__": "bitwise_or", "__ixor__": "bitwise_xor"}
+_FUNCTIONAL |= {"__ilshift__": "__lshift__", "__irshift__": "__rshift__"}
+# The views that read the same memory as other numbers, and what undoes each.
+_INVERSES = {
+    aten.view.dtype: aten.view.dtype,
+    aten.view_as_real.default: aten.view_as_complex.default,
+    aten.view_as_complex.default: aten.view_as_real.default,
+    aten.conj.default: aten.conj_physical.default,
+    aten._conj.default: aten.conj_physical.default,
+}
 _STRIDED = {getattr(aten, f"as_strided{kind}").default for kind in ("", "_", "_copy", "_scatter")}
 _DEVICE = torch.ops.prim.device.default
 
@@ -116,6 +126,18 @@ class Tape(torch_private.DispatchMode):
         """What the tensor holds now."""
         return self._current(self._alias(tensor))
 
+    def contents(self, tensor: Tensor) -> Value:
+        """What an input's memory holds now, in the shape that it came in."""
+        return self._alias(tensor).memory.value
+
+    def is_made_of(self, tensor: Tensor, others: Iterable[Tensor]) -> bool:
+        """Whether the tensor was computed from any of the others, as they were at first."""
+        needed = {self.value(tensor)}
+        for op in reversed(self.ops):
+            if not needed.isdisjoint(op.outputs):
+                needed.update(op.inputs)
+        return any(self.has_read(other) and self._alias(other).memory.first in needed for other in others)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is _DEVICE:
             return args[0].fake_device
@@ -129,11 +151,16 @@ class Tape(torch_private.DispatchMode):
                 return result
         if func is aten.lift_fresh.default and not isinstance(args[0], torch_private.FakeTensor):
             return self._literal(args[0])
-        if func in _STRIDED and (self._alias(args[0]).views or not args[0].is_contiguous()):
+        if func in _STRIDED and not self._is_dense(args[0]):
             raise Untraceable("as_strided depends on how a view lies in memory")
         if torch_private.schema(func).is_mutable:
             return self._write(func, args, kwargs)
         return self._compute(func, args, kwargs)
+
+    def _is_dense(self, tensor: Tensor) -> bool:
+        """Whether the tensor is all of its memory, in order."""
+        reshaped = all(torch_private.op_name(op.target) in _RESHAPES for op, _ in self._alias(tensor).views)
+        return reshaped and tensor.is_contiguous()
 
     def _compute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         key: list[Any] = [func, torch.get_default_dtype(), *kwargs]
@@ -145,6 +172,9 @@ class Tape(torch_private.DispatchMode):
             results = list(result) if isinstance(result, list | tuple) else [result]
             if not any(isinstance(each, Tensor) for each in results):
                 return result
+            if self._hides_a_view(func, args, results):
+                with self:
+                    return func.decompose(*args, **kwargs)
             outcome = self._outcome(func, args, result, results)
             if not any(part is _Constant for part in question):
                 self._outcomes[question] = outcome
@@ -162,6 +192,20 @@ class Tape(torch_private.DispatchMode):
             elif pattern:
                 self._fresh(tensor, tensor, pattern, outputs[index])
         return outcome.container(results) if outcome.container else results[0]
+
+    def _hides_a_view(self, func: Any, args: Any, results: Sequence[Any]) -> bool:
+        """Whether only the operation's parts show how a result shares memory, as with `einsum` and `real`."""
+        if not torch_private.has_kernel(func, "CompositeImplicitAutograd"):
+            return False
+        items = [item for arg in args for item in (arg if isinstance(arg, list | tuple) else (arg,))]
+        given = [self._alias(item).fake for item in items if isinstance(item, Tensor)]
+        return any(
+            result.untyped_storage() is fake.untyped_storage()
+            for result in results
+            for fake in given
+            if isinstance(result, Tensor) and result.layout == torch.strided
+            if not (func.is_view and result.dtype == fake.dtype) and result is not args[0]
+        )
 
     def _outcome(self, func: Any, args: Any, result: Any, results: Sequence[Any]) -> _Outcome:
         if any(each is not None and not isinstance(each, Tensor) for each in results):
@@ -278,9 +322,12 @@ class Tape(torch_private.DispatchMode):
 
     def _write(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Record an operation in place as its twin that returns the result."""
-        if isinstance(out := kwargs.get("out"), Tensor):
+        names = [argument.name for argument in torch_private.schema(func).arguments if argument.is_out]
+        if names and isinstance(kwargs[names[0]], Tensor):
             with self:
-                return out.copy_(func.overloadpacket(*args, **{k: kwargs[k] for k in kwargs if k != "out"}))
+                made = func.overloadpacket(*args, **{key: kwargs[key] for key in kwargs if key not in names})
+            outs = tuple(map(self._fill, [kwargs[name] for name in names], made if names[1:] else [made]))
+            return outs if names[1:] else outs[0]
         if (twin := _twin(func)) is None:
             with self:
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
@@ -292,51 +339,58 @@ class Tape(torch_private.DispatchMode):
                     tensor.copy_(result)
             return None
         tensor, alias = args[0], self._alias(args[0])
-        named, options = self._named(args, []), {key: self._named(item, []) for key, item in kwargs.items()}
-        self._on_fakes(func, args, kwargs)
         if torch.Tag.inplace_view in func.tags:
+            named, options = self._named(args, []), {key: self._named(x, []) for key, x in kwargs.items()}
+            self._on_fakes(func, args, kwargs)
             pattern = self._shapes.pattern_of(alias.fake)
             if alias.fake is not tensor and pattern is not alias.pattern:
                 raise Untraceable("it changes the shape of one of the model's tensors")
             op = self._append(twin, named, options, (Value("", pattern.shape, pattern.dtype),))
             alias.pattern, alias.views, alias.value = pattern, (*alias.views, (op, 0)), op.outputs[0]
             return tensor
+        rest = zip(torch_private.schema(func).arguments, torch_private.schema(twin).arguments, strict=True)
+        defaults = [own.default_value for own, its in list(rest)[len(args) :] if _is_required(its)]
+        value = self.value(self._compute(twin, (*args, *defaults), kwargs))
+        self._on_fakes(func, args, kwargs)
         # In place, the result keeps the first argument's dtype. Out of place it may be wider.
-        wide = tensor.dtype
-        for other in named[1:] if torch.Tag.pointwise in func.tags else ():
-            if isinstance(other, Value) and other.shape and other.dtype != torch.bool:
-                wide = torch.promote_types(wide, other.dtype)
-        if torch_private.op_name(twin).startswith("logical") or torch_private.op_name(twin) in (
-            "eq",
-            "ne",
-            "lt",
-            "le",
-            "gt",
-            "ge",
-        ):
-            wide = torch.bool
-        value = self._one(twin, named, alias.value.shape, wide, **options)
         self._store(alias, self._one(aten._to_copy.default, (value,), value.shape, tensor.dtype))
         return tensor
+
+    def _fill(self, out: Tensor, result: Tensor) -> Tensor:
+        """Write to an `out=` argument, which takes the result's shape."""
+        if out.shape != result.shape:
+            if out.numel() or self._alias(out).fake is not out:
+                raise Untraceable(
+                    "an out= tensor has another shape than the result, and is not new and empty"
+                )
+            out.resize_(result.shape)
+            pattern = self._shapes.pattern_of(out)
+            self._fresh(out, out, pattern, self._one(aten.empty.memory_format, (), pattern.shape, out.dtype))
+        with self:
+            return out.copy_(result)
 
     def _store(self, alias: _Alias, value: Value) -> None:
         if not alias.memory.writable:
             raise Untraceable("it changes a tensor that is neither a parameter nor a buffer of the model")
-        if any(op.outputs[0].dtype != alias.memory.value.dtype for op, _ in alias.views):
-            raise Untraceable("it writes to a tensor through a view of another dtype")
         alias.memory.value = self._written(alias.memory.value, alias.views, value)
         alias.of, alias.value = alias.memory.value, value
 
     def _written(self, whole: Value, views: Sequence[tuple[Op, int]], value: Value) -> Value:
         """The whole of some memory, after `value` went into these views of it."""
+        for i, (op, _) in reversed(list(enumerate(views))):
+            if inverse := _INVERSES.get(op.target):
+                seen = self._written(self._through(views[: i + 1], whole), views[i + 1 :], value)
+                base = op.args[0]
+                arguments = (seen, base.dtype) if inverse is aten.view.dtype else (seen,)
+                return self._written(whole, views[:i], self._one(inverse, arguments, base.shape, base.dtype))
         if views and (
             views[0][0].target in _SCATTERS or torch_private.op_name(views[0][0].target) in _RESHAPES
         ):
             first = views[0][0]
             value = self._written(self._through(views[:1], whole), views[1:], value)
             if first.target in _SCATTERS:
-                arguments = (whole, value, *first.args[1:])
-                return self._one(_SCATTERS[first.target], arguments, whole.shape, whole.dtype, **first.kwargs)
+                scattered = (whole, value, *first.args[1:])
+                return self._one(_SCATTERS[first.target], scattered, whole.shape, whole.dtype, **first.kwargs)
         elif views:
             # The same views, of each element's own number, say where the values go.
             size = (math.prod(whole.shape),)
@@ -352,12 +406,21 @@ class _Constant:
     """In a key, marks a fake tensor whose value is known. What it gives depends on that value."""
 
 
+@functools.cache
 def _twin(func: Any) -> Any:
     """The operation that returns what this one writes to its first argument, if there is one."""
     name = _FUNCTIONAL.get(torch_private.op_name(func), torch_private.op_name(func).removesuffix("_"))
-    written = [bool(a.alias_info and a.alias_info.is_write) for a in torch_private.schema(func).arguments]
-    for packet in (f"{name}_functional", name) if func.namespace == "aten" and not any(written[1:]) else ():
-        twin = getattr(getattr(aten, packet, None), torch_private.overload_name(func), None)
-        if twin is not None and not torch_private.schema(twin).is_mutable:
-            return twin
+    arguments = torch_private.schema(func).arguments
+    if func.namespace != "aten" or any(a.alias_info and a.alias_info.is_write for a in arguments[1:]):
+        return None
+    # Overloads do not pair by name: the twin of `pow_.Scalar` is `pow.Tensor_Scalar`.
+    for packet in filter(None, (getattr(aten, each, None) for each in (f"{name}_functional", name))):
+        for twin in (getattr(packet, overload) for overload in packet.overloads()):
+            schema = torch_private.schema(twin)
+            if not schema.is_mutable and [a.type for a in schema.arguments] == [a.type for a in arguments]:
+                return twin
     return None
+
+
+def _is_required(argument: Any) -> bool:
+    return not (argument.kwarg_only or argument.has_default_value())

@@ -1,0 +1,65 @@
+"""What Python code can do to sizes and tensors without an operation, so that the tape would not see it.
+
+While a trace runs, torch's classes are changed so that each of these does what it does on real tensors, or
+raises.
+"""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from potluck.compiler.trace.tape import Untraceable
+
+_KNOW_SYMBOLS = ("torch.", "potluck.", "sympy.", "logging.")
+
+
+@contextlib.contextmanager
+def patched() -> Iterator[None]:
+    tracer, data = threading.get_ident(), Tensor.data
+
+    def set_data(tensor: Tensor, new: Tensor) -> None:
+        if threading.get_ident() != tracer:
+            data.__set__(tensor, new)  # type: ignore[attr-defined]
+        elif new is not tensor:  # `module.to` assigns each parameter to itself, if it is there already.
+            raise Untraceable("it assigns to a tensor's .data, where it could use .data.copy_")
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_replaced(Tensor, "data", property(data.__get__, set_data)))  # type: ignore[attr-defined]
+        stack.enter_context(_passing_for(torch.SymInt, int))
+        stack.enter_context(_passing_for(torch.SymFloat, float))
+        yield
+
+
+@contextlib.contextmanager
+def _passing_for(symbolic: type, plain: type) -> Iterator[None]:
+    """To the model, a size is an `int` for `isinstance`, and prints as its number, which fixes it."""
+    own_repr: Any = symbolic.__repr__
+
+    def attribute(size: Any, name: str) -> Any:
+        return plain if name == "__class__" and _model_asks() else object.__getattribute__(size, name)
+
+    def text(size: Any) -> str:
+        return repr(plain(size)) if _model_asks() else own_repr(size)
+
+    with _replaced(symbolic, "__getattribute__", attribute), _replaced(symbolic, "__repr__", text):
+        yield
+
+
+def _model_asks() -> bool:
+    """Whether the caller's caller knows nothing of symbols."""
+    return not f"{sys._getframe(2).f_globals.get('__name__')}.".startswith(_KNOW_SYMBOLS)
+
+
+@contextlib.contextmanager
+def _replaced(owner: type, name: str, new: Any) -> Iterator[None]:
+    old = vars(owner).get(name)
+    setattr(owner, name, new)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if old is None else setattr(owner, name, old)
