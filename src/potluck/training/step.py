@@ -74,6 +74,7 @@ class TrainingStep:
         # stall this worker's device while another worker waits for it in a BatchNorm layer.
         overlap = not (self.has_norms and group.wire != HOST)
         self._sync = open_sync(replica.model, replica.parameters, owners, group, overlap)
+        replica.clear_gradients()  # Every step leaves none behind, so the first must find none.
         self._said: set[str] = set()
         self._plain = False  # whether loss_fn returns a mean, and not a total and a count
         self._checked = self._looked_for_gradient = False
@@ -100,6 +101,7 @@ class TrainingStep:
             reports = sync.combine(WorkerReport(total, count, self._busy() - busy, repeat, stop, save))
             if not any(report.repeat for report in reports):
                 break
+            replica.clear_gradients()
         count = sum(report.count for report in reports)
         loss = sum(report.total for report in reports) / count if count else 0.0
         self._check(number, loss, count)
@@ -156,7 +158,6 @@ class TrainingStep:
         # The batch's count is known only after the gradient sync. Until then the gradients are divided by
         # its number of samples, which keeps them near their final size; the update corrects that.
         total, count, divisor, repeat = 0.0, 0.0, float(samples), False
-        replica.clear_gradients()
         self._sync.begin()
         for index, places in enumerate(batches):
             try:
