@@ -138,7 +138,7 @@ def _attention(
     grouped: bool,
 ) -> torch.Tensor:
     """torch's attention, kept on its fused kernels."""
-    attend = torch.nn.functional.scaled_dot_product_attention
+    attend = _without_cudnn if query.is_cuda else torch.nn.functional.scaled_dot_product_attention
     if mask is not None and mask.dtype == torch.bool:
         # torch would turn the mask into a bias again in every layer. Holding the mask keeps its address.
         if (known := (mask.data_ptr(), mask.shape, mask.stride(), query.dtype)) not in biases:
@@ -158,3 +158,13 @@ def _attention(
             key, value = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (key, value))
             grouped = False
     return attend(query, key, value, mask, dropout, causal, scale=scale, enable_gqa=grouped)
+
+
+def _without_cudnn(*arguments: Any, **options: Any) -> torch.Tensor:
+    """cuDNN's attention compiles for each new length, which takes about a second."""
+    enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        return torch.nn.functional.scaled_dot_product_attention(*arguments, **options)
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(enabled)

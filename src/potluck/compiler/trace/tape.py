@@ -246,7 +246,10 @@ class Tape(torch_private.DispatchMode):
                 return (list if isinstance(item, list) else tuple)(map(fake, item))
             return self._alias(item).fake if isinstance(item, Tensor) else item
 
-        return func(*fake(args), **{name: fake(item) for name, item in kwargs.items()})
+        result = func(*fake(args), **{name: fake(item) for name, item in kwargs.items()})
+        if func is aten.lstm.input:  # torch 2.11 gives fake states an axis too many.
+            return result[0], *map(Tensor.reshape_as, result[1:], fake(args[1]))
+        return result
 
     def _append(self, target: Any, args: Any, kwargs: Any, outputs: tuple[Value, ...]) -> Op:
         self.ops.append(Op(target, args, kwargs, outputs, self.modules[-1]))
