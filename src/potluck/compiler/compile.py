@@ -21,6 +21,8 @@ from potluck.waiting import waiting_for
 
 Pass = Callable[[Graph], Graph]
 
+_FROZEN_BY_PYTHON = 2000  # Objects, at most.
+
 
 def unchanged(graph: Graph) -> Graph:
     return graph
@@ -87,7 +89,7 @@ def compiling() -> Iterator[None]:
             yield
     finally:
         if collecting:
-            if not gc.get_freeze_count():
+            if gc.get_freeze_count() < _FROZEN_BY_PYTHON:  # What a program has frozen must stay so.
                 # This moves the new objects among the old, or they would set off a full collection.
                 gc.freeze()
                 gc.unfreeze()

@@ -58,7 +58,7 @@ class LabelLoss:
                 sample["labels"] = torch.zeros_like(sample["labels"])
                 sample["labels"][..., 0] = _IGNORED if labels.dim() > 1 else 0
             with evaluating(model):
-                self(model, sample)
+                self(model, _shortened(sample))
 
     def __call__(self, model: nn.Module, batch: Any) -> Any:
         if not isinstance(batch, Mapping):
@@ -86,6 +86,16 @@ class LabelLoss:
         count = (scored != _IGNORED).sum()
         loss = _in_full_precision(loss, getattr(output, "logits", None), scored)
         return loss.to(torch.promote_types(loss.dtype, torch.float32)) * count, count
+
+
+def _shortened(sample: dict[str, Any]) -> dict[str, Any]:
+    """A few tokens around a text's first label. The whole of a long text would take the CPU seconds."""
+    labels = sample["labels"]
+    alike = all(getattr(value, "shape", None) == labels.shape for value in sample.values())
+    if not (alike and labels.dim() == 2 and sample.keys() <= {*_PADDING, "position_ids"}):
+        return sample
+    start = max(0, int((labels[0] != _IGNORED).int().argmax()) - 1)
+    return {key: value[:, start : start + 16] for key, value in sample.items()}
 
 
 class _Targets(TorchFunctionMode):

@@ -110,7 +110,10 @@ def _remembering_node() -> type[SymNode]:
     answers: dict[Any, Any] = {}
 
     class Node(SymNode):
-        pass
+        def maybe_as_int(self) -> int | None:
+            """torch's C++ asks this of every size, many times over. Its own answer simplifies first."""
+            expression = torch_private.expression(self)
+            return int(expression) if expression.is_Integer else None
 
     def remembering(name: str, takes_place: bool) -> Callable[..., Any]:
         method = getattr(SymNode, name)
