@@ -1,6 +1,10 @@
 """Whether this machine can run potluck's own kernels: the C ones on the CPU, and Triton's on a GPU."""
 
+import contextlib
 import ctypes
+import functools
+import sys
+import threading
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -34,3 +38,15 @@ def require_triton(device: torch.device) -> None:
         ) from error
     if not torch.version.hip and torch.cuda.get_device_capability(device) < _OLDEST_NVIDIA:
         raise Error(f"Triton does not support the {torch.cuda.get_device_name(device)}.")
+
+
+@functools.cache
+def warm_triton() -> None:
+    """Have Triton take the digest of its own files in the background, which every first launch waits for."""
+
+    def warm() -> None:
+        with contextlib.suppress(Exception):  # `require_triton` reports what is wrong with it.
+            import_module("triton.runtime.cache").triton_key()
+
+    if "triton" in sys.modules:  # Or two threads could be importing it at once.
+        threading.Thread(target=warm, name="potluck-triton", daemon=True).start()

@@ -11,6 +11,7 @@ from potluck.backends.torch.codegen import compile_split, written_in_place
 from potluck.backends.torch.cuda_graphs import Pool, Recording
 from potluck.backends.torch.fusion import fuse, has_triton
 from potluck.backends.torch.memory import is_view, peak_bytes
+from potluck.devices.kernels import warm_triton
 from potluck.errors import OutOfMemory
 from potluck.ir.ops import Op, Value, unrolled
 
@@ -22,6 +23,7 @@ _KERNELS += ["CompositeExplicitAutogradNonFunctional"]
 
 class CudaBackend(Backend):
     def __init__(self, index: int) -> None:
+        warm_triton()
         self.id = f"cuda:{index}"
         self.name = torch.cuda.get_device_name(index)
         self.torch_device = torch.device("cuda", index)

@@ -5,6 +5,7 @@ which grow with the square of the length. The copies are marked, so that no late
 """
 
 import functools
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -20,6 +21,7 @@ SOFTMAXES = frozenset({aten._softmax.default, aten._safe_softmax.default})
 _FUSING = frozenset(
     {aten._to_copy.default, aten.full.default, aten.scalar_tensor.default, aten.tril.default, UNIFORM}
 )
+_SHARED = 8  # Readers.
 _SLACK = 1.125  # For the scales, statistics and masks that come with a tensor.
 
 
@@ -60,10 +62,15 @@ def _worth_repeating(
     for op in reversed(graph.ops):
         if op.outputs[0] in stored if op.target in VIEWS else op not in in_forward and not _fuses(op):
             stored.update(op.inputs)
+    reads: Counter[Value] = Counter()
+    for op in reversed(forward):
+        reads.update(dict.fromkeys(op.inputs, reads[op.outputs[0]] if op.target in VIEWS else 1))
     again: dict[Value, Op] = {}
     needs: dict[Value, frozenset[Value]] = {}  # The activations to keep, in order to have each value.
     for op in forward:
         value = op.outputs[0]
+        if op.target not in VIEWS and reads[value] >= _SHARED:
+            continue  # All layers read it, as they do a mask, so it costs each of them next to nothing.
         sources = frozenset().union(*(needs.get(each, ()) for each in op.inputs))
         cost = sum(map(nbytes, sources))
         if op.target in VIEWS:

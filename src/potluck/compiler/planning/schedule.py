@@ -157,6 +157,3 @@ class DoesNotFit(OutOfMemory):
             f"The model does not fit in memory: {format_size(sum(excess))} is missing. {needs}. "
             "Raise memory=, add a device, or use a smaller batch or dtype."
         )
-
-    def __reduce__(self) -> tuple[type[OutOfMemory], tuple[str]]:
-        return OutOfMemory, (str(self),)
