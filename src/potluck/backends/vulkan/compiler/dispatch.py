@@ -35,16 +35,18 @@ _OPERAND_SLOTS = (*range(OUTPUT), *range(OPERANDS, CODES["TABLE"]))
 
 
 class Operand(NamedTuple):
+    """How a program reads one input, or writes its output."""
+
     type: int
     strides: tuple[int, ...]  # Codes of sizes, innermost first.
-    wide: bool  # At a width of 4, the neighbours move as one.
+    wide: bool  # Whether four neighbouring elements are aligned, so that one access moves them.
 
 
 class Instruction(NamedTuple):
     op: int
     args: tuple[int, ...]
     word: int  # An input's place, a reduction's number, or the code of the step's immediate.
-    whole: bool
+    whole: bool  # The arguments are integers.
 
 
 class Listing(NamedTuple):
@@ -55,8 +57,8 @@ class Listing(NamedTuple):
     inputs: tuple[Operand, ...]
     output: Operand
     steps: tuple[Instruction, ...]
-    widths: tuple[int, ...]  # 1, 4, or both where the dispatch chooses.
-    collapsed: bool
+    widths: tuple[int, ...]  # Elements that a thread computes together: 1, 4, or both for a choice.
+    collapsed: bool  # As in `Term`. The rest are as in `Program`.
     result: int
     target: int | None
     accumulate: bool
@@ -121,8 +123,8 @@ def inverse(divisor: int) -> int:
 class Dispatch:
     kernel: Kernel
     operands: Mapping[int, View]  # By place in the table of addresses. Only the one at OUTPUT is written.
-    groups: int
-    count: int
+    groups: int  # Workgroups.
+    count: int  # The outermost size, which each shader explains: elements, rows or queries.
     piece_of: object = None  # Dispatches that share this write different parts of one storage.
     table: bytes = b""  # Sizes that the shader reads as it runs, as uint32 words.
     pushed: Mapping[int, int] = field(default_factory=dict)  # Pairs of sizes, in place of unused addresses.

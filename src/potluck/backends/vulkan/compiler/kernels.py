@@ -29,7 +29,7 @@ _ACROSS = 32  # Rows that neighbouring threads take, where memory runs across th
 
 
 def fitting_threads(wanted: int, limits: Limits) -> int:
-    """A power of two, and whole subgroups."""
+    """The workgroup size nearest to `wanted`, a power of two, that the device allows in whole subgroups."""
     return max(min(wanted, power_of_two(limits.threads + 1) // 2), limits.subgroup)
 
 
@@ -174,7 +174,7 @@ class Attention:
         if type(queries) is Varying:
             batch, queries = 1, _MANY
         few = batch * heads * queries <= 256
-        if limits.software:  # Where barriers cost the most, and so do threads with no key.
+        if limits.software:  # On a CPU, barriers and idle threads are costly, so workgroups are small.
             threads = fitting_threads(max(lanes, min(4 * lanes * power_of_two(queries), 32)), limits)
             return threads, min(threads // lanes, power_of_two(queries), 8)
         threads = fitting_threads(max(lanes, min(512, power_of_two(keys)) if few else 128, 64), limits)

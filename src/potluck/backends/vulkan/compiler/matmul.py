@@ -63,8 +63,8 @@ class Product:
     """
 
     operands: tuple[View, View]
-    windows: Mapping[str, int] = field(default_factory=dict)  # The constants of matrices.glsl.
-    image: Mapping[str, int] = field(default_factory=dict)  # And its sizes.
+    windows: Mapping[str, int] = field(default_factory=dict)  # A convolution's constants in matrices.glsl.
+    image: Mapping[str, int] = field(default_factory=dict)  # A convolution's sizes there.
     parts: int = 1  # Above 1, K is `Varying` and there is no batch: C[part, m, n] sums one part of K.
 
     @cached_property
@@ -131,14 +131,14 @@ class Product:
             t for t in offered if t.threads <= limits.threads and t.shared_bytes <= limits.shared_bytes
         ]
         enough = 4 if limits.software else _ENOUGH_GROUPS
-        if limits.software and self.varies:  # A small product takes it less time than compiling another.
+        if limits.software and self.varies:  # Compiling small tiles would cost a CPU more than they save.
             enough, m, n = 0, *(max(size, 128) if type(size) is Varying else size for size in (m, n))
         return next(
             (t for t in fitting if self.groups(t) >= enough and t.m < 2 * m and t.n < 2 * n), fitting[-1]
         )
 
     def plain_tilings(self, limits: Limits) -> Iterator[Tiling]:
-        # Loads cost a processor the most, but the tiles that need fewest take it a second to compile.
+        # On a CPU, large tiles save loads but take a second to compile, so only large products get them.
         if not limits.software:
             yield plain_tiling(128, 128, 8, 2, 2)
         elif math.prod(self.sizes) >= 1 << 26:

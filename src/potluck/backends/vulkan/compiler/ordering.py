@@ -1,4 +1,4 @@
-"""Group dispatches into levels that need no barrier inside: one costs more than a small dispatch."""
+"""Group dispatches into levels that run together, since a barrier costs more than a small dispatch."""
 
 from collections.abc import Sequence
 

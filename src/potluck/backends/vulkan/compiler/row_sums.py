@@ -14,11 +14,11 @@ _MARKS = 1 << 16  # Bits of shared memory: half of the least that a device has.
 
 @dataclass(frozen=True)
 class RowSums:
-    """The rows, as [places, columns], and an index for each."""
+    """An embedding's gradient. Its operands are rows, as [places, columns], and where each is added."""
 
     operands: tuple[View, ...]
-    rows: int
-    skipped: int
+    rows: int  # Of the result.
+    skipped: int  # The padding's row, which stays zero.
 
     def launch(self, program: Program, limits: Limits) -> Dispatch:
         given, index = self.operands

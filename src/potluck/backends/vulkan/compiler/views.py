@@ -21,7 +21,7 @@ class Storage:
 
 
 class View(NamedTuple):
-    """With no storage, an element's value is its own offset: that is how a kernel knows its position."""
+    """A tensor in a storage. With none, each element's value is its own offset, as `arange` needs."""
 
     storage: Storage | None
     dtype: torch.dtype

@@ -1,4 +1,4 @@
-// What the optimizer's shaders share: the table of tensors of optim/vulkan.py, cut into tiles of blocks.
+// What the optimizer's shaders share: the table of tensors of optim/kernels/vulkan.py, in tiles of blocks.
 // Every tensor is followed by room up to a whole block, so only extremes and sums need mind its end.
 
 layout(constant_id = 210) const uint TILE = 2048;  // Elements to a workgroup.
