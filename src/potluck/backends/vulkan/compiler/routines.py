@@ -103,12 +103,21 @@ def _traffic(dispatch: Dispatch) -> int:
 
 
 def packed(loose: Routine, limits: Limits) -> Routine:
-    """With its scratch in as few slots as the device allows, so that each call adds few temporaries."""
-    storages = list(loose.places)
-    boundary = len(storages) - len(loose.scratch)
-    lives = [Temporary(nbytes, *loose.used[slot]) for slot, nbytes in enumerate(loose.scratch, boundary)]
+    """With its lesser scratch in as few slots as the device allows, so that each call adds few temporaries.
+
+    The largest pieces keep slots of their own, which they share with other tensors while they are idle.
+    """
+    boundary = len(loose.places) - len(loose.scratch)
+    scratch = dict(zip(list(loose.places)[boundary:], loose.scratch, strict=True))
+    least = max(_SHARING_BYTES, max(loose.scratch, default=0) // 8)
+    small = [storage for storage, nbytes in scratch.items() if nbytes < least]
+    lives = [Temporary(scratch[storage], *loose.used[loose.places[storage][0]]) for storage in small]
     spots, sizes = allocate(lives, Backend.alignment, limits.allocation_bytes)
-    moved = {s: (boundary + at.block, at.offset) for s, at in zip(storages[boundary:], spots, strict=True)}
+    moved = {s: (boundary + at.block, at.offset) for s, at in zip(small, spots, strict=True)}
+    for storage, nbytes in scratch.items():
+        if storage not in moved:
+            moved[storage] = boundary + len(sizes), 0
+            sizes.append(nbytes)
     return replace(loose, places={**loose.places, **moved}, scratch=sizes)
 
 
