@@ -1,5 +1,7 @@
 """Layouts that mix kinds of device. Vulkan runs on whatever driver is there, a software one too."""
 
+import copy
+import gc
 import subprocess
 import sys
 import weakref
@@ -8,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from inference import tiny_models
 from inference.tiny_models import assert_same, eager, inputs_for, llama, mlp, text, weight_bytes
 from safetensors.torch import save_file
@@ -17,6 +20,7 @@ import potluck
 from potluck.backends.torch.cuda import CudaBackend
 from potluck.ir.graph import Weight
 from potluck.runtime.session import SHAPES
+from potluck.runtime.tensors import allocate_tensors
 
 GPU = pytest.param("cuda:0", marks=pytest.mark.gpu)
 
@@ -217,6 +221,7 @@ def test_cuda_graphs_outlive_those_of_forgotten_shapes(workers):
 @pytest.mark.parametrize("workers", [1, 2])
 def test_closing_gives_cuda_memory_back(workers):
     model, x = nn.Linear(8192, 8192), torch.ones(2, 8192)
+    gc.collect()  # Or an earlier test's tensors could be freed in the middle of this one.
     before = torch.cuda.memory_allocated()
     with potluck.shard(model, [["cuda:0"] * workers]) as program:
         program(x)
@@ -234,3 +239,41 @@ def test_cuda_vulkan_and_the_cpu_share_one_model_that_lives_on_cuda():
         model, devices="cuda:0,vulkan:0,cpu", placement={"0": 0, "1": 1, "2": 2}
     ) as program:
         assert_same(program(x), eager(model, x))
+
+
+@pytest.mark.gpu
+def test_no_two_workers_share_a_stream_and_closing_frees_it():
+    for _ in range(2):
+        programs = [potluck.schedule(torch.neg, devices=["cuda:0"] * 10) for _ in range(4)]
+        assert len({b.stream for p in programs for b in p._session.machine.backends[:10]}) == 40
+        for program in programs:
+            program.close()
+
+
+@pytest.mark.gpu
+def test_an_uploads_source_lives_until_the_copy_has_finished():
+    with potluck.schedule(torch.neg, devices="cuda:0") as program:
+        backend = program._session.machine.backends[0]
+        (target,) = allocate_tensors(backend, [source := torch.ones(8)])
+        backend.upload(target.region, source)
+        held = weakref.ref(source)
+        del source
+        assert held() is not None
+        backend.synchronize()
+        assert held() is None
+
+
+@pytest.mark.gpu
+def test_mambas_first_call_on_three_workers_is_right_beside_other_programs():
+    torch.manual_seed(0)
+    model = transformers.MambaModel(transformers.MambaConfig(64, 32, num_hidden_layers=2)).eval()
+    ids = torch.randint(64, (2, 6))
+    expected = eager(model, ids)[0]
+
+    def first_call(_):
+        with potluck.shard(copy.deepcopy(model), [["cuda:0"] * 3]) as program:
+            return program(ids)[0]
+
+    with ThreadPoolExecutor(4) as threads:
+        for found in threads.map(first_call, range(12)):
+            assert_same(found, expected, 2e-3)

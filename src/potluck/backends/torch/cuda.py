@@ -1,5 +1,8 @@
 """A CUDA or ROCm device, through torch. Each worker has a stream, and splits replay as CUDA graphs."""
 
+import threading
+import warnings
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
@@ -19,6 +22,13 @@ _MATMULS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "mv", "dot", "e
 _MATMULS |= {"conv1d", "conv2d", "conv3d"}
 _KERNELS = ["CUDA", "CompositeImplicitAutograd", "CompositeExplicitAutograd"]
 _KERNELS += ["CompositeExplicitAutogradNonFunctional"]
+_POOLED = 32  # Streams that torch keeps of each priority.
+_HELD_UPLOADS, _LARGE = (
+    64,
+    1 << 20,
+)  # An upload's source is let go after so many others, or the next large one.
+_OWNERS: weakref.WeakValueDictionary[torch.cuda.Stream, "CudaBackend"] = weakref.WeakValueDictionary()
+_TAKING = threading.RLock()
 
 
 class CudaBackend(Backend):
@@ -27,9 +37,11 @@ class CudaBackend(Backend):
         self.id = f"cuda:{index}"
         self.name = torch.cuda.get_device_name(index)
         self.torch_device = torch.device("cuda", index)
-        self.stream = torch.cuda.Stream(self.torch_device)
+        self.stream = _own_stream(self)
         self.pool = Pool(self.stream)
         self._views: dict[Region, torch.Tensor] = {}
+        self._sources: list[torch.Tensor] = []  # Of uploads that may not have finished.
+        self._earlier: tuple[torch.cuda.Event, list[torch.Tensor]] | None = None
 
     def supports(self, op: Op) -> bool:
         if not isinstance(op.target, torch_private.OpOverload):
@@ -80,6 +92,12 @@ class CudaBackend(Backend):
         with self.stream:
             # CUDA reads pinned memory later, when its owner may have changed it.
             self.view(region, tensor).copy_(tensor, non_blocking=tensor.is_cuda or not tensor.is_pinned())
+        if not tensor.is_cuda:
+            self._sources.append(tensor)
+            if len(self._sources) == _HELD_UPLOADS or tensor.nbytes > _LARGE:
+                if self._earlier:
+                    self._earlier[0].synchronize()
+                self._earlier, self._sources = (self.stream.record_event(), self._sources), []
 
     def download(self, region: Region, value: Value) -> Callable[[], torch.Tensor]:
         try:
@@ -109,11 +127,31 @@ class CudaBackend(Backend):
 
     def synchronize(self) -> None:
         self.stream.synchronize()
+        self._earlier, self._sources = None, []
 
     def close(self) -> None:
         self.synchronize()
         self._views.clear()
         self.pool.close()
+        with _TAKING:
+            if _OWNERS.get(self.stream) is self:
+                del _OWNERS[self.stream]
+
+
+def _own_stream(backend: CudaBackend) -> torch.cuda.Stream:
+    """torch hands out the same few streams in turn, but one that is being recorded must run nothing else."""
+    with _TAKING:
+        for priority in (0, -1):
+            for _ in range(_POOLED):
+                stream = torch.cuda.Stream(backend.torch_device, priority)
+                if _OWNERS.setdefault(stream, backend) is backend:
+                    return stream
+    warnings.warn(
+        f"{backend.id} has over {2 * _POOLED} workers, so some share a stream, and must not be called from "
+        "two threads at once. Close the programs that you no longer need.",
+        stacklevel=2,
+    )
+    return stream
 
 
 class _Call(Replay):
