@@ -1,6 +1,8 @@
 """A size that is `Varying` reaches a shader as it runs: results are the same, and kernels are shared."""
 
+import contextlib
 import random
+import threading
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from backends.vulkan.test_limits import DEVICES, every_shader
 from backends.vulkan.test_products import CONVOLUTIONS
 from backends.vulkan.test_random_graphs import random_function
 
+from potluck.backends.vulkan.backend import VulkanBackend
 from potluck.backends.vulkan.compiler import lowering
 from potluck.backends.vulkan.compiler.dispatch import CODES, inverse
 
@@ -153,17 +156,30 @@ def test_new_lengths_and_batch_sizes_match_torch_with_the_first_ones_kernels(vul
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize(("function", "inputs"), CASES)
-def test_on_a_gpu_only_a_products_tiles_follow_the_length(function, inputs, dtype):
+def test_on_a_gpu_the_first_shape_names_the_kernels_of_all_others(function, inputs, dtype):
     def typed(*shape):
         return [x.to(dtype) if x.is_floating_point() else x for x in inputs(*shape)]
 
     limits, rng = DEVICES["NVIDIA"], random.Random(1)
     mark = marking(function, typed, limits)
     shapes = [(8, 40), (8, 256), *((rng.randint(2, 8), rng.randint(33, 560)) for _ in range(10))]
-    first, *later = (
-        kernels(lowering.lower(mark(record(function, typed(*shape), limits)[0]), limits)) for shape in shapes
-    )
-    products = {kernel for kernel in first if "matmul" in kernel.shader}
-    new = set().union(*later) - first
-    assert {kernel.listing for kernel in new} <= {kernel.listing for kernel in products}
-    assert len(new) <= 2 * len(products)
+    first, *later = (lowering.lower(mark(record(function, typed(*s), limits)[0]), limits) for s in shapes)
+    named = kernels(first).union(*(dispatch.alternatives for dispatch in dispatches(first)))
+    assert set().union(*map(kernels, later)) <= named
+    assert len(named) <= len(kernels(first)) + 2 * sum(bool(each.flops) for each in dispatches(first))
+
+
+def test_another_lengths_tiles_are_built_in_the_background(driver):
+    def run(rows):
+        def mark(split):
+            return marked(split, record(F.linear, [rand(13, 8), weight], backend.limits)[0])
+
+        lowered = compare(backend, F.linear, rand(rows, 8), weight, mark=mark, software=False)
+        for thread in set(threading.enumerate()) - before:
+            thread.join()
+        return kernels(lowered), backend.pipelines_built
+
+    backend, weight, before = VulkanBackend(0), rand(640, 8), set(threading.enumerate())
+    with contextlib.closing(backend):
+        used, built = zip(*map(run, (40, 700, 2600)), strict=True)
+    assert len(set().union(*used)) == 3 and built == (1, 1, 1)

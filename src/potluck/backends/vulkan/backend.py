@@ -69,7 +69,10 @@ class VulkanBackend(Backend):
         code: Code = lowering.code
         places = [*(regions[value] for value in code.boundary), *scratch]
         addresses = [region.block.address + int(region.offset) if region.nbytes else 0 for region in places]
-        return Recording(self._context, code.calls, addresses, self.limits)
+        recording = Recording(self._context, code.calls, addresses, self.limits)
+        dispatches = (each for routine in {call.routine for call in code.calls} for each in routine.traffic)
+        self._context.pipelines.anticipate({k for each in dispatches for k in each.alternatives}, self)
+        return recording
 
     def reaches(self, other: Backend) -> bool:
         return isinstance(other, VulkanBackend)

@@ -9,6 +9,7 @@ from potluck.compiler.passes.recompute import SOFTMAXES
 from potluck.ir.builder import VIEWS, Builder, begin_copy
 from potluck.ir.graph import Graph
 from potluck.ir.ops import Op, Value, aten
+from potluck.ir.sizes import Varying
 
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default)
 _CONVOLUTION = aten.convolution.default
@@ -16,6 +17,7 @@ _HALF_TOP = 2.0**14  # What an operand's largest magnitude is scaled up to, at m
 _TILE = 128
 _WANTED_TILES = {torch.float32: 768, torch.float16: 384}  # A quicker product gains less from being cut.
 _SHORTEST_PART = 512
+_USUAL_ROWS = 8192
 _WORTH_PADDING = 1 << 28  # Multiplications.
 
 
@@ -135,11 +137,11 @@ def _product(builder: Builder, a: Value, b: Value) -> Value:
         a, b = _aligned(builder, a, b)
     *batch, m, k = a.shape
     n = b.shape[-1]
-    tiles = math.prod(batch) * math.ceil(m / _TILE) * math.ceil(n / _TILE)
-    parts = 1
-    while (
-        tiles * parts < _WANTED_TILES[a.dtype] and k % (16 * parts) == 0 and k >= 2 * parts * _SHORTEST_PART
-    ):
+    # Each number of parts is another kernel, so it must not follow the batch's size. The backend cuts a sum
+    # whose own length varies.
+    tiles = math.prod(math.ceil((_USUAL_ROWS if type(size) is Varying else size) / _TILE) for size in (m, n))
+    wanted, parts = 0 if type(k) is Varying else _WANTED_TILES[a.dtype], 1
+    while tiles * parts < wanted and k % (16 * parts) == 0 and k >= 2 * parts * _SHORTEST_PART:
         parts *= 2
     if parts == 1 or math.prod(batch) > 1:
         result = builder.one(

@@ -129,6 +129,7 @@ class Dispatch:
     table: bytes = b""  # Sizes that the shader reads as it runs, as uint32 words.
     pushed: Mapping[int, int] = field(default_factory=dict)  # Pairs of sizes, in place of unused addresses.
     flops: int = 0  # Of a product or attention. Other kernels wait for memory, not for arithmetic.
+    alternatives: tuple[Kernel, ...] = ()  # What other lengths would use in this kernel's place.
 
     @property
     def reads(self) -> set[Storage]:

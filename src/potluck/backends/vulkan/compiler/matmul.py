@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -27,6 +27,10 @@ class Tiling(NamedTuple):
     k: int
     constants: Mapping[str, int]
     shared_bytes: int = 0
+
+    @property
+    def specialization(self) -> dict[str, int]:
+        return {"TILE_M": self.m, "TILE_N": self.n, "TILE_K": self.k, **self.constants}
 
 
 def plain_tiling(m: int, n: int, k: int, quads_m: int, quads_n: int) -> Tiling:
@@ -81,9 +85,8 @@ class Product:
 
     def launch(self, program: Program, limits: Limits) -> Dispatch:
         batch, m, n, k = self.sizes
-        tiling = self.tiling(limits)
-        constants = {"TILE_M": tiling.m, "TILE_N": tiling.n, "TILE_K": tiling.k}
-        constants |= {**self.windows, **tiling.constants}
+        tiling, *others = self.tilings(limits)
+        constants = {**tiling.specialization, **self.windows}
         sizes = {"N": n, "K": k, "INNER_BATCH": self.operands[0].shape[1], **self.image}
         for side, (name, view) in enumerate(zip("AB", self.operands, strict=True)):
             along_k = self.along_k(side) or (side == 0 and tiling.shader == "matvec")
@@ -101,7 +104,7 @@ class Product:
             constants["WHOLE"] = fixed and aligned and not any(overhangs)
             sizes["ALIGNED"] = Varying(aligned) if Varying in map(type, runs) else aligned and not fixed
         singly = tiling.shader == "matvec" and self.along_k(1)
-        return program.launch(
+        dispatch = program.launch(
             tiling.shader,
             constants,
             sizes,
@@ -112,6 +115,14 @@ class Product:
             count=m,
             flops=2 * batch * m * n * k,
         )
+        if not others:
+            return dispatch
+        kernel, given = dispatch.kernel, dict(dispatch.kernel.constants)
+        alternatives = [
+            kernel._replace(threads=other.threads, constants=tuple((given | other.specialization).items()))
+            for other in others
+        ]
+        return replace(dispatch, alternatives=tuple(alternatives))
 
     def along_k(self, side: int) -> bool:
         return not (side == 1 and self.windows) and self.operands[side].strides[2] != 1
@@ -120,22 +131,31 @@ class Product:
         batch, m, n, _ = self.sizes
         return batch * ceil_div(m, tiling.m) * ceil_div(n, tiling.n)
 
-    def tiling(self, limits: Limits) -> Tiling:
-        """The largest tiles that still make enough workgroups, and are not mostly empty."""
-        _, m, n, _ = self.sizes
+    def tilings(self, limits: Limits) -> list[Tiling]:
+        """The best tiling, and then on a GPU, any that other `Varying` sizes would choose.
+
+        The best has the largest tiles that still make enough workgroups, and are not mostly empty.
+        """
+        batch, m, n, _ = self.sizes
         cooperative = limits.cooperative and all(view.dtype == torch.float16 for view in self.operands)
-        if m <= (4 if cooperative else 8) and not self.windows:
-            return self.vector_tiling(limits)
+        ahead = not limits.software and Varying in map(type, (batch, m, n))
+        if m <= (most := 4 if cooperative else 8) and not self.windows:
+            if type(m) is not Varying:
+                return [self.vector_tiling(m, limits)]
+            own = power_of_two(m)
+            others = [rows for rows in (2, 4, 8) if ahead and rows <= most and rows != own]
+            return [self.vector_tiling(rows, limits) for rows in (own, *others)]
         offered = self.cooperative_tilings(limits) if cooperative else self.plain_tilings(limits)
-        fitting = [
+        *larger, smallest = (
             t for t in offered if t.threads <= limits.threads and t.shared_bytes <= limits.shared_bytes
-        ]
-        enough = 4 if limits.software else _ENOUGH_GROUPS
-        if limits.software and self.varies:  # Compiling small tiles would cost a CPU more than they save.
-            enough, m, n = 0, *(max(size, 128) if type(size) is Varying else size for size in (m, n))
-        return next(
-            (t for t in fitting if self.groups(t) >= enough and t.m < 2 * m and t.n < 2 * n), fitting[-1]
         )
+        enough = 4 if limits.software else _ENOUGH_GROUPS
+        any_m, any_n = (max(size, 128) if type(size) is Varying else size for size in (m, n))
+        if limits.software and self.varies:  # Compiling small tiles would cost a CPU more than they save.
+            enough, m, n = 0, any_m, any_n
+        best = next((t for t in larger if self.groups(t) >= enough and t.m < 2 * m and t.n < 2 * n), smallest)
+        possible = [*(t for t in larger if t.m < 2 * any_m and t.n < 2 * any_n), smallest] if ahead else []
+        return [best, *(t for t in possible if t is not best)]
 
     def plain_tilings(self, limits: Limits) -> Iterator[Tiling]:
         # On a CPU, large tiles save loads but take a second to compile, so only large products get them.
@@ -161,10 +181,9 @@ class Product:
         yield medium if few else cooperative_tiling(64, 64, 32, 32, 32, limits)
         yield next((tiling for tiling in small if tiling.shared_bytes <= limits.shared_bytes), small[-1])
 
-    def vector_tiling(self, limits: Limits) -> Tiling:
-        batch, m, n, k = self.sizes
-        if type(m) is Varying:
-            m = power_of_two(m)
+    def vector_tiling(self, m: int, limits: Limits) -> Tiling:
+        """For up to `m` rows. A size that varies counts as a usual one."""
+        batch, _, n, k = self.sizes
         batch, n, k = (
             usual if type(size) is Varying else size for size, usual in [(batch, 8), (n, 512), (k, 512)]
         )

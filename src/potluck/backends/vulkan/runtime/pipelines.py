@@ -4,11 +4,14 @@ What the driver compiles is kept on disk, with a pipeline cache of its own for e
 reads only what it uses, stores each result as soon as it exists, and has nothing to merge with another.
 """
 
+import contextlib
 import ctypes
 import os
 import struct
+import threading
+from collections import deque
 from collections.abc import Collection, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +20,7 @@ from potluck.backends.vulkan.runtime.device import VulkanDevice
 from potluck.backends.vulkan.runtime.linking import link
 from potluck.backends.vulkan.runtime.spirv_module import shipped
 from potluck.devices.vulkan.api import create, vk
+from potluck.errors import Error
 from potluck.storage.cache import Cache
 from potluck.waiting import waiting_for
 
@@ -37,10 +41,12 @@ class Pipelines:
         info = vk.VkPipelineLayoutCreateInfo(pushConstantRangeCount=1, pPushConstantRanges=arguments)
         self.layout = create(device.call.vkCreatePipelineLayout, device.handle, info, None)
         self._pipelines: dict[Kernel, Pipeline] = {}  # Oldest first.
+        self._ahead: dict[Kernel, Future[None]] = {}  # Left to `anticipate`'s threads, and not yet asked for.
         self._disk = Cache("pipeline")
         self.built = self.found_on_disk = 0
 
     def acquire(self, kernels: Collection[Kernel]) -> dict[Kernel, Pipeline]:
+        self._settle([kernel for kernel in kernels if kernel in self._ahead])
         if missing := [kernel for kernel in kernels if kernel not in self._pipelines]:
             for shader in {kernel.shader for kernel in missing}:
                 shipped(shader)  # Parsed here, or else every thread would parse it.
@@ -56,10 +62,39 @@ class Pipelines:
             pipeline.users += 1
         return pipelines
 
+    def anticipate(self, kernels: Iterable[Kernel], owner: object) -> None:
+        """Build in the background what another length will want, so that it need not wait.
+
+        The threads keep `owner` alive, since collecting it would close the device under them.
+        """
+        fresh = {k: Future[None]() for k in kernels if k not in self._pipelines and k not in self._ahead}
+        self._ahead |= fresh
+        waiting = deque(fresh.items())
+        for _ in range(min(len(fresh), max((os.cpu_count() or 1) // 2, 1))):
+            threading.Thread(target=self._build_ahead, args=(waiting, owner), daemon=True).start()
+
+    def _build_ahead(self, waiting: deque[tuple[Kernel, Future[None]]], owner: object) -> None:
+        while True:
+            try:
+                kernel, future = waiting.pop()
+            except IndexError:
+                return
+            if future.set_running_or_notify_cancel():
+                try:
+                    with contextlib.suppress(Error):  # `acquire` tries again, and reports it.
+                        self._build(kernel)
+                finally:
+                    future.set_result(None)
+
+    def _settle(self, kernels: Iterable[Kernel]) -> None:
+        """Take these back from the background, and wait for those that it has begun."""
+        for future in [future for future in map(self._ahead.pop, kernels) if not future.cancel()]:
+            future.result()
+
     def release(self, pipelines: Iterable[Pipeline]) -> None:
         for pipeline in pipelines:
             pipeline.users -= 1
-        idle = [kernel for kernel, pipeline in self._pipelines.items() if not pipeline.users]
+        idle = [kernel for kernel, pipeline in self._pipelines.copy().items() if not pipeline.users]
         for kernel in idle[:-_IDLE_PIPELINES]:
             self._device.call.vkDestroyPipeline(self._device.handle, self._pipelines.pop(kernel).handle, None)
 
@@ -125,6 +160,7 @@ class Pipelines:
         )
 
     def close(self) -> None:
+        self._settle(list(self._ahead))
         call, device = self._device.call, self._device.handle
         for pipeline in self._pipelines.values():
             call.vkDestroyPipeline(device, pipeline.handle, None)
