@@ -14,7 +14,7 @@ import sympy
 from potluck.ir.builder import Builder, each_block
 from potluck.ir.graph import Graph
 from potluck.ir.ops import Op, Value
-from potluck.ir.sizes import Varying
+from potluck.ir.sizes import Varying, VaryingFloat
 
 
 class Binding:
@@ -39,10 +39,10 @@ class Binding:
         result = expression.xreplace(self.symbols)
         if result.free_symbols:
             return result
-        if not result.is_Integer:
-            return float(result) if result.is_number else bool(result)
-        varies = result not in (0, 1) and not self._varying.isdisjoint(expression.free_symbols)
-        return Varying(result) if varies else int(result)
+        varies = not self._varying.isdisjoint(expression.free_symbols)
+        if result.is_Integer:
+            return Varying(result) if varies and result not in (0, 1) else int(result)
+        return (VaryingFloat if varies else float)(result) if result.is_number else bool(result)
 
     def value(self, value: Value) -> Value:
         return Value(value.name, self(value.shape), value.dtype)

@@ -24,7 +24,7 @@ from potluck.errors import Error
 from potluck.storage.cache import Cache
 from potluck.waiting import waiting_for
 
-_IDLE_PIPELINES = 256  # Kept for a later shape, beyond those in use.
+_IDLE_PIPELINES = 1024  # Kept for a later shape, beyond those in use.
 _WORKGROUP_SIZE_ID = 200
 
 
@@ -40,7 +40,7 @@ class Pipelines:
         arguments = vk.VkPushConstantRange(stageFlags=vk.VK_SHADER_STAGE_COMPUTE_BIT, size=ARGUMENTS.size)
         info = vk.VkPipelineLayoutCreateInfo(pushConstantRangeCount=1, pPushConstantRanges=arguments)
         self.layout = create(device.call.vkCreatePipelineLayout, device.handle, info, None)
-        self._pipelines: dict[Kernel, Pipeline] = {}  # Oldest first.
+        self._pipelines: dict[Kernel, Pipeline] = {}  # The least recently used first.
         self._ahead: dict[Kernel, Future[None]] = {}  # Left to `anticipate`'s threads, and not yet asked for.
         self._disk = Cache("pipeline")
         self.built = self.found_on_disk = 0
@@ -57,7 +57,8 @@ class Pipelines:
             ):
                 self.found_on_disk += sum(threads.map(self._build, missing))
             self.built += len(missing)
-        pipelines = {kernel: self._pipelines[kernel] for kernel in kernels}
+        pipelines = {kernel: self._pipelines.pop(kernel) for kernel in kernels}
+        self._pipelines |= pipelines
         for pipeline in pipelines.values():
             pipeline.users += 1
         return pipelines
