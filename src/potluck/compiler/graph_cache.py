@@ -43,7 +43,9 @@ def cached(capture: Capture, options: Hashable, prepare: Callable[[], Prepared])
         return prepare()
     if stored := cache.read(key.encode()):
         # An entry that makes no sense is written again.
-        with contextlib.suppress(ValueError, TypeError, LookupError, AttributeError):
+        with contextlib.suppress(
+            ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError
+        ):
             return codec.decode(json.loads(stored))
     prepared = prepare()
     with contextlib.suppress(_Unstorable):

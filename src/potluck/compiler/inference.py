@@ -91,6 +91,8 @@ class Compiler:
             (i, axis): size for i, shape in enumerate(shapes) for axis, size in enumerate(shape) if size > 1
         }
         captured = capture(Forward(step, self.sources, self.dtype), spec, tensors, varying)
+        if captured.signature.changed:
+            raise CaptureError("The model changes its own buffers in each step.")
         lengths = (*captured.graph.inputs[2].shape, captured.graph.inputs[3].shape[1])
         if any(captured.equalities[symbol] != symbol for symbol in lengths):
             raise CaptureError("The model turns a length into a Python number.")

@@ -38,7 +38,7 @@ class Generator:
     session: Session
     max_batch: int | None
     max_length: int | None
-    _captures: list[Capture] = field(default_factory=list)
+    captures: list[Capture] = field(default_factory=list)
 
     def generate(
         self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None, **options: Any
@@ -135,7 +135,7 @@ class Generator:
 
     def _graph(self, batch: int, count: int, slots: int, greedy: bool) -> Graph:
         try:
-            graph = self.compiler.step(self._captures, decoding.DecodingStep(self.model), batch, count, slots)
+            graph = self.compiler.step(self.captures, decoding.DecodingStep(self.model), batch, count, slots)
         except CaptureError as error:
             raise Error(
                 f"generate cannot run a {self.model.config.model_type} model, whose code takes no cache "

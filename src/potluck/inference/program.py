@@ -96,6 +96,7 @@ class Program:
         """Release the devices. Garbage collection and exit do so too."""
         self._session.close()
         self._captures = Captures()  # They hold the model's tensors.
+        self._generator.captures.clear()
 
     def __enter__(self) -> Self:
         return self

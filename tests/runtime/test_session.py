@@ -1,0 +1,74 @@
+"""A session's tensors hold what was uploaded, and closing it gives everything back."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from backends.vulkan.conftest import driver, no_validation_message  # noqa: F401
+from inference.tiny_models import llama, mlp, text
+
+import potluck
+from potluck.compiler.planning.machine import Machine
+from potluck.ir.graph import DeviceState, Weight
+from potluck.runtime.session import Session
+from potluck.runtime.tensors import download, upload
+
+
+@pytest.fixture(params=["cpu", "vulkan:0"])
+def device(request):
+    if request.param != "cpu":
+        request.getfixturevalue("driver")
+    return request.param
+
+
+def held_blocks(session, monkeypatch):
+    """The blocks of the first device that are allocated from now on, and not yet freed."""
+    backend, blocks = session.machine.backends[0], {}
+    allocate, free = backend.allocate, backend.free
+
+    def allocating(size):
+        block = allocate(size)
+        return blocks.setdefault(id(block), block)
+
+    monkeypatch.setattr(backend, "allocate", allocating)
+    monkeypatch.setattr(backend, "free", lambda block: free(blocks.pop(id(block), block)))
+    return blocks
+
+
+def test_tensors_come_back_as_they_went(device):
+    torch.manual_seed(0)
+    x = torch.randn(3, 5)
+    sent = [x, x.T, x[0].expand(2, 5), x[0, 0], x[:0], x > 0, x.half(), x.bfloat16(), x.long() << 40]
+    session = Session(Machine([device], [None]))
+    held = session.hold(0, [Weight(DeviceState(f"{i}"), tuple(t.shape), t.dtype) for i, t in enumerate(sent)])
+    upload(zip(held, [tensor.clone() for tensor in sent], strict=True))
+    upload([(held[1], x.T)])  # A later upload leaves its neighbours alone.
+    back = [torch.empty_like(tensor) for tensor in sent]
+    download(zip(held, back, strict=True))
+    session.close()
+    torch.testing.assert_close(back, sent, rtol=0, atol=0)
+
+
+def test_closing_frees_every_block(device, monkeypatch):
+    program = potluck.schedule(mlp(), device)
+    blocks = held_blocks(program._session, monkeypatch)
+    for rows in (2, 64, 3):
+        program(torch.ones(rows, 64))
+    assert blocks
+    program.close()
+    program.close()
+    assert not blocks
+    with pytest.raises(potluck.Error, match="closed"):
+        program(torch.ones(2, 64))
+
+
+def test_a_closed_program_holds_none_of_the_models_tensors():
+    model = llama.__wrapped__()
+    with potluck.schedule(model, "cpu") as program:
+        program(**text())
+        program.generate(**text(), max_new_tokens=2)
+    parameters = [weakref.ref(parameter) for parameter in model.parameters()]
+    model.to("meta")
+    gc.collect()
+    assert not any(parameter() is not None and not parameter().is_meta for parameter in parameters)
