@@ -33,7 +33,9 @@ class Effects:
         self._tensors = [(table, dict(table.items())) for table in tables]
         self._attributes = [(vars(module), dict(vars(module))) for module in self._modules]
         held = [item for _, old in self._attributes for name, item in old.items() if name not in _TORCHS_OWN]
-        self._containers = [(each, each.copy()) for each in _containers(held, _DEPTH)]
+        self._containers = [
+            (each, dict(each) if isinstance(each, dict) else list(each)) for each in _containers(held, _DEPTH)
+        ]
         if any(nn.parameter.is_lazy(tensor) for _, old in self._tensors for tensor in old.values()):
             raise Untraceable("a lazy module has no weights until the model has been called once")
 
