@@ -207,6 +207,22 @@ def test_a_fake_tensor_with_a_symbol_can_be_made_again_and_has_no_values():
             twin.sum().item()
 
 
+@pytest.mark.slow
+def test_the_compiler_looks_again_at_code_that_it_met_under_a_mode():
+    class Refusing(private.DispatchMode):
+        supports_higher_order_operators = True
+
+        def __torch_dispatch__(self, *_):
+            private.forget_skipped_frames()
+            raise NotImplementedError
+
+    branches, operands = (lambda x: x + 1, lambda x: x - 1), (torch.ones(1),)
+    truth = torch.tensor(True)
+    with pytest.raises(NotImplementedError), Refusing():
+        torch.cond(truth, *branches, operands)
+    assert torch.cond(truth, *branches, operands) == 2
+
+
 def test_the_compilers_flags_and_autocast_change_for_a_while():
     with private.compiler_flag("compiling"), private.compiler_flag("exporting"):
         assert torch.compiler.is_compiling() and torch.compiler.is_exporting()

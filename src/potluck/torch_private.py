@@ -8,6 +8,7 @@ An operation's name, such as `aten._softmax`, is not private API.
 import contextlib
 import copy
 import sys
+import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
@@ -160,6 +161,14 @@ DYNAMO = "torch._dynamo"  # It takes seconds to import, and torch's optimizers a
 def without_dynamo(method: Callable[..., Any]) -> Callable[..., Any]:
     """A method of `Optimizer`, less the wrapper that would import the compiler when it is not in use."""
     return method if DYNAMO in sys.modules else getattr(method, "__wrapped__", method)
+
+
+def forget_skipped_frames() -> None:
+    """Let the compiler look again at the running code, which it skips for good once it met it under a mode."""
+    if DYNAMO in sys.modules:
+        for frame, _ in traceback.walk_stack(None):
+            if frame.f_globals.get("__name__", "").startswith("torch."):
+                torch._C._dynamo.eval_frame.reset_code(frame.f_code)
 
 
 def native_library() -> str:

@@ -271,6 +271,26 @@ def test_what_a_graph_would_get_wrong_is_refused(function, reason):
     assert "data" not in vars(torch.Tensor) and "__getattribute__" not in vars(torch.SymInt)
 
 
+@pytest.mark.slow
+def test_torchs_cond_is_refused_and_still_works_afterwards():
+    def function(x):
+        return torch.cond(x.sum() > 0, lambda x: x + 1, lambda x: x - 1, (x,))
+
+    with pytest.raises(CaptureError, match="cannot hold torch's cond"):
+        check(function)
+    assert function(torch.ones(1)) == 2
+
+
+def test_a_parameter_that_is_cast_is_still_a_parameter():
+    def function(model, x):
+        model.linear.weight = model.linear.weight
+        return model.linear(x) * model.linear.weight.requires_grad
+
+    model, x = Model(function), torch.randn(2, 8)
+    with potluck.schedule(model, "cpu", dtype=torch.float64) as program:
+        torch.testing.assert_close(program(x), Model(function).double()(x.double()))
+
+
 def test_a_lazy_module_is_refused_with_the_remedy():
     with pytest.raises(CaptureError, match="called once"):
         potluck.schedule(nn.LazyLinear(3), "cpu")(torch.ones(2, 8))

@@ -115,6 +115,8 @@ class Forward:
                         dtype, held = tensor.dtype if exact else self._cast(tensor.dtype), tensor
                         if tensor.is_meta or dtype != tensor.dtype:
                             held = shapes.empty(tensor.shape, dtype, _real(tensor.device))
+                            if isinstance(tensor, nn.Parameter):
+                                held = nn.Parameter(held, tensor.requires_grad)
                         source = self.sources.of(f"{prefix}.{name}".removeprefix("."), tensor)
                         weights[id(held)] = Weight(source, tuple(tensor.shape), dtype)
                         current[id(tensor)], originals[id(held)] = held, tensor

@@ -87,6 +87,8 @@ class Tape(torch_private.DispatchMode):
     With `constants_have_values`, code may read the number in a constant of one element.
     """
 
+    supports_higher_order_operators = True  # Such as `torch.cond`, to refuse them in our own words.
+
     def __init__(
         self,
         shapes: Shapes,
@@ -142,6 +144,9 @@ class Tape(torch_private.DispatchMode):
         if func is _DEVICE:
             return args[0].fake_device
         kwargs = kwargs or {}
+        if func.namespace == "higher_order":
+            torch_private.forget_skipped_frames()  # Or the same call would fail outside a trace too.
+            raise Untraceable(f"a graph cannot hold torch's {func.name()}")
         if func.namespace == "prim":  # Other questions about a fake tensor.
             return func(*args, **kwargs)
         if func in self.substitutes:
