@@ -164,7 +164,7 @@ def without_dynamo(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def forget_skipped_frames() -> None:
-    """Let the compiler look again at the running code, which it skips for good once it met it under a mode."""
+    """Let the compiler look again at the running code. What it meets under a mode, it skips for good."""
     if DYNAMO in sys.modules:
         for frame, _ in traceback.walk_stack(None):
             if frame.f_globals.get("__name__", "").startswith("torch."):
