@@ -49,6 +49,7 @@ def test_what_the_first_release_stored_still_loads(stored_again):
     assert type(optimizer) is potluck.AdamW4bit and state["step"] == 2
 
 
+@pytest.mark.slow
 def test_old_paths_work_in_a_process_that_has_not_imported_potluck():
     program = """
 from potluck.hardware.devices import resolve_devices

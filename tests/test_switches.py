@@ -23,6 +23,7 @@ def test_a_gpu_computes():
 
 
 @pytest.mark.parametrize(("switch", "status", "word"), [("", 0, "1 skipped"), ("1", 1, "needs a CUDA")])
+@pytest.mark.slow
 def test_a_switch_makes_a_skipped_gpu_test_fail(switch, status, word):
     hidden = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
     done = run_pytest("test_a_gpu_computes", POTLUCK_REQUIRE_GPU=switch, **hidden)
@@ -35,6 +36,7 @@ def test_a_test_may_write_to_the_cache():
     assert not Path(os.environ["HF_HOME"]).is_relative_to(cache.folder().parent)
 
 
+@pytest.mark.slow
 def test_the_users_cache_is_left_alone(tmp_path):
     assert run_pytest("test_a_test_may_write_to_the_cache", XDG_CACHE_HOME=str(tmp_path)).returncode == 0
     assert not (tmp_path / "potluck").exists()

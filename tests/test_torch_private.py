@@ -106,6 +106,7 @@ def test_with_its_versions_a_state_is_not_taken_for_an_old_one():
         norm.load_state_dict(private.with_module_versions(weights, norm))
 
 
+@pytest.mark.slow
 def test_the_module_imports_no_more_of_torch_and_can_keep_an_optimizer_from_the_compiler():
     python("""if True:
         import sys, torch

@@ -134,6 +134,7 @@ def test_the_live_bar_keeps_its_line(terminal):
     assert shown.finish() == "Noted"
 
 
+@pytest.mark.slow
 def test_train_names_the_wait_for_its_workers_and_leaves_no_note(terminal):
     shown = terminal("""
         from potluck.cli.app import main

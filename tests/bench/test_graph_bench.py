@@ -17,6 +17,7 @@ def driver():
     needs(adapters.adapters(), "a Vulkan driver")
 
 
+@pytest.mark.slow
 def test_every_row_is_measured_beside_its_rival():
     rows = [*kernel_rows("vulkan:0", SMALL), graph.forward("tiny", "vulkan:0", rounds=1)]
     for case in (

@@ -41,6 +41,7 @@ def test_an_unknown_random_model_is_refused():
         language_model("random:gpt3")
 
 
+@pytest.mark.slow
 def test_each_fresh_process_has_its_own_variables():
     jobs = [(partial(os.getenv, "POTLUCK_TRIAL"), variables) for variables in ({"POTLUCK_TRIAL": "a"}, {})]
     assert list(run_fresh(jobs, prepare=os.getpid)) == ["a", None]

@@ -13,6 +13,7 @@ def bench(*arguments):
     )
 
 
+@pytest.mark.slow
 def test_both_sides_are_timed_and_compared():
     ended = bench(
         "--case",

@@ -40,6 +40,7 @@ def test_the_demo_needs_no_extra_and_prints_plain_lines_in_a_pipe(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_same_command_resumes_after_a_kill_a_termination_and_ctrl_c(tmp_path):
     out = tmp_path / "out[red]"
     command = [*POTLUCK, *SMALL, "--out", out, "--steps", "1000000", "--checkpoint-every", "5"]

@@ -72,6 +72,7 @@ def test_a_layer_may_hold_an_operation_that_the_device_lacks(driver):  # noqa: F
 
 
 @pytest.mark.parametrize("build", [gpt2, llama])
+@pytest.mark.slow
 def test_twice_the_layers_leave_no_more_to_lower(build):
     def counts(layers):
         with potluck.schedule(build(layers=layers), "cpu") as program:
@@ -85,6 +86,7 @@ def test_twice_the_layers_leave_no_more_to_lower(build):
     assert distinct == distinct_of_more and run_of_more > 1.7 * run
 
 
+@pytest.mark.slow
 def test_a_folded_plan_counts_every_layer(device, monkeypatch, tmp_path):
     def plan():
         with potluck.schedule(model, device) as program:

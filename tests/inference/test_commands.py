@@ -130,6 +130,7 @@ def errors(out):
     return [float(error) for error in re.findall(r"argest error: (\S+)", out)]
 
 
+@pytest.mark.slow
 def test_the_multi_backend_example_runs_on_vulkan_and_exits_cleanly():
     done = subprocess.run([sys.executable, EXAMPLES / "multi_backend.py"], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")

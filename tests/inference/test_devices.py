@@ -79,6 +79,7 @@ def test_what_a_device_lacks_runs_on_the_cpu_and_the_plan_says_so(device):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.slow
 def test_kinds_of_device_mix_in_one_group_and_generate_the_models_tokens(device, name):
     model = getattr(tiny_models, name)()
     with potluck.shard(model, replicas=[[device, "cpu", device]], shares=[1, 1, 1]) as program:
@@ -98,6 +99,7 @@ def test_kinds_of_device_mix_in_one_group_and_generate_the_models_tokens(device,
     ],
     ids=["one device", "shards", "layers apart", "replicas"],
 )
+@pytest.mark.slow
 def test_greedy_steps_run_ahead_of_the_host_where_they_can_and_give_the_same_tokens(device, layout, ahead):
     model = llama()
     ends = model.generate(**text(2, 40), max_new_tokens=4, pad_token_id=0)[[0, 1], [41, 43]].tolist()
@@ -141,6 +143,7 @@ def test_auto_shares_follow_the_measured_speeds(device):
     )
 
 
+@pytest.mark.slow
 def test_processes_exit_cleanly_with_programs_closed_collected_and_open(device):
     command = [
         sys.executable,

@@ -187,6 +187,7 @@ class Block(nn.Module):
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.slow
 def test_random_architectures_match_on_random_layouts(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)

@@ -24,6 +24,7 @@ TARGETS = {
 }
 
 
+@pytest.mark.slow
 def test_the_kernel_keeps_every_promise_in_the_interpreter():
     tests = Path(__file__).with_name("test_kernels.py")
     command = [
@@ -43,7 +44,9 @@ def test_the_kernel_keeps_every_promise_in_the_interpreter():
     assert "skipped" not in done.stdout
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "target", [pytest.param(t, marks=[pytest.mark.slow] * (t != "sm_90")) for t in TARGETS]
+)
 def test_the_kernel_compiles_for(target, dtype, codes):
     import triton
     from triton.backends.compiler import GPUTarget
@@ -80,6 +83,7 @@ def test_a_step_is_one_launch_a_dtype_and_never_waits():
     assert sum(event.name == "adamw" for event in profile.events()) == len(dtypes)
 
 
+@pytest.mark.slow
 def test_elements_past_two_to_the_31_are_updated(device):
     size, tail = 2**31 + 4229, 8325
     free = torch.cuda.mem_get_info()[0] if device.type == "cuda" else list_devices()[-1].memory_free

@@ -14,6 +14,7 @@ def begin(start, tmp_path):
     return lambda line: start(sites.command, tmp_path, *line.split())
 
 
+@pytest.mark.slow
 def test_two_sites_go_from_keygen_to_one_model(begin, tmp_path):
     entries = []
     for name, address in zip("ab", free_addresses(2), strict=True):
@@ -77,12 +78,14 @@ def test_a_mistake_prints_one_message_and_exits_2(begin, line, message):
     assert status == 2 and message in errors and errors.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_64_peers_send_by_their_neighbours_and_converge_by_the_gap(begin):
     status, output, errors = begin("bench peers --cases scale --json").read()
     assert status == 0, errors
     assert [row["met"] for row in json.loads(output)] == [True] * 6
 
 
+@pytest.mark.slow
 def test_the_benchmark_times_real_links_and_training_goes_on_within_10_s_of_a_kill():
     rows = [*bench.step_time(3, None), *bench.link_speed(2, 2), *bench.recovery()]
     assert [row.unit for row in rows] == ["ms", "ms", "MB/s", "s"] and all(row.ours > 0 for row in rows)

@@ -44,6 +44,7 @@ def test_survivors_link_around_the_gap_and_reach_their_own_optimum(bits):
         ("ring", 2, [1]),
     ],
 )
+@pytest.mark.slow
 def test_survivors_stay_connected_whoever_dies(topology, size, dead):
     run = Scripted(topology, size, steps=250).start(*range(size))
     run.until(10)
@@ -70,6 +71,7 @@ def test_a_restarted_peer_rejoins_at_its_neighbours_step_and_rate(tmp_path, chec
     assert len(losses) == 280 and math.isnan(losses[40]) and max(losses[70:]) < 100
 
 
+@pytest.mark.slow
 def test_a_stretch_of_peers_that_restart_together_catch_up_without_replaying():
     run = Scripted("ring", 7, steps=400).start(*range(7))
     run.until(5)
@@ -154,6 +156,7 @@ def test_a_death_at_any_moment_of_the_final_average_leaves_the_others_with_one_m
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_any_run_of_faults_that_ends_in_health_ends_at_the_full_optimum(seed):
     draw = random.Random(seed)
     size, local_steps = draw.randint(3, 6), draw.choice([1, 1, 2])
@@ -193,6 +196,7 @@ def test_a_stopped_peer_leaves_within_a_step_with_its_work_saved(tmp_path):
     assert_one_model_at_optimum(results, [0, 1, 2])
 
 
+@pytest.mark.slow
 def test_digits_reach_the_target_accuracy_and_traffic_through_a_partition_and_a_restart():
     results = through_faults(0, partition=(200, 400), restart=(500, 700))
     assert math.isnan(results[3].loss_history[600]) and not any(r.absent for r in results.values())
@@ -225,6 +229,7 @@ TAMPERING = {
 
 @pytest.mark.parametrize("bits", [4, None])
 @pytest.mark.parametrize("fault", TAMPERING)
+@pytest.mark.slow
 def test_a_bad_message_drops_that_link_and_leaves_the_model_intact(fault, bits, caplog):
     run = Scripted("ring", 3, steps=250, bits=bits, optimizer=sgd(0.12)).start(0, 1, 2)
     run.until(5)

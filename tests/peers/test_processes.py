@@ -62,6 +62,7 @@ def test_tls_gives_the_simulations_result_to_the_bit(start, make_sites, one_thre
     assert [children[me].read() for me in range(4)] == simulated(4)
 
 
+@pytest.mark.slow
 def test_torchrun_gives_the_simulations_result_to_the_bit_twice_in_one_job(tmp_path, one_thread):
     (tmp_path / "job.py").write_text(
         "import json, os\nfrom peers import sites\nme = int(os.environ['RANK'])\n"
@@ -100,6 +101,7 @@ def test_after_a_kill_the_others_link_around_the_gap_and_reach_their_optimum(sta
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.slow
 def test_a_signalled_peer_leaves_at_that_step_with_its_work_saved(start, make_sites, tmp_path, number):
     special = {0: {"signals": {10: number}, "checkpoint_dir": tmp_path / "saved"}}
     children = launch(start, make_sites(3), special, steps=150)
@@ -120,6 +122,7 @@ def test_a_killed_peer_rejoins_from_its_checkpoint(start, make_sites, tmp_path):
     assert assert_at_optimum(children, [0, 1, 2, 3])[1]["resumed_from"] == 8
 
 
+@pytest.mark.slow
 def test_a_frozen_peer_is_dropped_and_rejoins_when_it_thaws(start, make_sites, tmp_path):
     (dawdle := tmp_path / "dawdle").touch()
     children = launch(
@@ -132,12 +135,14 @@ def test_a_frozen_peer_is_dropped_and_rejoins_when_it_thaws(start, make_sites, t
     assert_at_optimum(children, [0, 1, 2, 3])
 
 
+@pytest.mark.slow
 def test_a_peer_that_is_busy_for_longer_than_the_timeout_is_not_dropped(start, make_sites):
     children = launch(start, make_sites(2), {1: {"pause": (5, 7)}}, steps=150, timeout=4)
     assert [facts["changes"] for facts in assert_at_optimum(children, [0, 1])] == [1, 1]
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.slow
 def test_the_cluster_link_is_repaired_too(start, tmp_path, number):
     (dawdle := tmp_path / "dawdle").touch()
     shared = {"steps": 180, "timeout": 4, "dawdle": dawdle}
@@ -148,6 +153,7 @@ def test_the_cluster_link_is_repaired_too(start, tmp_path, number):
     assert_at_optimum(children, [0, 2, 3])
 
 
+@pytest.mark.slow
 def test_a_cluster_peer_whose_notice_stands_still_is_not_taken_for_alive():
     store = torch.distributed.HashStore()
     with closing(ClusterLink(store, 0, 0, 30)) as near, closing(ClusterLink(store, 1, 0, 30)) as far:
@@ -171,6 +177,7 @@ def make_hosts(request):
     return make
 
 
+@pytest.mark.slow
 def test_across_namespaces_with_loss_a_partition_heals(make_hosts, start, tmp_path):
     (dawdle := tmp_path / "dawdle").touch()
     hosts = make_hosts(4)
@@ -188,6 +195,7 @@ def test_across_namespaces_with_loss_a_partition_heals(make_hosts, start, tmp_pa
     assert_at_optimum(children, [0, 1, 2, 3])
 
 
+@pytest.mark.slow
 def test_a_message_that_takes_longer_than_the_timeout_at_5_mbit_arrives(make_hosts, start, tmp_path):
     hosts = make_hosts(2)
     hosts.limit("5mbit")
@@ -200,6 +208,7 @@ def test_a_message_that_takes_longer_than_the_timeout_at_5_mbit_arrives(make_hos
         assert seconds > 4
 
 
+@pytest.mark.slow
 def test_the_example_trains_four_real_peers():
     example = subprocess.run(
         [sys.executable, ROOT / "examples/peers.py"], capture_output=True, text=True, timeout=250

@@ -196,6 +196,7 @@ def connected(make_sites, open_link, limit):
     return near, far, next_event(near, Opened).connection
 
 
+@pytest.mark.slow
 def test_a_message_of_over_2_gib_passes(make_sites, open_link):
     size = 2**31 + 12345
     _, far, connection = connected(make_sites, open_link, size)

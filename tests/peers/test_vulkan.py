@@ -49,6 +49,7 @@ def test_a_vulkan_peer_takes_the_steps_of_a_cpu_peer_and_resumes_on_either(tmp_p
             )
 
 
+@pytest.mark.slow
 def test_a_vulkan_peer_learns_over_tls_a_class_that_it_never_saw(start, make_sites):
     devices = ["vulkan:0", "cuda:0" if torch.cuda.is_available() else "cpu"]
     children = [start(sites.learn_on, me, site, devices[me]) for me, site in enumerate(make_sites(2))]

@@ -136,6 +136,7 @@ def test_epochs_train_on_every_token_once_each(options):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_any_layout_gives_one_devices_losses_on_padded_examples(options, tmp_path, layout, request):
     if "vulkan" in layout.get("devices", ""):
         request.getfixturevalue("driver")

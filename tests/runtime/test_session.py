@@ -63,6 +63,7 @@ def test_closing_frees_every_block(device, monkeypatch):
         program(torch.ones(2, 64))
 
 
+@pytest.mark.slow
 def test_a_closed_program_holds_none_of_the_models_tensors():
     model = llama.__wrapped__()
     with potluck.schedule(model, "cpu") as program:

@@ -44,6 +44,7 @@ potluck.train(
 """
 
 
+@pytest.mark.slow
 def test_from_a_script_with_no_main_guard(tmp_path, script_env):
     (tmp_path / "script.py").write_text(UNGUARDED)
     ended = subprocess.run(
@@ -52,6 +53,7 @@ def test_from_a_script_with_no_main_guard(tmp_path, script_env):
     assert (ended.stdout, ended.stderr, ended.returncode) == (EXPECTED, "", 0)
 
 
+@pytest.mark.slow
 def test_from_a_jupyter_kernel(script_env):
     from jupyter_client.manager import KernelManager
 
@@ -75,6 +77,7 @@ def test_from_a_jupyter_kernel(script_env):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
+@pytest.mark.slow
 def test_nothing_outlives_a_caller_in_python_dash_c(tmp_path, script_env, number):
     folder = tmp_path / "run" if number == signal.SIGINT else ""
     caller = subprocess.Popen(

@@ -98,6 +98,7 @@ def test_a_newer_format_is_refused_not_skipped(tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("error", "ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.slow
 def test_a_kill_at_any_line_of_a_save_leaves_a_sound_checkpoint(tmp_path):
     found = set()
     for line in range(1000):

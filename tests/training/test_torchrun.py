@@ -18,6 +18,7 @@ from potluck.training.task import TrainingTask
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 
+@pytest.mark.slow
 def test_a_job_resumes_through_torchruns_restart(tmp_path, script_env):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -33,6 +34,7 @@ def test_a_job_resumes_through_torchruns_restart(tmp_path, script_env):
     torchrun_job.check(tmp_path, size=2, resumed_from=4)
 
 
+@pytest.mark.slow
 def test_two_machines_with_unequal_numbers_of_workers(tmp_path, script_env):
     """The machines are two new network namespaces, joined by a virtual cable and to nothing else."""
     probe = ["unshare", "-rn", "ip", "link", "add", "left", "type", "veth", "peer", "name", "right"]

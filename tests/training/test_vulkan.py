@@ -89,6 +89,7 @@ def test_with_one_device_no_weight_gradient_or_state_crosses_in_a_step(monkeypat
         pytest.param(["vulkan:0", "cuda:0"], [1, 1], four_bit, True, marks=pytest.mark.gpu),
     ],
 )
+@pytest.mark.slow
 def test_mixed_workers_hold_the_same_bits_and_equal_a_plain_loop(
     devices, shares, optimizer, buckets, monkeypatch
 ):
@@ -110,6 +111,7 @@ def test_mixed_workers_hold_the_same_bits_and_equal_a_plain_loop(
     toy.assert_same(trained, outcome.progress.losses, expected, ROUNDING)
 
 
+@pytest.mark.slow
 def test_a_transformers_model_needs_no_loss_fn():
     def collate(samples):
         return transformers.BatchEncoding(default_collate(samples))
@@ -142,6 +144,7 @@ def test_sparse_gradients_reach_a_sparse_optimizer():
     toy.assert_same(result.model, result.loss_history, expected, ROUNDING)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_moves_between_vulkan_and_the_cpu(tmp_path):
     model, data, options = mlp(96), points(200), {"batch_size": 16, "lr": 1e-3, "scheduler": toy.decay}
     whole = train(model, data, toy.squared_error, "cpu", steps=12, **options)
@@ -154,6 +157,7 @@ def test_a_checkpoint_moves_between_vulkan_and_the_cpu(tmp_path):
     assert result.loss_history == pytest.approx(whole.loss_history, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_dropout_resumes_bit_for_bit(tmp_path):
     def network():
         return nn.Sequential(nn.Linear(4, 80), nn.Dropout(), nn.Linear(80, 80), nn.Linear(80, 2))
@@ -204,6 +208,7 @@ class Residual(nn.Module):
 @pytest.mark.parametrize(
     ("devices", "shares"), [(["vulkan:0", "cpu"], [3, 1]), (["vulkan:0", "vulkan:0", "vulkan:0"], [0, 7, 1])]
 )
+@pytest.mark.slow
 def test_batch_norm_over_several_workers_has_the_whole_batchs_statistics(devices, shares):
     model, data = toy.seeded(Residual, torch.float32), toy.images(dtype=torch.float32)
     options = {"batch_size": 8, "steps": 3, "optimizer": four_bit}
@@ -213,6 +218,7 @@ def test_batch_norm_over_several_workers_has_the_whole_batchs_statistics(devices
     assert not any(part.fallbacks for part in outcome.devices)
 
 
+@pytest.mark.slow
 def test_a_nan_gradient_that_shared_statistics_would_spread_is_an_error():
     data = toy.images(8, torch.float32)
     data.tensors[1][0] = -1
@@ -273,6 +279,7 @@ def test_vulkan_cuda_and_cpu_processes_follow_the_4_bit_curve_of_cuda_alone():
     assert all(part.samples for part in mixed.devices)
 
 
+@pytest.mark.slow
 def test_worker_processes_survive_losing_one(tmp_path):
     def optimizer(parameters):
         (tmp_path / f"{os.getpid()}.pid").touch()

@@ -88,6 +88,7 @@ def test_workers_equal_a_plain_loop_and_leave_the_caller_as_it_was(tmp_path):
     assert listening == {"0100007F"}
 
 
+@pytest.mark.slow
 def test_a_random_factory_and_dropout_repeat_and_a_stop_resumes(tmp_path):
     def loss_fn(model, batch):
         output = model(batch[0])
@@ -166,6 +167,7 @@ def test_an_exception_arrives_with_its_traceback_and_device(tmp_path):
     assert time.time() - float((tmp_path / "raised").read_text()) < 10
 
 
+@pytest.mark.slow
 def test_killed_frozen_and_stuck_workers_are_dropped_and_the_result_is_undisturbed(tmp_path):
     """Four workers lose one in each way. No folder is named, so the checkpoints are temporary."""
     steps = []
@@ -209,6 +211,7 @@ def test_killed_frozen_and_stuck_workers_are_dropped_and_the_result_is_undisturb
     toy.assert_same(result.model, result.loss_history, (alone.model, alone.loss_history), 1e-5)
 
 
+@pytest.mark.slow
 def test_losing_every_worker_is_an_error_that_leaves_the_checkpoint(tmp_path):
     def loss_fn(model, batch):
         if (tmp_path / "run" / "step-00000002").exists():
@@ -231,6 +234,7 @@ def test_losing_every_worker_is_an_error_that_leaves_the_checkpoint(tmp_path):
     assert Checkpoints(tmp_path / "run").latest().step == 2
 
 
+@pytest.mark.slow
 def test_auto_leaves_out_a_slow_device_and_says_why(tmp_path, monkeypatch, capsys):
     """Two CPU workers stand for two cards. The second is slow even with nothing to do."""
     monkeypatch.setattr(choice, "resolve_devices", lambda request, vulkan: ["cpu", "cpu"])
@@ -269,6 +273,7 @@ def test_auto_leaves_out_a_slow_device_and_says_why(tmp_path, monkeypatch, capsy
     toy.assert_same(result.model, result.loss_history, (alone.model, alone.loss_history))
 
 
+@pytest.mark.slow
 def test_state_that_no_checkpoint_can_hold_stops_no_run_that_asked_for_none():
     class Dated(nn.Linear):
         trained = None

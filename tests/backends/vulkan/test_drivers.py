@@ -37,6 +37,7 @@ def python(*arguments, **environment):
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=250)
 
 
+@pytest.mark.slow
 def test_without_a_loader_the_rest_works_and_vulkan_says_what_to_install():
     absent = "from potluck.devices.vulkan import api; api._LOADER = 'libvulkan-absent.so.1'"
     done = python("-c", absent + WITHOUT_VULKAN)
@@ -149,6 +150,7 @@ def test_a_misuse_of_vulkan_is_noted_by_the_validation_layer(vulkan, driver):
     assert "flags" in driver.messages.pop()
 
 
+@pytest.mark.slow
 def test_ci_cannot_skip_vulkan():
     test = f"{HERE / 'test_elementwise.py'}::test_booleans"
     done = python("-m", "pytest", "-p", "no:cacheprovider", test, POTLUCK_REQUIRE_VULKAN="1", **NO_DRIVER)

@@ -30,6 +30,7 @@ def test_every_shader_is_valid_on_this_device(vulkan):
 
 
 @pytest.mark.parametrize("subgroup", [4, 16])
+@pytest.mark.slow
 def test_other_subgroup_sizes_with_each_specialized_shader_validated(driver, subgroup):
     """Lavapipe's subgroup is as wide as it is told that the processor's vectors are."""
     software = [i for i, adapter in enumerate(driver.adapters) if adapter.name.startswith("llvmpipe")]

@@ -35,6 +35,7 @@ def test_matmul_in_every_layout(vulkan, m, n, k, dtype):
 @pytest.mark.parametrize(
     ("m", "n", "k"), [(1300, 1290, 40), (1280, 1280, 64), (600, 704, 72), (70, 72, 200), (40, 64, 600)]
 )
+@pytest.mark.slow
 def test_the_tiles_of_a_large_gpu(vulkan, m, n, k, dtype):
     inputs = rand(m, k, dtype=dtype), rand(n, k, dtype=dtype, seed=1), rand(n, dtype=dtype)
     compare(vulkan, lambda a, b, c: F.linear(a, b, c).relu(), *inputs, software=False)

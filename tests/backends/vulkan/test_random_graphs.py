@@ -78,5 +78,6 @@ def check(vulkan, seed):
 
 
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.slow
 def test_a_random_graph_matches_torch(vulkan, seed):
     check(vulkan, seed)

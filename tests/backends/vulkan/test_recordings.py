@@ -115,6 +115,7 @@ def test_the_optimizer_s_step_is_divided_and_gives_the_same_result(vulkan, monke
     assert all(map(torch.equal, divided, whole))
 
 
+@pytest.mark.slow
 def test_a_kernel_is_built_once_and_then_found_on_disk_even_after_a_sudden_exit(driver, tmp_path):
     script = """
 import os

@@ -28,6 +28,7 @@ def test_reductions(vulkan, shape, axes):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int64, torch.int8, torch.bool])
+@pytest.mark.slow
 def test_every_reduction_of_a_strided_tensor(vulkan, dtype):
     def function(x):
         x = x.T[::2]

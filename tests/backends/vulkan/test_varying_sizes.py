@@ -30,11 +30,13 @@ def kernels(lowered):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_operations_match_torch_when_every_size_varies(vulkan, family):
     compare(vulkan, on("strided", family), *INPUTS, mark=marked)
 
 
 @pytest.mark.parametrize("seed", range(30, 36))
+@pytest.mark.slow
 def test_a_random_graph_matches_torch_when_every_size_varies(vulkan, seed):
     inputs = rand(4, 6, 8, seed=seed), rand(24, 8, seed=seed), rand(3, 5, seed=seed)
     compare(vulkan, random_function(seed), *inputs, tolerance=1e-4, mark=marked)
@@ -42,6 +44,7 @@ def test_a_random_graph_matches_torch_when_every_size_varies(vulkan, seed):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize(("rows", "columns"), [(70, 72), (128, 128), (37, 34)])
+@pytest.mark.slow
 def test_every_shader_of_a_gpu_matches_torch_when_every_size_varies(vulkan, rows, columns, dtype):
     inputs = rand(rows, columns, dtype=dtype), rand(64, columns, dtype=dtype)
     tolerance = 1e-4 if dtype == torch.float32 else None
@@ -86,6 +89,7 @@ def test_multiplying_by_the_inverse_divides_every_index_exactly():
     ("m", "n", "k"),
     [(40, 72, 2), (40, 72, 1601), (72, 40, 2048), (3, 40, 1100), (40, 1, 1032), (1800, 1792, 70)],
 )
+@pytest.mark.slow
 def test_a_sum_of_varying_length_is_cut_into_parts_in_any_layout(vulkan, m, n, k, dtype):
     def function(a, b, at, bt):
         return at.T @ b, a @ bt.T
@@ -156,6 +160,7 @@ def test_new_lengths_and_batch_sizes_match_torch_with_the_first_ones_kernels(vul
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize(("function", "inputs"), CASES)
+@pytest.mark.slow
 def test_on_a_gpu_the_first_shape_names_the_kernels_of_all_others(function, inputs, dtype):
     def typed(*shape):
         return [x.to(dtype) if x.is_floating_point() else x for x in inputs(*shape)]

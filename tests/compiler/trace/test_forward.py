@@ -329,6 +329,7 @@ potluck.schedule(model, "cpu")(torch.ones(2))
 """
 
 
+@pytest.mark.slow
 def test_a_warning_of_the_trace_reaches_the_terminal():
     """In a process of its own, since pytest would catch a warning that is never printed."""
     errors = subprocess.run(

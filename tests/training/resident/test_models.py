@@ -20,19 +20,23 @@ def test_a_perceptron_at_every_batch_size_takes_two_captures():
     assert check(model, lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]), *batches) == 2
 
 
+@pytest.mark.slow
 def test_gpt2_with_dropout_and_padding():
     check(gpt2(), own_loss, text(3, 40), seed=5)
 
 
 @pytest.mark.parametrize("build", [llama, bert])
+@pytest.mark.slow
 def test_a_transformer_with_padding(build):
     check(build(), own_loss, text(3, 40), seed=5)
 
 
+@pytest.mark.slow
 def test_resnet18_and_its_running_statistics():
     check(resnet18(), own_loss, images(4), tolerance=2e-4)
 
 
+@pytest.mark.slow
 def test_mixed_precision_is_as_close_as_eleven_bits_allow():
     check(gpt2(), own_loss, text(3, 40), seed=5, precision="bf16", tolerance=5e-3)
 

@@ -83,6 +83,7 @@ def test_cross_entropy_leaves_ignored_labels_out(shape, options):
 
 
 @pytest.mark.parametrize(("rows", "columns", "places"), [(7, 6, 50), (2100, 4, 66_000), (3, 1100, 9)])
+@pytest.mark.slow
 def test_an_embeddings_gradient_skips_padding_and_repeats_to_the_bit(rows, columns, places):
     model = nn.Embedding(rows, columns, padding_idx=1)
     batch = torch.randint(rows, (places,)), torch.rand(places, columns)
