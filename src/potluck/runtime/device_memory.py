@@ -19,10 +19,10 @@ class DeviceMemory:
         self.arena_sizes: list[int] = []
         self._blocks: list[dict[Weight, int]] = []  # What was loaded for schedules, with each one's bytes.
 
-    def bytes_with(self, needs: Sequence[Memory]) -> int:
-        """What the device would hold after `take(needs)`, at the peak of any of them."""
+    def bytes_with(self, needs: Sequence[Memory], met: Sequence[Memory]) -> int:
+        """What the device would hold after `take(needs)`, at the peak of any of those or of `met`."""
         held = sum(sum(sizes.values()) for sizes in (*self._blocks, self._missing(needs)))
-        return held + sum(self.grown(needs)) + max(need.private for need in needs)
+        return held + sum(self.grown(needs)) + max(need.private for need in (*needs, *met))
 
     def grown(self, needs: Sequence[Memory]) -> list[int]:
         return list(map(max, zip_longest(self.arena_sizes, *(need.blocks for need in needs), fillvalue=0)))
@@ -57,8 +57,8 @@ class DeviceMemory:
         while self.arena:
             self.backend.free(self.arena.pop())
 
-    def keep_only(self, weights: Collection[Weight]) -> None:
-        """Free the loaded blocks that hold none of these."""
-        for block in [block for block in self._blocks if not any(weight in weights for weight in block)]:
+    def keep_only(self, wanted: Sequence[Collection[Weight]]) -> None:
+        """Free the loaded blocks that hold no weight of any of these collections."""
+        for block in [b for b in self._blocks if not any(weight in own for own in wanted for weight in b)]:
             self._blocks = [other for other in self._blocks if other is not block]
             free_tensors([self.tensors.pop(weight) for weight in block])

@@ -17,7 +17,7 @@ import torch
 from potluck import torch_private
 from potluck.compiler.compile import compiling
 from potluck.compiler.planning.machine import Machine
-from potluck.compiler.planning.schedule import Memory, Schedule
+from potluck.compiler.planning.schedule import Schedule
 from potluck.errors import Error
 from potluck.ir.graph import Source, Weight
 from potluck.runtime.binding import bind
@@ -141,9 +141,9 @@ class Session:
         memory = self.memories[device]
 
         def fits_without_the_unused() -> bool:
-            needs: list[Memory] = [schedule.memory[device] for schedule in {*self._bound, *schedules}]
-            memory.keep_only(set().union(*(need.weights for need in needs)))
-            return memory.bytes_with(needs) <= limit
+            needs, met = ([each.memory[device] for each in group] for group in (schedules, self._bound))
+            memory.keep_only([need.weights for need in (*needs, *met)])
+            return memory.bytes_with(needs, met) <= limit
 
         if not fits_without_the_unused():
             _unbind(self._bound, list(self._bound))

@@ -69,6 +69,7 @@ def _fill_randomly(flat: torch.Tensor) -> None:
 def peak_bytes(work: Callable[[], object], device: str) -> int:
     """The most memory that torch holds on a device during `work`, beyond what it held before."""
     if device != "cpu":
+        torch.cuda.init()
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         work()
