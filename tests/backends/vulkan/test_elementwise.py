@@ -226,3 +226,58 @@ def test_dividing_an_integer_by_zero_is_an_error(vulkan):
     split, _ = record(torch.floor_divide, [torch.tensor([4]), torch.tensor([2])], vulkan.limits)
     with pytest.raises(potluck.Error, match="divided by zero"):
         execute(vulkan, vulkan.lower(split), [torch.tensor([4]), torch.tensor([0])])
+
+
+def test_a_power_or_a_root_that_a_float_can_hold_is_exact(vulkan):
+    table = [(a, b, a**b) for a in range(-40, 300) for b in range(25) if abs(a**b) <= 1 << 24]
+    table += [(2, b, 2.0**b) for b in range(-126, 128)] + [(10, b, 10.0**b) for b in range(11)]
+    table += [(a * a, b / 2, a**b) for a in range(1, 200) for b in (1, 3)]
+    bases, exponents, exact = torch.tensor(table, dtype=torch.float32).T.contiguous()
+    whole, twos = torch.arange(1.0, 4097), torch.arange(-126.0, 128)
+
+    def function(bases, exponents, whole, twos):
+        return bases**exponents, (whole * whole).sqrt(), twos.exp2(), 2**twos
+
+    split, _ = record(function, inputs := (bases, exponents, whole, twos), vulkan.limits)
+    powers = (2 ** twos.double()).float()
+    for actual, wanted in zip(
+        execute(vulkan, vulkan.lower(split), inputs), (exact, whole, powers, powers), strict=False
+    ):
+        torch.testing.assert_close(actual, wanted, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "function", [torch.log, torch.log2, torch.log10, torch.sqrt, lambda x: torch.div(1000, x)]
+)
+def test_whole_numbers_and_powers_give_the_nearest_float(vulkan, function):
+    x = torch.cat(
+        [
+            torch.arange(1.0, 300),
+            2 ** torch.arange(-60.0, 60).double(),
+            10 ** torch.arange(-20.0, 20).double(),
+        ]
+    ).float()
+    split, _ = record(function, [x], vulkan.limits)
+    actual = execute(vulkan, vulkan.lower(split), [x])[0]
+    torch.testing.assert_close(actual, function(x.double()).float(), rtol=0, atol=0)
+
+
+def test_distances_fall_in_the_same_logarithmic_buckets(vulkan):
+    """As T5's relative positions do."""
+
+    def buckets(n):
+        return [
+            ((n / near).log() / math.log(far / near) * near).long()
+            for near, far in ((8, 128), (16, 128), (4, 972))
+        ]
+
+    compare(vulkan, buckets, torch.arange(1.0, 5000))
+
+
+@pytest.mark.parametrize("length", [41, 49, 55])
+def test_the_mean_of_equal_numbers_is_that_number(vulkan, length):
+    def function(x):
+        pooled = F.avg_pool1d(x, length), F.adaptive_avg_pool1d(x, 1), F.adaptive_avg_pool1d(x, 2)
+        return x.mean(1), x.var(1), *pooled
+
+    compare(vulkan, function, torch.arange(1.0, 30)[:, None].repeat(1, length), tolerance=0)

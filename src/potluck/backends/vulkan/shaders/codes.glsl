@@ -29,3 +29,5 @@ const uint OP_FLOOR = 39, OP_CEIL = 40, OP_TRUNC = 41, OP_ROUND = 42;
 const uint OP_ORDER = 43;
 // A random float in [0, 1), from an element's index and a 64-bit key.
 const uint OP_UNIFORM = 44;
+// More steps on floats. The quick ones, for softmax and activations, may be a few units off.
+const uint OP_LOG2 = 45, OP_LOG10 = 46, OP_QUICK_LOG = 47, OP_QUICK_INVERSE = 48;

@@ -3,10 +3,42 @@
 // Mesa 22 gets a signed comparison of a widened integer with a constant wrong.
 bool less(int64_t a, int64_t b) { return (uint64_t(a) ^ 1ul << 63) < (uint64_t(b) ^ 1ul << 63); }
 
-// The hardware's quotient may be 2.5 units off, which would make floor(6 / 3) wrong.
+// Quotients, roots, logarithms and powers are often floored or cast, so a result that a float can hold must
+// come out exactly, and the hardware's may be a few units off. So they are computed in pairs: a vec2 stands
+// for the sum of a float and of what rounding took from it.
+const vec2 LN2 = vec2(0.693147182464599609375, -1.904654323148236e-9);
+const vec2 LOG2E = vec2(1.44269502162933349609375, 1.92596298909109e-8);
+const vec2 LOG10E = vec2(0.4342944920063018798828125, -1.010305011872603e-8);
+
+vec2 pair_sum(vec2 a, vec2 b) {
+    precise float high = a.x + b.x, taken = high - a.x;
+    precise float low = (a.x - (high - taken)) + (b.x - taken) + (a.y + b.y);
+    return vec2(high, low);
+}
+
+// Halves of 12 bits multiply exactly. This avoids fma, which a driver may round twice.
+vec2 pair_product(vec2 a, vec2 b) {
+    precise vec2 both = vec2(a.x, b.x), top = uintBitsToFloat(floatBitsToUint(both) & 0xFFFFF000u), rest = both - top;
+    precise float high = a.x * b.x;
+    precise float low = top.x * top.y - high + top.x * rest.y + rest.x * top.y + rest.x * rest.y + (a.x * b.y + a.y * b.x);
+    return vec2(high, low);
+}
+
+// c - a * b, where those are nearly equal. It is 0 for numbers so small that their halves would underflow.
+float shortfall(float a, float b, float c) {
+    vec2 product = pair_product(vec2(a, 0), vec2(b, 0));
+    precise float rest = c - product.x - product.y;
+    return min(min(abs(a), abs(b)), abs(c)) > 1e-25 ? rest : 0.0;
+}
+
 float divide(float a, float b) {
-    precise float q = a / b, better = q + fma(-q, b, a) / b;
+    precise float q = a / b, better = q + shortfall(q, b, a) / b;
     return abs(better) < INFINITY && q != 0.0 ? better : q;
+}
+
+float square_root(float x) {
+    precise float root = sqrt(x), better = root + shortfall(root, root, x) / (2.0 * root);
+    return abs(better) < INFINITY ? better : root;
 }
 
 float exact_fmod(float a, float b) {
@@ -32,11 +64,45 @@ float logarithm(float x, float d) {
     return x == 0.0 ? -INFINITY : x == INFINITY ? x : x > 0.0 ? log(x) : NAN;
 }
 
+// For a positive, finite x = m * 2^e: log(m) = 2 * (s + s^3 / 3 + s^5 / 5 + ...), with s = (m - 1) / (m + 1).
+vec2 pair_logarithm(float x) {
+    int e = (floatBitsToInt(x) - 0x3F3504F3) >> 23;  // Puts m between sqrt(1 / 2) and sqrt(2).
+    precise float m = intBitsToFloat(floatBitsToInt(x) - (e << 23)), inverse = 1.0 / (m + 1.0), s = (m - 1.0) * inverse;
+    vec2 back = pair_product(vec2(s, 0), pair_sum(vec2(m, 0), vec2(1, 0)));
+    precise float z = s * s, rest = (m - 1.0 - back.x - back.y) * inverse;
+    float tail = rest * (1.0 + z) + s * z * (1.0 / 3 + z * (1.0 / 5 + z * (1.0 / 7 + z * (1.0 / 9 + z / 11))));
+    return pair_sum(pair_product(vec2(e, 0), LN2), pair_sum(vec2(2.0 * s, 0), vec2(2.0 * tail, 0)));
+}
+
+bool is_positive_and_normal(float x) { return floatBitsToUint(x) - 0x00800000u < 0x7F000000u; }
+
+float scaled_logarithm(float x, vec2 scale) {
+    vec2 y = pair_product(pair_logarithm(x), scale);
+    precise float rounded = y.x + y.y;
+    return is_positive_and_normal(x) ? rounded : logarithm(x, x - 1.0) * scale.x;
+}
+
+// exp(y) = 2^n * exp(r), with a small r.
+float pair_exponential(vec2 y) {
+    float n = roundEven(y.x * LOG2E.x);
+    vec2 r = pair_sum(y, pair_product(vec2(-n, 0), LN2));
+    r = pair_sum(vec2(r.x, 0), vec2(r.y, 0));
+    vec2 square = pair_product(r, r);
+    float x = r.x, tail = x * square.x * (1.0 / 6 + x * (1.0 / 24 + x * (1.0 / 120 + x * (1.0 / 720 + x * (1.0 / 5040 + x / 40320)))));
+    vec2 sum = pair_sum(pair_sum(vec2(1, tail), r), 0.5 * square);
+    ivec2 shifts = ivec2(int(n), int(n) + 1) >> 1;  // In two steps, since 2^128 is no float.
+    precise float scaled = (sum.x + sum.y) * intBitsToFloat(shifts.x + 127 << 23) * intBitsToFloat(shifts.y + 127 << 23);
+    return scaled;
+}
+
 float power(float a, float b) {
     if (b == 0.0 || a == 1.0 || (a == -1.0 && abs(b) == INFINITY)) return 1.0;
-    float size = exponential(b * logarithm(abs(a), abs(a) - 1.0));
-    if (!(a < 0.0)) return size;
-    return b != floor(b) && a != -INFINITY ? NAN : fract(b * 0.5) == 0.5 ? -size : size;
+    float rough = b * logarithm(abs(a), abs(a) - 1.0);
+    bool ordinary = is_positive_and_normal(abs(a)) && abs(rough) < 100.0;
+    float size = ordinary ? pair_exponential(pair_product(pair_logarithm(abs(a)), vec2(b, 0))) : exponential(rough);
+    bool odd = fract(b * 0.5) == 0.5;
+    if (a < 0.0 && b != floor(b) && a != -INFINITY) return NAN;
+    return odd && floatBitsToInt(a) < 0 ? -size : size;
 }
 
 // sin(x + quarters * pi / 2). Rotary embeddings reach angles of many thousands, so the angle is reduced

@@ -42,7 +42,7 @@ def _logical(op: str, a: Node, b: Node) -> Node:
 
 
 def _sigmoid(x: Node) -> Node:
-    return 1.0 / (1.0 + real("EXP", -_float(x)))
+    return real("QUICK_INVERSE", 1.0 + real("EXP", -_float(x)))
 
 
 def _clamp(x: Operand, low: Operand | None, high: Operand | None) -> Node:
@@ -63,7 +63,7 @@ def _comparison(op: str, swapped: bool) -> Callable[[Node, Operand], Node]:
     return compared
 
 
-for _name in ["exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf"]:
+for _name in ["exp", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf"]:
     _simple(_name, partial(real, _name.upper()))
 for _name in ["floor", "ceil", "trunc", "round"]:
     _simple(_name, _rounding(_name.upper()))
@@ -89,9 +89,7 @@ _simple("logical_not", lambda x: compare("EQ", x, 0))
 _simple("bitwise_not", lambda x: compare("EQ", x, 0) if x.dtype == torch.bool else -1 - x)
 _simple("isnan", lambda x: compare("NE", x, x))
 _simple("isinf", lambda x: compare("EQ", real("ABS", x), math.inf))
-_simple("exp2", lambda x: real("EXP", x * math.log(2)))
-_simple("log2", lambda x: real("LOG", x) / math.log(2))
-_simple("log10", lambda x: real("LOG", x) / math.log(10))
+_simple("exp2", lambda x: real("POW", 2.0, x))
 _simple("tan", lambda x: real("SIN", x) / real("COS", x))
 _simple("relu", lambda x: arithmetic("MAX", x, 0))
 _simple("leaky_relu", lambda x, slope: where(x > 0, x, x * slope))

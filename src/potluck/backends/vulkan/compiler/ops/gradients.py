@@ -3,7 +3,6 @@
 A node that two dispatches read is stored, so whatever is cheaper to compute again is made by a function.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,6 +23,7 @@ from potluck.backends.vulkan.compiler.nodes import (
     step,
     where,
 )
+from potluck.backends.vulkan.compiler.ops.reductions import quick_mean
 from potluck.backends.vulkan.compiler.ops.rules import rule
 from potluck.backends.vulkan.compiler.row_sums import RowSums
 from potluck.ir.ops import Value
@@ -40,7 +40,7 @@ rule("native_dropout_backward")(lambda out, grad, kept, scale: grad * kept * sca
 def safe_softmax(out: Value, x: Node, axis: int, *_: Any) -> Node:
     """A row that is masked out altogether gives zeros."""
     weights = real("EXP", x - arithmetic("MAX", reduce("MAX", x, [axis]), _LOWEST))
-    return weights * (1.0 / arithmetic("MAX", reduce("ADD", weights, [axis]), 0.5))
+    return weights * real("QUICK_INVERSE", arithmetic("MAX", reduce("ADD", weights, [axis]), 0.5))
 
 
 @rule("_softmax_backward_data")
@@ -84,10 +84,6 @@ def embedding_backward(
     return node("kernel", operands, out.shape, out.dtype, lambda *views: RowSums(views, rows, padding))
 
 
-def _mean(x: Node, axes: Sequence[int]) -> Node:
-    return reduce("ADD", x, axes) * (1 / math.prod(x.shape[axis] for axis in axes))
-
-
 @rule("native_layer_norm_backward")
 def layer_norm_backward(
     out: Value, grad: Node, x: Node, shape: list[int], mean: Node, scale: Node, weight: Node | None, *_: Any
@@ -95,7 +91,7 @@ def layer_norm_backward(
     require(x.numel)
     rows, axes = range(x.rank - len(shape)), range(-len(shape), 0)
     normal, weighted = (x - mean) * scale, grad * weight if weight else grad
-    of_input = (weighted - _mean(weighted, axes) - normal * _mean(weighted * normal, axes)) * scale
+    of_input = (weighted - quick_mean(weighted, axes) - normal * quick_mean(weighted * normal, axes)) * scale
     return of_input, reduce("ADD", grad * ((x - mean) * scale), rows), reduce("ADD", grad, rows)
 
 
@@ -107,9 +103,9 @@ def _channels(x: Node) -> tuple[list[int], list[int]]:
 
 def _batch_norm(x: Node, weight: Node | None, bias: Node | None, eps: float) -> tuple[Node, ...]:
     axes, shape = _channels(x)
-    mean = _mean(x, axes)
+    mean = quick_mean(x, axes)
     centred = x - mean
-    variance = _mean(centred * centred, axes)
+    variance = quick_mean(centred * centred, axes)
     scale = real("RSQRT", variance + eps)
     y = (x - mean) * scale
     y = y * weight.reshape(shape) if weight else y

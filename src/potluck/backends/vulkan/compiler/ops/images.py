@@ -235,6 +235,7 @@ def adaptive_average_pool(out: Value, x: Node, *_: Any) -> Node:
             at = start + coordinate(space, axis + 1)
             indices = [coordinate(space, each + (each > axis)) for each in range(x.rank)]
             indices[axis] = arithmetic("MIN", at, n - 1)
-            total = reduce("ADD", where(at < end, gather(x, indices) / (end - start), 0.0), [axis + 1])
+            total = reduce("ADD", where(at < end, gather(x, indices), 0.0), [axis + 1])
+            total /= (end - start).slice(axis + 1, 0, 1)
         x = total.reshape(resized(x.shape, axis, m))
     return x

@@ -35,8 +35,12 @@ def _length(x: Node, axes: Sequence[int]) -> int:
 
 
 def _mean(x: Node, axes: Sequence[int]) -> Node:
-    length = _length(x, axes)
-    return reduce("ADD", x, axes) * (1 / length if length else math.nan)
+    return reduce("ADD", x, axes) / _length(x, axes)
+
+
+def quick_mean(x: Node, axes: Sequence[int]) -> Node:
+    """For norms, which need no exact mean: the sum of 41 ones, times 1 / 41, is less than 1."""
+    return reduce("ADD", x, axes) * (1 / _length(x, axes))
 
 
 rule("sum.dim_IntList")(lambda out, x, axes, *_: reduce("ADD", x.to(out.dtype), _axes(x, axes)))
@@ -102,13 +106,13 @@ def variance(out: Value, x: Node, axes: Axes, correction: float | None, *_: Any)
 @rule("_softmax")
 def softmax(out: Value, x: Node, axis: int, *_: Any) -> Node:
     weights = real("EXP", x - reduce("MAX", x, [axis]))
-    return weights * (1.0 / reduce("ADD", weights, [axis]))
+    return weights * real("QUICK_INVERSE", reduce("ADD", weights, [axis]))
 
 
 @rule("_log_softmax")
 def log_softmax(out: Value, x: Node, axis: int, *_: Any) -> Node:
     shifted = x - reduce("MAX", x, [axis])
-    return shifted - real("LOG", reduce("ADD", real("EXP", shifted), [axis]))
+    return shifted - real("QUICK_LOG", reduce("ADD", real("EXP", shifted), [axis]))
 
 
 def _affine(x: Node, weight: Node | None, bias: Node | None, shape: Sequence[int]) -> Node:
@@ -118,9 +122,9 @@ def _affine(x: Node, weight: Node | None, bias: Node | None, shape: Sequence[int
 
 def _standardized(x: Node, axes: Sequence[int], eps: float) -> tuple[Node, Node, Node]:
     require(x.numel)
-    mean = _mean(x, axes)
+    mean = quick_mean(x, axes)
     centred = x - mean
-    scale = real("RSQRT", _mean(centred * centred, axes) + eps)
+    scale = real("RSQRT", quick_mean(centred * centred, axes) + eps)
     return centred * scale, mean, scale
 
 
@@ -136,7 +140,7 @@ def layer_norm(
 @rule("rms_norm")
 def rms_norm(out: Value, x: Node, shape: list[int], weight: Node | None, eps: float | None) -> Node:
     eps = torch.finfo(torch.float32).eps if eps is None else eps
-    return _affine(x * real("RSQRT", _mean(x * x, range(-len(shape), 0)) + eps), weight, None, shape)
+    return _affine(x * real("RSQRT", quick_mean(x * x, range(-len(shape), 0)) + eps), weight, None, shape)
 
 
 @rule("native_group_norm")
