@@ -1,9 +1,12 @@
 """Each backward operation under the options that the real architectures leave out."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 from training.resident.against_autograd import Pair, check
 
 from potluck.compiler.passes import products
@@ -120,3 +123,51 @@ def test_dropout_keeps_its_share_and_follows_the_seed():
     others = torch.stack([*masks[1:], masks[0].roll(1), masks[0].roll(200)])
     assert (others.mean(1) - 0.75).abs().max() < 0.01
     assert (torch.corrcoef(others) - torch.eye(5)).abs().max() < 0.02
+
+
+def test_a_gradient_of_zeros_that_have_no_memory_is_zero():
+    def loss(model, x):
+        return model.weight.sgn().sum() + (model.bias.sgn() * model.bias * x).sum()
+
+    check(nn.Linear(4, 3), loss, torch.randn(5, 3))
+
+
+class Reversible(torch.autograd.Function):
+    """Keeps no activations, and reaches the layer's weights by a backward pass of its own."""
+
+    @staticmethod
+    def forward(ctx, x, layer):
+        ctx.layer, ctx.x = layer, x.detach()
+        return layer(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            ctx.layer(x := ctx.x.requires_grad_()).backward(grad)
+        return x.grad, None
+
+
+@pytest.mark.parametrize(
+    "run", [partial(checkpoint, use_reentrant=True), lambda f, x: Reversible.apply(x, f)]
+)
+def test_a_backward_pass_inside_the_backward_pass_reaches_its_weights(run):
+    def loss(model, x):
+        hidden = run(model[0], x.detach().requires_grad_())
+        return model[1](run(model[1], teacher(hidden))).square().sum()
+
+    teacher = nn.Linear(4, 4)
+    check(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), loss, torch.randn(5, 4), torch.randn(3, 4))
+    assert type(teacher.weight.grad) is torch.Tensor  # The eager twin's, and nothing that the trace made.
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_repeats_the_masks_of_dropout(reentrant):
+    def loss(model, x):
+        x = model[0](x)
+        for layer in model[1:]:
+            x = checkpoint(layer, x, use_reentrant=reentrant) if model is pair.model else layer(x)
+        return x.square().sum()
+
+    layers = [nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.5), nn.Linear(8, 8)) for _ in range(3)]
+    with Pair(nn.Sequential(*layers), loss) as pair:
+        pair.check(torch.randn(5, 8), seed=3)

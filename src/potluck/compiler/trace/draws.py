@@ -1,8 +1,8 @@
 """Random numbers as a hash of a seed, a draw and an element, so that a graph can compute them again."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -29,13 +29,21 @@ torch.library.register_fake("potluck::uniform", lambda key, size: key.new_empty(
 UNIFORM = torch.ops.potluck.uniform.default
 
 
-def random_substitutes(seed: Tensor) -> dict[Any, Callable[..., Any]]:
+@dataclass
+class Draws:
+    """The state of a graph's generator: how many tensors it has drawn."""
+
+    count: int = 0
+
+
+def random_substitutes(seed: Tensor, draws: Draws | None = None) -> dict[Any, Callable[..., Any]]:
     """torch's random operations, drawn from an int64 `seed`. Any other falls back to the host's generator."""
-    draws = itertools.count(1)
+    draws = draws or Draws()
 
     def uniform(size: Sequence[int]) -> Tensor:
+        draws.count += 1
         # A key is read from a table. As a constant, it would make each layer's shaders differ.
-        page, place = divmod(next(draws), _KEYS)
+        page, place = divmod(draws.count, _KEYS)
         keys = torch.arange(page * _KEYS, (page + 1) * _KEYS) * 0x1E3779B97F4A7C15 + seed
         return UNIFORM(keys[place], size)
 

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from potluck import torch_private
-from potluck.compiler.trace.draws import random_substitutes
+from potluck.compiler.trace.draws import Draws, random_substitutes
 from potluck.compiler.trace.effects import Effects
 from potluck.compiler.trace.failures import Wording
+from potluck.compiler.trace.patches import rewinding
 from potluck.compiler.trace.shapes import Shapes
 from potluck.compiler.trace.substitutes import SUBSTITUTES
 from potluck.compiler.trace.tape import Tape
@@ -55,11 +56,12 @@ class Gradients:
         tape, effects = Tape(shapes, self.weights, self.sources), Effects(self.model)
         inputs = (*inputs, Value("seed", (), torch.int64))
         *batch, seed = (tape.input(value, "cpu") for value in inputs)
-        tape.substitutes = SUBSTITUTES | random_substitutes(seed)
+        tape.substitutes = SUBSTITUTES | random_substitutes(seed, draws := Draws())
         with (
             torch.set_grad_enabled(bool(self.parameters)),
             torch_private.replaying_views(True),  # Or writes to views go through as_strided.
             sdpa_kernel(SDPBackend.MATH),
+            rewinding(draws),
             effects.undone(),
             effects.refused(tape, self.function) as counters,
             shapes.mode,
@@ -69,7 +71,7 @@ class Gradients:
             outputs = [tape.value(torch.stack([result.detach().reshape(()).float() for result in results]))]
             gradients: Sequence[Tensor | None] = ()
             if self.parameters and results[0].requires_grad:
-                gradients = torch.autograd.grad(results[0], self.parameters, allow_unused=True)
+                gradients = _gradients(results[0], self.parameters, tape)
             outputs += [tape.value(gradient) for gradient in gradients if gradient is not None]
             changed = {self.weights[id(old)]: new for old, new in effects.changed(tape)}
         if counters:
@@ -81,3 +83,30 @@ class Gradients:
         graph = Graph(inputs, tape.weights, tuple(tape.ops), (*outputs, *changed.values()))
         reached = tuple(i for i, gradient in enumerate(gradients) if gradient is not None)
         return graph, Signature(reached, tuple(changed))
+
+
+def _gradients(loss: Tensor, parameters: Sequence[Tensor], tape: Tape) -> Sequence[Tensor | None]:
+    """What `loss.backward()` would put in each parameter's `grad`. No tensor's `grad` changes."""
+    if not _has_python_backward(loss):
+        return torch.autograd.grad(loss, parameters, allow_unused=True)
+    # Such a step may call `backward` itself, for parameters that the loss's own graph does not show.
+    # Reentrant checkpointing and reversible layers do.
+    before = {t: t.grad for t in (*parameters, *tape.tensors()) if t.requires_grad and t.is_leaf}
+    try:
+        for leaf in before:
+            leaf.grad = None
+        loss.backward()
+        return [parameter.grad for parameter in parameters]
+    finally:
+        for leaf, gradient in before.items():
+            leaf.grad = gradient
+
+
+def _has_python_backward(loss: Tensor) -> bool:
+    """Whether the loss was computed through a `torch.autograd.Function`."""
+    seen: set[Any] = set()
+    nodes: set[Any] = {loss.grad_fn}
+    while nodes := nodes - seen - {None}:
+        seen |= nodes
+        nodes = {earlier for node in nodes for earlier, _ in node.next_functions}
+    return any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in seen)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from potluck.compiler.trace.draws import Draws
 from potluck.compiler.trace.tape import Untraceable
 
 _KNOW_SYMBOLS = ("torch.", "potluck.", "sympy.", "logging.")
@@ -32,6 +33,27 @@ def patched() -> Iterator[None]:
         stack.enter_context(_replaced(Tensor, "data", property(data.__get__, set_data)))  # type: ignore[attr-defined]
         stack.enter_context(_passing_for(torch.SymInt, int))
         stack.enter_context(_passing_for(torch.SymFloat, float))
+        yield
+
+
+@contextlib.contextmanager
+def rewinding(draws: Draws) -> Iterator[None]:
+    """Restoring torch's generator restores `draws` too. That is how checkpointing repeats dropout's masks."""
+    get, put = torch.get_rng_state, torch.set_rng_state
+    counts: dict[int, tuple[Tensor, int]] = {}  # By the id of a state, which is held so that the id lasts.
+    tracer = threading.get_ident()
+
+    def get_state() -> Tensor:
+        state = get()
+        if threading.get_ident() == tracer:
+            counts[id(state)] = state, draws.count
+        return state
+
+    def set_state(state: Tensor) -> None:
+        put(state)
+        _, draws.count = counts.get(id(state), (state, draws.count))
+
+    with _replaced(torch, "get_rng_state", get_state), _replaced(torch, "set_rng_state", set_state):
         yield
 
 
@@ -56,7 +78,7 @@ def _model_asks() -> bool:
 
 
 @contextlib.contextmanager
-def _replaced(owner: type, name: str, new: Any) -> Iterator[None]:
+def _replaced(owner: object, name: str, new: Any) -> Iterator[None]:
     old = vars(owner).get(name)
     setattr(owner, name, new)
     try:

@@ -114,6 +114,10 @@ class Tape(torch_private.DispatchMode):
     def has_read(self, tensor: Tensor) -> bool:
         return id(tensor) in self._aliases
 
+    def tensors(self) -> list[Tensor]:
+        """All that the code has read or made."""
+        return [alias.tensor for alias in self._aliases.values()]
+
     def was_written(self, tensor: Tensor) -> bool:
         return (
             self.has_read(tensor) and self._alias(tensor).memory.value is not self._alias(tensor).memory.first
@@ -154,6 +158,8 @@ class Tape(torch_private.DispatchMode):
                 result = self.substitutes[func](*args, **kwargs)
             if result is not NotImplemented:
                 return result
+        if func is aten._efficientzerotensor.default:  # Some gradients are zeros that have no memory.
+            func = aten.zeros.default
         if func is aten.lift_fresh.default and not isinstance(args[0], torch_private.FakeTensor):
             return self._literal(args[0])
         if func in _STRIDED and not self._is_dense(args[0]):

@@ -94,7 +94,9 @@ class Transfers:
                 offset += piece.nbytes
             return
         start = self._take(tensor.nbytes)
-        if tensor.nbytes < LARGE_BYTES and tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg():
+        # Some of autograd's zeros have no memory, and so a null address.
+        plain = tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg() and tensor.data_ptr()
+        if tensor.nbytes < LARGE_BYTES and plain:
             ctypes.memmove(self._pointer + start % RING_BYTES, tensor.data_ptr(), tensor.nbytes)
         else:
             self._window(start, tensor.nbytes).view(tensor.dtype).view(tensor.shape).copy_(tensor)
