@@ -48,6 +48,29 @@ def test_two_sites_go_from_keygen_to_one_model(begin, tmp_path):
     assert all((tmp_path / name).read_bytes()[1:4] == b"PNG" for name in ("both.png", "a/peers.png"))
 
 
+@pytest.mark.slow
+def test_sites_with_one_model_and_two_tokenizers_are_refused(begin, make_sites, tmp_path):
+    import transformers
+
+    from potluck.data.tokenizers import ByteTokenizer
+
+    config = transformers.GPT2Config(vocab_size=257, n_positions=16, n_embd=4, n_layer=1, n_head=1)
+    model, children = transformers.GPT2LMHeadModel(config), []
+    (tmp_path / "text.txt").write_text("Words for two sites. " * 30)
+    for place, site in enumerate(make_sites(2)):
+        model.save_pretrained(folder := tmp_path / site["name"])
+        ByteTokenizer().save(folder, chat=False)
+        described = json.loads((folder / "tokenizer.json").read_text())
+        described["model"]["vocab"] |= {"<0x00>": place, "<0x01>": 1 - place}
+        (folder / "tokenizer.json").write_text(json.dumps(described))
+        flags = " ".join(f"--{flag} {site[flag]}" for flag in ("roster", "name", "key"))
+        children.append(
+            begin(f"peers train {flags} --model {folder} --data text.txt --out out{place} --steps 2")
+        )
+    for status, _, errors in [child.read() for child in children]:
+        assert status == 2 and "in the digests, tokenizer is" in errors
+
+
 def test_simulate_tries_a_topology(begin, tmp_path):
     (tmp_path / "text.txt").write_text("Words for three peers to share out. " * 30)
     line = "peers simulate --peers 3 --topology star --data text.txt --out run --steps 3 --seq-len 16"

@@ -314,3 +314,37 @@ def test_a_latecomer_with_other_settings_is_refused_and_the_run_goes_on(caplog):
     run.kill(2)
     assert_one_model_at_optimum(run.finish(), [0, 1])
     assert "dropped the link to peer-2: bits is 8 there and 4 here" in caplog.text
+
+
+@pytest.mark.parametrize(("topology", "wrong"), [("ring", 2), ("star", 2), ("star", 0)])
+def test_waiting_peers_outlive_a_wrong_one_and_train_with_it_once_it_is_mended(topology, wrong, caplog):
+    first, second = (peer for peer in range(3) if peer != wrong)
+    run = Scripted(topology, 3, steps=200).start(first).start(wrong, bits=8)
+    run.turns(1200)  # They meet thrice, and neither can tell which is wrong.
+    assert caplog.text.count(f"peer-{wrong} cannot train with peer-{first}: bits is 8 there and 4 here") == 1
+    with pytest.raises(potluck.Error, match=f"cannot train with peer-{wrong}: bits is 4 there and 8 here"):
+        run.start(second).finish()
+    run.kill(wrong)
+    assert_one_model_at_optimum(run.start(wrong).finish(), [0, 1, 2])
+
+
+def test_a_peer_that_met_only_a_wrong_one_says_how_it_differed():
+    with pytest.raises(potluck.Error, match=r"no neighbour after 1 s without .*peer-2 \(bits is 8 there"):
+        Scripted("ring", 3, steps=5, wait=1).start(0).start(2, bits=8).finish()
+
+
+def test_peers_compare_what_they_are_told_must_match():
+    def pair(vocabulary):
+        run = Scripted("ring", 2, steps=2).start(0, must_match={"tokenizer": {"a": 0, "b": 1}})
+        return run.start(1, must_match={"tokenizer": vocabulary}).finish()
+
+    assert not pair({"b": 1, "a": 0})[0].absent
+    with pytest.raises(potluck.Error, match="in the digests, tokenizer is"):
+        pair({"a": 1, "b": 0})
+
+
+def test_a_layers_setting_that_only_one_release_of_torch_has_is_no_difference():
+    older, newer = Point(), Point()
+    older.act, newer.act = torch.nn.ReLU(), torch.nn.ReLU()
+    newer.act.novelty = 1
+    assert not Scripted("ring", 2, steps=2).start(0, model=older).start(1, model=newer).finish()[0].absent

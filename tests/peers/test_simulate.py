@@ -232,6 +232,73 @@ def test_peers_with_different_frozen_weights_are_refused():
         peers.simulate([Adapted(), Adapted()], BLOBS[:2], adapted_loss, steps=1, **LEARN)
 
 
+def gpt2(**changes):
+    import transformers
+
+    sizes = {"vocab_size": 8, "n_positions": 4, "n_embd": 4, "n_layer": 1, "n_head": 2}
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes | changes))
+
+
+def together(*models):
+    def loss(model, batch):
+        return sum(parameter.square().sum() for parameter in model.parameters())
+
+    return peers.simulate(models, [[0]] * len(models), loss, steps=1, **QUIET)
+
+
+@pytest.mark.parametrize(
+    ("make", "usual", "odd", "named"),
+    [
+        (lambda kind: nn.Sequential(nn.Linear(2, 2), kind()), nn.ReLU, nn.Tanh, "1 is (Tanh|ReLU) there"),
+        (lambda slope: nn.Sequential(nn.Linear(2, 2), nn.LeakyReLU(slope)), 0.1, 0.2, "1.negative_slope"),
+        (lambda name: nn.TransformerEncoderLayer(4, 2, 4, activation=name), "relu", "gelu", "activation is"),
+        (lambda heads: nn.MultiheadAttention(4, heads), 1, 2, "num_heads"),
+        (lambda heads: gpt2(n_head=heads), 1, 2, "config.n_head"),
+    ],
+)
+def test_peers_whose_tensors_are_alike_but_whose_layers_differ_are_refused(make, usual, odd, named):
+    with pytest.raises(potluck.Error, match=named):
+        together(make(usual), make(usual), make(odd))
+
+
+def test_dropout_and_where_a_model_came_from_are_each_peers_own():
+    other = gpt2(resid_pdrop=0.3, use_cache=False)
+    other.config.name_or_path = "elsewhere"
+    assert not together(gpt2(), other)[0].absent
+
+
+def stability_cases():
+    """Each size, topology and ratio of gradients to weights, in pairs with each of the others."""
+    both_sides = [(i, j) for i in range(3) for j in range(3, 6)]  # Its mixing overshoots the most.
+    graphs = [("ring", 4), ("star", 4), ("complete", 3), ("exponential", 5), (both_sides, 6)]
+    for i, size in enumerate((1, 30, 64, 65, 200)):
+        for j, ratio in enumerate((1e-6, 1e-3, 1, 1e3, 1e6)):
+            yield size, *graphs[(i + j) % 5], ratio, 8 if (i + 2 * j) % 5 == 4 else 4
+
+
+@pytest.mark.parametrize(("size", "topology", "count", "ratio", "bits"), [*stability_cases()])
+def test_quantised_peers_follow_exact_ones_at_any_scale_of_gradients(size, topology, count, ratio, bits):
+    generator = torch.Generator().manual_seed(size)
+    data = [[3 * torch.randn(size, generator=generator)] for _ in range(count)]
+    model = nn.Linear(size, 1, bias=False)
+    nn.init.normal_(model.weight, generator=generator)
+
+    def distances(rate, bits):
+        """Of each peer from its own centre, at each step. The final average would hide their swings."""
+        results = peers.simulate(
+            model,
+            data,
+            lambda model, centre: ratio * (model.weight - centre).square().mean() * size / 2,
+            **QUIET | {"topology": topology, "steps": 25, "bits": bits, "adapt_first": True},
+            optimizer=sgd(rate / ratio),
+        )
+        return (torch.tensor([result.loss_history for result in results]) * 2 / ratio / size).sqrt()
+
+    still = distances(0, bits)
+    assert torch.equal(still, still[:, :1].expand_as(still))
+    assert (distances(0.05, bits) - distances(0.05, None)).abs().max() < 0.05
+
+
 def test_four_bits_send_a_seventh_and_local_steps_divide_that():
     def sent(**options):
         records = []
@@ -344,6 +411,7 @@ def test_a_diverging_peer_raises_before_it_sends_a_non_finite_value(caplog):
         ({"topology": [(0, 1), (2, 3)]}, ValueError, "disconnected"),
         ({"data": BOWLS[0]}, TypeError, "one data set for each peer"),
         ({"data": [BOWLS[0], []]}, ValueError, "empty"),
+        ({"must_match": {"tokenizer": object()}}, TypeError, "what JSON can hold"),
         ({"eval_samples": 0}, ValueError, "eval_samples must be 1 or more"),
         ({"on_step": 3}, TypeError, "on_step must be a function"),
         ({"devices": "cuda:99"}, potluck.Error, "cuda:99 was asked for"),

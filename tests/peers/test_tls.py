@@ -268,3 +268,11 @@ def test_check_says_what_is_wrong_with_each_link(make_sites, open_link, tmp_path
     sites[5]["key"].write_text(key)
     with pytest.raises(potluck.Error, match="peer-5's certificate expired"):
         open_link(sites[5], roster=roster)
+
+
+def test_a_site_that_probed_in_protocol_1_and_left_is_reported_as_one_to_upgrade(make_sites, open_link):
+    sites = make_sites(2)
+    new = open_link(sites[0], wanted={1})
+    with open_link(sites[1]).channel(0) as channel:
+        assert channel.unary_unary(f"/{SERVICE}/Probe")(b"", timeout=60)[0] == 2
+    assert "is 1 there and 2 here, so upgrade potluck there" in str(new.probe(1).problem)

@@ -8,7 +8,16 @@ import torch
 
 from potluck.peers.algorithm import kernels
 from potluck.peers.algorithm.codecs import BLOCK, SLICE, Plain, Quantised
-from potluck.peers.protocol.wire import CHUNK, BadMessage, Kind, Message, Parser, frame
+from potluck.peers.protocol.wire import (
+    CHUNK,
+    PROTOCOL,
+    BadMessage,
+    Incompatible,
+    Kind,
+    Message,
+    Parser,
+    frame,
+)
 
 CPU = torch.device("cpu")
 STORED = Path(__file__).parent / "stored"
@@ -31,7 +40,9 @@ def test_a_message_survives_its_chunks(size, text):
 
 def test_a_header_can_announce_more_than_4_gib():
     parser = Parser(2**33)  # The buffer is reserved but never touched.
-    assert parser.feed(struct.pack("<2sBBIQIQ", b"PL", 1, Kind.STATE, 0, 0, 0, 2**32 + 1) + b"x") is None
+    assert (
+        parser.feed(struct.pack("<2sBBIQIQ", b"PL", PROTOCOL, Kind.STATE, 0, 0, 0, 2**32 + 1) + b"x") is None
+    )
     assert parser.midway
 
 
@@ -49,7 +60,7 @@ def one_chunk(sequence=0, size=16):
         ([one_chunk(), one_chunk()], "repeated"),
         ([b"GET / HTTP/1.1" * 3], "not a potluck message"),
         ([one_chunk().replace(b'{"a":1}', b"[1,2,3]")], "not a JSON object"),
-        ([struct.pack("<2sBBIQIQ", b"PL", 1, 1, 0, 0, 10**5, 0) + b"[" * 10**5], "not a JSON object"),
+        ([struct.pack("<2sBBIQIQ", b"PL", PROTOCOL, 1, 0, 0, 10**5, 0) + b"[" * 10**5], "not a JSON object"),
     ],
 )
 def test_the_parser_says_what_is_wrong(chunks, reason):
@@ -178,8 +189,13 @@ def test_plain_payloads_keep_each_parameters_dtype():
     ]
 
 
-def test_an_update_of_protocol_1_reads_and_writes_as_it_did():
-    stored, value = (STORED / "update-v1.bin").read_bytes(), torch.linspace(-7, 7, 70)
+def test_a_site_on_protocol_1_is_to_upgrade():
+    with pytest.raises(Incompatible, match="is 1 there and 2 here, so upgrade potluck there"):
+        Parser(1000).feed((STORED / "update-v1.bin").read_bytes())
+
+
+def test_an_update_of_protocol_2_reads_and_writes_as_it_did():
+    stored, value = (STORED / "update-v2.bin").read_bytes(), torch.linspace(-7, 7, 70)
     codec = Quantised(4, 70, torch.float32, CPU)
     message = Parser(codec.size).feed(stored)
     assert (message.kind, message.step) == (Kind.UPDATE, 3)

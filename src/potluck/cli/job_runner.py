@@ -15,9 +15,17 @@ from potluck.recipes.options import JobOptions
 
 
 def run_and_report(
-    options: JobOptions, train: Callable[..., Any], *, as_json: bool, update_on_host: bool = False
+    options: JobOptions,
+    train: Callable[..., Any],
+    *,
+    as_json: bool,
+    update_on_host: bool = False,
+    changes: Callable[[Any], dict[str, Any]] = lambda job: {},
 ) -> Any:
-    """Prepare, train, save and report. A stopped run exits with 128 plus the signal's number."""
+    """Prepare, train, save and report. A stopped run exits with 128 plus the signal's number.
+
+    `changes` gives further options for `train`, from the prepared job.
+    """
     from potluck.recipes.finetune import optimizer_kernels, run_job, summarize
     from potluck.recipes.job import prepare_job
 
@@ -25,7 +33,7 @@ def run_and_report(
         display.begin(job, optimizer_kernels(job, update_on_host))
         # Cluster schedulers and containers send SIGTERM ahead of a kill, so it stops the run as Ctrl-C does.
         with deferred_interrupt(signal.SIGTERM) as terminated:
-            result = run_job(job, train, on_step=display.step, stop=terminated)
+            result = run_job(job, train, on_step=display.step, stop=terminated, **changes(job))
         summary = summarize(job, result, update_on_host)
         display.end(summary)
     if as_json:

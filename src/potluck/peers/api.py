@@ -41,7 +41,7 @@ def train(
 
     Between sites give `roster`, this site's `name` in it, and its `key` file. Under torchrun give `topology`.
     The options are `potluck.train`'s, without `epochs` and `shares`, and `algorithm`, `bits`, `local_steps`,
-    `weighting`, `adapt_first`, `eval_samples`, `timeout` and `wait`.
+    `weighting`, `adapt_first`, `eval_samples`, `timeout`, `wait` and `must_match`.
 
     >>> result = train(  # doctest: +SKIP
     ...     model, data, loss_fn, roster="roster.toml", name="lab-a", key="lab-a.key", steps=1000
@@ -88,7 +88,7 @@ def train(
             link = stack.enter_context(
                 closing(ClusterLink(job_store(), me, peer.limit, setup.options.timeout))
             )
-        peer.attach(link, graph, names, me)
+        peer.attach(link, graph, names, me, patient=roster is not None)
         for blocked in peer.run():
             if blocked:
                 link.wait(0.1)
@@ -134,7 +134,7 @@ def simulate(
         raise ValueError(
             f"There are {len(models)} models for {len(data)} data sets. Give one, or one for each."
         )
-    simulation = Simulation(topologies.topology(topology, len(data)))
+    simulation = Simulation(topologies.topology(topology, len(data)), patient=False)
     with _run(setup) as finish, closing(simulation):
         for me, own in enumerate(data):
             simulation.add(me, setup, models[me], own, loss_fn)

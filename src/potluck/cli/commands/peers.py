@@ -190,7 +190,11 @@ def train(
     _show_link_news()
     options = _on_peer_devices(options)
     result = run_and_report(
-        options, lambda *given, **job: peers.train(*given, **job | own), as_json=as_json, update_on_host=True
+        options,
+        lambda *given, **job: peers.train(*given, **job | own),
+        as_json=as_json,
+        update_on_host=True,
+        changes=lambda job: {"must_match": {"tokenizer": job.base.tokenizer.digest()}},
     )
     if options.plot and options.out:
         draw_peer_curves({result.peer: result.eval_history}, options.out / "peers.png")

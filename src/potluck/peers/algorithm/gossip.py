@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from potluck.peers.algorithm import kernels
-from potluck.peers.algorithm.codecs import Codec, Plain, Quantised, slices
+from potluck.peers.algorithm.codecs import BLOCK, Codec, Plain, Quantised, slices
 from potluck.peers.algorithm.flat import Flattening, copy_all
 from potluck.peers.algorithm.rules import pull, tracked
 from potluck.peers.protocol.wire import BadMessage
@@ -39,14 +39,17 @@ class Gossip:
     def __init__(self, parameters: list[nn.Parameter], options: Options) -> None:
         self._parameters, self._options = parameters, options
         self._flat = flat = Flattening(parameters)
-        parts = 2 if options.tracks else 1
+        # Quantised, y begins a block. In a block with one scale for both, large gradients would shake the
+        # weights, which would enlarge the gradients, at any learning rate.
+        self._y_start = flat.length + (-flat.length % BLOCK if options.bits else 0)
+        length = self._y_start + flat.length if options.tracks else flat.length
         self.codec: Codec = (
-            Plain(flat.runs * parts, flat.dtype, flat.device)
+            Plain(flat.runs * (2 if options.tracks else 1), flat.dtype, flat.device)
             if options.bits is None
-            else Quantised(options.bits, flat.length * parts, flat.dtype, flat.device)
+            else Quantised(options.bits, length, flat.dtype, flat.device)
         )
-        self._value = torch.zeros(parts * flat.length, dtype=flat.dtype, device=flat.device)
-        self._x, self._y = self._value[: flat.length], self._value[flat.length :]
+        self._value = torch.zeros(length, dtype=flat.dtype, device=flat.device)
+        self._x, self._y = self._value[: flat.length], self._value[self._y_start :]
         # The latest step's y. With local steps `_y` holds their mean, which is sent, so this is separate.
         self._latest = self._y if options.local_steps == 1 else torch.empty_like(self._y)
         # Made once: for a small model, cutting a vector into views costs more than copying it.
@@ -107,7 +110,7 @@ class Gossip:
             if self._options.tracks:
                 if edge.correction is None:
                     edge.correction = torch.zeros_like(self._y)
-                self._add_pull(edge.correction, edge.mine.vector, theirs, self._flat.length, edge.weight)
+                self._add_pull(edge.correction, edge.mine.vector, theirs, self._y_start, edge.weight)
         copy_all(self._parameters, self._x_parts)
         if not self._flat.uniform:
             self._residual = self._flat.gather(self._parameters).neg_().add_(self._x)

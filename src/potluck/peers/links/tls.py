@@ -12,7 +12,7 @@ from potluck.errors import Error
 from potluck.peers.extra import require
 from potluck.peers.links.interface import Probed
 from potluck.peers.links.threaded import Stream, ThreadedLink
-from potluck.peers.protocol.wire import CHUNK, PROTOCOL, Incompatible
+from potluck.peers.protocol.wire import CHUNK, PROTOCOL, other_protocol
 from potluck.peers.roster import Roster, Site, split_address
 from potluck.peers.site.keys import HOST_NAME, read_key, validity_problem
 
@@ -53,6 +53,7 @@ class TlsLink(ThreadedLink):
         self._key = check_identity(roster.sites[me], key)
         self._expired = {peer: validity_problem(site) for peer, site in enumerate(roster.sites)}
         self._by_certificate = {site.der: peer for peer, site in enumerate(roster.sites) if peer != me}
+        self._protocols: dict[int, int] = {}  # Of sites that probed in another, and may have left since.
         self._channels: set[Any] = set()
         self._server: Any = None
         self._handlers = ThreadPoolExecutor(2 * len(roster.sites) + 2, "potluck-link")
@@ -89,17 +90,20 @@ class TlsLink(ThreadedLink):
     def probe(self, peer: int) -> Probed:
         if problem := self._expired[peer]:
             return Probed(peer, alive=False, problem=problem)
+        if (version := self._protocols.pop(peer, None)) is not None:
+            return Probed(peer, alive=False, problem=other_protocol(version))
         try:
             with self.channel(peer) as channel:
-                answer = channel.unary_unary(f"/{SERVICE}/Probe")(b"", timeout=min(self.timeout, 4))
+                answer = channel.unary_unary(f"/{SERVICE}/Probe")(
+                    bytes([PROTOCOL]), timeout=min(self.timeout, 4)
+                )
         except self._grpc.RpcError as error:
             untrusted = any(word in (error.details() or "").lower() for word in ("ssl", "tls", "certificate"))
             return Probed(peer, alive=False, problem="wrong certificate" if untrusted else "unreachable")
         except ValueError:  # This link has closed the channel.
             return Probed(peer, alive=False)
         if len(answer) != 3 or answer[0] != PROTOCOL:
-            difference = f"the protocol version is {answer[0] if answer else 0} there and {PROTOCOL} here"
-            return Probed(peer, alive=False, problem=Incompatible(difference))
+            return Probed(peer, alive=False, problem=other_protocol(answer[0] if answer else 0))
         return Probed(
             peer, alive=bool(answer[1]), wants_us=bool(answer[2]), problem="" if answer[1] else IDLE
         )
@@ -152,6 +156,8 @@ class TlsLink(ThreadedLink):
         peer = self._caller(context)
         if self.closed.is_set():
             context.abort(self._grpc.StatusCode.UNAVAILABLE, "This peer is leaving.")
+        if (version := request[0] if request else 1) != PROTOCOL:  # Protocol 1 asked with no bytes.
+            self._protocols[peer] = version
         if peer in self.wanted:  # It is back, and may be waiting for us to dial.
             self.hurry()
         return bytes([PROTOCOL, bool(self.wanted), peer in self.wanted])

@@ -18,6 +18,8 @@ from potluck.peers.protocol.wire import BadMessage, Incompatible, Kind, Message
 from potluck.peers.site.options import Options
 from potluck.training.task import differences
 
+LAYER_SETTINGS = "layers' settings"  # A key of the terms.
+
 
 @dataclass(frozen=True)
 class Standing:
@@ -33,6 +35,13 @@ def follows(mine: Standing, theirs: Standing, slack: int) -> bool:
     if mine.linked or not theirs.running:
         return False
     return theirs.linked or theirs.step > mine.step + slack or (mine.step == 0 and not mine.running)
+
+
+def _disagreements(theirs: dict[str, Any], ours: dict[str, Any]) -> list[str]:
+    """A layer's setting that only one end has is none: the two may run different releases of torch."""
+    if isinstance(settings := theirs.get(LAYER_SETTINGS), dict):
+        theirs = theirs | {LAYER_SETTINGS: {k: settings.get(k, v) for k, v in ours[LAYER_SETTINGS].items()}}
+    return differences(theirs, ours)
 
 
 @dataclass
@@ -147,7 +156,7 @@ class Joining:
         log.warning("%s starts %s.", self._mesh.names[self._mesh.me], text)
 
     def describe(self, peers: frozenset[int]) -> str:
-        problems = self._mesh.problems
+        problems = self._mesh.problems | self._mesh.mismatches
         return ", ".join(
             self._mesh.names[peer] + (f" ({problems[peer]})" if problems.get(peer) else "")
             for peer in sorted(peers)
@@ -156,12 +165,14 @@ class Joining:
     def _greet(self, contact: Contact) -> None:
         self._talks[contact] = _Talks()
         fields = {"name": self._mesh.names[self._mesh.me], "terms": self._terms, **asdict(self._standing())}
+        fields["backed"] = self._mesh.backed
         self._mesh.send(contact, Message(Kind.HELLO, fields.pop("step"), fields))
 
     def _on_hello(self, contact: Contact, message: Message) -> None:
-        if found := differences(message.get("terms", dict), self._terms):
+        if found := _disagreements(message.get("terms", dict), self._terms):
             # Part of this text is the other end's, and it is going to be printed.
-            raise Incompatible("".join(c if c.isprintable() else "?" for c in "; ".join(found)[:2000]))
+            text = "".join(c if c.isprintable() else "?" for c in "; ".join(found)[:2000])
+            raise Incompatible(text, backed=message.fields.get("backed") is True)
         if message.get("name", str) != self._mesh.names[contact.peer]:
             raise BadMessage("it gave a name that is not its own")
         standing = Standing(
@@ -169,6 +180,7 @@ class Joining:
         )
         self._talks[contact].standing, contact.greeted = standing, True
         self._mesh.problems.pop(contact.peer, None)
+        self._mesh.mismatches.pop(contact.peer, None)
 
     def _on_fetch(self, contact: Contact, message: Message) -> None:
         if self._talks[contact].their_offer:

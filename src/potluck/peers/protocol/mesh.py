@@ -33,8 +33,10 @@ class Contact:
 
 
 class Mesh:
-    def __init__(self, link: Link, topology: Topology, names: Sequence[str], me: int) -> None:
-        self.link, self.topology, self.names, self.me = link, topology, names, me
+    """`patient` peers are started one by one, so the rest can wait while a wrong one is mended."""
+
+    def __init__(self, link: Link, topology: Topology, names: Sequence[str], me: int, patient: bool) -> None:
+        self.link, self.topology, self.names, self.me, self._patient = link, topology, names, me, patient
         self.neighbours = frozenset(topology.neighbours[me])
         self.contacts: dict[int, Contact] = {}
         self.handlers: dict[Kind, Callable[[Contact, Message], None]] = {Kind.BYE: self._on_bye}
@@ -43,6 +45,7 @@ class Mesh:
         self.bytes_sent = 0
         self.down: set[int] = set()
         self.problems: dict[int, str] = {}
+        self.mismatches: dict[int, str] = {}  # How each peer that was refused at the start differs.
         self._suspects: set[int] = set()  # Peers just lost, and not yet probed for whether they live.
         self._called = False  # A peer that is no neighbour asks for a link, which it does only in mid-run.
         self._sealed = False  # See `seal`.
@@ -60,6 +63,11 @@ class Mesh:
     @property
     def edges(self) -> list[Edge]:
         return [contact.edge for contact in self.linked if contact.edge]
+
+    @property
+    def backed(self) -> bool:
+        """Whether another peer has the same model and settings as this one."""
+        return any(contact.greeted for contact in self.contacts.values())
 
     @property
     def settled(self) -> bool:
@@ -165,15 +173,23 @@ class Mesh:
             log.warning("%s lost %s: %s.", self.names[self.me], self.names[contact.peer], reason)
 
     def _refuse(self, peer: int, error: BadMessage) -> None:
-        name = self.names[peer]
+        seconds = _SHUN
         if isinstance(error, Incompatible) and not self.running:
-            raise MismatchError(
-                f"{name} cannot train with {self.names[self.me]}: {error}. "
-                "Give every peer the same model, options and release of potluck."
-            )
-        log.warning("%s dropped the link to %s: %s.", self.names[self.me], name, error)
-        seconds = min(2 * self._shunned[peer][1], 300) if peer in self._shunned else _SHUN
+            self._note_mismatch(peer, error)
+        else:
+            log.warning("%s dropped the link to %s: %s.", self.names[self.me], self.names[peer], error)
+            seconds = min(2 * self._shunned[peer][1], 300) if peer in self._shunned else _SHUN
         self._shunned[peer] = self.link.now() + seconds, seconds
+
+    def _note_mismatch(self, peer: int, error: Incompatible) -> None:
+        """Give up if this peer is the odd one out, or no third could tell which is. Otherwise wait on."""
+        text = f"{self.names[peer]} cannot train with {self.names[self.me]}: {error}."
+        known, self.mismatches[peer] = self.mismatches.get(peer), str(error)
+        outnumbered = not self.backed and (error.backed or len(self.mismatches) > 1)
+        if outnumbered or len(self.names) == 2 or not self._patient:
+            raise MismatchError(f"{text} Give every peer the same model, options and release of potluck.")
+        if known != str(error):
+            log.warning("%s %s goes on waiting.", text, self.names[self.me])
 
     def _is_shunned(self, peer: int) -> bool:
         return peer in self._shunned and self.link.now() < self._shunned[peer][0]

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 
-PROTOCOL = 1
+PROTOCOL = 2  # In 1, an update's y followed its x within a block.
 CHUNK = 2**20
-MAX_FIELDS = 2**22  # Bytes of JSON: enough for the layout of a model with 30,000 tensors.
+MAX_FIELDS = 2**24  # Bytes of JSON: enough to describe a model with 30,000 tensors.
 _MAGIC = b"PL"
 _NOTHING = np.empty(0, np.uint8)
 _HEADER = struct.Struct("<2sBBIQIQ")  # magic, protocol, kind, sequence, step, JSON bytes, payload bytes
@@ -28,6 +28,17 @@ class BadMessage(Exception):
 
 class Incompatible(BadMessage):
     """The other end has another protocol version, other settings, or another model."""
+
+    def __init__(self, text: str, backed: bool = False) -> None:
+        super().__init__(text)
+        self.backed = backed  # Some third peer agrees with the other end.
+
+
+def other_protocol(version: int) -> Incompatible:
+    place = "there" if version < PROTOCOL else "here"
+    return Incompatible(
+        f"the protocol version is {version} there and {PROTOCOL} here, so upgrade potluck {place}"
+    )
 
 
 class Kind(IntEnum):
@@ -134,7 +145,7 @@ class Parser:
     def _begin(self, data: memoryview) -> tuple[Kind, int]:
         # The first three bytes keep their meaning in every version.
         if len(data) >= 3 and data[:2] == _MAGIC and data[2] != PROTOCOL:
-            raise Incompatible(f"the protocol version is {data[2]} there and {PROTOCOL} here")
+            raise other_protocol(data[2])
         if len(data) < _HEADER.size:
             raise BadMessage("it sent a truncated message")
         magic, _, kind, sequence, step, text_size, size = _HEADER.unpack_from(data)

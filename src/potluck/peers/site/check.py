@@ -86,7 +86,7 @@ def _dial(link: TlsLink, peer: int, site: Site) -> tuple[str, str]:
     if answer.alive or answer.problem == IDLE:
         return "ok", f"each side accepts the other, in {1000 * (time.perf_counter() - start):.0f} ms"
     if isinstance(answer.problem, Exception):
-        return "wrong version", f"{answer.problem}. Install the same potluck at both sites."
+        return "wrong version", f"{answer.problem}."
     certificate, failure = _presented(site)
     if certificate is None:
         return "unreachable", f"{failure}. Is {site.name} training or checking, and is its port open?"

@@ -1,7 +1,11 @@
 """The options that peers add to those of `potluck.train`."""
 
+import hashlib
+import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from potluck.training.settings import real_number, whole_number
 
@@ -18,6 +22,7 @@ class Options:
     eval_samples: int | None = None
     timeout: float = 20.0
     wait: float = 1800.0
+    must_match: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if self.algorithm not in _ALGORITHMS:
@@ -43,6 +48,19 @@ class Options:
             raise ValueError(f"timeout must be a finite number of seconds above 0, not {self.timeout}.")
         if not real_number("wait", self.wait) > 0:
             raise ValueError(f"wait must be a number of seconds above 0, not {self.wait}.")
+        self.digests()
+
+    def digests(self) -> dict[str, str]:
+        """What the handshake compares of `must_match`."""
+        try:
+            texts = {
+                name: json.dumps(value, sort_keys=True) for name, value in (self.must_match or {}).items()
+            }
+        except (AttributeError, TypeError):
+            raise TypeError(
+                'must_match is a dict of what JSON can hold, such as {"tokenizer": tokenizer.get_vocab()}.'
+            ) from None
+        return {str(name): hashlib.sha256(text.encode()).hexdigest()[:16] for name, text in texts.items()}
 
     @property
     def descends(self) -> bool:

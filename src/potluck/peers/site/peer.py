@@ -22,10 +22,11 @@ from potluck.peers.algorithm.flat import SharedState
 from potluck.peers.algorithm.gossip import Gossip
 from potluck.peers.algorithm.topologies import Topology
 from potluck.peers.links.interface import Link
-from potluck.peers.protocol.joining import Joining
+from potluck.peers.protocol.joining import LAYER_SETTINGS, Joining
 from potluck.peers.protocol.mesh import Contact, Mesh, log
 from potluck.peers.protocol.news import News
 from potluck.peers.protocol.wire import BadMessage, Kind, Message
+from potluck.peers.site.architecture import layer_settings, layers
 from potluck.peers.site.hyperparameters import Hyperparameters
 from potluck.peers.site.options import Options
 from potluck.peers.site.records import PeerResult, PeerStep
@@ -78,7 +79,7 @@ class Peer(Strategy):
         self._gossip = Gossip(self.replica.parameters, self._options)
         self.limit = max(self._gossip.codec.size, self._state.codec.size)  # The largest honest payload.
 
-    def attach(self, link: Link, topology: Topology, names: Sequence[str], me: int) -> None:
+    def attach(self, link: Link, topology: Topology, names: Sequence[str], me: int, patient: bool) -> None:
         options, progress = self._options, self._progress
         shape = f"{list(names)} {topology.weights.round(decimals=12).tolist()}"
         terms = {
@@ -87,8 +88,11 @@ class Peer(Strategy):
             "adapt_first": options.adapt_first,
             **self._hyperparameters.terms(),
             "tensor layout": self._state.describe(),
+            "layers": layers(self.replica.model),
+            LAYER_SETTINGS: layer_settings(self.replica.model),
+            "digests": options.digests(),
         }
-        self._mesh = Mesh(link, topology, names, me)
+        self._mesh = Mesh(link, topology, names, me, patient)
         self._mesh.handlers[Kind.UPDATE] = self._on_update
         self._news = News(self._mesh)
         self._joining = Joining(

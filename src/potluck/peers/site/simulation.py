@@ -22,7 +22,8 @@ def numbered(count: int) -> tuple[str, ...]:
 
 
 class Simulation:
-    def __init__(self, topology: Topology) -> None:
+    def __init__(self, topology: Topology, patient: bool = True) -> None:
+        self._patient = patient  # As `Mesh` means it.
         self.topology, self.names, self.network = topology, numbered(len(topology)), LocalNetwork()
         self.peers: dict[int, Peer] = {}
         self.runs: dict[int, Turns] = {}  # Of the peers that have not ended.
@@ -51,7 +52,7 @@ class Simulation:
             subfolder=self.names[me],
             quiet=me > 0,
         )
-        peer.attach(self.network.join(me, peer.limit), self.topology, self.names, me)
+        peer.attach(self.network.join(me, peer.limit), self.topology, self.names, me, self._patient)
         self.runs[me] = peer.run()
 
     def turn(self) -> None:
