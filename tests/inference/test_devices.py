@@ -20,7 +20,7 @@ import potluck
 from potluck.backends.torch.cuda import CudaBackend
 from potluck.ir.graph import Weight
 from potluck.runtime.session import SHAPES
-from potluck.runtime.tensors import allocate_tensors
+from potluck.runtime.tensors import allocate_tensors, download
 
 GPU = pytest.param("cuda:0", marks=pytest.mark.gpu)
 
@@ -254,22 +254,25 @@ def test_no_two_workers_share_a_stream_and_closing_frees_it():
 
 
 @pytest.mark.gpu
-def test_an_uploads_source_lives_until_the_copy_has_finished():
+@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize("size", [8, 1 << 20])
+def test_an_uploads_source_may_change_while_the_gpu_is_busy(size, pinned):
     with potluck.schedule(torch.neg, devices="cuda:0") as program:
         backend = program._session.machine.backends[0]
-        (target,) = allocate_tensors(backend, [source := torch.ones(8)])
+        (target,) = allocate_tensors(backend, [source := torch.ones(size, pin_memory=pinned)])
+        with backend.stream:
+            torch.cuda._sleep(100_000_000)
         backend.upload(target.region, source)
-        held = weakref.ref(source)
-        del source
-        assert held() is not None
-        backend.synchronize()
-        assert held() is None
+        download([(target, source.zero_())])
+    assert source.all()
 
 
 @pytest.mark.gpu
 def test_mambas_first_call_on_three_workers_is_right_beside_other_programs():
     torch.manual_seed(0)
-    model = transformers.MambaModel(transformers.MambaConfig(64, 32, num_hidden_layers=2)).eval()
+    model = transformers.MambaModel(
+        transformers.MambaConfig(vocab_size=64, hidden_size=32, num_hidden_layers=2)
+    ).eval()
     ids = torch.randint(64, (2, 6))
     expected = eager(model, ids)[0]
 

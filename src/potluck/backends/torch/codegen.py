@@ -138,7 +138,9 @@ def _attention(
     grouped: bool,
 ) -> torch.Tensor:
     """torch's attention, kept on its fused kernels."""
-    attend = _without_cudnn if query.is_cuda else torch.nn.functional.scaled_dot_product_attention
+    attend: Any = torch.nn.functional.scaled_dot_product_attention
+    if query.is_cuda and query.shape[-2] > 1:
+        attend = _without_cudnn
     if mask is not None and mask.dtype == torch.bool:
         # torch would turn the mask into a bias again in every layer. Holding the mask keeps its address.
         if (known := (mask.data_ptr(), mask.shape, mask.stride(), query.dtype)) not in biases:
@@ -161,7 +163,7 @@ def _attention(
 
 
 def _without_cudnn(*arguments: Any, **options: Any) -> torch.Tensor:
-    """cuDNN's attention compiles for each new length, which takes about a second."""
+    """cuDNN compiles for a second at each new length. Only decoding has few enough lengths to gain by it."""
     enabled = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:

@@ -23,10 +23,7 @@ _MATMULS |= {"conv1d", "conv2d", "conv3d"}
 _KERNELS = ["CUDA", "CompositeImplicitAutograd", "CompositeExplicitAutograd"]
 _KERNELS += ["CompositeExplicitAutogradNonFunctional"]
 _POOLED = 32  # Streams that torch keeps of each priority.
-_HELD_UPLOADS, _LARGE = (
-    64,
-    1 << 20,
-)  # An upload's source is let go after so many others, or the next large one.
+_STAGED = 1 << 20  # Bytes.
 _OWNERS: weakref.WeakValueDictionary[torch.cuda.Stream, "CudaBackend"] = weakref.WeakValueDictionary()
 _TAKING = threading.RLock()
 
@@ -40,8 +37,6 @@ class CudaBackend(Backend):
         self.stream = _own_stream(self)
         self.pool = Pool(self.stream)
         self._views: dict[Region, torch.Tensor] = {}
-        self._sources: list[torch.Tensor] = []  # Of uploads that may not have finished.
-        self._earlier: tuple[torch.cuda.Event, list[torch.Tensor]] | None = None
 
     def supports(self, op: Op) -> bool:
         if not isinstance(op.target, torch_private.OpOverload):
@@ -89,15 +84,14 @@ class CudaBackend(Backend):
             self.stream.wait_stream(torch.cuda.current_stream(tensor.device))
             if tensor.device == self.torch_device:  # Between cards, copy_ orders both streams itself.
                 tensor.record_stream(self.stream)
+        elif tensor.nbytes <= _STAGED:
+            # The copy runs later, when the tensor may be gone or changed. torch keeps its own pinned memory
+            # until then. A larger tensor is waited for.
+            tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(
+                tensor
+            )
         with self.stream:
-            # CUDA reads pinned memory later, when its owner may have changed it.
-            self.view(region, tensor).copy_(tensor, non_blocking=tensor.is_cuda or not tensor.is_pinned())
-        if not tensor.is_cuda:
-            self._sources.append(tensor)
-            if len(self._sources) == _HELD_UPLOADS or tensor.nbytes > _LARGE:
-                if self._earlier:
-                    self._earlier[0].synchronize()
-                self._earlier, self._sources = (self.stream.record_event(), self._sources), []
+            self.view(region, tensor).copy_(tensor, non_blocking=tensor.is_cuda or tensor.nbytes <= _STAGED)
 
     def download(self, region: Region, value: Value) -> Callable[[], torch.Tensor]:
         try:
@@ -127,7 +121,6 @@ class CudaBackend(Backend):
 
     def synchronize(self) -> None:
         self.stream.synchronize()
-        self._earlier, self._sources = None, []
 
     def close(self) -> None:
         self.synchronize()

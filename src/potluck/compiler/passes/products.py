@@ -17,7 +17,7 @@ _HALF_TOP = 2.0**14  # What an operand's largest magnitude is scaled up to, at m
 _TILE = 128
 _WANTED_TILES = {torch.float32: 768, torch.float16: 384}  # A quicker product gains less from being cut.
 _SHORTEST_PART = 512
-_USUAL_ROWS = 8192
+_USUAL_ROWS = 4096
 _WORTH_PADDING = 1 << 28  # Multiplications.
 
 
