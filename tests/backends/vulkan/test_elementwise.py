@@ -281,3 +281,12 @@ def test_the_mean_of_equal_numbers_is_that_number(vulkan, length):
         return x.mean(1), x.var(1), *pooled
 
     compare(vulkan, function, torch.arange(1.0, 30)[:, None].repeat(1, length), tolerance=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int32])
+def test_an_integer_cast_to_a_float_compares_with_zero(vulkan, dtype):
+    def function(n):
+        x = n.float()
+        return x > 0, x >= 0, x < 0, x <= 0, n.long().float() > 0, x.sign(), x.relu()
+
+    compare(vulkan, function, torch.tensor([0, 1, -1, 0, 7]).to(dtype))

@@ -3,6 +3,12 @@
 // Mesa 22 gets a signed comparison of a widened integer with a constant wrong.
 bool less(int64_t a, int64_t b) { return (uint64_t(a) ^ 1ul << 63) < (uint64_t(b) ^ 1ul << 63); }
 
+// It also turns a comparison of float(a) with 0 into such a comparison, unless a step lies between.
+float to_float(int64_t a) {
+    precise float x = float(a) + 0.0;
+    return x;
+}
+
 // Quotients, roots, logarithms and powers are often floored or cast, so a result that a float can hold must
 // come out exactly, and the hardware's may be a few units off. So they are computed in pairs: a vec2 stands
 // for the sum of a float and of what rounding took from it.
