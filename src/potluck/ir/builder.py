@@ -26,6 +26,13 @@ _SPLITS = {"split", "split_with_sizes", "chunk", "unsafe_split", "unsafe_chunk"}
 _CANONICAL = {*_SAME, *_DROPOUTS, *_RESHAPES, *_FILLS, *_TRANSPOSES, *_SPLITS, "slice", "select", "unbind"}
 _CANONICAL |= {"to", "_to_copy", "type_as", "copy", "expand", "expand_as", "broadcast_to", "cat"}
 _CANONICAL |= {"full", "full_like", "new_full", "permute", "t", "numpy_T"}
+# torch only marks such a view, and relies on a later `clone` to compute it. A graph drops clones.
+_MARKED = {
+    "conj": aten.conj_physical.default,
+    "_conj": aten.conj_physical.default,
+    "_neg_view": aten.neg.default,
+}
+_CANONICAL |= {*_MARKED}
 _OWN_KEYS = frozenset({int, Value})
 
 
@@ -120,6 +127,8 @@ class Builder:
         x: Any = op.args[0] if op.args else None
         if name in _SAME or (name in _DROPOUTS and not (op.arguments["train"] and op.arguments["p"])):
             return (x,)
+        if name in _MARKED:
+            return (self.one(_MARKED[name], (x,), shape, dtype),)
         if name in _RESHAPES and dtype == x.dtype:
             return (self.view(x, shape),)
         if name in ("to", "_to_copy", "type_as"):

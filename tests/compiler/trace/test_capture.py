@@ -146,6 +146,14 @@ CASES = {
 }
 
 
+def test_conjugates_have_gradients():
+    def loss(model, x):
+        spectrum = torch.fft.ihfft(model.linear(x))
+        return (torch.fft.hfft(spectrum * 2j) * x).sum() + (spectrum.conj().imag * x[:, :4]).sum()
+
+    assert Subject(Model(), loss).check(torch.randn(4, 6))  # Complex numbers fall back.
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_capture_computes_what_eager_code_does_at_any_size(name):
     torch.manual_seed(0)

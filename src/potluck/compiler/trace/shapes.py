@@ -84,7 +84,8 @@ class Shapes:
 
     def pattern_of(self, fake: Any) -> Pattern:
         shape = expressions(tuple(fake.shape))
-        key = (shape, expressions((*fake.stride(), fake.storage_offset())), fake.dtype, fake.fake_device)
+        layout = expressions((*fake.stride(), fake.storage_offset())), fake.is_conj(), fake.is_neg()
+        key = (shape, layout, fake.dtype, fake.fake_device)
         if key not in self._patterns:
             self._patterns[key] = Pattern(
                 shape, fake.dtype, fake.fake_device, torch_private.meta_tensor(fake)

@@ -40,6 +40,7 @@ _INVERSES = {
     aten.view_as_complex.default: aten.view_as_real.default,
     aten.conj.default: aten.conj_physical.default,
     aten._conj.default: aten.conj_physical.default,
+    aten._neg_view.default: aten.neg.default,
 }
 _STRIDED = {getattr(aten, f"as_strided{kind}").default for kind in ("", "_", "_copy", "_scatter")}
 _DEVICE = torch.ops.prim.device.default
