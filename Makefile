@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard src/potluck/*/*/csrc/*)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all test-torch-samples lint
 
 demo: $(VENV)/.installed
 	$(BIN)/potluck train
@@ -15,6 +15,9 @@ test: $(VENV)/.installed-tests
 
 test-all: $(VENV)/.installed-tests
 	$(PYTEST) $(ARGS)
+
+test-torch-samples: $(VENV)/.installed-tests
+	$(BIN)/python tools/torch_samples.py $(ARGS)
 
 lint: $(VENV)/.installed-tests
 	$(BIN)/ruff check .
