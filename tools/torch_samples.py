@@ -69,6 +69,10 @@ class Call:
         self.sample, (self._leaves, self._spec) = sample, tree_flatten(sample.arguments)
         self.tensors = [x.detach() for x in self._leaves if isinstance(x, Tensor)]
         self.wanted = [x.is_floating_point() for x in self.tensors]  # Whose gradients to take.
+        self.widened = False  # Whether the reference computes halves in fp32, as the device does.
+
+    def reference_inputs(self) -> list[Tensor]:
+        return [x.float() if self.widened and x.dtype in TOLERANCE else x for x in self.inputs()]
 
     def inputs(self) -> list[Tensor]:
         return [x.clone().contiguous() if x.layout == torch.strided else x for x in self.tensors]
@@ -113,7 +117,7 @@ class Device:
 
     def forward(self, call: Call) -> str:
         module = copy.deepcopy(call.sample.function).eval() if is_module(call) else None
-        expected, exact = eagerly(lambda: call(call.inputs(), copy.deepcopy(module)))
+        expected, exact = eagerly(lambda: call(call.reference_inputs(), copy.deepcopy(module)))
         if module is None:
             self._call, self._count = call, self._count + 1  # A new number makes the program trace again.
             program, args, kwargs = self._program, (self._count, call.inputs()), {}
@@ -121,6 +125,8 @@ class Device:
             program, (args, kwargs) = potluck.schedule(module, self.name), call.sample.arguments
         try:
             actual = tree_leaves(program(*args, **kwargs))
+            if call.widened:  # The dtypes were right in the first comparison, or it would not be repeated.
+                expected = [y.to(x.dtype) for x, y in zip(actual, expected, strict=True)]
             compare(actual, expected, exact and call.sample.defined)
             return "fallback" if program.plan(*args, **kwargs).fallbacks else "device"
         finally:
@@ -134,7 +140,7 @@ class Device:
         twin, weights = Holder(module), []
 
         def gradients() -> list[Any]:
-            results = twin(call, call.inputs())
+            results = twin(call, call.reference_inputs())
             weights[:] = [torch.linspace(2, -1, y.numel()).view(y.shape) for y in results]
             twin.zero_grad()
             weighted_sum(results, weights).backward()
@@ -157,6 +163,7 @@ class Device:
                 lambda model, b: [weighted_sum(model(call, b[0]), b[1])], batch, seed=0, gradients=True
             )
             resident.download_gradients()
+            resident.download(holder.buffers())
             narrowest = next((x.dtype for x in call.tensors if x.dtype in TOLERANCE), None)
             actual = [p.grad for p in holder.parameters()]
             compare([*actual, *holder.buffers()], [*expected, *twin.buffers()], exact, narrowest)
@@ -214,6 +221,10 @@ def outcome(check: Callable[[Call], str], call: Call) -> tuple[str, str]:
     except potluck.Error as error:
         return "refused", str(error)
     except Wrong as error:
+        # torch rounds after each step, and may even overflow where the device does not.
+        if not call.widened and "not close" in str(error) and any(x.dtype in TOLERANCE for x in call.tensors):
+            call.widened = True
+            return outcome(check, call)
         return "WRONG", str(error)
     except Exception as error:
         if any(x.layout != torch.strided for x in call.tensors) and "Make it a dense one" in str(error):

@@ -290,3 +290,12 @@ def test_an_integer_cast_to_a_float_compares_with_zero(vulkan, dtype):
         return x > 0, x >= 0, x < 0, x <= 0, n.long().float() > 0, x.sign(), x.relu()
 
     compare(vulkan, function, torch.tensor([0, 1, -1, 0, 7]).to(dtype))
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_resizing_an_image_of_bytes_rounds_as_torch_does(driver, mode):
+    def resize(image):
+        return F.interpolate(image, scale_factor=1.7, mode=mode)
+
+    with potluck.schedule(resize, devices="vulkan:0") as program:
+        assert torch.equal(program(image := rand(2, 3, 4, 4, dtype=torch.uint8)), resize(image))

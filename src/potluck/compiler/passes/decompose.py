@@ -67,6 +67,8 @@ def _one_level(op: Op, own_shapes: Callable[[], Shapes]) -> Graph | None:
         or is_random(op)
     ):
         return None
+    if "upsample_bi" in torch_private.op_name(op.target) and op.outputs[0].dtype == torch.uint8:
+        return None  # torch's kernel rounds after each axis, and its decomposition only once.
     if op.target is aten.batch_norm.default and not op.arguments["training"]:
         function: Any = _batch_norm  # torch's own picks a kernel for the device that it is traced on.
     elif torch_private.has_kernel(op.target, "CompositeImplicitAutograd"):

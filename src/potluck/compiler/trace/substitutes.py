@@ -92,6 +92,11 @@ def _as_strided_in_place(x: Tensor, *layout: Any) -> Any:
     return x if viewed is not NotImplemented and viewed.shape == x.shape else NotImplemented
 
 
+def _conjugate(x: Tensor | complex) -> Any:
+    """The gradient of `y * 2j` asks for the conjugate of a plain number."""
+    return NotImplemented if isinstance(x, Tensor) else aten.scalar_tensor(x.conjugate(), dtype=torch.cdouble)
+
+
 def _reshaped(x: Tensor, *shape: int) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format).view(shape)
 
@@ -107,5 +112,6 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     aten._weight_norm_interface_backward.default: _weight_norm_backward,
     aten.as_strided.default: _as_strided,
     aten.as_strided_.default: _as_strided_in_place,
+    aten._conj.default: _conjugate,
     aten.zero_.default: lambda x: x.fill_(0),
 }
