@@ -99,7 +99,8 @@ class Generator:
                     if queued:
                         queued.pop()()
                     start(steps.prefill, chunk)
-            elif not queued:
+                return queued.pop()()[0]  # At once: the first decoding step may have kernels to compile.
+            if not queued:
                 start(steps.decode, tokens)
             if steps.feed_themselves and filled < padding + prompt + new - 1:
                 start(steps.decode, tokens[:, :1])  # The device works on while the host handles a token.
