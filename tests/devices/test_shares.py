@@ -30,7 +30,16 @@ def test_wrong_shares_are_named(shares):
 
 
 @pytest.mark.parametrize(
-    ("text", "size"), [(7, 7), ("7", 7), ("300MiB", 300 << 20), (" 1.5 gb", 1_500_000_000)]
+    ("text", "size"),
+    [
+        (7, 7),
+        ("7", 7),
+        ("300MiB", 300 << 20),
+        (" 1.5 gb", 1_500_000_000),
+        ("8G", 8 << 30),
+        ("512m", 512 << 20),
+        ("1.5Gi", 3 << 29),
+    ],
 )
 def test_sizes_are_read(text, size):
     assert parse_size(text) == size

@@ -5,10 +5,11 @@ import re
 _UNITS = {"": 1, "b": 1}
 for _power, _prefix in enumerate("kmgt", start=1):
     _UNITS |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power}
+    _UNITS |= dict.fromkeys((_prefix, f"{_prefix}i"), 1024**_power)
 
 
 def parse_size(size: int | str) -> int:
-    """The bytes in a size such as 4096, "300MiB" or "1.5 GB"."""
+    """The bytes in a size such as 4096, "300MiB" or "1.5 GB". As for `dd` and Docker, "8G" is 8 GiB."""
     if isinstance(size, bool) or not isinstance(size, int | str):
         raise TypeError(f'A size is a number of bytes or a string such as "300MiB", not {size!r}.')
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-z]*)\s*", str(size).lower())
