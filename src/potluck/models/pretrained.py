@@ -193,6 +193,25 @@ def opening(what: str, name: str) -> Iterator[None]:
                 f"{name} needs code of its own to open, and potluck never runs a model's code. "
                 "Choose a model that transformers supports by itself, with weights in safetensors."
             ) from None
+        if refusal := _hub_refusal(error, name):
+            raise Error(refusal) from error
         reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         remedy = "Check the folder's files" if Path(name).is_dir() else "Check the name and the connection"
         raise Error(f"Could not open the {what} {name}: {reason}. {remedy}.") from error
+
+
+def _hub_refusal(error: BaseException | None, name: str) -> str | None:
+    """What to do, if the Hub has refused this user. transformers wraps the Hub's own errors."""
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+    log_in = 'log in with "hf auth login", or set HF_TOKEN'
+    while error is not None:
+        if isinstance(error, GatedRepoError):
+            return f"{name} is a gated model. Ask for access on its Hugging Face page, then {log_in}."
+        if isinstance(error, RepositoryNotFoundError):  # The Hub does not tell private from absent.
+            return (
+                f"Could not open the model {name}: it is neither a folder nor a public model on the Hub. "
+                f"Check the name. If it is private, {log_in}."
+            )
+        error = error.__cause__
+    return None
