@@ -251,6 +251,19 @@ def test_torch_knows_named_tuples_as_containers():
     assert len(values) == 2 and private.container_type(object()) is None
 
 
+def test_leaving_inference_mode_restores_the_grad_mode():
+    with private.inference_mode(False):
+        torch.set_grad_enabled(False)
+    assert torch.is_grad_enabled()
+    with torch.inference_mode(), private.inference_mode(False):
+        assert not torch.ones(1).is_inference()
+
+
+def test_torchs_transformers_detect_a_causal_mask_with_one_function():
+    detect, mask = getattr(*private.causal_mask_detector), nn.Transformer.generate_square_subsequent_mask(3)
+    assert detect(mask, None, 3) and not detect(mask.T, None, 3) and not detect(mask, False, 3)
+
+
 def test_every_name_has_a_test():
     tree = ast.parse(Path(private.__file__).read_text())
     imported = {

@@ -113,6 +113,11 @@ def test_a_mistake_prints_one_message(command, folder, arguments, words):
     assert words in err
 
 
+def test_a_plan_that_does_not_fit_prints_its_table_and_then_the_error(command, folder):
+    status, out, err = command("plan", "--model", folder, "--devices", "cpu", "--memory", "10K")
+    assert status == 2 and "is missing" in err and re.search(r"0 +cpu .*\[#{20}\] +10.0 KiB", out)
+
+
 def test_the_generation_benchmark_measures_every_cpu_row(command):
     options = ["--device", "cpu", "--model", "tiny", "--tokens", 4, "--rounds", 1, "--json"]
     status, out, _ = command("bench", "generate", *options)

@@ -3,6 +3,8 @@ import dataclasses
 import gc
 import inspect
 import itertools
+import os
+import pickle
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +18,7 @@ from torch import nn
 
 import potluck
 from potluck.backends.torch.cpu import CpuBackend
+from potluck.devices.vulkan import adapters
 from potluck.runtime.session import SHAPES
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -401,3 +404,31 @@ def test_wrong_arguments_are_type_errors():
         program(torch.eye(64).to_sparse())
     with pytest.raises(TypeError, match=r"program\.generate"):
         potluck.schedule(tiny_models.gpt2(), devices="cpu")(**tiny_models.text(), use_cache=True)
+
+
+@pytest.mark.parametrize(
+    ("devices", "memory"), [("cpu,cpu,cpu", None), ("cpu,cpu", ["1G", None]), ("vulkan:0,cpu", None)]
+)
+def test_workers_on_the_hosts_memory_are_promised_it_once(devices, memory):
+    if "vulkan" in devices and adapters.adapter(0).type not in ("integrated", "software"):
+        pytest.skip("this card has its own memory")
+    with potluck.schedule(nn.Linear(2, 2), devices, memory=memory, placement={"": 0}) as program:
+        limits = program.plan(torch.ones(1, 2)).limit_bytes
+    assert min(limits) > 0 and sum(limits) <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def test_a_plan_that_does_not_fit_still_has_its_table():
+    program = potluck.schedule(nn.Linear(64, 64, bias=False), "cpu", memory="1K")
+    with program, pytest.raises(potluck.Error, match="is missing") as caught:
+        program.plan(torch.ones(1, 64))
+    assert caught.value.plan.weight_bytes == [16384] and "16.0 KiB" in caught.value.__notes__[0]
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_torchs_transformer_runs_with_masks(causal):
+    model = nn.Transformer(8, 2, 1, 1, 16, batch_first=True).eval()
+    x, mask = torch.randn(2, 5, 8), nn.Transformer.generate_square_subsequent_mask(5)
+    masks = dict.fromkeys(("src_mask", "tgt_mask"), mask if causal else mask.T.clone())
+    with potluck.schedule(model, "cpu") as program:
+        torch.testing.assert_close(program(x, x, **masks), model(x, x, **masks))

@@ -13,6 +13,7 @@ from potluck.compiler.passes.simplify import simplify
 from potluck.compiler.planning.layouts import BatchAxes, CompiledGraph, Layout
 from potluck.compiler.planning.machine import Machine
 from potluck.compiler.planning.place import Homes
+from potluck.compiler.planning.schedule import DoesNotFit
 from potluck.compiler.trace.capture import Capture, capture
 from potluck.compiler.trace.captures import Captures
 from potluck.compiler.trace.forward import Forward, Signature
@@ -99,7 +100,13 @@ class Compiler:
         return captured
 
     def arrange(self, graph: Graph, axes: BatchAxes | None, homes: Homes) -> CompiledGraph:
-        return self.layout.arrange(with_own_outputs(graph), axes, self.machine, homes)
+        graph = with_own_outputs(graph)
+        try:
+            return self.layout.arrange(graph, axes, self.machine, homes)
+        except DoesNotFit as error:
+            error.plan = CompiledGraph(graph, error.schedule).describe(self.machine)
+            error.add_note(error.plan.table())
+            raise
 
 
 def _fixes_batch(captured: Capture) -> bool:

@@ -46,22 +46,23 @@ class Generator:
         decoding.DecodingStep(
             self.model
         )  # Refuses a model that cannot generate, before its options are read.
-        with self.session.using(alone=True):
-            return decoding.generate(
-                self.model, self._begin, input_ids, attention_mask, self.max_length, **options
-            )
+        arguments = self.model, self._begin, input_ids, attention_mask, self.max_length
+        return self.session.use(lambda: decoding.generate(*arguments, **options), alone=True)
 
     def plan(self, batch: int, length: int, reserve: bool = False) -> Plan:
         """The plan of one decoding step, with the peak memory of reading the prompt if that is higher."""
         decoding.DecodingStep(self.model)
         self._check_batch(batch)
         decoding.check_length(self.model, length, self.max_length, f"{length} tokens")
-        with self.session.using():
+
+        def describe() -> Plan:
             steps = self._steps(batch, self._slots(length), greedy=True)
             if reserve:
                 self.session.reserve(steps.prefill.schedule, steps.decode.schedule)
             prefill, decode = (step.describe(self.session.machine) for step in (steps.prefill, steps.decode))
-        return replace(decode, peak_bytes=list(map(max, prefill.peak_bytes, decode.peak_bytes)))
+            return replace(decode, peak_bytes=list(map(max, prefill.peak_bytes, decode.peak_bytes)))
+
+        return self.session.use(describe)
 
     def _check_batch(self, batch: int) -> None:
         if self.max_batch and batch > self.max_batch:
@@ -106,7 +107,7 @@ class Generator:
                 start(steps.decode, tokens[:, :1])  # The device works on while the host handles a token.
             return queued.popleft()()[0]
 
-        return advance
+        return lambda tokens: self.session.driving(lambda: advance(tokens))
 
     def _steps(self, batch: int, slots: int, greedy: bool) -> _Steps:
         def arrange() -> _Steps:

@@ -21,6 +21,12 @@ from potluck.models.pretrained import context_length
 from potluck.runtime.session import Session
 from potluck.weights.sources import overlap
 
+# What `transformers.pipeline` reads of a model, and a program passes on.
+_DESCRIBING = {
+    *("config", "generation_config", "can_generate", "dtype", "name_or_path", "base_model_prefix"),
+    *("main_input_name", "input_modalities", "output_modalities"),
+}
+
 
 class Program:
     """Call it as you would call the model. Made by `potluck.schedule` and `potluck.shard`."""
@@ -40,30 +46,22 @@ class Program:
         self._generator = Generator(model, compiler, session, max_batch, max_length)
         self._token = object()  # Under torch.compile, programs share a session.
         self._defaults = {"use_cache": False} if _takes_use_cache(model) else {}
+        self.device = torch.device("cpu")
+        if hasattr(model, "can_generate"):  # A pipeline knows what a model can do by the name of its class.
+            self.__class__ = type(type(model).__name__, (type(self),), {"__qualname__": "Program"})
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The model's result in eval mode, without gradients, on the device of the first input tensor."""
-        with self._session.using():
-            tensors, signature, compiled = self._prepare(args, kwargs)
-            if any(tensor.is_meta for tensor in tensors):
-                raise ValueError("An input is on the meta device, so it can be planned for but not run.")
-            inputs = [*tensors, *signature.buffers]
-            if any(overlap(inputs[i], x) for i in signature.changed for j, x in enumerate(inputs) if i != j):
-                raise ValueError("The model writes to an input whose memory another shares. Pass a clone.")
-            results = self._session.start(compiled.schedule, compiled.scatter(inputs))()
-            results = compiled.gather(results, tensors[0].device if tensors else torch.device("cpu"))
-            for i in reversed(signature.changed):
-                inputs[i].copy_(results.pop())
-            return signature.result.fill(results)
+        return self._session.use(lambda: self._call(args, kwargs))
+
+    forward = __call__
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """Where this call would run, and in how much memory. Nothing is uploaded or allocated.
 
         With `max_length`, a language model's plan counts the caches that `generate` would keep as well.
         """
-        with self._session.using():
-            tensors, _, compiled = self._prepare(args, kwargs)
-            return self._with_caches(compiled.describe(self._session.machine), tensors, reserve=False)
+        return self._session.use(lambda: self._plan(args, kwargs, reserve=False))
 
     def plan_generation(self, batch_size: int = 1, length: int | None = None) -> Plan:
         """One step of `generate`, for prompts and answers of `length` tokens together, or of `max_length`."""
@@ -73,12 +71,8 @@ class Program:
         return self._generator.plan(batch_size, length)
 
     def reserve(self, *args: Any, **kwargs: Any) -> Plan:
-        """Signature, upload and allocate for calls of this shape, ahead of the first."""
-        with self._session.using():
-            tensors, _, compiled = self._prepare(args, kwargs)
-            plan = self._with_caches(compiled.describe(self._session.machine), tensors, reserve=True)
-            self._session.reserve(compiled.schedule)
-            return plan
+        """Trace, upload and allocate for calls of this shape, ahead of the first."""
+        return self._session.use(lambda: self._plan(args, kwargs, reserve=True))
 
     def generate(
         self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, **options: Any
@@ -92,6 +86,18 @@ class Program:
             options.setdefault("do_sample", False)
         return self._generator.generate(input_ids, attention_mask, **options)
 
+    def to(self, device: torch.device | str) -> Self:
+        """Set `device`, where a caller such as a pipeline puts the inputs. The weights do not move."""
+        if isinstance(device, torch.dtype):
+            raise TypeError("A program's dtype is fixed. Give dtype= to potluck.schedule or potluck.shard.")
+        self.device = torch.device(device)
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _DESCRIBING:
+            raise AttributeError(f"A Program has no attribute {name!r}.")
+        return getattr(self._model, name)
+
     def close(self) -> None:
         """Release the devices. Garbage collection and exit do so too."""
         self._session.close()
@@ -103,6 +109,28 @@ class Program:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensors, signature, compiled = self._prepare(args, kwargs)
+        if any(tensor.is_meta for tensor in tensors):
+            raise ValueError("An input is on the meta device, so it can be planned for but not run.")
+        inputs = [*tensors, *signature.buffers]
+        if any(overlap(inputs[i], x) for i in signature.changed for j, x in enumerate(inputs) if i != j):
+            raise ValueError("The model writes to an input whose memory another shares. Pass a clone.")
+        results = self._session.driving(
+            lambda: self._session.start(compiled.schedule, compiled.scatter(inputs))()
+        )
+        results = compiled.gather(results, tensors[0].device if tensors else torch.device("cpu"))
+        for i in reversed(signature.changed):
+            inputs[i].copy_(results.pop())
+        return signature.result.fill(results)
+
+    def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any], reserve: bool) -> Plan:
+        tensors, _, compiled = self._prepare(args, kwargs)
+        plan = self._with_caches(compiled.describe(self._session.machine), tensors, reserve)
+        if reserve:
+            self._session.reserve(compiled.schedule)
+        return plan
 
     def _with_caches(self, plan: Plan, tensors: list[torch.Tensor], reserve: bool) -> Plan:
         generator = self._generator

@@ -1,20 +1,26 @@
-"""Run a bound schedule: one thread feeds the GPUs' queues, and each CPU worker has a thread of its own."""
+"""Run a bound schedule: one thread feeds the GPUs' queues, and each CPU worker has a thread of its own.
+
+The threads meet only at `SimpleQueue`s. Python's conditions and futures are written in Python, so a Ctrl-C
+can leave their locks held.
+"""
 
 import contextlib
-import queue
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
+from queue import SimpleQueue
 
 import torch
 
 from potluck import torch_private
 from potluck.backends.interface import Backend, InTurn, Region, Replay
+from potluck.interrupts import heed, shielded
 from potluck.ir.graph import Graph
 from potluck.ir.ops import Value
 from potluck.runtime.tensors import send
+
+_Outcome = SimpleQueue[BaseException | None]  # Gets one item, when a job has ended.
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +49,8 @@ def as_one(tasks: Sequence[Task]) -> list[Task]:
 @contextlib.contextmanager
 def plainly() -> Iterator[None]:
     """Without the caller's autograd, autocast or inference mode, which our tensors must outlive."""
-    with torch.inference_mode(False), torch.no_grad(), torch_private.without_autocast():
+    with torch_private.inference_mode(False), torch_private.without_autocast():
+        torch.set_grad_enabled(False)
         yield
 
 
@@ -56,35 +63,32 @@ class _Exchange:
 
     def __init__(self, readers: dict[Value, int]) -> None:
         self._readers = dict(readers)
-        self._sent: dict[Value, Callable[[], torch.Tensor] | torch.Tensor | None] = {}
-        self._changed = threading.Condition(threading.Lock())
+        # A reader takes the tensor out, and puts it back for the next. None says that the call has failed.
+        self._boxes: dict[Value, SimpleQueue[Callable[[], torch.Tensor] | torch.Tensor | None]] = {
+            value: SimpleQueue() for value in readers
+        }
         self._abandoned = False
 
     def post(self, value: Value, tensor: Callable[[], torch.Tensor] | torch.Tensor) -> None:
-        with self._changed:
-            self._sent[value] = tensor
-            self._changed.notify_all()
+        if value in self._boxes:
+            self._boxes[value].put(tensor)
 
     def take(self, value: Value) -> torch.Tensor:
-        with self._changed:
-            while (tensor := self._sent.get(value)) is None and not self._abandoned:
-                self._changed.wait()
-            if self._abandoned or tensor is None:
-                raise _Abandoned
-            self._readers[value] -= 1
-            more = self._readers[value]
-            if callable(tensor) or not more:
-                self._sent[value] = None  # A download arrives once, so other readers wait for this one.
-        if callable(tensor):
+        box = self._boxes[value]
+        if (tensor := box.get()) is None or self._abandoned:
+            box.put(None)
+            raise _Abandoned
+        if callable(tensor):  # A download arrives once, so other readers wait for this one.
             tensor = tensor()
-            if more:
-                self.post(value, tensor)
+        self._readers[value] -= 1
+        if self._readers[value]:
+            box.put(tensor)
         return tensor
 
     def abandon(self) -> None:
-        with self._changed:
-            self._abandoned = True
-            self._changed.notify_all()
+        self._abandoned = True
+        for box in self._boxes.values():
+            box.put(None)
 
 
 class _Worker:
@@ -92,7 +96,7 @@ class _Worker:
 
     def __init__(self, cores: int) -> None:
         self.cores = cores
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], object], Future[None]] | None] = queue.SimpleQueue()
+        self._jobs: SimpleQueue[tuple[Callable[[], object], _Outcome] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="potluck-cpu", daemon=True)
         self._thread.start()
         # torch keeps a number of compute threads for each thread. A thread takes the process's number when
@@ -100,22 +104,22 @@ class _Worker:
         # so that is put back.
         callers = torch.get_num_threads()
         self.submit(torch.get_num_threads)
-        self.submit(partial(torch.set_num_threads, cores)).result()
+        self.submit(partial(torch.set_num_threads, cores)).get()
         torch.set_num_threads(callers)
 
-    def submit(self, job: Callable[[], object]) -> Future[None]:
-        future: Future[None] = Future()
-        self._jobs.put((job, future))
-        return future
+    def submit(self, job: Callable[[], object]) -> _Outcome:
+        outcome: _Outcome = SimpleQueue()
+        self._jobs.put((job, outcome))
+        return outcome
 
     def _serve(self) -> None:
         torch.set_grad_enabled(False)
         while item := self._jobs.get():
             try:
                 item[0]()
-                item[1].set_result(None)
+                item[1].put(None)
             except BaseException as error:
-                item[1].set_exception(error)
+                item[1].put(error)
             del item
 
     def close(self) -> None:
@@ -151,25 +155,29 @@ class Executor:
 
     def __init__(self) -> None:
         self._workers: dict[int, _Worker] = {}
+        self._running: _Exchange | None = None
 
     def start(self, route: Route, tensors: Sequence[torch.Tensor]) -> Callable[[], list[torch.Tensor]]:
         """Queue a call. The function returned waits for its outputs; later calls may start before that."""
         exchange = _Exchange(route.readers)
         for value, tensor in zip(route.graph.inputs, tensors, strict=True):
             exchange.post(value, tensor)
-        futures = []
         try:
+            self._running = exchange
+            outcomes = []
             for device, tasks in route.lanes.items():
-                worker = self._worker(device, max(1, torch.get_num_threads() // len(route.lanes)))
-                futures.append(worker.submit(partial(_run_tasks, tasks, exchange, True)))
+                cores = max(1, torch.get_num_threads() // len(route.lanes))
+                if device not in self._workers or self._workers[device].cores != cores:
+                    shielded(self._replace_worker, device, cores)
+                outcomes.append(self._workers[device].submit(partial(_run_tasks, tasks, exchange, True)))
             with contextlib.suppress(_Abandoned):
                 _run_tasks(route.own, exchange, route.parallel)
-            for future in futures:
-                if (error := future.exception()) and not isinstance(error, _Abandoned):
+            for outcome in outcomes:
+                if (error := outcome.get()) and not isinstance(error, _Abandoned):
                     raise error
+            self._running = None
         except BaseException:
-            exchange.abandon()
-            wait(futures)
+            self.settle()
             raise
         finally:
             for lender, reader in route.lenders:  # The next call reuses the memory that this one pulls from.
@@ -180,14 +188,22 @@ class Executor:
             for value in route.graph.outputs
         ]
 
-    def _worker(self, device: int, cores: int) -> _Worker:
-        if device in self._workers and self._workers[device].cores != cores:
+    def settle(self) -> None:
+        """Stop what is left of a call that failed. If this is interrupted too, call it again."""
+        if self._running:
+            self._running.abandon()
+            for worker in self._workers.values():
+                worker.submit(lambda: None).get()
+            self._running = None
+
+    def _replace_worker(self, device: int, cores: int) -> None:
+        if device in self._workers:
             self._workers.pop(device).close()
-        if device not in self._workers:
-            self._workers[device] = _Worker(cores)
-        return self._workers[device]
+        self._workers[device] = _Worker(cores)
 
     def close(self) -> None:
+        if self._running:
+            self._running.abandon()
         while self._workers:
             self._workers.popitem()[1].close()
 
@@ -195,6 +211,7 @@ class Executor:
 def _run_tasks(tasks: Sequence[Task], exchange: _Exchange, parallel: bool) -> None:
     try:
         for task in tasks:
+            heed()
             backend = task.backend
             for value, region in task.uploads:
                 send(backend, region, exchange.take(value))

@@ -9,7 +9,7 @@ import os
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -19,10 +19,11 @@ from potluck.compiler.compile import compiling
 from potluck.compiler.planning.machine import Machine
 from potluck.compiler.planning.schedule import Schedule
 from potluck.errors import Error
+from potluck.interrupts import shielded
 from potluck.ir.graph import Source, Weight
 from potluck.runtime.binding import bind
 from potluck.runtime.device_memory import DeviceMemory
-from potluck.runtime.executor import Executor, Route, plainly
+from potluck.runtime.executor import Executor, Route
 from potluck.runtime.tensors import DeviceTensor, allocate_tensors, upload
 
 SHAPES = 16  # How many of the latest shapes stay compiled and bound.
@@ -38,25 +39,34 @@ class Session:
         self._remembered: OrderedDict[Hashable, Any] = OrderedDict()
         self._executor, self._lock, self._process = Executor(), threading.RLock(), os.getpid()
         self._generating = False
+        self._has_queues = not all(backend.blocking for backend in machine.backends)
         parts = (self._executor, self._bound, self.memories, machine)
         self._release = weakref.finalize(self, _release, self._process, self._lock, *parts)
 
-    @contextlib.contextmanager
-    def using(self, alone: bool = False) -> Iterator[None]:
-        """Calls take turns, since they share the devices' memory. With `alone`, none may nest in this one."""
+    def use(self, work: Callable[[], T], alone: bool = False) -> T:
+        """Calls take turns, since they share the devices' memory. With `alone`, none may nest in this one.
+
+        It is no context manager, since a Ctrl-C can come between entering one and the block that it guards.
+        """
         if os.getpid() != self._process:
             raise Error("A program does not survive a fork. Make it in the process that calls it.")
-        with self._lock, plainly():
+        with self._lock, torch_private.inference_mode(False), torch_private.without_autocast():
+            torch.set_grad_enabled(False)
             if not self._release.alive:
                 raise Error("This program is closed. Make another with potluck.schedule or potluck.shard.")
             if self._generating:  # Another shape could take the place of the caches.
                 raise Error("A program cannot be used from inside its own generate. Make a second program.")
+            self._executor.settle()
             self.refresh()
-            self._generating = alone
             try:
-                yield
+                self._generating = alone
+                return work()
             finally:
                 self._generating = False
+
+    def driving(self, work: Callable[[], T]) -> T:
+        """For work that starts calls and waits for them. A CPU's can stop anywhere, and a GPU's cannot."""
+        return shielded(work) if self._has_queues else work()
 
     def known(self, key: Hashable) -> Any:
         """What `remembered` holds under a key, or None."""
@@ -97,14 +107,14 @@ class Session:
             source for source, seen in self._versions.items() if torch_private.version(source.tensor) != seen
         }:
             for memory in self.memories:
-                upload((tensor, w.load()) for w, tensor in memory.tensors.items() if w.source in stale)
+                shielded(upload, ((t, w.load()) for w, t in memory.tensors.items() if w.source in stale))
             self._versions |= {source: torch_private.version(source.tensor) for source in stale}
 
     def reserve(self, *schedules: Schedule) -> None:
         """Make these ready together. That may undo earlier reservations, and lose their caches."""
         if not all(schedule in self._bound for schedule in schedules):
             with compiling():
-                self._admit(schedules)
+                shielded(self._admit, schedules)
         for schedule in schedules:
             self._bound.move_to_end(schedule)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from potluck.backends.allocate import allocate
 from potluck.backends.interface import Backend, Region, Temporary
+from potluck.interrupts import heed
 from potluck.ir.ops import Value
 
 _IN_FLIGHT = 64 << 20  # Bytes that the host holds while their copies finish.
@@ -59,6 +60,7 @@ def upload(pairs: Iterable[tuple[DeviceTensor, Tensor]]) -> None:
     """Copy to one device, and wait. The pairs may be made as they are needed."""
     queued, target = 0, None
     for target, tensor in pairs:
+        heed()
         send(target.backend, target.region, tensor)
         if (queued := queued + tensor.nbytes) > _IN_FLIGHT:
             target.backend.synchronize()

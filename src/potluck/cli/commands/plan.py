@@ -34,11 +34,17 @@ def plan(
       potluck plan --model openai-community/gpt2 --devices vulkan:0,cpu --memory 300MiB,none
       potluck plan --model out --replicas cuda:0+cuda:1 --batch-size 8 --context 512
     """
-    with waiting_for("planning"):
-        with waiting_for("loading PyTorch"):
-            from potluck.inference.pretrained import Setup
+    with waiting_for("loading PyTorch"):
+        from potluck.compiler.planning.schedule import DoesNotFit
+        from potluck.inference.pretrained import Setup
 
-        found, context = Setup(model, devices, replicas, shares, memory, dtype).plan(batch_size, context)
+    try:
+        with waiting_for("planning"):
+            found, context = Setup(model, devices, replicas, shares, memory, dtype).plan(batch_size, context)
+    except DoesNotFit as error:
+        if not json:
+            say(f"The closest layout of {model}:\n\n{error.plan.table()}\n")
+        raise
     single, seconds = found.best_single
     speed, single_speed = batch_size / found.seconds, batch_size / seconds
     faster = single_speed > 1.001 * speed

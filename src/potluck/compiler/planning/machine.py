@@ -1,7 +1,7 @@
 """The workers that a graph may be placed on, and what the passes know about each."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -28,7 +28,7 @@ class Machine:
         self._supported: dict[Any, bool] = {}
         try:
             self.backends.extend(map(open_backend, self.ids))
-            self.limits = capacities(self.ids, [*limits, None][: len(self.ids)])
+            self.limits = [*capacities(devices, limits), _host_memory()][: len(self.ids)]
         except BaseException:
             self.close()
             raise
@@ -67,11 +67,26 @@ class Machine:
 
 
 def capacities(devices: Sequence[str], limits: Sequence[int | None]) -> list[int]:
-    """The limits given, and elsewhere what the device has free. A GPU's mentions share that."""
+    """The limits given. The other workers on one memory have equal parts of what those leave of it."""
+
+    def part(size: int, shares_it: Callable[[str], bool]) -> int:
+        given = [limit for device, limit in zip(devices, limits, strict=True) if shares_it(device)]
+        return max(0, size - sum(filter(None, given))) // given.count(None)
+
+    def capacity(device: str) -> int:
+        own = part(_capacity(device), device.__eq__)
+        return min(own, part(_host_memory(), _in_host_memory)) if _in_host_memory(device) else own
+
     return [
-        _capacity(device) // (1 if device == "cpu" else devices.count(device)) if limit is None else limit
-        for device, limit in zip(devices, limits, strict=True)
+        capacity(device) if limit is None else limit for device, limit in zip(devices, limits, strict=True)
     ]
+
+
+def _in_host_memory(device: str) -> bool:
+    kind, _, index = device.partition(":")
+    return kind == "cpu" or (
+        kind == "vulkan" and adapters.adapter(int(index)).type in ("integrated", "software")
+    )
 
 
 def _capacity(device: str) -> int:

@@ -70,7 +70,8 @@ class Plan:
         """The device that would be fastest alone if it had the memory, and its estimated seconds."""
         return self._estimates[1]
 
-    def __str__(self) -> str:
+    def table(self) -> str:
+        """What each device holds. Unlike the estimates, it needs no device to be measured."""
         rows = [("#", "device", "splits", "operations", "weights", "caches", "peak", "memory", "limit")]
         for d, device in enumerate(self.devices):
             own = [part for part in self.splits if part.device == d]
@@ -82,7 +83,10 @@ class Plan:
             counts = [str(len(own)), str(sum(len(part.ops) for part in own))]
             rows.append((str(d), device, *counts, *sizes, bar, format_size(self.limit_bytes[d])))  # type: ignore[arg-type]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+    def __str__(self) -> str:
+        lines = [self.table()]
         lines.append(
             f"copies: {len(self.copies)}, {format_size(sum(copy.bytes for copy in self.copies))} a call"
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from potluck.backends.allocate import Spot, aligned, allocate
 from potluck.backends.interface import Backend, Lowering, Temporary
@@ -143,9 +144,13 @@ def _memory(
 
 
 class DoesNotFit(OutOfMemory):
-    """The best layout that was found is over a memory limit."""
+    """The best layout that was found is over a memory limit. A program adds that layout's `plan`."""
+
+    __slots__ = ("plan", "schedule")  # Which keeps them out of a pickle.
+    plan: Any
 
     def __init__(self, schedule: Schedule, machine: Machine) -> None:
+        self.schedule = schedule
         excess = schedule.excess(machine)
         needs = "; ".join(
             f"{machine.ids[d]} (device {d}) would need {format_size(schedule.memory[d].peak)}, and has "

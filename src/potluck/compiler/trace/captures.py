@@ -9,6 +9,7 @@ from torch import Tensor
 
 from potluck.compiler.trace.capture import Axes, Capture, Subject, capture
 from potluck.compiler.trace.tree_spec import TreeSpec
+from potluck.interrupts import shielded
 from potluck.ir.symbols import Binding
 
 _KEPT = 64  # Kinds of call, and captures of each.
@@ -44,12 +45,12 @@ class Captures:
                 return captured, binding
         varying = _varying(tensors, kind.shapes) if kind.symbolic else {}
         try:
-            captured = capture(subject, spec, tensors, varying)
+            captured = shielded(capture, subject, spec, tensors, varying)
         except Exception:
             if not varying:
                 raise
             # Some code takes only plain integers for sizes. Any other fault shows again.
-            captured, kind.symbolic = capture(subject, spec, tensors, {}), False
+            captured, kind.symbolic = shielded(capture, subject, spec, tensors, {}), False
         kind.shapes, kind.captures = [*kind.shapes[-_KEPT:], shapes], [*kind.captures[-_KEPT:], captured]
         self.count += 1
         if self.count == _TOO_MANY:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from potluck import torch_private
 from potluck.compiler.trace.draws import Draws
 from potluck.compiler.trace.tape import Untraceable
 
@@ -33,7 +34,13 @@ def patched() -> Iterator[None]:
         stack.enter_context(_replaced(Tensor, "data", property(data.__get__, set_data)))  # type: ignore[attr-defined]
         stack.enter_context(_passing_for(torch.SymInt, int))
         stack.enter_context(_passing_for(torch.SymFloat, float))
+        stack.enter_context(_replaced(*torch_private.causal_mask_detector, _said_to_be_causal))
         yield
+
+
+def _said_to_be_causal(mask: Tensor | None, is_causal: bool | None = None, size: int | None = None) -> bool:
+    """torch's transformers read a mask's values to see whether they may skip it. Applying it is the same."""
+    return is_causal is True
 
 
 @contextlib.contextmanager

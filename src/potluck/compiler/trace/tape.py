@@ -15,6 +15,7 @@ from torch import Tensor
 
 from potluck import torch_private
 from potluck.compiler.trace.shapes import SYMBOLIC, Pattern, Shapes, expressions
+from potluck.interrupts import heed
 from potluck.ir.graph import Weight
 from potluck.ir.ops import Op, Value, aten
 from potluck.weights.sources import Sources
@@ -148,6 +149,7 @@ class Tape(torch_private.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is _DEVICE:
             return args[0].fake_device
+        heed()
         kwargs = kwargs or {}
         if func.namespace == "higher_order":
             torch_private.forget_skipped_frames()  # Or the same call would fail outside a trace too.
