@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard src/potluck/*/*/csrc/*)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-all test-torch-samples lint
+.PHONY: demo test test-all test-torch-samples test-families lint
 
 demo: $(VENV)/.installed
 	$(BIN)/potluck train
@@ -18,6 +18,9 @@ test-all: $(VENV)/.installed-tests
 
 test-torch-samples: $(VENV)/.installed-tests
 	$(BIN)/python tools/torch_samples.py $(ARGS)
+
+test-families: $(VENV)/.installed-tests
+	POTLUCK_SWEEP=all $(PYTEST) tests/training/test_families.py $(ARGS)
 
 lint: $(VENV)/.installed-tests
 	$(BIN)/ruff check .

@@ -34,7 +34,8 @@ import sys, potluck
 from training import processes, toy_models as toy
 
 def loss_fn(model, batch):
-    processes.note_pids(sys.argv[1])
+    if model.training:  # The caller tries the loss too, in eval mode.
+        processes.note_pids(sys.argv[1])
     return toy.squared_error(model, batch)
 
 potluck.train(

@@ -33,7 +33,8 @@ def nothing_remains(tmp_path, monkeypatch):
 
 def noting(folder, loss_fn=toy.squared_error):
     def noting_loss(model, batch):
-        processes.note_pids(folder)
+        if model.training:  # The caller tries the loss too, in eval mode.
+            processes.note_pids(folder)
         return loss_fn(model, batch)
 
     return noting_loss
@@ -92,7 +93,7 @@ def test_workers_equal_a_plain_loop_and_leave_the_caller_as_it_was(tmp_path):
 def test_a_random_factory_and_dropout_repeat_and_a_stop_resumes(tmp_path):
     def loss_fn(model, batch):
         output = model(batch[0])
-        with (tmp_path / f"masks-{os.getpid()}.txt").open("a") as log:
+        with (tmp_path / f"{'masks' if model.training else 'checks'}-{os.getpid()}.txt").open("a") as log:
             print((output == 0).tolist(), file=log)
         return output.square().sum(), len(output)
 
@@ -151,6 +152,8 @@ def test_data_is_shared_warnings_arrive_and_a_stop_needs_no_callback(tmp_path):
 
 def test_an_exception_arrives_with_its_traceback_and_device(tmp_path):
     def choke_on_one(model, batch):
+        if not model.training:
+            return toy.squared_error(model, batch)
         if len(batch[0]) == 1:
             (tmp_path / "raised").write_text(str(time.time()))
             raise KeyError("no such column")
@@ -173,7 +176,8 @@ def test_killed_frozen_and_stuck_workers_are_dropped_and_the_result_is_undisturb
     steps = []
 
     def loss_fn(model, batch):
-        (tmp_path / f"last-{len(batch[0])}").write_text(str(os.getpid()))
+        if model.training:
+            (tmp_path / f"last-{len(batch[0])}").write_text(str(os.getpid()))
         if len(batch[0]) == 4 and (tmp_path / "stick").exists():
             time.sleep(3600)
         return toy.masked_error(model, batch)

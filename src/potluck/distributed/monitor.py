@@ -25,8 +25,9 @@ class _Vitals:
 
     silent: float = 0.0  # since any message, even a heartbeat
     stuck: float = 0.0  # since it made progress, while another worker waits
-    ticks: int = -1  # this and `excused` are its process group's, as last heard
+    ticks: int = -1  # this, `excused` and `busy` are its process group's, as last heard
     excused: bool = False
+    busy: bool = False
     status: Any = None  # None until the worker is ready
 
 
@@ -45,6 +46,7 @@ class Monitor:
         self._vitals = [_Vitals() for _ in connections]
         for connection in connections:
             _limit_reads(connection, max(timeout, 10.0))
+        self._stalled = 0.0  # seconds for which all have waited, and none has made progress
         self._starting = ExitStack()  # open until the workers have something to show
         self._broken: tuple[float, Error] | None = None  # a failed collective, and when to raise it
         self.result: Any = None  # what rank 0 returned
@@ -90,6 +92,16 @@ class Monitor:
             limit = self._timeout if vitals.status else max(self._timeout, _START_SECONDS)
             if max(vitals.silent, vitals.stuck) > max(limit, 5 * HEARTBEAT_SECONDS):
                 self.lost[rank] = f"was frozen for {limit:g} s (worker_timeout)"
+        # A worker that has gone silent may only seem to wait, since its last heartbeat said so.
+        waiting = all(vitals.excused and not vitals.busy for vitals in self._vitals)
+        self._stalled = self._stalled + seconds if waiting else 0.0
+        limit = self._timeout if all(self.statuses) else max(self._timeout, _START_SECONDS)
+        heard = self._stalled - max(vitals.silent for vitals in self._vitals)
+        if heard > max(limit, 5 * HEARTBEAT_SECONDS) and not self.lost:
+            raise Error(
+                f"All workers have waited for each other for {limit:g} s (worker_timeout), so a connection "
+                "or a device hangs. Run again, with fewer devices if it recurs; a checkpoint_dir resumes."
+            )
 
     def _read(self, rank: int) -> None:
         try:
@@ -99,7 +111,9 @@ class Monitor:
             return
         self._vitals[rank].silent = 0.0
         for kind, body in messages:
-            if kind not in ("beat", "warning"):
+            if kind != "beat":
+                self._stalled = 0.0
+            if kind not in ("beat", "warning") and self._vitals[rank].status:
                 self._starting.close()
             self._handle(rank, kind, body)
 
@@ -107,10 +121,10 @@ class Monitor:
         vitals = self._vitals[rank]
         match kind:
             case "beat":
-                ticks, _, status = body
+                ticks, _, _, status = body
                 if ticks != vitals.ticks or (vitals.status is None) != (status is None):
-                    vitals.stuck = 0.0
-                vitals.ticks, vitals.excused, vitals.status = body
+                    vitals.stuck = self._stalled = 0.0
+                vitals.ticks, vitals.excused, vitals.busy, vitals.status = body
             case "ask":
                 self._tell_all(("answer", self._handlers[body[0]](body[1])))
             case "result":

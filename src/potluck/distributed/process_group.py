@@ -45,6 +45,7 @@ class ProcessGroup:
         self.wire = HOST  # where a tensor must be for `reduce` and `broadcast`
         self.blocked = 0.0  # seconds spent in collectives
         self.excused = False  # waiting on others or the disk, so that a lack of progress is no fault
+        self.busy = False  # excused for work of its own, which will end without the others
         self.ticks = 0  # grows while the worker makes progress, which shows the monitor that it is not stuck
         self._control: Any = None
         self._nccl: Any = None
@@ -184,14 +185,14 @@ class ProcessGroup:
         return self._tag
 
     @contextmanager
-    def excuse(self) -> Iterator[None]:
-        """However long this takes, the worker is not frozen."""
-        self.excused = True
+    def excuse(self, busy: bool = True) -> Iterator[None]:
+        """However long this takes, the worker is not frozen. If it is not `busy`, it waits for others."""
+        self.busy, self.excused = busy, True
         try:
             yield
         finally:
             self.ticks += 1
-            self.excused = False
+            self.excused = self.busy = False
 
     @contextmanager
     def _blocking(self) -> Iterator[None]:

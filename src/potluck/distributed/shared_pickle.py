@@ -4,6 +4,7 @@ The memory is a file with no name, so it ends with the last process that holds i
 copy-on-write: reading costs nothing, and one that writes changes only its own copy.
 """
 
+import importlib
 import linecache
 import marshal
 import mmap
@@ -14,9 +15,9 @@ import sys
 import sysconfig
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
-from types import CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import IO, Any
 
 import cloudpickle
@@ -26,6 +27,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 _ALIGNMENT = 64
+_INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 
 
 @contextmanager
@@ -93,7 +95,10 @@ class _Packer(cloudpickle.Pickler):
             self._carry_if_unimportable(value.__module__)
         elif isinstance(value, ModuleType):
             self._carry_if_unimportable(value.__name__)
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented and type(value) is FunctionType and _of_a_library(value):
+            return _reduce_closure(value)
+        return reduced
 
     def _block(self, key: object, source: object, contents: Any) -> _Block:
         if key not in self._blocks:
@@ -153,10 +158,44 @@ def _is_ordinary(tensor: torch.Tensor) -> bool:
     return plain and tensor.numel() > 0 and not (tensor.is_conj() or tensor.is_neg())
 
 
+def _of_a_library(function: FunctionType) -> bool:
+    name = function.__globals__.get("__name__", "")
+    if name == "__main__" or getattr(sys.modules.get(name), "__dict__", None) is not function.__globals__:
+        return False
+    installed = (function.__globals__.get("__file__") or "").startswith(_INSTALLED)
+    return installed and name not in cloudpickle.list_registry_pickle_by_value()
+
+
+def _reduce_closure(function: FunctionType) -> Any:
+    """A library's inner function, such as a hook, which must share its module's globals in the worker too.
+
+    cloudpickle would give it copies of them, and the rest of the library would not see what it writes there.
+    """
+    cells = {}
+    for index, cell in enumerate(function.__closure__ or ()):
+        with suppress(ValueError):  # The cell is empty.
+            cells[index] = cell.cell_contents
+    names = "__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__", "__dict__"
+    state = cells, {name: getattr(function, name) for name in names}
+    return _closure, (function.__code__, function.__globals__["__name__"]), state, None, None, _fill_closure
+
+
+def _closure(code: CodeType, module: str) -> FunctionType:
+    cells = tuple(CellType() for _ in code.co_freevars)
+    return FunctionType(code, vars(importlib.import_module(module)), closure=cells)
+
+
+def _fill_closure(function: Any, state: tuple[dict[int, Any], dict[str, Any]]) -> None:
+    cells, attributes = state
+    for index, contents in cells.items():
+        function.__closure__[index].cell_contents = contents
+    for name, value in attributes.items():
+        setattr(function, name, value)
+
+
 def _importable(module: ModuleType) -> bool:
     file = getattr(module, "__file__", None)
-    installed = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
-    if file is not None and (file.startswith(installed) or not file.endswith(".py")):
+    if file is not None and (file.startswith(_INSTALLED) or not file.endswith(".py")):
         return True
     top = module.__name__.partition(".")[0]
     specs = map(partial(_find, top), sys.meta_path)

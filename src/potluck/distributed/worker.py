@@ -62,14 +62,14 @@ class Channel:
 
     def ask(self, kind: str, body: Any) -> bool:
         """All workers call this together. Rank 0's message goes, and all get the handler's answer."""
-        with self._group.excuse():
+        with self._group.excuse(busy=False):
             if self._group.rank == 0:
                 self.send("ask", (kind, body))
             return self._answers.get()
 
     def _beat(self) -> None:
         with self._sending:  # The state is read under the lock, so that an older never follows a newer.
-            self.send("beat", (self._group.ticks, self._group.excused, self._status()))
+            self.send("beat", (self._group.ticks, self._group.excused, self._group.busy, self._status()))
 
     def _listen(self) -> None:
         due = 0.0

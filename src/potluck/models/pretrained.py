@@ -31,6 +31,19 @@ def import_transformers() -> Any:
     return transformers
 
 
+def register_unpickled_models() -> None:
+    """Do what unpickling skips: a model's constructor registers which outputs its class can record.
+
+    Without that a mixture of experts returns no router logits, and so has no balancing loss.
+    """
+    modeling: Any = sys.modules.get("transformers.modeling_utils")
+    registry = getattr(modeling, "_CAN_RECORD_REGISTRY", None)
+    classes = [] if registry is None else [modeling.PreTrainedModel]
+    for kind in classes:
+        classes += kind.__subclasses__()
+        dict.setdefault(modeling._CAN_RECORD_REGISTRY, str(kind), kind._can_record_outputs)
+
+
 def load_config(name: str) -> Any:
     """The configuration of a causal language model, given its folder or its name on the Hugging Face Hub."""
     path = Path(name)

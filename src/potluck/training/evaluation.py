@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from potluck.devices.eager import typed_memory_errors
+from potluck.training.loss import choose_collate_fn, weight_in_batch
 from potluck.training.replicas.replica import Replica
 from potluck.training.samples import SampleStream
 
@@ -17,7 +18,8 @@ def sum_loss(
 ) -> tuple[float, float]:
     """The total and the count over `data`, or over `places` of it, in eval mode and batches of `size`."""
     settings = replica.settings
-    stream = SampleStream(data, seed=settings.seed, shuffle=False, collate_fn=settings.collate_fn)
+    collate_fn = choose_collate_fn(replica.loss_fn, settings.collate_fn)
+    stream = SampleStream(data, seed=settings.seed, shuffle=False, collate_fn=collate_fn)
     size = size or min(settings.micro_batch_size or settings.batch_size, settings.batch_size)
     left = range(len(data)) if places is None else places
     total = count = 0.0
@@ -34,4 +36,4 @@ def sum_loss(
                 continue
             total, count, left = total + loss.total, count + loss.count, left[len(piece) :]
             after_batch()
-    return total, count
+    return total, weight_in_batch(replica.loss_fn, count, settings.batch_size)

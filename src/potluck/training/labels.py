@@ -1,16 +1,23 @@
-"""The loss of a transformers model, with the number of labels that it is a mean over."""
+"""A transformers model's own loss: the batches that it takes, and what it is a mean over."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 from torch.overrides import TorchFunctionMode
+from torch.utils.data import default_collate
 
 from potluck.data.lengths import rounded_length
+from potluck.devices.eager import typed_memory_errors
 from potluck.models.pretrained import context_length
 from potluck.training.models import evaluating
+from potluck.training.randomness import preserved_randomness
 
 _IGNORED = -100
 _PADDING = {"input_ids": 0, "attention_mask": 0, "token_type_ids": 0, "labels": _IGNORED}
@@ -22,20 +29,70 @@ def is_transformers_model(model: nn.Module) -> bool:
     return hasattr(getattr(model, "config", None), "model_type")
 
 
+@dataclass(frozen=True)
+class _Reduction:
+    """How a model's loss adds up over a batch."""
+
+    over: Literal["samples", "labels", "sum"]  # a mean over either, or no mean at all
+    shifted: bool = False  # A causal model never scores a row's first label.
+    ignored: int = _IGNORED
+
+    def scored(self, labels: torch.Tensor) -> torch.Tensor:
+        return labels[..., 1:] if self.shifted else labels
+
+    def count(self, batch: Any) -> Any:
+        if self.over == "labels":
+            return (self.scored(batch["labels"]) != self.ignored).sum()
+        return _rows(batch)
+
+
 class LabelLoss:
     """`model(**batch).loss` as a total and a count.
 
-    A causal model never scores a row's first label, and class names do not tell which models shift
-    (BartForCausalLM does not). So the first call watches which targets reach cross-entropy.
+    A class's name does not tell how its loss adds up: BartForCausalLM does not shift its labels, and a CTC
+    model sums or averages as its configuration says. So the first call finds out by trying the model.
     """
 
-    def __init__(self) -> None:
-        self._shifts: bool | None = None
+    def __init__(self, pad_token: int | None = None, floats: torch.dtype = torch.float32) -> None:
+        self._reduction: _Reduction | None = None
+        self._padding = _PADDING | {"input_ids": pad_token or 0}
+        self._floats = floats
+
+    @property
+    def summed(self) -> bool:
+        """Whether a batch's loss is the total itself. The count is then the samples."""
+        return self._reduction is not None and self._reduction.over == "sum"
+
+    def collate(self, samples: list[Any]) -> Any:
+        """As torch's default, but it takes a tokenizer's lists, and pads tokens of unequal lengths."""
+        if not all(isinstance(sample, Mapping) for sample in samples):
+            return default_collate(samples)
+        columns = {key: [self._tensor(sample[key]) for sample in samples] for key in samples[0]}
+        if "attention_mask" not in columns and _ragged(columns.get("input_ids", [])):
+            columns["attention_mask"] = [torch.ones_like(tokens) for tokens in columns["input_ids"]]
+        return {key: self._stack(key, column) for key, column in columns.items()}
+
+    def _tensor(self, value: Any) -> Any:
+        if isinstance(value, list | tuple | float):
+            with suppress(TypeError, ValueError):
+                tensor = torch.as_tensor(np.array(value))
+                return tensor.to(self._floats) if tensor.is_floating_point() else tensor
+        return (
+            torch.as_tensor(value) if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" else value
+        )
+
+    def _stack(self, key: str, column: list[Any]) -> Any:
+        if not _ragged(column):
+            return default_collate(column)
+        if key not in self._padding or any(value.dim() != 1 for value in column):
+            raise ValueError(f"The samples' {key} differ in shape. Give a collate_fn that pads them.")
+        return pad_sequence(column, batch_first=True, padding_value=self._padding[key])
 
     def for_capture(self, model: Any, batch: Any) -> Any:
         """A batch with the same loss. A causal model's, if it has a mask, is padded to one of few lengths."""
-        self._watch_ahead(model, batch)
-        causal = self._shifts and hasattr(model.config, "get_text_config")
+        if self._reduction is None and isinstance(batch, Mapping):
+            self._reduction = _find_reduction(model, batch)  # now, since traced tensors have no values
+        causal = self._reduction and self._reduction.shifted and hasattr(model.config, "get_text_config")
         if not (causal and _PADDED_KEYS <= batch.keys() <= _PADDING.keys()):
             return batch
         shape = batch["labels"].shape
@@ -44,84 +101,154 @@ class LabelLoss:
         extra = rounded_length(shape[1], context_length(model.config)) - shape[1]
         return {key: functional.pad(value, (0, extra), value=_PADDING[key]) for key, value in batch.items()}
 
-    def _watch_ahead(self, model: nn.Module, batch: Any) -> None:
-        """Learn whether the model shifts labels from one eager call, since traced tensors have no values."""
-        labels = batch.get("labels") if isinstance(batch, Mapping) else None
-        if self._shifts is None and isinstance(labels, torch.Tensor) and not labels.is_floating_point():
-            row = int((labels != _IGNORED).reshape(len(labels), -1).any(1).int().argmax())
-            sample = {
-                key: value[row : row + 1] if getattr(value, "shape", ())[:1] == labels.shape[:1] else value
-                for key, value in batch.items()
-            }
-            # If the whole batch has no label, made-up ones show the shift as well.
-            if not (sample["labels"] != _IGNORED).any():
-                sample["labels"] = torch.zeros_like(sample["labels"])
-                sample["labels"][..., 0] = _IGNORED if labels.dim() > 1 else 0
-            with evaluating(model):
-                self(model, _shortened(sample))
-
     def __call__(self, model: nn.Module, batch: Any) -> Any:
         if not isinstance(batch, Mapping):
             raise TypeError(
                 f"With no loss_fn, a batch is the model's keyword arguments, not a {type(batch).__name__}. "
                 'Make each sample a dict such as {"input_ids": ..., "labels": ...}.'
             )
-        labels = batch.get("labels")
-        countable = isinstance(labels, torch.Tensor) and not labels.is_floating_point()
-        if countable and self._shifts is None:
-            with _Targets() as targets:
-                output = model(**batch)
-            self._shifts = _shifts(model, batch["labels"], targets.seen)
+        if self._reduction is None:
+            with _CrossEntropies() as watched:
+                loss, logits = _own_loss(model, batch)
+            self._reduction = watched.reduction(batch) or _find_reduction(model, batch)
         else:
-            output = model(**batch)
-        loss = output[0] if isinstance(output, tuple) else getattr(output, "loss", None)
-        if loss is None or loss.numel() != 1:
-            raise ValueError(
-                f"{type(model).__name__} returned no loss for a batch with {', '.join(batch)}. "
-                'Add "labels" to each sample, or give loss_fn.'
-            )
-        if not countable:
+            loss, logits = _own_loss(model, batch)
+        if self._reduction.over == "samples" and not _classes(batch):
             return loss
-        scored = batch["labels"][..., 1:] if self._shifts else batch["labels"]
-        count = (scored != _IGNORED).sum()
-        loss = _in_full_precision(loss, getattr(output, "logits", None), scored)
-        return loss.to(torch.promote_types(loss.dtype, torch.float32)) * count, count
+        reduction, count = self._reduction, self._reduction.count(batch)
+        if reduction.over == "labels":
+            loss = _in_full_precision(loss, logits, reduction.scored(batch["labels"]))
+        loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
+        return loss if self.summed else loss * count, count
 
 
-def _shortened(sample: dict[str, Any]) -> dict[str, Any]:
+def _own_loss(model: nn.Module, batch: Any) -> tuple[torch.Tensor, Any]:
+    """The loss, and the logits if the output has any."""
+    output = model(**batch)
+    loss = output[0] if isinstance(output, tuple) else getattr(output, "loss", None)
+    if loss is None or loss.numel() != 1:
+        raise ValueError(
+            f"{type(model).__name__} returned no loss for a batch with {', '.join(batch)}. "
+            'Add "labels" to each sample, or give loss_fn.'
+        )
+    return loss, getattr(output, "logits", None)
+
+
+def _ragged(column: list[Any]) -> bool:
+    return all(map(torch.is_tensor, column)) and len({value.shape for value in column}) > 1
+
+
+def _rows(batch: Any) -> int:
+    tensors = [value for value in (batch.get("labels"), *batch.values()) if torch.is_tensor(value)]
+    return next((tensor.shape[0] for tensor in tensors if tensor.dim()), 1)
+
+
+def _classes(batch: Any) -> bool:
+    """Whether the labels are whole numbers, which can be counted."""
+    labels = batch.get("labels")
+    return isinstance(labels, torch.Tensor) and labels.dim() > 0 and not labels.is_floating_point()
+
+
+def rows_of(batch: Any, rows: list[int]) -> dict[str, Any]:
+    size = _rows(batch)
+    return {k: v[rows] if getattr(v, "shape", ())[:1] == (size,) else v for k, v in batch.items()}
+
+
+def _one_sample(batch: Any) -> dict[str, Any]:
+    """The first sample, with made-up labels in place of ignored ones, so that each label shows."""
+    sample = shortened(rows_of(batch, [0]), 16)
+    if _classes(sample):
+        sample["labels"] = sample["labels"].masked_fill(sample["labels"] == _IGNORED, 1)
+    if is_text(sample) and "attention_mask" in sample:
+        sample["attention_mask"] = torch.ones_like(sample["attention_mask"])
+    return sample
+
+
+def is_text(batch: Any) -> bool:
+    """Whether the batch is rows of tokens and nothing else, so that it can be cut either way."""
+    if not (isinstance(batch, Mapping) and _classes(batch) and batch.keys() <= {*_PADDING, "position_ids"}):
+        return False
+    return batch["labels"].dim() == 2 and all(
+        getattr(value, "shape", None) == batch["labels"].shape for value in batch.values()
+    )
+
+
+def shortened(batch: Any, length: int) -> Any:
     """A few tokens around a text's first label. The whole of a long text would take the CPU seconds."""
-    labels = sample["labels"]
-    alike = all(getattr(value, "shape", None) == labels.shape for value in sample.values())
-    if not (alike and labels.dim() == 2 and sample.keys() <= {*_PADDING, "position_ids"}):
-        return sample
-    start = max(0, int((labels[0] != _IGNORED).int().argmax()) - 1)
-    return {key: value[:, start : start + 16] for key, value in sample.items()}
+    if not is_text(batch):
+        return batch
+    first = int((batch["labels"] != _IGNORED).any(0).int().argmax())
+    start = max(0, min(first - 1, batch["labels"].shape[1] - length))
+    return {key: value[:, start : start + length].contiguous() for key, value in batch.items()}
 
 
-class _Targets(TorchFunctionMode):
-    """Notes the targets of each call of `cross_entropy`."""
+def _find_reduction(model: nn.Module, batch: Any) -> _Reduction:
+    """Try the model on one short sample. If it cannot run on that, take the loss for the usual mean."""
+    sample, device = _one_sample(batch), next(model.parameters()).device
+    unfit = suppress(AttributeError, IndexError, RuntimeError, TypeError, ValueError)
+    with unfit, typed_memory_errors(), evaluating(model), preserved_randomness(device):
+        with _CrossEntropies() as watched:
+            alone = _own_loss(model, sample)[0].item()
+        for targets, ignored in watched.means if is_text(sample) else ():
+            # Virtual tokens in front move the targets, but their number still tells.
+            if (unscored := sample["labels"].numel() - int((targets != ignored).sum())) in (0, 1):
+                return _Reduction("labels", unscored == 1, ignored)
+        return watched.reduction(sample) or _fit_reduction(model, sample, alone)
+    return _Reduction("labels" if _classes(batch) else "samples")
+
+
+def _fit_reduction(model: nn.Module, sample: dict[str, Any], alone: float) -> _Reduction:
+    """Judge by the losses of small batches, given the sample's loss `alone`."""
+    pair = rows_of(sample, [0, 0])
+    twice = _own_loss(model, pair)[0].item()
+    if abs(twice - 2 * alone) < 0.25 * abs(alone):
+        return _Reduction("sum")
+    if not _classes(sample):
+        return _Reduction("samples")
+    if sample["labels"].dim() != 2 or sample["labels"].shape[1] < 3:
+        return _Reduction("labels" if sample["labels"].dim() > 1 else "samples")
+    # The second sample keeps two labels, so that each candidate gives it another weight in the pair.
+    pair["labels"][1, 2:] = _IGNORED
+    second = rows_of(pair, [1])
+    try:
+        other, both = (_own_loss(model, batch)[0].item() for batch in (second, pair))
+    except (IndexError, RuntimeError, ValueError):
+        return _Reduction("samples")  # It cannot ignore labels.
+
+    def error(reduction: _Reduction) -> float:
+        many, few = float(reduction.count(sample)), float(reduction.count(second))
+        return abs(both - (alone * many + other * few) / (many + few))
+
+    return min(_Reduction("samples"), _Reduction("labels"), _Reduction("labels", shifted=True), key=error)
+
+
+class _CrossEntropies(TorchFunctionMode):
+    """Notes the targets of each call of `cross_entropy` that takes a mean, and the one that it ignores."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.seen: list[torch.Tensor] = []
+        self.means: list[tuple[torch.Tensor, int]] = []
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func is functional.cross_entropy and len(args) > 1:
-            self.seen.append(args[1])
-        return func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if func is functional.cross_entropy and len(args) > 1 and kwargs.get("reduction", "mean") == "mean":
+            self.means.append((args[1].flatten(), kwargs.get("ignore_index", _IGNORED)))
+        return func(*args, **kwargs)
 
-
-def _shifts(model: nn.Module, labels: torch.Tensor, targets: list[torch.Tensor]) -> bool | None:
-    """Whether cross-entropy saw the labels shifted by one place. None if these labels cannot tell."""
-    if labels.dim() < 2:
-        return False
-    if not (labels != _IGNORED).any():
+    def reduction(self, batch: Any) -> _Reduction | None:
+        """The mean over labels that the calls show, if they show one."""
+        if not (_classes(batch) and (batch["labels"] != _IGNORED).any()):
+            return None
+        labels = batch["labels"]
+        for targets, ignored in self.means:
+            if torch.equal(targets, labels.flatten()):
+                return _Reduction("labels", False, ignored)
+            shifts = labels[..., 1:], functional.pad(labels[..., 1:], (0, 1), value=ignored)
+            if labels.dim() > 1 and any(torch.equal(targets, shift.flatten()) for shift in shifts):
+                return _Reduction("labels", True, ignored)
         return None
-    if not targets:  # A fused loss kernel hides its targets.
-        return type(model).__name__.endswith(("ForCausalLM", "LMHeadModel"))
-    return not any(torch.equal(target.flatten(), labels.flatten()) for target in targets)
 
 
 def _in_full_precision(loss: torch.Tensor, logits: Any, scored: torch.Tensor) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from potluck import torch_private
+from potluck.devices.eager import typed_memory_errors
 from potluck.training.labels import LabelLoss, is_transformers_model
 
 LossFn = Callable[[Any, Any], Any]
@@ -43,7 +45,8 @@ def resolve_loss_fn(model: nn.Module, loss_fn: LossFn | None) -> LossFn:
                 f"loss_fn may be left out only for a transformers model, and {type(model).__name__} is none. "
                 "Give a function such as lambda model, batch: F.mse_loss(model(batch[0]), batch[1])."
             )
-        return LabelLoss()
+        floats = torch.promote_types(next(model.parameters()).dtype, torch.float32)
+        return LabelLoss(getattr(model.config, "pad_token_id", None), floats)
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be a function of (model, batch), not {loss_fn!r}.")
     if isinstance(loss_fn, torch_private.Loss) and type(loss_fn).__module__.startswith("torch."):
@@ -54,21 +57,39 @@ def resolve_loss_fn(model: nn.Module, loss_fn: LossFn | None) -> LossFn:
     return loss_fn
 
 
+def choose_collate_fn(loss_fn: LossFn, given: Any) -> Any:
+    return loss_fn.collate if given is None and isinstance(loss_fn, LabelLoss) else given
+
+
+def weight_in_batch(loss_fn: LossFn, count: float, batch_size: int) -> float:
+    """A part's count. If the loss is a sum and no mean, the parts of a whole batch count 1 together."""
+    return count / batch_size if isinstance(loss_fn, LabelLoss) and loss_fn.summed else count
+
+
 def compute_loss(
     loss_fn: LossFn, model: nn.Module, batch: Any, samples: int, device: torch.device, precision: str | None
 ) -> Loss:
     """Run `loss_fn` on a batch of `samples` samples that is already on `device`."""
     if precision == "bf16":
         with torch.autocast(device.type, torch.bfloat16):
-            returned = loss_fn(model, batch)
+            value, count = call_loss_fn(loss_fn, model, batch)
     else:
-        returned = loss_fn(model, batch)
-    value, count = read_returned(returned)
+        value, count = call_loss_fn(loss_fn, model, batch)
     return counted(value, value.item(), None if count is None else float(count), samples)
 
 
-def read_returned(returned: Any) -> tuple[torch.Tensor, Any]:
-    """What `loss_fn` gave, as a mean and None, or as a total and a count, which is a tensor or a number."""
+def call_loss_fn(loss_fn: LossFn, model: nn.Module, batch: Any) -> tuple[torch.Tensor, Any]:
+    """What `loss_fn` gives, as a mean and None, or as a total and a count, which is a tensor or a number."""
+    if not torch.is_grad_enabled():
+        # A loss that takes derivatives itself, such as a gradient penalty, fails without autograd.
+        with suppress(RuntimeError), typed_memory_errors():
+            return _read_returned(loss_fn(model, batch))
+    with torch.enable_grad():
+        returned = loss_fn(model, batch)
+    return _read_returned(returned)
+
+
+def _read_returned(returned: Any) -> tuple[torch.Tensor, Any]:
     if not (isinstance(returned, tuple | list) and len(returned) == 2):
         return _scalar(returned, "loss"), None
     total, count = returned
@@ -77,7 +98,7 @@ def read_returned(returned: Any) -> tuple[torch.Tensor, Any]:
 
 
 def counted(value: torch.Tensor, total: float, count: float | None, samples: int) -> Loss:
-    """The loss for `read_returned`'s pair, where `total` is `value` as a number."""
+    """The loss for `call_loss_fn`'s pair, where `total` is `value` as a number."""
     if count is None:
         return Loss(value, total * samples, samples, plain=True)
     if not 0 <= count < math.inf:

@@ -35,8 +35,24 @@ def own_model(model: nn.Module | Callable[[], nn.Module], seed: int) -> nn.Modul
         raise ValueError("The model has no parameter with requires_grad=True, so there is nothing to train.")
     # A function's model is copied too, since the function may hand out modules that the caller keeps.
     owned = copy.deepcopy(model, _host_copies(model)).cpu()
-    # Parts left in eval mode inside a model in training mode are frozen on purpose.
-    return owned if owned.training else owned.train()
+    return _in_training_mode(owned)
+
+
+def _in_training_mode(model: nn.Module) -> nn.Module:
+    """Parts left in eval mode inside a model in training mode are frozen on purpose, and stay so.
+
+    But `from_pretrained` returns every model in eval mode, so there the mode says nothing. Such a part
+    trains if it has trainable weights, or if it is the base of an adapter, which may keep its own outside.
+    """
+    if not model.training:
+        return model.train()
+    adapted: list[Any] = [module for module in model.modules() if hasattr(type(module), "get_base_model")]
+    bases = [module.get_base_model() for module in adapted]
+    for module in model.modules():
+        loaded = not module.training and hasattr(type(module), "from_pretrained")
+        if loaded and hasattr(module, "config") and (module in bases or trainable(module)):
+            module.train()
+    return model
 
 
 def _host_copies(model: nn.Module) -> dict[int, object]:

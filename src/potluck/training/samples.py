@@ -62,8 +62,11 @@ class SampleStream:
             place += last - first
         return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.int64), *parts])
 
-    def batch(self, places: range) -> Any:
-        """The collated samples at consecutive places. This may reseed the global generators."""
+    def batch(self, places: range, draw: int = 0) -> Any:
+        """The collated samples at consecutive places. This may reseed the global generators.
+
+        Each `draw` gives `collate_fn` other random numbers.
+        """
         data, indices = self._data, self.indices(places)
         if self._collate_fn is None and type(data) is TensorDataset:
             rows = torch.from_numpy(indices)
@@ -77,7 +80,7 @@ class SampleStream:
                 samples.append(data[index])
         if self._collate_fn is None:
             return default_collate(samples)
-        reseed(self._seed, "collate", places.start)
+        reseed(self._seed + draw, "collate", places.start)
         return self._collate_fn(samples)
 
     def _permutation(self, epoch: int) -> np.ndarray:

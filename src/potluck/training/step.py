@@ -13,13 +13,15 @@ from dataclasses import dataclass
 from potluck.devices.eager import is_eager, typed_memory_errors
 from potluck.distributed.process_group import HOST, ProcessGroup
 from potluck.errors import Error
+from potluck.training.loss import weight_in_batch
 from potluck.training.parallel.batchnorm import SharedNorms, batch_norms
 from potluck.training.parallel.gradient_sync import WorkerReport, open_sync
 from potluck.training.parallel.layout import WorkerLayout, assign_owners
-from potluck.training.parallel.loss_check import check_loss_is_mean
+from potluck.training.parallel.loss_check import check_loss_is_mean, check_parts_add_up
+from potluck.training.parallel.writes import SharedWrites
 from potluck.training.records import DeviceSummary
 from potluck.training.replicas.replica import Replica
-from potluck.training.samples import SampleStream, pieces
+from potluck.training.samples import pieces
 from potluck.training.task import TrainingTask
 
 
@@ -57,9 +59,7 @@ class TrainingStep:
         update: Callable[[float, float], None] | None = None,
     ) -> None:
         self._replica, self.group, settings = replica, group, task.settings
-        self._stream = SampleStream(
-            task.data, seed=settings.seed, shuffle=settings.shuffle, collate_fn=settings.collate_fn
-        )
+        self._stream = task.stream()
         self._device, self._update = layout.devices[group.rank], update
         self.samples, self.computing, self.exchanging, self.waiting = 0, 0.0, 0.0, 0.0  # over all steps
         self._seed = settings.seed
@@ -74,10 +74,11 @@ class TrainingStep:
         # stall this worker's device while another worker waits for it in a BatchNorm layer.
         overlap = not (self.has_norms and group.wire != HOST)
         self._sync = open_sync(replica.model, replica.parameters, owners, group, overlap)
+        self.writes = SharedWrites(replica.model, group)
         replica.clear_gradients()  # Every step leaves none behind, so the first must find none.
         self._said: set[str] = set()
         self._plain = False  # whether loss_fn returns a mean, and not a total and a count
-        self._checked = self._looked_for_gradient = False
+        self._checked = self._tried = self._looked_for_gradient = False
 
     def close(self) -> None:
         self._replica.clear_gradients()
@@ -93,15 +94,25 @@ class TrainingStep:
         """Train on `places`, of which each worker takes its part. `stop` and `save` reach the others."""
         replica, sync, rank = self._replica, self._sync, self.group.rank
         began, blocked = time.perf_counter(), self.group.blocked
+        self.writes.remember()
+        # Not by `self.micro_batch_size`: a run that is only divided to fit in memory is too late to refuse.
+        if not self._tried and min(max(parts), replica.settings.micro_batch_size or len(places)) < len(
+            places
+        ):
+            self._tried = True
+            check_parts_add_up(replica, self._stream, places)
         while True:
             busy = self._busy()
             total, count, divisor, repeat = self._gradients(
                 number, own_part(places, parts, rank), len(places)
             )
-            reports = sync.combine(WorkerReport(total, count, self._busy() - busy, repeat, stop, save))
+            wrote = bool(self.writes.written())
+            reports = sync.combine(WorkerReport(total, count, self._busy() - busy, repeat, stop, save, wrote))
             if not any(report.repeat for report in reports):
                 break
             replica.clear_gradients()
+        if any(report.wrote for report in reports):
+            self.writes.merge()
         count = sum(report.count for report in reports)
         loss = sum(report.total for report in reports) / count if count else 0.0
         self._check(number, loss, count)
@@ -188,7 +199,7 @@ class TrainingStep:
         if self._norms is not None:
             self._norms.finish()
         replica.finish_gradients(wait=group.size > 1)
-        return total, count, divisor, repeat
+        return total, weight_in_batch(replica.loss_fn, count, samples), divisor, repeat
 
     def _halve(self, size: int, error: BaseException) -> None:
         device = self._device

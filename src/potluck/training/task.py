@@ -7,7 +7,8 @@ from torch import nn
 
 from potluck.errors import Error
 from potluck.training.checkpoint.folder import Checkpoints
-from potluck.training.loss import LossFn
+from potluck.training.loss import LossFn, choose_collate_fn
+from potluck.training.samples import SampleStream
 from potluck.training.settings import Settings
 
 
@@ -25,6 +26,10 @@ class TrainingTask:
     settings: Settings
     checkpoints: Checkpoints | None
     peer: str | None = None  # the name of the peer whose task it is
+
+    def stream(self) -> SampleStream:
+        settings, collate_fn = self.settings, choose_collate_fn(self.loss_fn, self.settings.collate_fn)
+        return SampleStream(self.data, seed=settings.seed, shuffle=settings.shuffle, collate_fn=collate_fn)
 
     @property
     def identity(self) -> dict[str, Any]:

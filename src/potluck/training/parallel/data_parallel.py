@@ -106,9 +106,12 @@ class DataParallel(Strategy):
         group, parts = self._group, self._balance.parts
         size = min(parts[group.rank], self.step.micro_batch_size or self._settings.batch_size)
         places = own_part(range(len(data)), divide(len(data), parts), group.rank)
-        totals, counts = zip(
-            *group.gather(sum_loss(self.replica, data, group.tick, places, size)), strict=True
-        )
+        writes = self.step.writes
+        writes.remember()
+        own = *sum_loss(self.replica, data, group.tick, places, size), len(writes.written())
+        totals, counts, written = zip(*group.gather(own), strict=True)
+        if any(written):
+            writes.merge()
         return sum(totals), sum(counts)
 
     def report(self, record: StepRecord) -> None:

@@ -35,6 +35,7 @@ class WorkerReport:
     repeat: float = 0.0  # 1 if it ran out of memory, so that all must repeat the step
     stop: float = 0.0
     save: float = 0.0
+    wrote: float = 0.0  # 1 if its forward passes wrote to a weight
 
 
 _numbers = attrgetter(*(entry.name for entry in fields(WorkerReport)))

@@ -26,6 +26,7 @@ from potluck.training.models import load_weights
 from potluck.training.observer import Observer
 from potluck.training.parallel.data_parallel import RunEnding
 from potluck.training.parallel.layout import WorkerLayout
+from potluck.training.parallel.loss_check import check_same_loss
 from potluck.training.parallel.worker import Orders
 from potluck.training.records import DeviceSummary
 from potluck.training.task import TrainingTask
@@ -47,6 +48,7 @@ def run_workers(
     weights: dict[str, Any] = {}
     handlers: dict[str, Callable[[Any], Any]] = {
         "record": observer.report,
+        "sample": lambda body: check_same_loss(task, body),
         "warning": lambda body: warn(*body),
         "tensor": lambda body: weights.update({body[0]: from_bytes(body[1])}),
         "extra": lambda body: weights.update({body[0]: pickle.loads(body[1])}),
@@ -64,7 +66,8 @@ def run_workers(
                 start.clear()
                 store, lockstep = str(scratch / f"store-{len(names)}"), observer.on_step is not None
                 cores, numerics = torch.get_num_threads(), Numerics.current()
-                orders = Orders(layout, pickled, state, store, cores, numerics, sys.argv, lockstep)
+                first = len(names) == len(summaries)
+                orders = Orders(layout, pickled, state, store, cores, numerics, sys.argv, lockstep, first)
                 monitor = Monitor(connections, layout.devices, handlers, timeout)
                 monitor.run(orders.carry_out, observer.stop_requested)
             ending: RunEnding | None = monitor.result

@@ -12,9 +12,11 @@ from potluck.distributed.numerics import Numerics
 from potluck.distributed.process_group import ProcessGroup
 from potluck.distributed.shared_pickle import unpack
 from potluck.distributed.worker import Channel
+from potluck.models.pretrained import register_unpickled_models
 from potluck.storage.encoding import to_bytes
 from potluck.training.parallel.data_parallel import RunEnding, train_worker
 from potluck.training.parallel.layout import WorkerLayout
+from potluck.training.parallel.loss_check import sample_loss
 from potluck.training.records import StepRecord
 
 _NEVER = 30 * 24 * 3600.0  # The caller watches for frozen workers, so collectives need not give up.
@@ -30,6 +32,7 @@ class Orders:
     numerics: Numerics
     argv: list[str]
     lockstep: bool  # wait after each step until the caller's `on_step` has returned
+    compare: bool  # first show the caller a sample's loss, which it compares with its own
 
     def carry_out(self, group: ProcessGroup, channel: Channel) -> RunEnding:
         layout, device = self.layout, torch_device(self.layout.devices[group.rank])
@@ -43,6 +46,9 @@ class Orders:
             store, gpu = dist.FileStore(self.store, group.size), str(device) if layout.distinct_gpus else None
             group.connect(store, {"hostname": "127.0.0.1"}, _NEVER, gpu, layout.lanes)
         task, caller = unpack(self.task), _DistantCaller(channel, group.rank, self.lockstep)
+        register_unpickled_models()
+        if self.compare:  # All workers compute it, so that any state that the call changes stays alike.
+            channel.ask("sample", sample_loss(task))
         ending = train_worker(task, layout, group, unpack(self.start), caller, channel.ready)
         group.excused = True
         if group.rank == 0 and not ending.left_out:

@@ -13,7 +13,7 @@ from potluck import torch_private
 from potluck.errors import Error
 from potluck.optim.adamw import AdamW4bit
 from potluck.training.labels import LabelLoss
-from potluck.training.loss import Loss, LossFn, counted, read_returned
+from potluck.training.loss import Loss, LossFn, call_loss_fn, counted
 from potluck.training.parallel.batchnorm import MEETING
 from potluck.training.randomness import derive_seed
 from potluck.training.replicas.replica import Replica
@@ -62,8 +62,8 @@ class CompiledReplica(Replica):
     def loss(self, batch: Any, samples: int, key: tuple[int | str, ...]) -> Loss:
         if self._mirrored:
             self._upload_changes()
-        if isinstance(self._loss_fn, LabelLoss):
-            batch = self._loss_fn.for_capture(self.model, batch)
+        if isinstance(self.loss_fn, LabelLoss):
+            batch = self.loss_fn.for_capture(self.model, batch)
         seed, training = derive_seed(*key), torch.is_grad_enabled()
         if training and not (self._mirrored or self._summed):
             self._unit = samples  # so that a step of one micro-batch has no weight to upload
@@ -76,6 +76,8 @@ class CompiledReplica(Replica):
                 self._drop_last()
             else:
                 self._summed.append((inputs, seed))
+        elif written := [t for t in self._resident.written_buffers if isinstance(t, nn.Parameter)]:
+            self._download(written)  # Evaluation too may write a weight, as Embedding(max_norm=) does.
         return counted(_STAND_IN, value, count[0] if count else None, samples)
 
     def _drop_last(self) -> None:
@@ -196,7 +198,7 @@ class _Objective:
         try:
             for table in self._sparse_tables:  # The device makes only dense gradients.
                 table.sparse = False
-            value, count = read_returned(self._loss_fn(model, batch))
+            value, count = call_loss_fn(self._loss_fn, model, batch)
         finally:
             for table in self._sparse_tables:
                 table.sparse = True

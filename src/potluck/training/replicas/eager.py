@@ -14,7 +14,7 @@ class EagerReplica(Replica):
     def loss(self, batch: Any, samples: int, key: tuple[int | str, ...]) -> Loss:
         batch = to_device(batch, self.device)
         reseed(*key, device=self.device)
-        return compute_loss(self._loss_fn, self.model, batch, samples, self.device, self.settings.precision)
+        return compute_loss(self.loss_fn, self.model, batch, samples, self.device, self.settings.precision)
 
     def backward(self, loss: Loss, divisor: float) -> None:
         loss.backward(divisor)

@@ -36,7 +36,7 @@ class Replica(ABC):
         self.device = torch_device(device)
         self.model = model.to(self.device)
         self.parameters = trainable(model)
-        self._loss_fn, self.settings = loss_fn, settings
+        self.loss_fn, self.settings = loss_fn, settings
         # Those whose gradients malloc puts on its heap: larger ones get a mapping of their own.
         self._on_heap = [p for p in self.parameters if p.is_cpu and 16 << 10 <= p.nbytes < 16 << 20]
         self._unbounded = _not_finite(model)  # not finite from the start, such as a mask of -inf
