@@ -33,7 +33,7 @@ common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*ar
 
 DTYPES = ["float32", "int64", "bool", "float16", "bfloat16", "int32", "int16", "int8", "uint8"]
 TOLERANCE = {torch.float16: 4e-3, torch.bfloat16: 3e-2}  # Any other float gets 1e-4.
-ROOM = 1 << 16  # Elements, in all the inputs of one sample whose gradients are taken.
+ROOM = 1 << 16  # Elements of inputs that the shared training session has gradients for.
 
 
 class Sample(NamedTuple):
@@ -69,10 +69,10 @@ class Call:
         self.sample, (self._leaves, self._spec) = sample, tree_flatten(sample.arguments)
         self.tensors = [x.detach() for x in self._leaves if isinstance(x, Tensor)]
         self.wanted = [x.is_floating_point() for x in self.tensors]  # Whose gradients to take.
-        self.widened = False  # Whether the reference computes halves in fp32, as the device does.
+        self.widened = False  # Whether the reference computes in float64.
 
     def reference_inputs(self) -> list[Tensor]:
-        return [x.float() if self.widened and x.dtype in TOLERANCE else x for x in self.inputs()]
+        return [x.double() if self.widened and x.is_floating_point() else x for x in self.inputs()]
 
     def inputs(self) -> list[Tensor]:
         return [x.clone().contiguous() if x.layout == torch.strided else x for x in self.tensors]
@@ -88,9 +88,9 @@ class Call:
 class Holder(nn.Module):
     """Adding a piece of `zeros` to an input gives it a gradient, and leaves its sizes as symbols."""
 
-    def __init__(self, module: nn.Module | None = None) -> None:
+    def __init__(self, module: nn.Module | None = None, room: int = ROOM) -> None:
         super().__init__()
-        self.zeros, self.module = nn.Parameter(torch.zeros(ROOM)), copy.deepcopy(module)
+        self.zeros, self.module = nn.Parameter(torch.zeros(room)), copy.deepcopy(module)
 
     def forward(self, call: Call, tensors: list[Tensor]) -> list[Any]:
         inputs, start = [], 0
@@ -125,7 +125,7 @@ class Device:
             program, (args, kwargs) = potluck.schedule(module, self.name), call.sample.arguments
         try:
             actual = tree_leaves(program(*args, **kwargs))
-            if call.widened:  # The dtypes were right in the first comparison, or it would not be repeated.
+            if call.widened:  # The first comparison has checked the dtypes.
                 expected = [y.to(x.dtype) for x, y in zip(actual, expected, strict=True)]
             compare(actual, expected, exact and call.sample.defined)
             return "fallback" if program.plan(*args, **kwargs).fallbacks else "device"
@@ -137,7 +137,8 @@ class Device:
         if call.tensors and not call.tensors[0].to_dense().isfinite().all():
             raise NoReference("torch's own formulas for one gradient disagree at infinities and NaNs")
         module = call.sample.function if is_module(call) else None
-        twin, weights = Holder(module), []
+        room = max(ROOM, sum(x.numel() for x in call.tensors))
+        twin, weights = Holder(module, room), []
 
         def gradients() -> list[Any]:
             results = twin(call, call.reference_inputs())
@@ -151,10 +152,11 @@ class Device:
             expected, exact = eagerly(gradients)
         except NoReference:
             call.wanted = [is_float and i == 0 for i, is_float in enumerate(call.wanted)]
-            twin = Holder(module)
+            twin = Holder(module, room)
             expected, exact = eagerly(gradients)
-        holder = self._holder if module is None else Holder(module)
-        resident = self._resident if module is None else Resident(holder, self.name)
+        shared = module is None and room == ROOM
+        holder = self._holder if shared else Holder(module, room)
+        resident = self._resident if shared else Resident(holder, self.name)
         try:
             resident.clear_gradients()
             resident.fallbacks.clear()
@@ -169,7 +171,7 @@ class Device:
             compare([*actual, *holder.buffers()], [*expected, *twin.buffers()], exact, narrowest)
             return "fallback" if resident.fallbacks else "device"
         finally:
-            if module is not None:
+            if not shared:
                 resident.close()
 
 
@@ -221,10 +223,11 @@ def outcome(check: Callable[[Call], str], call: Call) -> tuple[str, str]:
     except potluck.Error as error:
         return "refused", str(error)
     except Wrong as error:
-        # torch rounds after each step, and may even overflow where the device does not.
-        if not call.widened and "not close" in str(error) and any(x.dtype in TOLERANCE for x in call.tensors):
+        # torch's own rounding may be the larger, so a more precise reference has the last word.
+        if not call.widened and "not close" in str(error):
             call.widened = True
-            return outcome(check, call)
+            if (again := outcome(check, call))[0] in ("device", "fallback"):
+                return again
         return "WRONG", str(error)
     except Exception as error:
         if any(x.layout != torch.strided for x in call.tensors) and "Make it a dense one" in str(error):
