@@ -165,14 +165,14 @@ class Joining:
     def _greet(self, contact: Contact) -> None:
         self._talks[contact] = _Talks()
         fields = {"name": self._mesh.names[self._mesh.me], "terms": self._terms, **asdict(self._standing())}
-        fields["backed"] = self._mesh.backed
+        fields["backed"] = int(self._mesh.backed)  # One digit, so that the bytes sent do not vary.
         self._mesh.send(contact, Message(Kind.HELLO, fields.pop("step"), fields))
 
     def _on_hello(self, contact: Contact, message: Message) -> None:
         if found := _disagreements(message.get("terms", dict), self._terms):
             # Part of this text is the other end's, and it is going to be printed.
             text = "".join(c if c.isprintable() else "?" for c in "; ".join(found)[:2000])
-            raise Incompatible(text, backed=message.fields.get("backed") is True)
+            raise Incompatible(text, backed=message.fields.get("backed") == 1)
         if message.get("name", str) != self._mesh.names[contact.peer]:
             raise BadMessage("it gave a name that is not its own")
         standing = Standing(
