@@ -169,3 +169,20 @@ def test_a_version_1_checkpoint_still_resumes(tmp_path):
     toy.assert_same(
         result.model, result.loss_history, toy.plain_loop(model, data, toy.squared_error, **options)
     )
+
+
+@pytest.mark.parametrize("renames", range(3))
+def test_saving_a_step_again_never_leaves_the_folder_without_it(tmp_path, monkeypatch, renames):
+    checkpoints, left, rename = filled(tmp_path, 1), iter(range(renames)), os.rename
+
+    def dying(*paths):
+        if next(left, None) is None:
+            raise SystemExit
+        rename(*paths)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(os, "rename", dying)
+        patch.setattr(os, "replace", dying)
+        checkpoints.save(1, {"position": 5})
+    assert checkpoints.latest().state["position"] == (1234 if renames < 2 else 5)
+    assert sorted(os.listdir(filled(tmp_path, 2, 3, 4).folder)) == ["step-00000003", "step-00000004"]

@@ -49,7 +49,10 @@ def train_in_threads(model, data, loss_fn, shares, devices=None, nccl=False, **o
             latest = checkpoints and checkpoints.latest()
             caller = Snapshots(owned)
             task = TrainingTask(owned, data, resolve_loss_fn(owned, loss_fn), settings, checkpoints)
-            return caller, train_worker(task, layout, group, latest.state if latest else {}, caller)
+            ending = train_worker(task, layout, group, latest.state if latest else {}, caller)
+            if ending.error:
+                raise ending.error
+            return caller, ending
         finally:
             group.close(cleanly=True)
 

@@ -6,7 +6,7 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, TextIO
 
 from rich.console import Console, Group, RenderableType
@@ -42,6 +42,10 @@ class JobDisplay:
             self._live.console.print(Text(printable(text)), soft_wrap=True)
         else:
             print(printable(text), file=self._stream, flush=True)
+
+    def warn(self, message: object, *_: object, **__: object) -> None:
+        with suppress(OSError):  # as Python's own: a closed terminal must not make a warning fatal
+            self.note(f"Warning: {message}")
 
     def waiting(self, note: str) -> None:
         """Show under the bar what a long wait is for."""
@@ -147,7 +151,7 @@ def job_display(stream: TextIO | None = None) -> Iterator[JobDisplay]:
     display = JobDisplay(stream, live)
     with warnings.catch_warnings():
         warner = display if live else JobDisplay(sys.stderr, None)
-        warnings.showwarning = lambda message, *_, **__: warner.note(f"Warning: {message}")
+        warnings.showwarning = warner.warn
         if live is None:
             yield display
             return

@@ -10,7 +10,7 @@ import typer
 
 from potluck.cli.job_display import job_display
 from potluck.cli.output import print_json
-from potluck.distributed.interrupts import deferred_interrupt
+from potluck.distributed.interrupts import TERMINATIONS, deferred_interrupt
 from potluck.recipes.options import JobOptions
 
 
@@ -31,13 +31,12 @@ def run_and_report(
 
     with job_display(sys.stderr if as_json else sys.stdout) as display, prepare_job(options, display) as job:
         display.begin(job, optimizer_kernels(job, update_on_host))
-        # Cluster schedulers and containers send SIGTERM ahead of a kill, so it stops the run as Ctrl-C does.
-        with deferred_interrupt(signal.SIGTERM) as terminated:
+        with deferred_interrupt(*TERMINATIONS) as terminated:
             result = run_job(job, train, on_step=display.step, stop=terminated, **changes(job))
         summary = summarize(job, result, update_on_host)
         display.end(summary)
     if as_json:
         print_json(asdict(summary))
     if summary.stopped:
-        raise typer.Exit(128 + (signal.SIGTERM if terminated.is_set() else signal.SIGINT))
+        raise typer.Exit(128 + (terminated.number or signal.SIGINT))
     return result

@@ -130,13 +130,13 @@ class Monitor:
             case "result":
                 self.result = body
             case "failure" if body.ours is LinkError:
-                self._broken = self._broken or (time.monotonic() + _CAUSE_SECONDS, self._error(rank, body))
+                self._broken = self._broken or (time.monotonic() + _CAUSE_SECONDS, self.error(rank, body))
             case "failure":
-                raise self._error(rank, body)
+                raise self.error(rank, body)
             case _:
                 self._handlers[kind](body)
 
-    def _error(self, rank: int, failure: Failure) -> Error:
+    def error(self, rank: int, failure: Failure) -> Error:
         """A potluck.Error that is also of the original's built-in class, as on one device."""
         worker = f"Worker {rank} on {self._devices[rank]}"
         kind = error_class(failure.builtin, failure.ours or Error)

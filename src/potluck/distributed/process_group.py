@@ -47,6 +47,7 @@ class ProcessGroup:
         self.excused = False  # waiting on others or the disk, so that a lack of progress is no fault
         self.busy = False  # excused for work of its own, which will end without the others
         self.ticks = 0  # grows while the worker makes progress, which shows the monitor that it is not stuck
+        self.failure: Exception | None = None  # an error of this worker's that the others have yet to hear of
         self._control: Any = None
         self._nccl: Any = None
         self._lanes: list[Any] = []  # without NCCL: gloo groups, each with its own sockets and thread

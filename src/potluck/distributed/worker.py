@@ -21,6 +21,7 @@ from potluck.distributed.process_group import ProcessGroup
 from potluck.errors import Error, builtin_base
 
 HEARTBEAT_SECONDS = 0.1
+_PATIENCE_SECONDS = 5.0  # how long a worker that has failed waits for the others, to save the run with them
 
 
 @dataclass(frozen=True)
@@ -72,12 +73,16 @@ class Channel:
             self.send("beat", (self._group.ticks, self._group.excused, self._group.busy, self._status()))
 
     def _listen(self) -> None:
-        due = 0.0
+        due, sound_at = 0.0, time.monotonic()
         with suppress(OSError, EOFError):
             while True:
                 if time.monotonic() >= due:
                     self._beat()
                     due = time.monotonic() + HEARTBEAT_SECONDS
+                if (error := self._group.failure) is None:
+                    sound_at = time.monotonic()
+                elif time.monotonic() > sound_at + _PATIENCE_SECONDS:
+                    self.send("failure", failure_of(error))
                 if self._connection.poll(HEARTBEAT_SECONDS):
                     kind, body = self._connection.recv()
                     if kind == "answer":
@@ -110,12 +115,12 @@ def serve(rank: int, size: int, descriptor: int) -> None:
             channel.send("result", result)
     except BaseException as error:
         _flush()
-        channel.send("failure", _failure(error))
+        channel.send("failure", failure_of(error))
     group.excused = True
     threading.Event().wait()
 
 
-def _failure(error: BaseException) -> Failure:
+def failure_of(error: BaseException) -> Failure:
     kind, trace = type(error), "".join(traceback.format_exception(error))
     if not isinstance(error, Error):
         return Failure(builtin_base(kind), None, f"{kind.__name__}: {error}", trace)

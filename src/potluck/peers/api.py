@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from potluck.distributed.interrupts import deferred_interrupt, interruption
+from potluck.distributed.interrupts import TERMINATIONS, deferred_interrupt
 from potluck.peers.algorithm import topologies
 from potluck.peers.links.cluster import ClusterLink, cluster_place, job_store
 from potluck.peers.links.threaded import ThreadedLink
@@ -18,6 +19,7 @@ from potluck.peers.roster import Roster, read_roster, split_address
 from potluck.peers.site.records import PeerResult
 from potluck.peers.site.setup import PeerSetup, make_setup
 from potluck.peers.site.simulation import Simulation, numbered
+from potluck.training.failures import with_result
 from potluck.training.loss import LossFn
 from potluck.training.models import own_model
 from potluck.training.randomness import working_on
@@ -89,9 +91,10 @@ def train(
                 closing(ClusterLink(job_store(), me, peer.limit, setup.options.timeout))
             )
         peer.attach(link, graph, names, me, patient=roster is not None)
-        for blocked in peer.run():
-            if blocked:
-                link.wait(0.1)
+        with setup.observer.catching():
+            for blocked in peer.run():
+                if blocked:
+                    link.wait(0.1)
         return finish(peer.result())
 
 
@@ -138,6 +141,13 @@ def simulate(
     with _run(setup) as finish, closing(simulation):
         for me, own in enumerate(data):
             simulation.add(me, setup, models[me], own, loss_fn)
+        failed = threading.Event()  # One peer's error stops the others, so that they save too.
+        setup.observer.stops.append(failed)
+        while simulation.runs:
+            with setup.observer.catching():
+                simulation.turn()
+            if setup.observer.error is not None:
+                failed.set()
         return finish(list(simulation.finish().values()))
 
 
@@ -147,13 +157,15 @@ def _run(setup: PeerSetup) -> Iterator[Callable[[Any], Any]]:
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
-        deferred_interrupt() as interrupted,
-        deferred_interrupt(signal.SIGTERM) as terminated,
+        deferred_interrupt(signal.SIGINT) as interrupted,
+        deferred_interrupt(*TERMINATIONS) as terminated,
     ):
 
         def finish(result: Any) -> Any:
             if interrupted.is_set():
-                raise interruption(result)
+                setup.observer.fail(KeyboardInterrupt())
+            if setup.observer.error is not None:
+                raise with_result(setup.observer.error, result)
             return result
 
         setup.observer.stops.extend([interrupted, terminated])

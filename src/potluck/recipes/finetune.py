@@ -1,6 +1,7 @@
 """Run a prepared job: train, log each step, and leave a model that transformers opens."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from torch import nn
 
 from potluck.data.samples import next_token_loss
 from potluck.devices.eager import is_eager
+from potluck.errors import Error
 from potluck.models.small_model import SmallTransformer
 from potluck.optim.kernels.choice import kernel_name
 from potluck.recipes import demo
@@ -17,6 +19,7 @@ from potluck.recipes.job import Job
 from potluck.recipes.metrics import MetricsFile
 from potluck.recipes.plot import plot_records
 from potluck.recipes.survey import SHADER
+from potluck.training.failures import Diverged
 from potluck.training.records import Result, StepRecord
 
 
@@ -57,7 +60,8 @@ def run_job(
 ) -> Result:
     """Call `train` as `potluck.train` is called, with `changes` to the job's options, and keep the results.
 
-    After Ctrl-C the result so far is kept and returned too, with `stopped` set.
+    After Ctrl-C the result so far is kept and returned too, with `stopped` set. After an error it is
+    kept, unless the loss had diverged, and the error is raised.
     """
     metrics = MetricsFile(job.folder.path / "metrics.jsonl") if job.folder else None
 
@@ -69,10 +73,22 @@ def run_job(
     options = job.train_options() | {"on_step": record, "verbose": False} | changes
     try:
         result = train(job.base.model, job.data, next_token_loss, **options)
-    except KeyboardInterrupt as interrupt:
-        if not hasattr(interrupt, "result"):
+    except BaseException as error:
+        if not hasattr(error, "result"):
             raise
-        result = interrupt.result
+        result = (
+            error.result[0] if isinstance(error.result, list) else error.result
+        )  # A simulation has several.
+        if not isinstance(error, KeyboardInterrupt):
+            if not isinstance(error, Diverged) and len(result.loss_history) > result.resumed_from:
+                with suppress(Error):  # The first error says more.
+                    _keep(job, result, metrics)
+            raise
+    _keep(job, result, metrics)
+    return result
+
+
+def _keep(job: Job, result: Result, metrics: MetricsFile | None) -> None:
     if job.folder and metrics and result.loss_history:
         metrics.keep_until(len(result.loss_history))
         job.folder.install(lambda staging: _save(job, result.model, staging))
@@ -81,7 +97,6 @@ def run_job(
             job.folder.install(
                 lambda staging: plot_records({"": [start, *metrics.read()]}, staging / "loss.png")
             )
-    return result
 
 
 def summarize(job: Job, result: Result, update_on_host: bool = False) -> JobSummary:

@@ -64,20 +64,30 @@ def commit(drafts: Mapping[Path, Path], *, durable: bool = True) -> None:
     for draft, path in drafts.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         if draft.is_dir() and path.is_dir():  # A rename replaces only an empty folder.
-            remove_folder(path, successor=draft)
-        else:
-            draft.replace(path)
+            shutil.rmtree(_previous(path), ignore_errors=True)
+            path.rename(_previous(path))
+        draft.replace(path)
     for parent in {path.parent for path in drafts.values()} if durable else ():
         _sync(parent)
+    for path in drafts.values():
+        if _previous(path).is_dir() and path.is_dir():
+            remove_folder(_previous(path))
 
 
-def remove_folder(path: Path, successor: Path | None = None) -> None:
-    """Rename it before deleting it, so that a kill leaves no half of it. A `successor` takes its name."""
+def present(path: Path) -> Path:
+    """The folder, or its last version if a `commit` that was to replace it was cut short."""
+    return _previous(path) if _previous(path).exists() and not path.exists() else path
+
+
+def _previous(path: Path) -> Path:
+    return path.with_name(f"{path.name}.previous")
+
+
+def remove_folder(path: Path) -> None:
+    """Rename it before deleting it, so that a kill leaves no half of it."""
     old = path.with_name(f".{path.name}.old")
     shutil.rmtree(old, ignore_errors=True)
     path.rename(old)
-    if successor is not None:
-        successor.rename(path)
     shutil.rmtree(old, ignore_errors=True)
 
 

@@ -1,6 +1,7 @@
 """`potluck.train`: check the arguments, find where to start, and hand the task to its workers."""
 
 import os
+import signal
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -14,25 +15,25 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from potluck.devices.listing import DeviceRequest
-from potluck.distributed.interrupts import deferred_interrupt, interruption
+from potluck.distributed.interrupts import TERMINATIONS, deferred_interrupt
 from potluck.distributed.process_group import ProcessGroup
 from potluck.errors import CaptureError
 from potluck.training.checkpoint.folder import Checkpoints
 from potluck.training.checkpoint.progress import Progress
 from potluck.training.console import Console
+from potluck.training.failures import DivergedAtOnce, with_result
 from potluck.training.loss import LossFn, resolve_loss_fn
-from potluck.training.models import load_weights, own_model
+from potluck.training.models import own_model
 from potluck.training.observer import Observer
 from potluck.training.parallel.choice import choose_layout, is_auto, is_count
-from potluck.training.parallel.data_parallel import RunEnding
+from potluck.training.parallel.data_parallel import RunEnding, ending_at, last_saved
 from potluck.training.parallel.inline import run_inline
 from potluck.training.parallel.layout import WorkerLayout
 from potluck.training.parallel.supervisor import run_workers
 from potluck.training.parallel.torchrun import run_under_torchrun, under_torchrun
 from potluck.training.records import Result, StepRecord
-from potluck.training.replicas.replica import state_bytes
 from potluck.training.samples import check_data
-from potluck.training.settings import Settings, real_number
+from potluck.training.settings import Parameters, Settings, real_number
 from potluck.training.task import TrainingTask
 
 
@@ -47,7 +48,7 @@ def train(
     devices: DeviceRequest = "auto",
     shares: Sequence[float] | str = "auto",
     lr: float | None = None,
-    optimizer: Callable[[list[nn.Parameter]], Optimizer] | None = None,
+    optimizer: Callable[[Parameters], Optimizer] | None = None,
     scheduler: Callable[[Optimizer], LRScheduler] | None = None,
     max_norm: float | None = None,
     shuffle: bool = True,
@@ -87,8 +88,10 @@ def train(
         devices: "auto", a count, or ids such as "cuda:0,vulkan:1,cpu". Each mention is a worker.
         shares: The ratio in which the workers divide a batch, or "auto" to follow their speeds.
         lr: The rate of the default optimizer, `AdamW4bit` at 1e-3.
-        optimizer: A function from the trainable parameters, in model order, to an optimizer.
+        optimizer: A function from the trainable parameters, in model order, to an optimizer. The list has a
+            method `named_parameters()`, to choose groups by name.
         scheduler: A function from the optimizer to a scheduler, which is stepped once a step.
+            `ReduceLROnPlateau` is stepped at every `eval_every`, or without that at every epoch's end.
         max_norm: Clip the whole batch's gradient to this norm.
         shuffle: Give each epoch its own order.
         seed: Decides the order of samples, dropout, and the weights that a function builds.
@@ -105,7 +108,8 @@ def train(
         worker_timeout: Seconds without progress after which a worker is taken for frozen, and dropped.
         verbose: False for silence, or a number to print every that many steps.
 
-    Ctrl-C saves, then raises a KeyboardInterrupt whose `result` attribute holds the result so far.
+    Whatever ends the run early, an error or Ctrl-C, is raised once the last good step is saved. Its `result`
+    attribute holds the result so far.
     """
     settings = Settings(
         batch_size=batch_size,
@@ -136,22 +140,37 @@ def train(
         layout = None if under_torchrun() else choose_layout(devices, shares, observer.console.say, owned)
         checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir)
         task = TrainingTask(owned, data, resolve_loss_fn(owned, loss_fn), settings, checkpoints)
-        interrupted = stack.enter_context(deferred_interrupt())
-        observer.stops.append(interrupted)
-        if layout is None:
-            ending, first = run_under_torchrun(task, devices, shares, observer, worker_timeout)
-        else:
-            if checkpoints is not None:
-                stack.enter_context(checkpoints.claimed())
-            try:
-                ending, first = _run_here(task, layout, observer, worker_timeout)
-            except CaptureError as error:
-                if not (is_auto(devices) or is_count(devices)):
-                    raise
-                reason = str(error).rstrip(".")
-                layout = choose_layout(devices, shares, observer.console.say, obstacle=reason)
-                task = replace(task, model=own_model(model, settings.seed))
-                ending, first = _run_here(task, layout, observer, worker_timeout)
+        interrupted = stack.enter_context(deferred_interrupt(signal.SIGINT))
+        terminated = stack.enter_context(deferred_interrupt(*TERMINATIONS if checkpoints else ()))
+        observer.stops += [interrupted, terminated]
+        if checkpoints is not None and layout is not None:
+            stack.enter_context(checkpoints.claimed())
+
+        def attempt(task: TrainingTask, layout: WorkerLayout | None) -> tuple[RunEnding, int]:
+            if layout is None:
+                return run_under_torchrun(task, devices, shares, observer, worker_timeout)
+            return _run_here(task, layout, observer, worker_timeout)
+
+        def afresh() -> TrainingTask:
+            return replace(task, model=own_model(model, settings.seed))
+
+        ending, first = attempt(task, layout)
+        error = observer.error or ending.error
+        if isinstance(error, CaptureError) and layout and (is_auto(devices) or is_count(devices)):
+            layout = choose_layout(devices, shares, observer.console.say, obstacle=str(error).rstrip("."))
+            task, observer.error = afresh(), None
+            ending, first = attempt(task, layout)
+        elif isinstance(error, DivergedAtOnce) and checkpoints and first > 0:
+            warnings.warn(
+                f"The checkpoint of step {first} gives a loss that is not finite. It is set aside, and the "
+                "run goes on from the one before, or else from the start.",
+                stacklevel=2,
+            )
+            checkpoints.set_aside(first, "diverged")
+            task, observer.error = afresh(), None
+            ending, first = attempt(task, layout)
+        if (observer.error or ending.error) and not ending.progress.step:
+            task = afresh()
         task.model.cpu().eval()
     last, _ = ending.progress.horizon(settings, len(data))
     if first > last:
@@ -159,7 +178,11 @@ def train(
             f"The checkpoint is at step {first}, past the end that was asked for. It is returned as it is.",
             stacklevel=2,
         )
-    observer.console.summary(ending.devices)
+    if ending.error is not None:
+        observer.fail(ending.error)
+    if observer.error is None:
+        with observer.catching():
+            observer.console.summary(ending.devices)
     result = Result(
         model=task.model,
         loss_history=ending.progress.losses,
@@ -170,7 +193,11 @@ def train(
         devices=ending.devices,
     )
     if interrupted.is_set():
-        raise interruption(result)
+        observer.fail(KeyboardInterrupt())
+    if terminated.is_set():
+        observer.fail(SystemExit(128 + terminated.number))
+    if observer.error is not None:
+        raise with_result(observer.error, result)
     return result
 
 
@@ -184,10 +211,10 @@ def _run_here(
         observer.console.say(f"Resuming from step {progress.step}.")
     unfinished = progress.step < progress.horizon(task.settings, len(task.data))[0]
     if not unfinished or observer.stop_requested():
-        held = state_bytes(start["update"]["optimizer"]["state"]) if start else 0
-        if start:
-            load_weights(task.model, start["model"])
-        return RunEnding(progress, optimizer_bytes=held, stopped=unfinished), progress.step
-    if len(layout.devices) == 1:
+        task.note_data(progress)
+        return ending_at(task, start), progress.step
+    if len(layout.devices) > 1:
+        return run_workers(task, layout, start, observer, timeout), progress.step
+    with observer.catching():
         return run_inline(task, layout, ProcessGroup(), start, observer), progress.step
-    return run_workers(task, layout, start, observer, timeout), progress.step
+    return last_saved(task, task.checkpoints), progress.step

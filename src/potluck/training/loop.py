@@ -5,15 +5,19 @@ import time
 import warnings
 from collections.abc import Generator
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
+
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from potluck.distributed.process_group import LinkError
 from potluck.errors import Error
 from potluck.training.checkpoint.folder import Checkpoints
 from potluck.training.checkpoint.pace import SavePace
 from potluck.training.checkpoint.progress import Progress
+from potluck.training.failures import Diverged, SharedFailure, together
 from potluck.training.records import EvalRecord, StepRecord
-from potluck.training.strategy import Stopped, Strategy, Turns
+from potluck.training.strategy import Restart, Stopped, Strategy, Turns
 from potluck.training.task import TrainingTask
 
 
@@ -25,38 +29,80 @@ class Loop:
         self._replica, self._group = strategy.replica, strategy.step.group
         self.progress = Progress.of(start)
         self.last, self._end = self.progress.horizon(task.settings, len(task.data))
+        task.note_data(self.progress)
         if start:
-            self._replica.load(start["model"], start["update"], strategy.step.owned)
+            update = self._replica.at_own_rates(start["update"], self.progress.step)
+            self._replica.load(start["model"], update, strategy.step.owned)
             start.clear()
         self._replica.keep_state_of(strategy.step.owned)
         self.unsaved = False  # whether the run has changed since its last checkpoint
+        self.error: BaseException | None = None  # what ended the run, if its model is still sound
         self._pace = SavePace()
         self._origin = 0.0  # the clock's reading at which the run, with those that it resumes, began
 
     def run(self) -> Turns:
-        """Train from where `progress` stands to the last step, or until the strategy stops."""
-        progress, strategy, record = self.progress, self._strategy, None
+        """Train from where `progress` stands until the last step, a stop or an error, and then save.
+
+        An error is left in `error`. It is raised only if the last good step is gone, or is not known to be
+        the same on every worker.
+        """
         try:
-            yield from strategy.join()
-            self._start_clock()
-            if self._settings.eval_first and not progress.evaluations:
-                self._evaluate()
-            while progress.step < self.last:
-                if strategy.stopping():
-                    raise Stopped
-                record, save = yield from self._advance()
-                if progress.step < self.last:
-                    self._report(record, self._evaluation_due())
-                    if save and not strategy.stopping():
-                        self.save()
-                    yield False
-            yield from strategy.finish()
-            self._report(record, evaluate=True)
+            yield from self._train()
         except Stopped:
-            strategy.leave()
-        self.check_weights()
-        if self._settings.checkpoint_dir is not None:
-            self.save()
+            self._strategy.leave()
+        except (Restart, GeneratorExit):
+            raise
+        except SharedFailure as failure:
+            self.error = failure.__cause__
+        except BaseException as error:
+            forced = (
+                isinstance(error, KeyboardInterrupt) and self._strategy.stop_requested()
+            )  # a second Ctrl-C
+            if forced or not (isinstance(error, Diverged) or self._group.size == 1):
+                raise
+            self.error = error
+        try:
+            sound = self._strategy.step.undo()
+            self.check_weights()
+            # A peer could not go back from weights that have blown up. Its neighbours hold the run.
+            if (
+                sound
+                and self._settings.checkpoint_dir is not None
+                and not (self._task.peer and self._diverged)
+            ):
+                self.save()
+        except SharedFailure as failure:
+            if self.error is not None:
+                self.error.add_note(str(failure.__cause__))
+            self.error = self.error or failure.__cause__
+        except Exception:
+            if self.error is None:
+                raise
+            sound = False
+        if self.error is not None and not sound:
+            raise self.error
+
+    @property
+    def _diverged(self) -> bool:
+        return isinstance(self.error, Diverged)
+
+    def _train(self) -> Turns:
+        progress, strategy, record = self.progress, self._strategy, None
+        yield from strategy.join()
+        self._start_clock()
+        if self._settings.eval_first and not progress.evaluations:
+            self._evaluate()
+        while progress.step < self.last:
+            if strategy.stopping():
+                raise Stopped
+            record, save = yield from self._advance()
+            if progress.step < self.last:
+                self._report(record, self._evaluation_due())
+                if save and not strategy.stopping():
+                    self.save()
+                yield False
+        yield from strategy.finish()
+        self._report(record, evaluate=True)
 
     def _advance(self) -> Generator[bool, None, tuple[StepRecord, bool]]:
         """One step on the next batch. Returns its record, and whether a checkpoint is due after it."""
@@ -66,6 +112,7 @@ class Loop:
         totals = self._strategy.descend(number, places, number % every == 0 if every else self._pace.due)
         progress.losses.append(totals.loss)
         progress.position, self.unsaved = places.stop, True
+        self._strategy.step.phase = None
         yield from self._strategy.mix()
         times = self._seconds(), time.perf_counter() - began
         record = StepRecord(
@@ -87,7 +134,20 @@ class Loop:
         if record and evaluation:
             record = replace(record, seconds=evaluation.seconds, evaluation=evaluation)
         if record:
+            self._watch_plateau(record)
             self._strategy.report(record)
+
+    def _watch_plateau(self, record: StepRecord) -> None:
+        """One step's loss is mostly noise. So the scheduler gets each evaluation's, or each epoch's."""
+        scheduler, settings, length = self._replica.scheduler, self._settings, len(self._task.data)
+        if not isinstance(scheduler, ReduceLROnPlateau):
+            return
+        if settings.eval_every:
+            if record.evaluation and record.step % settings.eval_every == 0:
+                scheduler.step(record.evaluation.loss)
+        elif self.progress.position % length < record.samples:
+            epoch = self.progress.losses[-math.ceil(length / settings.batch_size) :]
+            scheduler.step(fmean(filter(math.isfinite, epoch)))  # A peer has NaN for steps that it missed.
 
     def _evaluation_due(self) -> bool:
         """Every `eval_every` steps. Without that, a peer evaluates whenever it has ended an epoch."""
@@ -126,7 +186,7 @@ class Loop:
             return
         self.check_weights()
         self.unsaved = False
-        with self._pace.saving():
+        with self._pace.saving(), together(self._group):
             try:
                 self._write(self._task.checkpoints)
             except (Error, TypeError) as error:

@@ -1,7 +1,8 @@
 """The caller's side of a run: its callback, its printing, and its ways of asking for a stop."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from potluck.training.console import Console
 from potluck.training.records import StepRecord
@@ -20,16 +21,33 @@ class Observer:
         self.console, self.on_step = console, on_step
         self.stops = [] if stop is None else [stop]
         self.speaks_for_all = True  # If not, a stop reaches the other workers only in the next step.
+        self.error: BaseException | None = (
+            None  # The first. It stops the run, and is raised once that is saved.
+        )
         self._shown = 0
 
+    def fail(self, error: BaseException) -> None:
+        self.error = self.error or error
+
+    @contextmanager
+    def catching(self) -> Iterator[None]:
+        """Keep what the block raises as `error`. Only a second Ctrl-C passes, to end the run at once."""
+        try:
+            yield
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) and self.stop_requested():
+                raise
+            self.fail(error)
+
     def stop_requested(self) -> bool:
-        return any(event.is_set() for event in self.stops)
+        return self.error is not None or any(event.is_set() for event in self.stops)
 
     def report(self, record: StepRecord) -> bool:
         """True if every worker is to stop at this step."""
-        if record.step > self._shown:
+        if record.step > self._shown and self.error is None:
             self._shown = record.step
-            self.console.step(record)
-            if self.on_step is not None:
-                self.on_step(record)
+            with self.catching():
+                self.console.step(record)
+                if self.on_step is not None:
+                    self.on_step(record)
         return self.speaks_for_all and self.stop_requested()

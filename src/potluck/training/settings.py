@@ -14,6 +14,21 @@ from torch.optim.lr_scheduler import LRScheduler
 from potluck.training.samples import check_data
 
 
+class Parameters(list[nn.Parameter]):
+    """What `optimizer=` is given: a list of the trainable parameters in model order, which knows their names.
+
+    >>> [name for name, _ in Parameters(nn.Linear(1, 1)).named_parameters()]
+    ['weight', 'bias']
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._named = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+        super().__init__(parameter for _, parameter in self._named)
+
+    def named_parameters(self) -> list[tuple[str, nn.Parameter]]:
+        return list(self._named)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """The options of `potluck.train` that decide what is computed and stored."""
@@ -22,7 +37,7 @@ class Settings:
     steps: int | None = None
     epochs: int | None = None
     lr: float | None = None
-    optimizer: Callable[[list[nn.Parameter]], Optimizer] | None = None
+    optimizer: Callable[[Parameters], Optimizer] | None = None
     scheduler: Callable[[Optimizer], LRScheduler] | None = None
     max_norm: float | None = None
     shuffle: bool = True

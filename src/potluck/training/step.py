@@ -9,10 +9,12 @@ import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 from potluck.devices.eager import is_eager, typed_memory_errors
-from potluck.distributed.process_group import HOST, ProcessGroup
+from potluck.distributed.process_group import HOST, LinkError, ProcessGroup
 from potluck.errors import Error
+from potluck.training.failures import Diverged, DivergedAtOnce, raise_shared
 from potluck.training.loss import weight_in_batch
 from potluck.training.parallel.batchnorm import SharedNorms, batch_norms
 from potluck.training.parallel.gradient_sync import WorkerReport, open_sync
@@ -47,7 +49,7 @@ def own_part(places: range, parts: list[int], rank: int) -> range:
 class TrainingStep:
     """One worker's side of every step. Whatever the layout, the update is that of the whole batch.
 
-    A peer gives an `update(loss, scale)` in place of the replica's, to change the gradients on their way.
+    A peer gives an `update(scale)` in place of the replica's, to change the gradients on their way.
     """
 
     def __init__(
@@ -56,7 +58,7 @@ class TrainingStep:
         replica: Replica,
         layout: WorkerLayout,
         group: ProcessGroup,
-        update: Callable[[float, float], None] | None = None,
+        update: Callable[[float], None] | None = None,
     ) -> None:
         self._replica, self.group, settings = replica, group, task.settings
         self._stream = task.stream()
@@ -76,6 +78,8 @@ class TrainingStep:
         self._sync = open_sync(replica.model, replica.parameters, owners, group, overlap)
         self.writes = SharedWrites(replica.model, group)
         replica.clear_gradients()  # Every step leaves none behind, so the first must find none.
+        # How far the step in hand has come. The loop sets it to None once it has counted that step.
+        self.phase: Literal["gradients", "update"] | None = None
         self._said: set[str] = set()
         self._plain = False  # whether loss_fn returns a mean, and not a total and a count
         self._checked = self._tried = self._looked_for_gradient = False
@@ -106,11 +110,12 @@ class TrainingStep:
             total, count, divisor, repeat = self._gradients(
                 number, own_part(places, parts, rank), len(places)
             )
-            wrote = bool(self.writes.written())
-            reports = sync.combine(WorkerReport(total, count, self._busy() - busy, repeat, stop, save, wrote))
+            flags = repeat, stop, save, bool(self.writes.written()), self.group.failure is not None
+            reports = sync.combine(WorkerReport(total, count, self._busy() - busy, *flags))
+            raise_shared(self.group, [report.failed for report in reports])
             if not any(report.repeat for report in reports):
                 break
-            replica.clear_gradients()
+            self.undo()
         if any(report.wrote for report in reports):
             self.writes.merge()
         count = sum(report.count for report in reports)
@@ -120,10 +125,11 @@ class TrainingStep:
             self._check_first_division(places, parts)
         busy = self._busy()
         scale = divisor / count if count else 1.0
+        self.phase = "update"
         if self._update is None:
-            replica.update(loss, scale, sync.whole_norm)
+            replica.update(scale, sync.whole_norm)
         else:
-            self._update(loss, scale)
+            self._update(scale)
         updating = self._busy() - busy
         sync.share_weights()
         replica.clear_gradients()
@@ -132,6 +138,14 @@ class TrainingStep:
         self._account(parts[rank], duration, self.group.blocked - blocked, max(computing) - computing[rank])
         stop, save = any(report.stop for report in reports), bool(reports[0].save)
         return StepTotals(loss, count, tuple(parts), computing, stop, save, duration, updating)
+
+    def undo(self) -> bool:
+        """Take back an unfinished step. False if the replica cannot be as the last finished one left it."""
+        if self.phase != "gradients":
+            return self.phase is None
+        self.phase = None
+        self._replica.clear_gradients()
+        return self._replica.restore_buffers()
 
     def _busy(self) -> float:
         """A clock, in seconds, that stands still while this worker is in a collective."""
@@ -146,7 +160,7 @@ class TrainingStep:
 
     def _check(self, number: int, loss: float, count: float) -> None:
         if not math.isfinite(loss):
-            raise Error(
+            raise (Diverged if self._looked_for_gradient else DivergedAtOnce)(
                 f"The loss is {loss} at step {number}, so training ended there. Checkpoints hold only "
                 "earlier steps. Lower the learning rate, set max_norm=, or look for a bad sample."
             )
@@ -169,6 +183,8 @@ class TrainingStep:
         # The batch's count is known only after the gradient sync. Until then the gradients are divided by
         # its number of samples, which keeps them near their final size; the update corrects that.
         total, count, divisor, repeat = 0.0, 0.0, float(samples), False
+        replica.copy_buffers(len(batches))
+        self.phase = "gradients"
         self._sync.begin()
         for index, places in enumerate(batches):
             try:
@@ -185,8 +201,12 @@ class TrainingStep:
                         self._norms.backward()
                     replica.backward(loss, divisor)
             except MemoryError as error:
-                self._halve(len(places), error)
-                repeat = True
+                group.failure, repeat = self._halve(len(places), error), True
+                break
+            except Exception as error:
+                if isinstance(error, LinkError):
+                    raise
+                group.failure = error  # The others hear of it in the gradient sync.
                 break
             total, count, self._plain = total + loss.total, count + loss.count, loss.plain
             group.tick()
@@ -201,24 +221,26 @@ class TrainingStep:
         replica.finish_gradients(wait=group.size > 1)
         return total, weight_in_batch(replica.loss_fn, count, samples), divisor, repeat
 
-    def _halve(self, size: int, error: BaseException) -> None:
+    def _halve(self, size: int, error: BaseException) -> Error | None:
+        """Use smaller micro-batches from now on, or return the error that says why that cannot help."""
         device = self._device
-        if self.has_norms:
-            raise Error(
+        if self.has_norms or size == 1:
+            failure = Error(
                 f"{device} ran out of memory on {size} samples, and smaller micro-batches would change "
                 "BatchNorm's statistics. Lower batch_size or this device's share, or set micro_batch_size."
-            ) from error
-        if size == 1:
-            raise Error(
-                f"{device} ran out of memory on a single sample. Use shorter samples, a smaller model, "
+                if self.has_norms
+                else f"{device} ran out of memory on a single sample. Use shorter samples, a smaller model, "
                 'precision="bf16", or another device.'
-            ) from error
+            )
+            failure.__cause__ = error
+            return failure
         self.micro_batch_size = (size + 1) // 2
         warnings.warn(
             f"{device} ran out of memory on {size} samples, and goes on with micro-batches of "
             f"{self.micro_batch_size}. The update is the same.",
             stacklevel=2,
         )
+        return None
 
     def _check_first_division(self, places: range, parts: list[int]) -> None:
         """The first worker with samples checks the loss, before the first update from a divided batch."""

@@ -21,6 +21,10 @@ class Stopped(Exception):
     """A strategy raises this from a wait or an evaluation that a stop cuts short."""
 
 
+class Restart(Exception):
+    """A strategy raises this when it has moved the run to another step, and will run the loop again."""
+
+
 class Strategy(ABC):
     """The loop's calls, in the order in which it makes them. The strategy owns the replica."""
 
@@ -34,6 +38,10 @@ class Strategy(ABC):
     @abstractmethod
     def stopping(self) -> bool:
         """Whether to take no further step. Replicas that step together must give the same answer."""
+
+    def stop_requested(self) -> bool:
+        """Whether this replica's own caller has asked for a stop."""
+        return self.stopping()
 
     @abstractmethod
     def descend(self, number: int, places: range, save: bool) -> StepTotals:

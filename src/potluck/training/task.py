@@ -1,12 +1,15 @@
 """What is to be trained, and whether a checkpoint continues it."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from potluck.errors import Error
+from potluck.training.checkpoint.fingerprints import count_changed, fingerprints
 from potluck.training.checkpoint.folder import Checkpoints
+from potluck.training.checkpoint.progress import Progress
 from potluck.training.loss import LossFn, choose_collate_fn
 from potluck.training.samples import SampleStream
 from potluck.training.settings import Settings
@@ -64,6 +67,21 @@ class TrainingTask:
                 "Use that run's settings, or name another folder."
             )
         return state
+
+    def note_data(self, progress: Progress) -> None:
+        """Give `progress` this data's fingerprints, if they match those that it was saved with."""
+        if (folder := self.settings.checkpoint_dir) is None:
+            return
+        theirs, progress.fingerprints = progress.fingerprints, fingerprints(self.data, self.settings.seed)
+        changed = count_changed(theirs, progress.fingerprints)
+        found = f"{changed} of the {len(theirs)} samples that were compared"
+        if changed > 1:
+            raise MismatchError(
+                f"The checkpoint in {folder} is from another run: its data differs in {found}. "
+                "Use that run's data, or name another folder."
+            )
+        if changed:  # as after a bad sample was mended
+            warnings.warn(f"The data has changed since the checkpoint, in {found}.", stacklevel=2)
 
 
 def differences(theirs: dict[str, Any], ours: dict[str, Any]) -> list[str]:

@@ -37,12 +37,8 @@ from potluck.training.parallel.layout import WorkerLayout
 from potluck.training.records import StepRecord
 from potluck.training.replicas.opening import open_replica
 from potluck.training.step import StepTotals, TrainingStep
-from potluck.training.strategy import Stopped, Strategy, Turns
+from potluck.training.strategy import Restart, Stopped, Strategy, Turns
 from potluck.training.task import MismatchError, TrainingTask
-
-
-class _Jumped(Exception):
-    """The peer took over a neighbour's step and weights while it waited."""
 
 
 class Peer(Strategy):
@@ -101,14 +97,16 @@ class Peer(Strategy):
         self._averaging = Averaging(self._mesh, self._news, self._state, self._samples)
 
     def run(self) -> Turns:
-        """The training loop, begun again whenever this peer takes over a neighbour's step."""
-        try:
-            while not self._averaged:
-                with suppress(_Jumped):
-                    return (yield from self._loop.run())
-        finally:
-            if self._averaged:  # Even if on_step raises: the other peers will not average again.
-                self._loop.save()
+        """The training loop, begun again whenever this peer takes over a neighbour's step.
+
+        An error is raised once the last good step is saved.
+        """
+        while not self._averaged:
+            with suppress(Restart):
+                yield from self._loop.run()
+                break
+        if error := self._observer.error or self._loop.error:
+            raise error
 
     def join(self) -> Turns:
         if not self._joined:
@@ -121,7 +119,7 @@ class Peer(Strategy):
     def descend(self, number: int, places: range, save: bool) -> StepTotals:
         return self.step(number, places, [len(places)], False, save)
 
-    def _update(self, loss: float, scale: float) -> None:
+    def _update(self, scale: float) -> None:
         """Weigh this peer's gradient, add its edges' corrections, and let the optimizer step along that."""
         if not self._options.descends:
             return
@@ -135,7 +133,7 @@ class Peer(Strategy):
             for parameter in self.replica.parameters:
                 if parameter.grad is not None and not parameter.grad.is_sparse:
                     parameter.grad = parameter.grad.to_sparse(1)
-        self.replica.update(loss, scale)
+        self.replica.update(scale)
 
     def mix(self) -> Turns:
         if self._progress.step == self._options.exchange_from(self._progress.step, self._steps):
@@ -206,7 +204,7 @@ class Peer(Strategy):
             self._news.announce(self._samples)
             self._news.advance()
             if self._jumps != jumps:
-                raise _Jumped
+                raise Restart
             if done():
                 return
             self._heed_stop()
@@ -266,9 +264,10 @@ class Peer(Strategy):
             metrics = dict(record.evaluation.metrics)
             metrics["MB sent"] = metrics.pop("bytes_sent") / 1e6
             shown = replace(record, evaluation=replace(record.evaluation, metrics=metrics))
-        self._console.step(shown)
-        if self._observer.on_step:
-            self._observer.on_step(record)
+        with self._observer.catching():
+            self._console.step(shown)
+            if self._observer.on_step:
+                self._observer.on_step(record)
 
     def state(self) -> dict[str, Any]:
         return {
@@ -277,8 +276,11 @@ class Peer(Strategy):
 
     def result(self) -> PeerResult:
         summary = self.step.summary(self.replica.optimizer_bytes(), self.replica.fallbacks)
-        self._console.summary([summary])
-        self._console.say(f"{self._name} sent {format_size(self.bytes_sent)} in {self._progress.step} steps")
+        with suppress(OSError):  # A closed terminal or pipe must not cost the result.
+            self._console.summary([summary])
+            self._console.say(
+                f"{self._name} sent {format_size(self.bytes_sent)} in {self._progress.step} steps"
+            )
         return PeerResult(
             model=self.replica.model.cpu().eval(),
             loss_history=self._progress.losses,

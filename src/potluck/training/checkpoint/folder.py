@@ -16,7 +16,7 @@ import safetensors.torch
 from safetensors import SafetensorError
 
 from potluck.errors import Error
-from potluck.storage.disk import commit, draft_folder, locked, remove_folder
+from potluck.storage.disk import commit, draft_folder, locked, present, remove_folder
 from potluck.storage.encoding import decode, encode
 
 VERSION = 1
@@ -52,7 +52,8 @@ class Checkpoints:
     def steps(self) -> list[int]:
         """The steps that have a checkpoint, sound or not, oldest first."""
         names = os.listdir(self.folder) if self.folder.is_dir() else []
-        return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-(\d{8}|[1-9]\d{8,})", name))
+        found = (re.fullmatch(r"step-(\d{8}|[1-9]\d{8,})(\.previous)?", name) for name in names)
+        return sorted({int(match[1]) for match in found if match})
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}"
@@ -84,30 +85,38 @@ class Checkpoints:
                 (draft / _STATE).write_text(json.dumps(body | {"sha256": _body_digest(body)}))
                 shutil.copymode(draft / _STATE, draft / _TENSORS)  # safetensors ignores the umask
                 commit({draft: final})
-            for older in [earlier for earlier in self.steps() if earlier <= step][: -self._keep]:
-                remove_folder(self.path(older))
         except (OSError, SafetensorError) as error:
+            steps = self.steps()
+            left = f"That of step {steps[-1]} is intact" if steps else "There is no earlier one"
             raise Error(
-                f"The checkpoint of step {step} could not be written in {self.folder}: {error}. "
-                "Earlier checkpoints are intact. Make room there, then run again to resume."
+                f"The checkpoint of step {step} could not be written in {self.folder}: {error}. {left}. "
+                f"Make room there, then run again{' to resume' * bool(steps)}."
             ) from error
+        for older in [earlier for earlier in self.steps() if earlier <= step][: -self._keep]:
+            with suppress(OSError):  # The next save tries again.
+                remove_folder(present(self.path(older)))
         return final
+
+    def set_aside(self, step: int, why: str) -> None:
+        """Rename a checkpoint to end in `.why`, so that no run resumes from it."""
+        aside = self.folder / f"{self.path(step).name}.{why}"
+        if (path := present(self.path(step))).exists():
+            shutil.rmtree(aside, ignore_errors=True)
+            with suppress(OSError):
+                path.rename(aside)
 
     def latest(self) -> Checkpoint | None:
         """The newest sound checkpoint. Damaged ones after it are named in a warning, and set aside."""
-        damaged: dict[Path, str] = {}
+        damaged: dict[int, str] = {}
         for step in reversed(self.steps()):
             try:
                 checkpoint = self.read(step)
             except _DamagedError as error:
-                damaged[self.path(step)] = str(error)
+                damaged[step] = str(error)
                 continue
-            for path, reason in damaged.items():
+            for later, reason in damaged.items():
                 warnings.warn(f"{reason} Using {checkpoint.path.name} instead.", stacklevel=2)
-                aside = path.with_name(f"{path.name}.damaged")
-                shutil.rmtree(aside, ignore_errors=True)
-                with suppress(OSError):
-                    path.rename(aside)
+                self.set_aside(later, "damaged")
             return checkpoint
         if damaged:
             reasons = " ".join(damaged.values())
@@ -115,7 +124,7 @@ class Checkpoints:
         return None
 
     def read(self, step: int) -> Checkpoint:
-        path = self.path(step)
+        path = present(self.path(step))
         try:
             body = json.loads((path / _STATE).read_bytes())
             if not isinstance(body, dict) or body.pop("sha256", None) != _body_digest(body):
@@ -130,10 +139,13 @@ class Checkpoints:
             # Cloned, or the tensors would map a file that is soon deleted, and hold its disk space.
             tensors = {name: t.clone() for name, t in safetensors.torch.load_file(path / _TENSORS).items()}
             return Checkpoint(body["step"], path, decode(body["state"], tensors))
-        except PermissionError as error:
-            raise Error(f"The checkpoint {path} cannot be read: {error}. Check its permissions.") from error
-        except (OSError, ValueError, KeyError, RecursionError, SafetensorError) as error:
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, RecursionError) as error:
             raise _DamagedError(f"The checkpoint {path} is damaged: {error}.") from error
+        except (OSError, SafetensorError) as error:  # safetensors reads only a file that has its checksum.
+            raise Error(
+                f"The checkpoint {path} cannot be read: {error}. Check its disk and its permissions, then "
+                "run again. If it stays unreadable, move it away to resume from the one before."
+            ) from error
 
 
 def _body_digest(body: dict[str, Any]) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from potluck.training.checkpoint.fingerprints import Fingerprint
 from potluck.training.records import EvalRecord
 from potluck.training.settings import Settings
 
@@ -15,6 +16,7 @@ class Progress:
     seconds: float = 0.0
     losses: list[float] = field(default_factory=list)
     evaluations: list[EvalRecord] = field(default_factory=list)
+    fingerprints: list[Fingerprint] = field(default_factory=list)  # of the data that the stream is made of
 
     @property
     def step(self) -> int:
@@ -26,6 +28,7 @@ class Progress:
             "seconds": self.seconds,
             "losses": torch.tensor(self.losses, dtype=torch.float64, device="cpu"),
             "evaluations": [asdict(record) for record in self.evaluations],
+            "fingerprints": self.fingerprints,
         }
 
     @classmethod
@@ -35,7 +38,8 @@ class Progress:
             return cls()
         state = saved["progress"]
         evaluations = [EvalRecord(**record) for record in state["evaluations"]]
-        return cls(state["position"], state["seconds"], state["losses"].tolist(), evaluations)
+        losses, fingerprints = state["losses"].tolist(), state.get("fingerprints", [])
+        return cls(state["position"], state["seconds"], losses, evaluations, fingerprints)
 
     def horizon(self, settings: Settings, length: int) -> tuple[int, int]:
         """The run's last step, and the position in the stream after it."""

@@ -1,7 +1,7 @@
 """Workers that divide each batch and sum their gradients, so that all hold the same weights at each step."""
 
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import astuple, dataclass, field
 from typing import Any, Protocol
 
@@ -9,13 +9,18 @@ import torch
 
 from potluck.devices.shares import divide
 from potluck.distributed.process_group import ProcessGroup
+from potluck.errors import Error
+from potluck.training.checkpoint.folder import Checkpoints
 from potluck.training.checkpoint.progress import Progress
 from potluck.training.evaluation import sum_loss
+from potluck.training.failures import SharedFailure, together
 from potluck.training.loop import Loop
+from potluck.training.models import load_weights
 from potluck.training.parallel.balance import Audition, Balance
 from potluck.training.parallel.layout import WorkerLayout
 from potluck.training.records import DeviceSummary, StepRecord
 from potluck.training.replicas.opening import open_replica
+from potluck.training.replicas.replica import state_bytes
 from potluck.training.step import StepTotals, TrainingStep, own_part
 from potluck.training.strategy import Strategy
 from potluck.training.task import TrainingTask
@@ -28,6 +33,25 @@ class RunEnding:
     optimizer_bytes: int = 0
     stopped: bool = False
     left_out: dict[int, str] = field(default_factory=dict)  # ranks to go on without, and why
+    error: BaseException | None = None  # what ended the run early
+
+
+def ending_at(task: TrainingTask, state: dict[str, Any]) -> RunEnding:
+    """The ending of a run that gets no further than a checkpoint's state. The model takes its weights."""
+    progress, held = Progress.of(state), 0
+    if state:
+        load_weights(task.model, state["model"])
+        held = state_bytes(state["update"]["optimizer"]["state"])
+    last, _ = progress.horizon(task.settings, len(task.data))
+    return RunEnding(progress, optimizer_bytes=held, stopped=progress.step < last)
+
+
+def last_saved(task: TrainingTask, checkpoints: Checkpoints | None) -> RunEnding:
+    """What is left of a run whose workers' state is lost: its newest checkpoint, if one can be read."""
+    with suppress(Error, RuntimeError):  # The model's device may be what failed.
+        if checkpoint := checkpoints and checkpoints.latest():
+            return ending_at(task, checkpoint.state)
+    return ending_at(task, {})
 
 
 class Caller(Protocol):
@@ -61,11 +85,16 @@ def train_worker(
             with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
                 for _ in loop.run():
                     pass
-        stopped = strategy.asked_to_stop and loop.progress.step < last
-        if left_out := {} if stopped else strategy.left_out:
-            loop.save()  # The workers that stay go on from this.
+        error, left_out = loop.error, {}
+        if strategy.left_out and not (error or (strategy.asked_to_stop and loop.progress.step < last)):
+            try:
+                loop.save()  # The workers that stay go on from this.
+                left_out = strategy.left_out
+            except SharedFailure as failure:
+                error = failure.__cause__
         devices = strategy.summaries()
-    return RunEnding(loop.progress, devices, sum(part.optimizer_bytes for part in devices), stopped, left_out)
+    held, stopped = sum(part.optimizer_bytes for part in devices), loop.progress.step < last and not left_out
+    return RunEnding(loop.progress, devices, held, stopped, left_out, error)
 
 
 class DataParallel(Strategy):
@@ -84,6 +113,9 @@ class DataParallel(Strategy):
 
     def stopping(self) -> bool:
         return self.asked_to_stop or bool(self.left_out)
+
+    def stop_requested(self) -> bool:
+        return self._caller.stop_requested()
 
     def descend(self, number: int, places: range, save: bool) -> StepTotals:
         audition = self._audition
@@ -108,7 +140,8 @@ class DataParallel(Strategy):
         places = own_part(range(len(data)), divide(len(data), parts), group.rank)
         writes = self.step.writes
         writes.remember()
-        own = *sum_loss(self.replica, data, group.tick, places, size), len(writes.written())
+        with together(group):
+            own = *sum_loss(self.replica, data, group.tick, places, size), len(writes.written())
         totals, counts, written = zip(*group.gather(own), strict=True)
         if any(written):
             writes.merge()

@@ -36,6 +36,7 @@ class WorkerReport:
     stop: float = 0.0
     save: float = 0.0
     wrote: float = 0.0  # 1 if its forward passes wrote to a weight
+    failed: float = 0.0  # 1 if it met an error, so that all must end the run
 
 
 _numbers = attrgetter(*(entry.name for entry in fields(WorkerReport)))

@@ -22,8 +22,14 @@ def run_inline(
     default = torch_device(device) if torch.get_default_device().type != "cpu" else nullcontext()
     with working_on(device), default:
         try:
-            return train_worker(task, layout, group, start, caller)
+            ending = train_worker(task, layout, group, start, caller)
         except Exception as error:
-            if not isinstance(error, Error):
-                error.add_note(f"Raised while training on {device}.")
+            _note(error, device)
             raise
+    _note(ending.error, device)
+    return ending
+
+
+def _note(error: BaseException | None, device: str) -> None:
+    if isinstance(error, Exception) and not isinstance(error, Error):
+        error.add_note(f"Raised while training on {device}.")

@@ -24,7 +24,7 @@ from potluck.training.checkpoint.folder import Checkpoints
 from potluck.training.labels import is_transformers_model
 from potluck.training.models import load_weights
 from potluck.training.observer import Observer
-from potluck.training.parallel.data_parallel import RunEnding
+from potluck.training.parallel.data_parallel import RunEnding, last_saved
 from potluck.training.parallel.layout import WorkerLayout
 from potluck.training.parallel.loss_check import check_same_loss
 from potluck.training.parallel.worker import Orders
@@ -49,6 +49,7 @@ def run_workers(
     handlers: dict[str, Callable[[Any], Any]] = {
         "record": observer.report,
         "sample": lambda body: check_same_loss(task, body),
+        "ended by": lambda body: observer.fail(monitor.error(*body)),
         "warning": lambda body: warn(*body),
         "tensor": lambda body: weights.update({body[0]: from_bytes(body[1])}),
         "extra": lambda body: weights.update({body[0]: pickle.loads(body[1])}),
@@ -69,7 +70,8 @@ def run_workers(
                 first = len(names) == len(summaries)
                 orders = Orders(layout, pickled, state, store, cores, numerics, sys.argv, lockstep, first)
                 monitor = Monitor(connections, layout.devices, handlers, timeout)
-                monitor.run(orders.carry_out, observer.stop_requested)
+                with observer.catching():
+                    monitor.run(orders.carry_out, observer.stop_requested)
             ending: RunEnding | None = monitor.result
             for name, summary in zip(names, ending.devices if ending else monitor.statuses, strict=True):
                 summaries[name] = _added(summaries[name], summary)
@@ -80,14 +82,18 @@ def run_workers(
             gone = monitor.lost if ending is None else ending.left_out
             kept = [rank for rank in range(len(names)) if rank not in gone]
             workers = {rank: f"Worker {names[rank]} on {layout.devices[rank]}" for rank in gone}
-            if not kept:
+            if not kept and observer.error is None:
                 fates = "; ".join(f"{workers[rank]} {fate}" for rank, fate in gone.items())
                 advice = (
                     "Run again to resume." if task.checkpoints else "With checkpoint_dir=, a run can resume."
                 )
-                raise Error(
-                    f"No worker is left. {fates}. If the machine ran out of memory, use fewer. {advice}"
+                observer.fail(
+                    Error(
+                        f"No worker is left. {fates}. If the machine ran out of memory, use fewer. {advice}"
+                    )
                 )
+            if observer.error is not None:
+                return replace(last_saved(task, checkpoints), devices=tuple(summaries))
             checkpoint = checkpoints.latest()
             start, step = (checkpoint.state, checkpoint.step) if checkpoint else ({}, 0)
             for rank, why in gone.items():

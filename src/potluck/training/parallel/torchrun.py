@@ -22,7 +22,7 @@ from potluck.training.console import Console
 from potluck.training.models import load_weights
 from potluck.training.observer import Observer
 from potluck.training.parallel.choice import choose_devices, is_auto, is_count
-from potluck.training.parallel.data_parallel import RunEnding
+from potluck.training.parallel.data_parallel import RunEnding, last_saved
 from potluck.training.parallel.inline import run_inline
 from potluck.training.parallel.layout import WorkerLayout
 from potluck.training.task import MismatchError, TrainingTask, differences
@@ -69,7 +69,10 @@ def run_under_torchrun(
         first = Progress.of(start).step
         if first:
             observer.console.say(f"Resuming from step {first}.")
-        return run_inline(task, layout, group, start, observer), first
+        with observer.catching():
+            return run_inline(task, layout, group, start, observer), first
+        group.close(cleanly=False)
+        return last_saved(task, task.checkpoints), first
 
 
 def _own_device(request: DeviceRequest, task: TrainingTask, group: ProcessGroup) -> str:

@@ -2,16 +2,16 @@
 
 import pickle
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed as dist
 
 from potluck.devices.eager import torch_device
 from potluck.distributed.numerics import Numerics
-from potluck.distributed.process_group import ProcessGroup
+from potluck.distributed.process_group import LinkError, ProcessGroup
 from potluck.distributed.shared_pickle import unpack
-from potluck.distributed.worker import Channel
+from potluck.distributed.worker import Channel, failure_of
 from potluck.models.pretrained import register_unpickled_models
 from potluck.storage.encoding import to_bytes
 from potluck.training.parallel.data_parallel import RunEnding, train_worker
@@ -50,6 +50,10 @@ class Orders:
         if self.compare:  # All workers compute it, so that any state that the call changes stays alike.
             channel.ask("sample", sample_loss(task))
         ending = train_worker(task, layout, group, unpack(self.start), caller, channel.ready)
+        failures = group.collect(pickle.dumps(ending.error and failure_of(ending.error)))
+        for rank, failure in enumerate(map(pickle.loads, failures)):
+            if failure and failure.ours is not LinkError:  # That one only says that another worker failed.
+                channel.send("ended by", (rank, failure))
         group.excused = True
         if group.rank == 0 and not ending.left_out:
             for name, value in task.model.state_dict().items():
@@ -57,7 +61,7 @@ class Orders:
                     channel.send("tensor", (name, to_bytes(value)))
                 else:  # from a module's get_extra_state
                     channel.send("extra", (name, pickle.dumps(value)))
-        return ending
+        return replace(ending, error=None)
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,7 @@ class CompiledReplica(Replica):
         self._summed: list[tuple[Any, int]] = []  # the micro-batches in the device's gradients, and seeds
         self._unit = 1  # the samples whose mean has a weight of 1 in the sums
         self._divisor = 1.0
+        self._copied = False  # whether the buffers were copied before this step
 
     @property
     def fallbacks(self) -> tuple[str, ...]:
@@ -121,6 +122,22 @@ class CompiledReplica(Replica):
             super().clear_gradients()
         self._resident.clear_gradients()
         self._summed.clear()
+
+    def copy_buffers(self, micro_batches: int) -> None:
+        # A step of one graph runs out of memory before it writes anything, so it is spared the download.
+        self._copied = self._mirrored or micro_batches > 1
+        if self._copied:
+            self._download(() if self._mirrored else self._resident.written_buffers)
+            super().copy_buffers(micro_batches)
+
+    def restore_buffers(self) -> bool:
+        self._upload_changes()
+        self._download(self._resident.written_buffers)
+        if not self._copied:
+            return all(buffer.isfinite().all() for buffer in self._resident.written_buffers)
+        super().restore_buffers()
+        self._upload_changes()
+        return True
 
     def _descend(self, scale: float, max_norm: float | None) -> None:
         changing = [p for p in self.parameters if p.grad is not None] if self._mirrored else []

@@ -21,7 +21,8 @@ from potluck.storage.encoding import encode
 from potluck.training.loss import Loss, LossFn
 from potluck.training.models import evaluating, load_weights, trainable
 from potluck.training.randomness import reseed
-from potluck.training.settings import Settings
+from potluck.training.replicas.buffer_copies import BufferCopies
+from potluck.training.settings import Parameters, Settings
 from potluck.training.task import MismatchError
 
 
@@ -41,7 +42,8 @@ class Replica(ABC):
         self._on_heap = [p for p in self.parameters if p.is_cpu and 16 << 10 <= p.nbytes < 16 << 20]
         self._unbounded = _not_finite(model)  # not finite from the start, such as a mask of -inf
         reseed(settings.seed, "optimizer", device=self.device)
-        self.optimizer = build_optimizer(self.parameters, settings)
+        self._buffer_copies = BufferCopies(model)
+        self.optimizer = build_optimizer(Parameters(model), settings)
         self._first_rates = [float(group.get("lr", 0.0)) for group in self.optimizer.param_groups]
         self.scheduler = settings.scheduler(self.optimizer) if settings.scheduler else None
         if settings.scheduler and not hasattr(self.scheduler, "step"):
@@ -80,7 +82,16 @@ class Replica(ABC):
         for parameter in self.parameters:
             parameter.grad = None
 
-    def update(self, loss: float, scale: float = 1.0, whole_norm: Callable[[], float] | None = None) -> None:
+    def copy_buffers(self, micro_batches: int) -> None:
+        """Before a step of so many micro-batches, note the buffers that its forward passes may change."""
+        self._buffer_copies.take()
+
+    def restore_buffers(self) -> bool:
+        """Put them back. False if that cannot be done, and they are unfit to be saved."""
+        self._buffer_copies.restore()
+        return True
+
+    def update(self, scale: float = 1.0, whole_norm: Callable[[], float] | None = None) -> None:
         """Multiply the gradients by `scale`, clip them, and step the optimizer and the scheduler.
 
         `whole_norm` gives the norm before scaling, where other workers hold some of the gradients.
@@ -90,9 +101,7 @@ class Replica(ABC):
             scale *= min(max_norm / (whole_norm() * scale + 1e-6), 1.0)  # as clip_grad_norm_
             max_norm = None
         self._descend(scale, max_norm)
-        if isinstance(self.scheduler, ReduceLROnPlateau):
-            self.scheduler.step(loss)
-        elif self.scheduler is not None:
+        if self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
             self.scheduler.step()
 
     def _descend(self, scale: float, max_norm: float | None) -> None:
@@ -131,20 +140,7 @@ class Replica(ABC):
         self, weights: dict[str, Any], state: dict[str, Any], owned: Collection[int] | None = None
     ) -> None:
         """Take `weights()` and `optimizer_state()` back, the latter only for the `owned` parameters."""
-        kinds = state["kind"], type(self.optimizer).__name__
-        schedulers = state["scheduler_kind"], type(self.scheduler).__name__ if self.scheduler else None
-        for role, (there, here) in (("optimizer", kinds), ("scheduler", schedulers)):
-            if there != here and (there, here) != ("AdamW", "AdamW4bit"):
-                raise MismatchError(
-                    f"The checkpoint is from another run: the {role} is {there} there and {here} here. "
-                    "Use that run's settings, or name another folder."
-                )
-        if state["first_rates"] != self._first_rates:
-            warnings.warn(
-                f"The checkpoint's run began with lr={state['first_rates']}, and goes on with its own rate, "
-                f"not {self._first_rates}. To change it, train the result's model in another folder.",
-                stacklevel=2,
-            )
+        self._check_kinds(state)
         load_weights(self.model, weights)
         saved = state["optimizer"]
         if owned is not None:
@@ -160,6 +156,43 @@ class Replica(ABC):
         if self.scheduler is not None:
             self.scheduler.load_state_dict(self.scheduler.state_dict() | state["scheduler"])
 
+    def _check_kinds(self, state: dict[str, Any]) -> None:
+        kinds = state["kind"], type(self.optimizer).__name__
+        schedulers = state["scheduler_kind"], type(self.scheduler).__name__ if self.scheduler else None
+        for role, (there, here) in (("optimizer", kinds), ("scheduler", schedulers)):
+            if there != here and (there, here) != ("AdamW", "AdamW4bit"):
+                raise MismatchError(
+                    f"The checkpoint is from another run: the {role} is {there} there and {here} here. "
+                    "Use that run's settings, or name another folder."
+                )
+
+    def at_own_rates(self, state: dict[str, Any], step: int) -> dict[str, Any]:
+        """A saved `optimizer_state()` of that step, as if it had begun at this replica's learning rates."""
+        self._check_kinds(state)
+        saved, groups = state["optimizer"]["param_groups"], self.optimizer.param_groups
+        # A scheduler such as OneCycleLR sets rates of its own, and notes the first in "initial_lr".
+        theirs = [float(g.get("initial_lr", r)) for g, r in zip(saved, state["first_rates"], strict=True)]
+        ours = [float(g.get("initial_lr", r)) for g, r in zip(groups, self._first_rates, strict=True)]
+        if theirs == ours or len(theirs) != len(ours):
+            return state
+        warnings.warn(
+            f"The checkpoint's run began with lr={theirs}. This call goes on with its own rate, lr={ours}.",
+            stacklevel=2,
+        )
+        if isinstance(self.scheduler, ReduceLROnPlateau):  # The reductions so far still hold.
+            for group, old, first in zip(groups, saved, theirs, strict=True):
+                group["lr"] *= old["lr"] / first if first else 1.0
+        elif self.scheduler is not None:
+            with warnings.catch_warnings(action="ignore"):  # torch warns that the optimizer has not stepped.
+                for _ in range(step):
+                    self.scheduler.step()
+            state = state | {"scheduler": _storable(self.scheduler.state_dict())}
+        saved = [
+            old | {key: value for key, value in group.items() if key == "lr" or key.endswith("_lr")}
+            for old, group in zip(saved, groups, strict=True)
+        ]
+        return state | {"optimizer": state["optimizer"] | {"param_groups": saved}}
+
     def keep_state_of(self, owned: Collection[int]) -> None:
         """Drop the state that an optimizer such as Adagrad makes ahead for other workers' parameters."""
         for index, parameter in enumerate(self.parameters):
@@ -170,17 +203,17 @@ class Replica(ABC):
         """Release the device. `weights()` stays as `spoiled()` or `weights()` last saw them."""
 
 
-def build_optimizer(parameters: list[nn.Parameter], settings: Settings) -> Optimizer:
+def build_optimizer(parameters: Parameters, settings: Settings) -> Optimizer:
     if settings.optimizer is None:
         from potluck.optim.adamw import AdamW4bit
 
         return AdamW4bit(parameters, lr=1e-3 if settings.lr is None else settings.lr)
-    optimizer = settings.optimizer(list(parameters))
+    given = set(map(id, parameters))
+    optimizer = settings.optimizer(parameters)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer= returned a {type(optimizer).__name__}, not a torch.optim.Optimizer.")
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError("LBFGS evaluates the loss many times a step, and potluck does so once. Use another.")
-    given = set(map(id, parameters))
     if any(
         p.requires_grad and id(p) not in given for group in optimizer.param_groups for p in group["params"]
     ):
