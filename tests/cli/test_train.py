@@ -90,3 +90,29 @@ def test_a_mistake_prints_one_message_and_exits_2(tmp_path, flags, cause):
     done = subprocess.run([*POTLUCK, *flags], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert cause in done.stderr
+
+
+@pytest.mark.parametrize("flag", ["--data", "--out"])
+def test_an_empty_path_is_not_the_current_folder(tmp_path, flag):
+    done = subprocess.run([*POTLUCK, flag, ""], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2 and re.search(f"{flag}.*the path is empty", done.stderr)
+
+
+@pytest.mark.slow
+def test_closing_the_terminal_saves_a_checkpoint_and_the_model(tmp_path):
+    terminal, child = pty.openpty()
+
+    def take_terminal():
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
+        os.login_tty(child)
+
+    command = [*POTLUCK, *SMALL, "--out", tmp_path, "--steps", "1000000"]
+    with subprocess.Popen(command, preexec_fn=take_terminal, env=os.environ | {"TERM": "xterm"}) as process:
+        os.close(child)
+        shown = b""
+        while b"tokens/s" not in shown:
+            shown += os.read(terminal, 4096)
+        os.close(terminal)
+    last = MetricsFile(tmp_path / "metrics.jsonl").read()[-1]["step"]
+    assert process.returncode > 0 and (tmp_path / f"checkpoints/step-{last:08d}").is_dir()
+    assert (tmp_path / "model.safetensors").exists()

@@ -174,3 +174,23 @@ def test_reading_holds_a_bounded_part_of_a_file(tmp_path, unit):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 8_000_000
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["a.txt.bak", "a.BAK.txt", "#a.txt#", "a.txt.orig", "a.txt.save.1", "README.md", "LICENSE", "~$a.txt"],
+)
+def test_backups_and_descriptions_are_read_only_when_named(tmp_path, name):
+    unwanted = written(tmp_path / name, "no")
+    with pytest.raises(Error, match="read only if it is named"):
+        open_corpus(tmp_path)
+    written(tmp_path / "old readme stories.txt", "yes")
+    found = open_corpus(tmp_path)
+    assert [record.text for _, record in found] == ["yes"] and found.unwanted == (unwanted,)
+    assert [record.text for _, record in open_corpus(unwanted)] == ["no"]
+
+
+@pytest.mark.parametrize("header", ["prompt,completion", '"id";"Text"', "id\tmessages\tsource", "text"])
+def test_a_table_of_records_is_not_taken_for_text(tmp_path, header):
+    with pytest.raises(Error, match=r"a\.csv is a table"):
+        open_corpus(written(tmp_path / "a.csv", f"{header}\r\n1,2\r\n"))

@@ -1,9 +1,9 @@
 import json
+import os
 import pickle
 import random
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from models.tiny_models import byte_pair_tokenizer, prose, sentence_piece_tokenizer
@@ -123,8 +123,8 @@ def test_every_token_of_a_long_completion_is_trained_once(tmp_path, seed):
 
 def test_a_store_is_reused_until_its_source_changes_or_it_is_damaged(tmp_path):
     text_file = stored(tmp_path, "abc").folder / "text.bin"
-    text_file.write_bytes(np.array([1, 2, 3, 4], "<u2").tobytes())
-    assert stream(stored(tmp_path, "abc\n")) == [1, 2, 3, 4]
+    os.utime(text_file, (0, 0))
+    assert stream(stored(tmp_path, "abc\n")) == [*b"abc", 256] and text_file.stat().st_mtime == 0
     store = stored(tmp_path, "abd")
     assert stream(store) == [*b"abd", 256]
     text_file.write_bytes(b"")
@@ -165,3 +165,32 @@ def test_padding_adds_nothing_to_the_loss(tmp_path):
     total, count = next_token_loss(model, collate(samples))
     torch.testing.assert_close(total, sum(next_token_loss(model, collate([sample]))[0] for sample in samples))
     assert count == 2 + 10 + 5
+
+
+@pytest.mark.parametrize("checksum", [True, False])
+@pytest.mark.parametrize("name", ["text.bin", "examples.bin", "offsets.bin", "index.json"])
+def test_a_store_damaged_in_place_is_built_again(tmp_path, name, checksum):
+    records = [{"text": "abc"}, {"prompt": "2+2", "completion": "4"}]
+    folder = stored(tmp_path, records).folder
+    sound, index = (folder / name).read_bytes(), json.loads((folder / "index.json").read_text())
+    index["sha256"] = index["sha256"] if checksum else None
+    (folder / "index.json").write_text(
+        json.dumps(index | {"text_tokens": 3} if name == "index.json" else index)
+    )
+    if name != "index.json":
+        (folder / name).write_bytes(bytes(len(sound)))
+    assert (stored(tmp_path, records).folder / name).read_bytes() == sound
+
+
+@pytest.mark.parametrize("zero", [{"weight": 0}, {"weight": 0.0}, {"Weight": False}])
+def test_a_reply_of_weight_0_is_context_only(tmp_path, zero):
+    question, reply = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "No"}
+    chats = [
+        [question, reply | zero, question, reply | {"content": "Yes", "weight": 1}],
+        [question, reply | zero],
+    ]
+    [sample] = stored(tmp_path, [{"messages": chat} for chat in chats])
+    assert trained(sample) == [*b" Yes", 256]
+    assert "Assistant: No" in ByteTokenizer().decode(sample[0].tolist())
+    with pytest.raises(Error, match=r'line 1: in message 2, "weight" must be 0 or 1, not 0\.5'):
+        stored(tmp_path, [{"messages": [question, reply | {"weight": 0.5}]}])

@@ -1,6 +1,8 @@
 import json
+import os
 import shutil
 import threading
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,9 +16,11 @@ import potluck
 from potluck.models.pretrained import load_model, load_tokenizer
 from potluck.recipes import demo
 from potluck.recipes.finetune import run_job, summarize
+from potluck.recipes.folder import RunFolder
 from potluck.recipes.job import prepare_job
 from potluck.recipes.metrics import MetricsFile
 from potluck.recipes.options import JobOptions
+from potluck.training.checkpoint.folder import Checkpoints
 
 
 class Notes(list):
@@ -259,3 +263,71 @@ def test_a_wrong_option_is_named(options, change, cause):
 def test_the_manual_repeats_no_paragraph_for_the_held_out_text_to_share(tmp_path):
     paragraphs = demo.write_manual(tmp_path).read_text("utf-8").split("\n\n")
     assert len(set(paragraphs)) == len(paragraphs) > 1000
+
+
+def test_a_run_keeps_the_rules_for_reading_data_that_it_began_under(tmp_path, monkeypatch):
+    reply = {"role": "assistant", "content": "Go away", "weight": 0}
+    (data := tmp_path / "data").mkdir()
+    (data / "a.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": "Hi"}, reply]}))
+    for name in ("a.txt", "README.md"):
+        (data / name).write_text("a stitch in time saves nine")
+    options = JobOptions(data=data, out=tmp_path / "old", seq_len=8, steps=1, batch_size=2, devices="cpu")
+    with monkeypatch.context() as patch:
+        patch.setattr("potluck.recipes.job.RULES", 1)
+        run(options)
+    marker = json.loads((options.out / "potluck.json").read_text())
+    del marker["reading"]  # as release 0.1.0 wrote it
+    (options.out / "potluck.json").write_text(json.dumps(marker))
+    assert [run(replace(options, steps=steps)).resumed_from for steps in (2, 3)] == [1, 2]
+    with prepare_job(options, Notes()) as job:
+        assert len(job.files) == 3 and job.data.store.examples
+    with prepare_job(replace(options, out=tmp_path / "new"), notes := Notes()) as job:
+        assert list(job.files_read()) == [f"as text: {data / 'a.txt'}", f"as JSON Lines: {data / 'a.jsonl'}"]
+        assert not job.data.store.examples
+    assert notes == [f"Backups or descriptions, so left out: {data / 'README.md'}."]
+
+
+def test_the_saved_model_stops_where_its_template_ends_a_turn(options, tmp_path):
+    tokenizer = byte_pair_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|eot|>"]})
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }} <|eot|>\n{% endfor %}"
+    tokenizer.save_pretrained(base := save_gpt2(tmp_path / "chatty", vocab_size=len(tokenizer)))
+    chat = [{"role": "user", "content": "cat"}, {"role": "assistant", "content": "red"}]
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": chat}))
+    run(replace(options, model=str(base), data=tmp_path / "chats.jsonl", steps=1))
+    ends = load_model(str(options.out)).generation_config.eos_token_id
+    assert {tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids("<|eot|>")} <= set(ends)
+
+
+def test_an_error_leaves_the_model_so_far(options):
+    with prepare_job(options, Notes()) as job, pytest.raises(ZeroDivisionError):
+        run_job(job, potluck.train, on_step=lambda record: 1 / (record.step - 3))
+    saved = load_model(str(options.out)).state_dict()
+    torch.testing.assert_close(saved, Checkpoints(options.out / "checkpoints").read(3).state["model"])
+
+
+def test_a_model_of_several_files_is_old_or_new_wherever_installing_stops(base, tmp_path, monkeypatch):
+    folder, model, rename = RunFolder(tmp_path), load_model(str(base)), os.replace
+
+    def install(value):
+        for parameter in model.parameters():
+            parameter.data.fill_(value)
+        folder.install(lambda staging: model.save_pretrained(staging, max_shard_size="20KB"))
+
+    def dying(*paths):
+        if next(left, None) is None:
+            raise SystemExit
+        rename(*paths)
+
+    install(0)
+    files, now = len(os.listdir(tmp_path)), 0
+    assert files > 4
+    for renames in range(files + 1):
+        left = iter(range(renames))
+        with monkeypatch.context() as patch, suppress(SystemExit):
+            patch.setattr(os, "replace", dying)
+            install(renames + 1)
+        [found] = torch.cat([p.flatten() for p in load_model(str(tmp_path)).parameters()]).unique().tolist()
+        assert found in (now, renames + 1)
+        now = found
+    assert now == files + 1 and len(os.listdir(tmp_path)) == files

@@ -68,6 +68,8 @@ class JobDisplay:
             f"Data:      {job.data_name}, {job.data.store.tokens:,} tokens; "
             f"{len(job.data):,} samples to train on, {held_out} held out"
         )
+        for files in job.files_read():
+            self.note(f"           read {files}")
         self.note(
             f"Training:  {job.schedule.steps:,} steps of {job.batch_size} samples, up to "
             f"{job.base.seq_len} tokens each, in {job.precision} on {', '.join(job.devices)}"

@@ -52,7 +52,7 @@ def with_job_flags(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def with_options(**values: Any) -> None:
-        chosen = {field.name: _expanded(values.pop(field.name)) for field in fields(JobOptions)}
+        chosen = {field.name: values.pop(field.name) for field in fields(JobOptions)}
         command(options=JobOptions(**chosen), **values)
 
     keyword = inspect.Parameter.KEYWORD_ONLY
@@ -63,7 +63,12 @@ def with_job_flags(command: Callable[..., None]) -> Callable[..., None]:
             continue
         for field in fields(JobOptions):
             metavar, meaning = _HELP[field.name]
-            flag = typer.Option(f"--{field.name.replace('_', '-')}", metavar=metavar, help=meaning)
+            flag = typer.Option(
+                f"--{field.name.replace('_', '-')}",
+                metavar=metavar,
+                help=meaning,
+                parser=named_path if field.type == Path | None else None,
+            )
             annotation = Annotated[field.type, flag]  # type: ignore[name-defined]
             parameters.append(
                 inspect.Parameter(field.name, keyword, default=field.default, annotation=annotation)
@@ -73,5 +78,8 @@ def with_job_flags(command: Callable[..., None]) -> Callable[..., None]:
     return with_options
 
 
-def _expanded(value: Any) -> Any:
-    return value.expanduser() if isinstance(value, Path) else value  # Shells leave the ~ in --out=~/run.
+def named_path(text: str) -> Path:
+    """A flag's path. An empty one is usually a shell variable that was not set."""
+    if not text:
+        raise typer.BadParameter('the path is empty. For the current folder, give ".".')
+    return Path(text).expanduser()  # Shells leave the ~ in --out=~/run.

@@ -28,6 +28,26 @@ class Chat:
     tools: list[Any] | None = None
 
 
+@dataclass(frozen=True)
+class WeightedChat(Chat):
+    """A chat in which the replies at these indices are only context, and are not trained on."""
+
+    untrained: tuple[int, ...] = ()
+
+
+def weighted(chat: Chat) -> Chat:
+    """The chat, without training on the replies that say `"weight": 0`."""
+    untrained = []
+    for index, message in enumerate(chat.messages):
+        weight = _fold_keys(message, ("weight",)).get("weight", 1) if message["role"] == "assistant" else 1
+        if weight not in (0, 1, "0", "1"):
+            raise ValueError(
+                f'in message {index + 1}, "weight" must be 0 or 1, not {json.dumps(weight)[:40]}.'
+            )
+        untrained += [index] * (weight in (0, "0"))
+    return WeightedChat(chat.messages, chat.tools, tuple(untrained)) if untrained else chat
+
+
 def parse_record(line: str) -> Document | Completion | Chat:
     """One line's record. A ValueError says what is wrong with it.
 

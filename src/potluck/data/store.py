@@ -1,5 +1,6 @@
 """A corpus's tokens on disk, cut into samples. Only the sample in hand is ever in memory."""
 
+import hashlib
 import json
 import shutil
 from collections.abc import Callable, Iterator
@@ -37,6 +38,7 @@ class TokenStore:
     examples: int
     divided: int  # examples that were longer than seq_len
     longest: int  # the seq_len that would hold every example whole
+    sha256: str | None = None  # of the counts and the files; release 0.1.0 wrote none
 
     @property
     def windows(self) -> int:
@@ -71,13 +73,15 @@ class TokenStore:
             raise Error(f"{self.folder / name} was cut short. Run the command again to rebuild it.")
         return np.frombuffer(data, dtype).astype(np.int64)
 
-    def _whole(self) -> bool:
-        sizes = {
-            "text.bin": self.text_tokens * np.dtype(self.dtype).itemsize,
-            "examples.bin": self.example_tokens * 4,
-            "offsets.bin": (self.examples + 1) * 8,
-        }
-        return all((self.folder / name).stat().st_size == size for name, size in sizes.items())
+    def _counts(self) -> dict[str, int | str]:
+        return {key: value for key, value in asdict(self).items() if key not in ("folder", "sha256")}
+
+    def _checksum(self) -> str:
+        digest = hashlib.sha256(json.dumps(self._counts(), sort_keys=True).encode())
+        for name in ("text.bin", "examples.bin", "offsets.bin"):
+            with open(self.folder / name, "rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
 
 
 def tokenize(
@@ -92,24 +96,25 @@ def tokenize(
     folder = folder.absolute()
     source = {"corpus": corpus.digest, "tokenizer": tokenizer.digest()}
     store = open_store(folder, source)
-    if store is None or store.seq_len != seq_len:
+    if store is None or store.sha256 is None or store.seq_len != seq_len:
         shutil.rmtree(folder, ignore_errors=True)  # First, so that the disk need not hold both.
         with draft_folder(folder.with_name(f".{folder.name}.partial")) as draft:
-            store = replace(_write(corpus, tokenizer, draft, seq_len, on_progress), folder=folder)
-            counts = {key: value for key, value in asdict(store).items() if key != "folder"}
-            (draft / _INDEX).write_text(json.dumps({"version": VERSION, "source": source, **counts}))
+            store = _write(corpus, tokenizer, draft, seq_len, on_progress)
+            store = replace(store, folder=folder, sha256=store._checksum())
+            index = {"version": VERSION, "source": source, **store._counts(), "sha256": store.sha256}
+            (draft / _INDEX).write_text(json.dumps(index))
             commit({draft: folder})
     return store
 
 
 def open_store(folder: Path, source: dict[str, str]) -> TokenStore | None:
-    """The store in `folder`, if it is whole and `source` has the digests of its corpus and tokenizer."""
+    """The store in `folder`, if it is undamaged and `source` has its corpus's and tokenizer's digests."""
     try:
         index = json.loads((folder / _INDEX).read_bytes())
         if index.pop("version") != VERSION or index.pop("source") != source:
             return None
         store = TokenStore(folder, **index)
-        return store if store._whole() else None
+        return store if store.sha256 in (None, store._checksum()) else None
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
 

@@ -30,6 +30,9 @@ class Tokenizer(Protocol):
     def render(self, chat: Chat, *, invite_reply: bool) -> str:
         """The chat as the model reads it, or a ValueError. `invite_reply` opens an assistant's turn."""
 
+    def end_of_turn(self) -> list[int]:
+        """The special token that follows a reply in a chat, or nothing if there is none."""
+
     def digest(self) -> str:
         """Differs between tokenizers that give different tokens."""
 
@@ -81,6 +84,9 @@ class ByteTokenizer:
 
     def render(self, chat: Chat, *, invite_reply: bool) -> str:
         return plain_chat(chat, self.END, invite_reply=invite_reply)
+
+    def end_of_turn(self) -> list[int]:
+        return self.end
 
     def digest(self) -> str:
         return hashlib.sha256(b"bytes").hexdigest()

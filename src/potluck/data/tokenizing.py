@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from potluck.data.corpus import Passage, cut
-from potluck.data.records import Chat, Completion
+from potluck.data.records import Chat, Completion, WeightedChat
 from potluck.data.tokenizers import Tokenizer
 from potluck.errors import Error
 
@@ -89,8 +89,9 @@ def _turns(chat: Chat, tokenizer: Tokenizer) -> Iterator[list[tuple[str, bool]]]
     """
     parts: list[tuple[str, bool]] = []
     written = ""
+    untrained = chat.untrained if isinstance(chat, WeightedChat) else ()
     for index, message in enumerate(chat.messages):
-        if index == 0 or message["role"] != "assistant":
+        if index == 0 or index in untrained or message["role"] != "assistant":
             continue
         asked = tokenizer.render(Chat(chat.messages[:index], chat.tools), invite_reply=True)
         answered = tokenizer.render(Chat(chat.messages[: index + 1], chat.tools), invite_reply=False)
@@ -100,7 +101,8 @@ def _turns(chat: Chat, tokenizer: Tokenizer) -> Iterator[list[tuple[str, bool]]]
             parts, written = [], ""
         parts += [(prompt[len(written) :], False), (answered[len(prompt) :], True)]
         written = answered
-    yield parts
+    if parts:
+        yield parts
 
 
 def _spans(parts: list[tuple[str, bool]]) -> list[_Span]:

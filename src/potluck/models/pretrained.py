@@ -5,7 +5,7 @@ import json
 import pickle
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -106,7 +106,12 @@ def context_length(config: Any) -> int | None:
     return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
 
-def save_model(model: Any, folder: Path) -> None:
+def save_model(model: Any, folder: Path, ends: Sequence[int] = ()) -> None:
+    """Generation with the saved model stops at the tokens `ends`, as well as at those where it did."""
+    own = model.generation_config.eos_token_id
+    own = [own] if isinstance(own, int) else list(own or [])
+    if missing := [token for token in dict.fromkeys(ends) if token not in own]:
+        model.generation_config.eos_token_id = own + missing
     # transformers loads sampling settings that it then refuses to save, which would lose a trained model.
     try:
         model.generation_config.validate(strict=True)
@@ -145,6 +150,15 @@ class PretrainedTokenizer:
             )
         except Exception as error:  # A template may raise anything.
             raise ValueError(f"the model's chat template refuses this chat: {error}") from None
+
+    def end_of_turn(self) -> list[int]:
+        turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+        try:
+            after = self.render(Chat(turns), invite_reply=False).rpartition("Hello")[2]
+        except ValueError:
+            return []
+        added = {token for token, text in self._tokenizer.added_tokens_decoder.items() if str(text).strip()}
+        return [token for token in self.encode([after])[0] if token in added][:1]
 
     def digest(self) -> str:
         vocabulary = sorted(self._tokenizer.get_vocab().items())

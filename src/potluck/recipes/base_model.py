@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,7 @@ class BaseModel:
     model: nn.Module
     tokenizer: Tokenizer
     digest: str  # of the initial weights and the tokenizer, so that a resumed run can tell that they match
-    save: Callable[[Any, Path], None]  # writes a trained copy of the model into a folder
+    save: Callable[[Any, Path, list[int]], None]  # writes a trained copy, and the tokens that end its output
     seq_len: int
     batch_size: int
     lr: float
@@ -38,7 +37,7 @@ def byte_base(seq_len: int | None, seed: int) -> BaseModel:
         model=SmallTransformer(shape, seed=seed),
         tokenizer=tokenizer,
         digest="bytes",
-        save=partial(SmallTransformer.save, end_token=tokenizer.end[0]),
+        save=lambda model, folder, ends: model.save(folder, end_token=ends[0]),
         seq_len=shape.context,
         batch_size=16,
         lr=4e-3,

@@ -125,5 +125,6 @@ def _held_out_before(result: Result) -> float | None:
 
 
 def _save(job: Job, model: nn.Module, folder: Path) -> None:
-    job.base.save(model, folder)
-    job.base.tokenizer.save(folder, chat=job.has_chats)
+    tokenizer = job.base.tokenizer
+    job.base.save(model, folder, tokenizer.end + (tokenizer.end_of_turn() if job.has_chats else []))
+    tokenizer.save(folder, chat=job.has_chats)

@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from filecmp import cmp
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,8 @@ MARKER = "potluck.json"
 
 _FORMAT = "potluck-run"
 _STAGING = ".potluck-partial"
+_CONFIG, _INDEX = "config.json", "model.safetensors.index.json"
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+(\.b)?)?\.safetensors(\.index\.json)?")
 _HARMLESS = {_STAGING, "lost+found", ".DS_Store", ".gitkeep"}
 
 
@@ -61,7 +65,7 @@ class RunFolder:
     def check_same_run(self, run: dict[str, Any], names: dict[str, str]) -> None:
         """Refuse to replace another run's work. `run` holds what must match, `names` what people call it."""
         marker = self.check()
-        if not (self.has_checkpoint or (self.path / "config.json").exists()):
+        if not (self.has_checkpoint or (self.path / _CONFIG).exists()):
             return  # An earlier run left neither a checkpoint nor a model, so nothing would be lost.
         there, names_there = marker.get("run", {}), marker.get("names", {})
         differences = [
@@ -101,20 +105,44 @@ class RunFolder:
         self.install(lambda staging: (staging / MARKER).write_text(json.dumps(marker, indent=2) + "\n"))
 
     def install(self, write: Callable[[Path], object]) -> None:
-        """Move what `write` puts in an empty folder into this one, so that no file is ever half there."""
+        """Move what `write` puts in an empty folder into this one, so that no model is ever half there."""
         try:
             with draft_folder(self.path / _STAGING) as staging:
                 write(staging)
-                files = [path for path in staging.rglob("*") if path.is_file()]
-                for file in files:
+                self._rename_shards(staging)
+                moves = {f: self.path / f.relative_to(staging) for f in staging.rglob("*") if f.is_file()}
+                for file in moves:
                     file.chmod(staging.stat().st_mode & 0o666)  # safetensors ignores the umask.
-                # config.json comes last, so that a folder that has one has the whole model.
-                files.sort(key=lambda file: file.name == "config.json")
-                commit({file: self.path / file.relative_to(staging) for file in files})
+                has_model = staging / _CONFIG in moves
+                # One rename turns the old model into the new. Where several would, the folder has no
+                # config.json meanwhile. That comes last, so a folder that has one has a whole model.
+                changed = [
+                    new for new, old in moves.items() if old.exists() and not cmp(new, old, shallow=False)
+                ]
+                if has_model and len(changed) > 1:
+                    (self.path / _CONFIG).unlink(missing_ok=True)
+                commit(dict(sorted(moves.items(), key=lambda m: (m[0].name == _CONFIG, m[0].name == _INDEX))))
+                for file in set(self.path.iterdir()) - set(moves.values()):
+                    if has_model and _WEIGHTS.fullmatch(file.name):
+                        file.unlink()
         except (OSError, SafetensorError) as error:
             raise Error(
                 f"Cannot write in {self.path}: {error}. Mend that, then run the command again."
             ) from error
+
+    def _rename_shards(self, staging: Path) -> None:
+        """Keep a new model's shards off the present ones' names, so that only the index is replaced."""
+        if not ((staging / _INDEX).exists() and (self.path / _INDEX).exists()):
+            return
+        index, in_use = json.loads((staging / _INDEX).read_bytes()), (self.path / _INDEX).read_bytes()
+        shards = {
+            name: Path(name).with_suffix(".b.safetensors").name for name in index["weight_map"].values()
+        }
+        if any(name.encode() in in_use for name in shards):
+            for name, other in shards.items():
+                (staging / name).rename(staging / other)
+            index["weight_map"] = {weight: shards[name] for weight, name in index["weight_map"].items()}
+            (staging / _INDEX).write_text(json.dumps(index, indent=2))
 
 
 def _marker(folder: Path) -> dict[str, Any] | None:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
-from potluck.data.corpus import Corpus, open_corpus
+from potluck.data.corpus import RULES, Corpus, CorpusFile, open_corpus
 from potluck.data.files import encoding_note
 from potluck.data.samples import StoreSubset, collate
 from potluck.data.store import TokenStore, tokenize
@@ -45,6 +45,7 @@ class Job:
     options: JobOptions
     base: BaseModel
     data_name: str
+    files: tuple[CorpusFile, ...]  # that --data came to
     data: StoreSubset
     eval_data: StoreSubset | None
     has_chats: bool
@@ -54,6 +55,12 @@ class Job:
     batch_size: int
     epochs: int | None
     schedule: RateSchedule
+
+    def files_read(self) -> Iterator[str]:
+        """A phrase for each way in which files were read."""
+        for json_lines, kind in ((False, "text"), (True, "JSON Lines")):
+            if paths := tuple(file.path for file in self.files if file.json_lines == json_lines):
+                yield f"as {kind}: {_some(paths, most=10)}"
 
     def train_options(self) -> dict[str, Any]:
         """Keyword arguments for `potluck.train`, to follow the model, the data and `next_token_loss`."""
@@ -86,19 +93,23 @@ def prepare_job(options: JobOptions, listener: Listener) -> Iterator[Job]:
     """The job, with its folder claimed. Quick checks come first, and the folder is made after them."""
     devices = list(choose_layout(options.devices, options.shares, say=lambda text: None).devices)
     folder = RunFolder(options.out) if options.out else None
-    if folder:
-        folder.check()
+    marker = folder.check() if folder else {}
+    rules = marker.get("reading", 1) if folder and folder.has_checkpoint else RULES
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="potluck-")))
         if options.data:
-            corpus = _open(options.data, options, listener)
+            corpus = _open(options.data, options, rules, listener)
         else:
             corpus = open_corpus(demo.write_manual(scratch), encoding="utf-8")
-        eval_corpus = _open(options.eval_data, options, listener) if options.eval_data else None
+        eval_corpus = _open(options.eval_data, options, rules, listener) if options.eval_data else None
         if options.model is None:
             base = byte_base(options.seq_len, options.seed)
         else:
             base = pretrained_base(options.model, options.seq_len)
+        if corpus.has_chats and not base.tokenizer.end_of_turn():
+            listener.note(
+                "The chat template ends a reply with no special token, so generation cannot stop there."
+            )
         batch_size = options.batch_size or base.batch_size
         names = {"model": base.name, "data": str(options.data or demo.NAME)}
         if folder:
@@ -113,7 +124,7 @@ def prepare_job(options: JobOptions, listener: Listener) -> Iterator[Job]:
             }
             stack.enter_context(folder.claimed())
             folder.check_same_run(run, names)
-            folder.mark(run=run, names=names)
+            folder.mark(run=run, names=names, reading=rules)
         tokens = (folder.path if folder else scratch) / "tokens"
         build = partial(_store, tokenizer=base.tokenizer, seq_len=base.seq_len, listener=listener)
         store = build(corpus, tokens / "data")
@@ -131,6 +142,7 @@ def prepare_job(options: JobOptions, listener: Listener) -> Iterator[Job]:
             options=options,
             base=base,
             data_name=names["data"],
+            files=corpus.files if options.data else (),
             data=data,
             eval_data=eval_data or None,
             has_chats=corpus.has_chats,
@@ -144,16 +156,19 @@ def prepare_job(options: JobOptions, listener: Listener) -> Iterator[Job]:
 
 
 @waiting_for("checking the data")
-def _open(path: Path, options: JobOptions, listener: Listener) -> Corpus:
+def _open(path: Path, options: JobOptions, rules: int, listener: Listener) -> Corpus:
     # A data folder may hold earlier runs, or the evaluation data; neither is for training on.
     apart = options.eval_data.resolve() if options.eval_data and path != options.eval_data else None
     corpus = open_corpus(
         path,
         encoding=options.encoding,
         exclude=lambda inner: is_run_folder(inner) or inner.resolve() == apart,
+        rules=rules,
     )
     if corpus.skipped:
         listener.note(f"Not text, so left out: {_some(corpus.skipped)}.")
+    if corpus.unwanted:
+        listener.note(f"Backups or descriptions, so left out: {_some(corpus.unwanted)}.")
     for encoding in sorted({file.encoding for file in corpus.files}):
         paths = tuple(file.path for file in corpus.files if file.encoding == encoding)
         if note := encoding_note(encoding, _some(paths)):
@@ -161,9 +176,9 @@ def _open(path: Path, options: JobOptions, listener: Listener) -> Corpus:
     return corpus
 
 
-def _some(paths: tuple[Path, ...]) -> str:
-    """The first three, and how many more there are."""
-    return ", ".join(map(str, paths[:3])) + f" and {len(paths) - 3} more" * (len(paths) > 3)
+def _some(paths: tuple[Path, ...], most: int = 3) -> str:
+    """The first few, and how many more there are."""
+    return ", ".join(map(str, paths[:most])) + f" and {len(paths) - most} more" * (len(paths) > most)
 
 
 def _store(

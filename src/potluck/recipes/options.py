@@ -57,6 +57,8 @@ class JobOptions:
             object.__setattr__(self, name, getattr(self, name).lower())
             if getattr(self, name) not in choices:
                 raise ValueError(f"--{name} {getattr(self, name)} is unknown. Give {', '.join(choices)}.")
+        if self.model == "":
+            raise ValueError("--model is empty. Give a model's folder or name, or leave the flag out.")
         if self.encoding is not None:
             object.__setattr__(self, "encoding", check_encoding(self.encoding))
         self._check_combinations()

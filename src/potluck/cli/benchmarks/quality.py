@@ -7,12 +7,14 @@ from typing import Annotated
 
 import typer
 
+from potluck.cli.job_flags import named_path
 from potluck.cli.output import JsonFlag, print_json, print_table, say
 
 
 def quality(
     data: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="Text to train on.  [default: Python's manual]")
+        Path | None,
+        typer.Option(metavar="PATH", parser=named_path, help="Text to train on.  [default: Python's manual]"),
     ] = None,
     model: Annotated[
         str | None, typer.Option(metavar="NAME_OR_DIR", help="Fine-tune this, in place of a new model.")
