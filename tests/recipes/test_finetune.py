@@ -300,7 +300,11 @@ def test_the_saved_model_stops_where_its_template_ends_a_turn(options, tmp_path)
 
 
 def test_an_error_leaves_the_model_so_far(options):
-    with prepare_job(options, Notes()) as job, pytest.raises(ZeroDivisionError):
+    with (
+        prepare_job(options, Notes()) as job,
+        pytest.warns(match="model of step 3 is saved"),
+        pytest.raises(ZeroDivisionError),
+    ):
         run_job(job, potluck.train, on_step=lambda record: 1 / (record.step - 3))
     saved = load_model(str(options.out)).state_dict()
     torch.testing.assert_close(saved, Checkpoints(options.out / "checkpoints").read(3).state["model"])

@@ -1,5 +1,6 @@
 """Run a prepared job: train, log each step, and leave a model that transformers opens."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -80,9 +81,15 @@ def run_job(
             error.result[0] if isinstance(error.result, list) else error.result
         )  # A simulation has several.
         if not isinstance(error, KeyboardInterrupt):
-            if not isinstance(error, Diverged) and len(result.loss_history) > result.resumed_from:
+            if (
+                job.folder
+                and not isinstance(error, Diverged)
+                and len(result.loss_history) > result.resumed_from
+            ):
                 with suppress(Error):  # The first error says more.
                     _keep(job, result, metrics)
+                    step = len(result.loss_history)
+                    warnings.warn(f"The model of step {step} is saved in {job.folder.path}.", stacklevel=2)
             raise
     _keep(job, result, metrics)
     return result

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from potluck.errors import Error
 from potluck.training.console import Console
 from potluck.training.records import StepRecord
 
@@ -27,7 +28,10 @@ class Observer:
         self._shown = 0
 
     def fail(self, error: BaseException) -> None:
-        self.error = self.error or error
+        if self.error is None:
+            self.error = error
+        elif isinstance(error, Error) and str(error) != str(self.error):  # The save may have failed too.
+            self.error.add_note(str(error))
 
     @contextmanager
     def catching(self) -> Iterator[None]:
