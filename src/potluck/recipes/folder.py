@@ -114,12 +114,12 @@ class RunFolder:
                 for file in moves:
                     file.chmod(staging.stat().st_mode & 0o666)  # safetensors ignores the umask.
                 has_model = staging / _CONFIG in moves
-                # One rename turns the old model into the new. Where several would, the folder has no
-                # config.json meanwhile. That comes last, so a folder that has one has a whole model.
+                # Shards count only once the index names them, so one rename turns the old model into the new.
+                # Where it takes more, config.json goes first. It comes last, and so marks a whole model.
                 changed = [
                     new for new, old in moves.items() if old.exists() and not cmp(new, old, shallow=False)
                 ]
-                if has_model and len(changed) > 1:
+                if has_model and sum("-of-" not in file.name for file in changed) > 1:
                     (self.path / _CONFIG).unlink(missing_ok=True)
                 commit(dict(sorted(moves.items(), key=lambda m: (m[0].name == _CONFIG, m[0].name == _INDEX))))
                 for file in set(self.path.iterdir()) - set(moves.values()):
