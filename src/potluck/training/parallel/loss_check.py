@@ -26,6 +26,7 @@ from potluck.training.loss import Loss, LossFn, compute_loss
 from potluck.training.models import evaluating
 from potluck.training.parallel.batchnorm import batch_norms
 from potluck.training.randomness import preserved_randomness, reseed
+from potluck.training.replicas.buffer_copies import BufferCopies
 from potluck.training.replicas.replica import Replica
 from potluck.training.samples import SampleStream, to_device
 from potluck.training.task import TrainingTask
@@ -56,6 +57,9 @@ class _Trial(TorchFunctionMode):
         with suppress(Exception), ExitStack() as stack:
             stack.enter_context(preserved_randomness(self._device))
             stack.enter_context(evaluating(self._model))
+            buffers = BufferCopies(self._model)  # Some change in eval mode too.
+            buffers.take()
+            stack.callback(buffers.restore)
             # Compiling for these few calls would take long. The stance is the whole process's.
             if torch_private.DYNAMO in sys.modules and threading.current_thread() is threading.main_thread():
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
