@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 import potluck
-from potluck.training.replicas.resident import Resident
+from potluck.training.replicas.device_model import DeviceModel
 
 with mock.patch("torch.backends.disable_global_flags"):  # Importing torch's tests would freeze its flags.
     from torch.testing._internal import common_methods_invocations, common_modules
@@ -113,7 +113,7 @@ class Device:
     def __init__(self, name: str) -> None:
         self.name, self._count, self._holder = name, 0, Holder()
         self._program = potluck.schedule(lambda _, tensors: self._call(tensors), name)
-        self._resident = Resident(self._holder, name)
+        self._device_model = DeviceModel(self._holder, name)
 
     def forward(self, call: Call) -> str:
         module = copy.deepcopy(call.sample.function).eval() if is_module(call) else None
@@ -156,23 +156,23 @@ class Device:
             expected, exact = eagerly(gradients)
         shared = module is None and room == ROOM
         holder = self._holder if shared else Holder(module, room)
-        resident = self._resident if shared else Resident(holder, self.name)
+        device_model = self._device_model if shared else DeviceModel(holder, self.name)
         try:
-            resident.clear_gradients()
-            resident.fallbacks.clear()
+            device_model.clear_gradients()
+            device_model.fallbacks.clear()
             batch = call.inputs(), weights
-            resident.run(
+            device_model.run(
                 lambda model, b: [weighted_sum(model(call, b[0]), b[1])], batch, seed=0, gradients=True
             )
-            resident.download_gradients()
-            resident.download(holder.buffers())
+            device_model.download_gradients()
+            device_model.download(holder.buffers())
             narrowest = next((x.dtype for x in call.tensors if x.dtype in TOLERANCE), None)
             actual = [p.grad for p in holder.parameters()]
             compare([*actual, *holder.buffers()], [*expected, *twin.buffers()], exact, narrowest)
-            return "fallback" if resident.fallbacks else "device"
+            return "fallback" if device_model.fallbacks else "device"
         finally:
             if not shared:
-                resident.close()
+                device_model.close()
 
 
 class NoReference(Exception):

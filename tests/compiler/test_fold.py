@@ -7,8 +7,8 @@ import torch
 from backends.vulkan.conftest import driver, no_validation_message  # noqa: F401
 from compiler.random_stacks import WIDTH, Stack, loss
 from inference.tiny_models import assert_same, eager, text
-from training.resident.against_autograd import Pair
-from training.resident.architectures import gpt2, llama
+from training.replicas.against_autograd import Pair
+from training.replicas.architectures import gpt2, llama
 
 import potluck
 from potluck.compiler import compile
@@ -58,7 +58,7 @@ def test_a_folded_forward_pass_is_right(seed, device):
 def test_folded_gradients_are_right_and_add_up(seed, driver):  # noqa: F811
     with Pair(Stack(seed), loss) as pair:
         pair.check(*(torch.randn(*shape, WIDTH) for shape in SHAPES[:2]), seed=seed, tolerance=ROUNDING)
-        assert all(blocks_in(graph.ops) for graph in graphs(pair.resident.session))
+        assert all(blocks_in(graph.ops) for graph in graphs(pair.device_model.session))
 
 
 @pytest.mark.slow
@@ -68,7 +68,7 @@ def test_a_layer_may_hold_an_operation_that_the_device_lacks(driver):  # noqa: F
     assert len(plan.fallbacks) == len(model.layers)
     with Pair(model, loss) as pair:
         pair.check(torch.randn(3, 5, WIDTH), seed=0, tolerance=ROUNDING)
-        assert pair.resident.fallbacks
+        assert pair.device_model.fallbacks
 
 
 @pytest.mark.parametrize("build", [gpt2, llama])

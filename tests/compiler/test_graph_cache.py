@@ -12,7 +12,7 @@ from backends.vulkan.conftest import driver  # noqa: F401
 from compiler.random_stacks import WIDTH, Stack, loss
 from inference.tiny_models import assert_same, eager, llama, text
 from torch import nn
-from training.resident.against_autograd import Pair
+from training.replicas.against_autograd import Pair
 
 import potluck
 from potluck.compiler import compile

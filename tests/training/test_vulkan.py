@@ -17,7 +17,7 @@ from training.thread_workers import train_in_threads
 
 import potluck
 from potluck.training.parallel import choice, gradient_sync
-from potluck.training.replicas.resident import Resident
+from potluck.training.replicas.device_model import DeviceModel
 
 pytestmark = [
     pytest.mark.usefixtures("driver"),
@@ -72,10 +72,12 @@ def test_only_an_optimizer_without_a_shader_gets_a_note():
 
 def test_with_one_device_no_weight_gradient_or_state_crosses_in_a_step(monkeypatch):
     events = []
-    for name in vars(Resident):
+    for name in vars(DeviceModel):
         if name.startswith(("upload", "download")):
-            real = getattr(Resident, name)
-            monkeypatch.setattr(Resident, name, lambda *args, f=real: events.append(f.__name__) or f(*args))
+            real = getattr(DeviceModel, name)
+            monkeypatch.setattr(
+                DeviceModel, name, lambda *args, f=real: events.append(f.__name__) or f(*args)
+            )
     train(mlp(80), points(), toy.squared_error, steps=3, max_norm=1, on_step=lambda r: events.append(r.step))
     assert events[events.index(1) :] == [1, 2, 3, "download"]
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
-from training.resident.against_autograd import same_draws
-from training.resident.architectures import bert, gpt2, images, llama, own_loss, resnet18, text
+from training.replicas.against_autograd import same_draws
+from training.replicas.architectures import bert, gpt2, images, llama, own_loss, resnet18, text
 
 from potluck.backends.interface import Split
 from potluck.backends.torch.codegen import compile_split

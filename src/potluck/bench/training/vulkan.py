@@ -22,7 +22,7 @@ from potluck.bench.harness.rows import Row
 from potluck.bench.harness.timing import Call, Timer, medians, timer
 from potluck.bench.training.workloads import Workload, next_token, workload
 from potluck.models.small_model import Shape, SmallTransformer
-from potluck.training.replicas.resident import Resident
+from potluck.training.replicas.device_model import DeviceModel
 
 CASES = ("fp32", "mixed", "small", "curve")
 
@@ -138,9 +138,9 @@ def _compiled_steps(
         return (work.loss_fn(model, batch),)
 
     def step() -> None:
-        resident.clear_gradients()
-        resident.run(function, batch, seed=next(seeds), gradients=True, precision=precision)
-        resident.step(optimizer)
+        device_model.clear_gradients()
+        device_model.run(function, batch, seed=next(seeds), gradients=True, precision=precision)
+        device_model.step(optimizer)
 
-    with closing(Resident(work.model, device)) as resident:
-        yield timer(step, resident.synchronize, steps), resident.device_bytes
+    with closing(DeviceModel(work.model, device)) as resident:
+        yield timer(step, device_model.synchronize, steps), device_model.device_bytes

@@ -54,12 +54,12 @@ def with_loads(graph: Graph, homes: Mapping[Value, tuple[Weight, Weight]]) -> Gr
 
 
 def fetching_for_the_host(graph: Graph, on_device: Callable[[Op], bool]) -> Graph:
-    """The host's copy of a resident weight is stale, so an operation that falls back reads the device's."""
+    """The host's copy of a trained weight is stale, so an operation that falls back reads the device's."""
     ops: list[Op] = []
     for op in graph.ops:
-        resident = [value for value in op.inputs if value in graph.weights and graph.weights[value].is_cache]
-        if resident and not on_device(op):
-            copies = {value: _like(value, aten.clone.default, value) for value in resident}
+        trained = [value for value in op.inputs if value in graph.weights and graph.weights[value].is_cache]
+        if trained and not on_device(op):
+            copies = {value: _like(value, aten.clone.default, value) for value in trained}
             ops += copies.values()
             op = op.reading({value: copy.outputs[0] for value, copy in copies.items()})
         ops.append(op)

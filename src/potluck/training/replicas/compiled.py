@@ -16,8 +16,8 @@ from potluck.training.labels import LabelLoss
 from potluck.training.loss import Loss, LossFn, call_loss_fn, counted
 from potluck.training.parallel.batchnorm import MEETING
 from potluck.training.randomness import derive_seed
+from potluck.training.replicas.device_model import DeviceModel
 from potluck.training.replicas.replica import Replica
-from potluck.training.replicas.resident import Resident
 from potluck.training.settings import Settings
 
 _STAND_IN = torch.zeros((), dtype=torch.float32, device="cpu")  # for a loss whose tensor stays on the device
@@ -42,7 +42,7 @@ class CompiledReplica(Replica):
                 stacklevel=2,
             )
         self._on_host, self._mirrored = on_host, on_host or shared
-        self._resident = Resident(model, device)
+        self._device_model = DeviceModel(model, device)
         tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse]
         self._objective = _Objective(loss_fn, tables)
         self._sparse = {table.weight for table in tables} if on_host else set()
@@ -58,7 +58,7 @@ class CompiledReplica(Replica):
 
     @property
     def fallbacks(self) -> tuple[str, ...]:
-        return tuple(sorted(set(self._resident.fallbacks) - {MEETING}))
+        return tuple(sorted(set(self._device_model.fallbacks) - {MEETING}))
 
     def loss(self, batch: Any, samples: int, key: tuple[int | str, ...]) -> Loss:
         if self._mirrored:
@@ -77,19 +77,19 @@ class CompiledReplica(Replica):
                 self._drop_last()
             else:
                 self._summed.append((inputs, seed))
-        elif written := [t for t in self._resident.written_buffers if isinstance(t, nn.Parameter)]:
+        elif written := [t for t in self._device_model.written_buffers if isinstance(t, nn.Parameter)]:
             self._download(written)  # Evaluation too may write a weight, as Embedding(max_norm=) does.
         return counted(_STAND_IN, value, count[0] if count else None, samples)
 
     def _drop_last(self) -> None:
         """A mean over nothing may have put NaN into the sums, so they are made again without it."""
-        if MEETING not in self._resident.fallbacks:
-            self._resident.clear_gradients()
+        if MEETING not in self._device_model.fallbacks:
+            self._device_model.clear_gradients()
             for earlier in self._summed:
                 self._run(*earlier, True)
             return
         # Through BatchNorm these samples shaped the other workers' losses, so their gradients must stay.
-        self._resident.download_gradients()
+        self._device_model.download_gradients()
         if not all(p.grad.isfinite().all() for p in self.parameters if p.grad is not None):
             raise Error(
                 "loss_fn gave a count of 0 and a total of NaN on a Vulkan worker that shares BatchNorm's "
@@ -98,7 +98,7 @@ class CompiledReplica(Replica):
 
     def _run(self, inputs: Any, seed: int, gradients: bool) -> tuple[float, ...]:
         precision = self.settings.precision
-        return self._resident.run(
+        return self._device_model.run(
             self._objective, inputs, seed=seed, gradients=gradients, precision=precision
         )
 
@@ -107,34 +107,34 @@ class CompiledReplica(Replica):
 
     def finish_gradients(self, wait: bool) -> None:
         if self._mirrored:
-            self._resident.download_gradients()
+            self._device_model.download_gradients()
             if gradients := [p.grad for p in self.parameters if p.grad is not None]:
                 torch_private.foreach_div_(gradients, self._divisor)
             for weight in self._sparse:
                 weight.grad = None if weight.grad is None else weight.grad.to_sparse(1)
-            self._download(self._resident.written_buffers)
+            self._download(self._device_model.written_buffers)
 
     def holds_gradients(self) -> bool:
-        return self._resident.has_gradients
+        return self._device_model.has_gradients
 
     def clear_gradients(self) -> None:
         if self._mirrored:
             super().clear_gradients()
-        self._resident.clear_gradients()
+        self._device_model.clear_gradients()
         self._summed.clear()
 
     def copy_buffers(self, micro_batches: int) -> None:
         # A step of one graph runs out of memory before it writes anything, so it is spared the download.
         self._copied = self._mirrored or micro_batches > 1
         if self._copied:
-            self._download(() if self._mirrored else self._resident.written_buffers)
+            self._download(() if self._mirrored else self._device_model.written_buffers)
             super().copy_buffers(micro_batches)
 
     def restore_buffers(self) -> bool:
         self._upload_changes()
-        self._download(self._resident.written_buffers)
+        self._download(self._device_model.written_buffers)
         if not self._copied:
-            return all(buffer.isfinite().all() for buffer in self._resident.written_buffers)
+            return all(buffer.isfinite().all() for buffer in self._device_model.written_buffers)
         super().restore_buffers()
         self._upload_changes()
         return True
@@ -146,10 +146,10 @@ class CompiledReplica(Replica):
             torch.autograd.graph.increment_version(changing)  # Some optimizers write through `.data`.
             return
         if self._mirrored:
-            self._resident.upload_gradients()
+            self._device_model.upload_gradients()
         else:
             scale /= self._divisor
-        self._resident.step(self.optimizer, scale, max_norm)
+        self._device_model.step(self.optimizer, scale, max_norm)
         self.optimizer._opt_called = True  # type: ignore[attr-defined]  # or a scheduler would warn
         self._download(changing)
 
@@ -164,14 +164,14 @@ class CompiledReplica(Replica):
     def optimizer_state(self) -> dict[str, Any]:
         if self._on_host:
             return super().optimizer_state()
-        self.optimizer.state.update(self._resident.download_state())
+        self.optimizer.state.update(self._device_model.download_state())
         try:
             return super().optimizer_state()
         finally:
             self.optimizer.state.clear()
 
     def optimizer_bytes(self) -> int:
-        return super().optimizer_bytes() if self._on_host else self._resident.state_bytes()
+        return super().optimizer_bytes() if self._on_host else self._device_model.state_bytes()
 
     def load(
         self, weights: dict[str, Any], state: dict[str, Any], owned: Collection[int] | None = None
@@ -179,20 +179,20 @@ class CompiledReplica(Replica):
         super().load(weights, state, owned)
         self._upload_changes()
         if not self._on_host:
-            self._resident.upload_state(self.optimizer.state)
+            self._device_model.upload_state(self.optimizer.state)
             self.optimizer.state.clear()
 
     def close(self) -> None:
-        self._resident.close()
+        self._device_model.close()
 
     def _refresh(self) -> None:
         if self._stale:
-            self._download([*self.parameters, *self._resident.written_buffers])
+            self._download([*self.parameters, *self._device_model.written_buffers])
             self._stale = False
 
     def _download(self, tensors: Iterable[torch.Tensor]) -> None:
         if tensors := list(tensors):
-            self._resident.download(tensors)
+            self._device_model.download(tensors)
             torch.autograd.graph.increment_version(tensors)
             self._versions.update((id(tensor), torch_private.version(tensor)) for tensor in tensors)
 
@@ -200,7 +200,7 @@ class CompiledReplica(Replica):
         if changed := [
             tensor for tensor in self._tensors if torch_private.version(tensor) != self._versions[id(tensor)]
         ]:
-            self._resident.upload(changed)
+            self._device_model.upload(changed)
             self._versions.update((id(tensor), torch_private.version(tensor)) for tensor in changed)
 
 

@@ -5,8 +5,8 @@ import torch
 import transformers
 from torch import nn
 from torch.nn import functional as F
-from training.resident.against_autograd import check
-from training.resident.architectures import bert, gpt2, images, llama, own_loss, resnet18, text
+from training.replicas.against_autograd import check
+from training.replicas.architectures import bert, gpt2, images, llama, own_loss, resnet18, text
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from potluck.compiler.trace.draws import random_substitutes
-from potluck.training.replicas.resident import Resident
+from potluck.training.replicas.device_model import DeviceModel
 
 
 class SameDraws(TorchDispatchMode):
@@ -35,28 +35,28 @@ class Pair:
     def __init__(self, model, loss_fn):
         self.model, self.twin, self.loss_fn = model, copy.deepcopy(model), loss_fn
         self.function = lambda model, batch: (loss_fn(model, batch),)
-        self.resident = Resident(model, "vulkan:0")
+        self.device_model = DeviceModel(model, "vulkan:0")
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self.resident.close()
+        self.device_model.close()
 
     def check(self, *batches, seed=None, precision=None, tolerance=2e-5):
         """The gradients of the batches add up. `tolerance` is of each tensor's largest element."""
-        self.resident.clear_gradients()
+        self.device_model.clear_gradients()
         self.twin.zero_grad()
         for batch in batches:
             with contextlib.nullcontext() if seed is None else same_draws(seed):
                 expected = self.loss_fn(self.twin, copy.deepcopy(batch))
             expected.backward()
-            (loss,) = self.resident.run(
+            (loss,) = self.device_model.run(
                 self.function, batch, seed=seed or 0, gradients=True, precision=precision
             )
             assert abs(loss - expected.item()) <= tolerance * abs(expected.item())
-        self.resident.download_gradients()
-        self.resident.download(self.model.buffers())
+        self.device_model.download_gradients()
+        self.device_model.download(self.model.buffers())
         # Some gradients, such as that of a key's bias, are nothing but rounding.
         floor = 0.01 * max(p.grad.abs().max().item() for p in self.twin.parameters() if p.grad is not None)
         for (name, ours), theirs in zip(self.model.named_parameters(), self.twin.parameters(), strict=True):
@@ -76,5 +76,5 @@ def check(model, loss_fn, *batches, fallbacks=(), **options):
     with Pair(model, loss_fn) as pair:
         for batch in batches:
             pair.check(batch, **options)
-        assert pair.resident.fallbacks == set(fallbacks)
-        return pair.resident.captures.count
+        assert pair.device_model.fallbacks == set(fallbacks)
+        return pair.device_model.captures.count

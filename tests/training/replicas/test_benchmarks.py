@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from training.resident.architectures import gpt2
+from training.replicas.architectures import gpt2
 
 from potluck.cli.app import main
 from potluck.optim.kernels import vulkan_plan

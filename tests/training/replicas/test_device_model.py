@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from training.resident.against_autograd import Pair, check
+from training.replicas.against_autograd import Pair, check
 
 import potluck
 from potluck.backends.vulkan.backend import VulkanBackend
-from potluck.training.replicas.resident import Resident
+from potluck.training.replicas.device_model import DeviceModel
 
 
 @pytest.fixture(autouse=True)
@@ -36,12 +36,12 @@ def test_micro_batches_add_up_until_gradients_are_cleared():
     with Pair(model, lambda model, batch: loss_fn(model[0], batch)) as pair:
         pair.check(batch(), batch(), batch())
         pair.check(batch())
-        assert pair.resident.captures.count == 1
+        assert pair.device_model.captures.count == 1
 
 
 def test_steps_follow_adamw4bit_and_its_state_moves_both_ways():
     with Pair(network(), loss_fn) as pair:
-        resident, sides = pair.resident, (pair.model, pair.twin)
+        device_model, sides = pair.device_model, (pair.model, pair.twin)
         ours, theirs = (potluck.AdamW4bit(side.parameters(), lr=1e-2) for side in sides)
         for step in range(4):
             pair.check(batch())
@@ -49,16 +49,16 @@ def test_steps_follow_adamw4bit_and_its_state_moves_both_ways():
                 other.grad = param.grad.clone()
             nn.utils.clip_grad_norm_(pair.twin.parameters(), 0.1)
             theirs.step()
-            resident.step(ours, 1.0, 0.1)
-            resident.download(pair.model.parameters())
+            device_model.step(ours, 1.0, 0.1)
+            device_model.download(pair.model.parameters())
             torch.testing.assert_close(pair.model.state_dict(), pair.twin.state_dict(), rtol=0, atol=1e-6)
             if step % 2:
-                ours.state.update(resident.download_state())
+                ours.state.update(device_model.download_state())
                 theirs.load_state_dict(copy.deepcopy(ours.state_dict()))
             else:
                 ours.load_state_dict(theirs.state_dict())
-                resident.upload_state(ours.state)
-        assert resident.state_bytes() == 4096 * 1.0625 + 8 * (64 + 128 + 2)
+                device_model.upload_state(ours.state)
+        assert device_model.state_bytes() == 4096 * 1.0625 + 8 * (64 + 128 + 2)
 
 
 def test_only_the_batch_and_the_loss_cross_in_a_step(monkeypatch):
@@ -71,9 +71,9 @@ def test_only_the_batch_and_the_loss_cross_in_a_step(monkeypatch):
         optimizer = potluck.AdamW4bit(pair.model.parameters())
         for _ in range(2):
             crossed.clear()
-            pair.resident.clear_gradients()
-            pair.resident.run(pair.function, data := batch(2048), seed=0, gradients=True)
-            pair.resident.step(optimizer, 1.0, 1.0)
+            pair.device_model.clear_gradients()
+            pair.device_model.run(pair.function, data := batch(2048), seed=0, gradients=True)
+            pair.device_model.step(optimizer, 1.0, 1.0)
     assert crossed == [data[0].nbytes]  # The labels and the loss are small enough for the mailbox.
 
 
@@ -82,10 +82,10 @@ def test_an_operation_that_falls_back_is_named_and_reads_the_devices_weights():
     with Pair(model, lambda model, _: model.weight.sort().values[:, 0].square().sum()) as pair:
         with torch.no_grad():
             model.weight.copy_(pair.twin.weight.normal_())
-            pair.resident.upload([model.weight])
+            pair.device_model.upload([model.weight])
             model.weight.zero_()
         pair.check(())
-        assert pair.resident.fallbacks == {"aten.sort.default"}
+        assert pair.device_model.fallbacks == {"aten.sort.default"}
 
 
 def test_buffers_that_take_each_others_values_are_all_read_first():
@@ -116,7 +116,7 @@ def test_strings_cause_a_capture_only_if_they_are_read():
 
 def test_a_step_that_does_not_fit_raises_a_memory_error_and_a_smaller_one_then_runs():
     with Pair(network(), loss_fn) as pair:
-        pair.resident.session.machine.limits[0] = 1 << 20
+        pair.device_model.session.machine.limits[0] = 1 << 20
         with pytest.raises(MemoryError, match="smaller batch"):
             pair.check(batch(4096))
         pair.check(batch())
@@ -128,7 +128,7 @@ def test_a_tensor_too_large_for_the_device_is_a_memory_error_and_no_fallback():
         return (y @ y.T).softmax(1).square().sum()
 
     with Pair(nn.Linear(1, 1), outer) as pair, pytest.raises(MemoryError, match="in one tensor"):
-        pair.resident.run(pair.function, torch.ones(50_000, 1), seed=0, gradients=True)
+        pair.device_model.run(pair.function, torch.ones(50_000, 1), seed=0, gradients=True)
 
 
 def test_a_tensor_outside_the_model_may_change_between_steps():
@@ -141,9 +141,9 @@ def test_a_tensor_outside_the_model_may_change_between_steps():
 
 def test_a_label_out_of_range_is_an_index_error():
     with Pair(network(), loss_fn) as pair, pytest.raises(IndexError, match="out of range"):
-        pair.resident.run(pair.function, (batch()[0], torch.full((16,), 2)), seed=0, gradients=True)
+        pair.device_model.run(pair.function, (batch()[0], torch.full((16,), 2)), seed=0, gradients=True)
 
 
 def test_float64_is_refused_with_a_remedy():
     with pytest.raises(potluck.Error, match=r"0\.weight is a torch\.float64 .*model\.float\(\)"):
-        Resident(network().double(), "vulkan:0")
+        DeviceModel(network().double(), "vulkan:0")

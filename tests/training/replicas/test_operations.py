@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
-from training.resident.against_autograd import Pair, check
+from training.replicas.against_autograd import Pair, check
 
 from potluck.compiler.passes import products
 
@@ -114,9 +114,9 @@ def test_dropout_keeps_its_share_and_follows_the_seed():
     with Pair(model, lambda model, _: model.layer(model.x).sum()) as pair:
         masks = []
         for seed in (1, 1, 2, 2**64 - 1):
-            pair.resident.clear_gradients()
-            pair.resident.run(pair.function, (), seed=seed, gradients=True)
-            pair.resident.download_gradients()
+            pair.device_model.clear_gradients()
+            pair.device_model.run(pair.function, (), seed=seed, gradients=True)
+            pair.device_model.download_gradients()
             assert model.x.grad.unique().tolist() == pytest.approx([0, 4 / 3])
             masks.append((model.x.grad > 0).float().flatten())
     assert torch.equal(masks[0], masks[1])

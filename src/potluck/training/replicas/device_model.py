@@ -38,7 +38,7 @@ class _CompiledStep:
     results: Tensor
 
 
-class Resident:
+class DeviceModel:
     """The model on the host is a mirror: it gives shapes and modes, and its tensors name the device's.
 
     Nothing crosses unless it is asked for, but for each batch and its loss.
