@@ -142,5 +142,5 @@ def _compiled_steps(
         device_model.run(function, batch, seed=next(seeds), gradients=True, precision=precision)
         device_model.step(optimizer)
 
-    with closing(DeviceModel(work.model, device)) as resident:
+    with closing(DeviceModel(work.model, device)) as device_model:
         yield timer(step, device_model.synchronize, steps), device_model.device_bytes

@@ -58,7 +58,7 @@ class Listing(NamedTuple):
     output: Operand
     steps: tuple[Instruction, ...]
     widths: tuple[int, ...]  # Elements that a thread computes together: 1, 4, or both for a choice.
-    collapsed: bool  # As in `Term`. The rest are as in `Program`.
+    collapsed: bool  # As in `Term`. The rest are as in `ShaderProgram`.
     result: int
     target: int | None
     accumulate: bool

@@ -12,7 +12,7 @@ from dataclasses import replace
 from potluck.backends.vulkan.compiler import kernels
 from potluck.backends.vulkan.compiler.dispatch import CODES, Dispatch
 from potluck.backends.vulkan.compiler.nodes import Node
-from potluck.backends.vulkan.compiler.program import Program
+from potluck.backends.vulkan.compiler.program import ShaderProgram
 from potluck.backends.vulkan.compiler.terms import (
     FETCH,
     INPUT,
@@ -129,7 +129,7 @@ class _Fusion:
         """`detail` is a reduction's, and then the length of a part. The result is [rows, parts]."""
         term, home = self.on_reduce(node), self.home(node)
         self.produce(term.views)
-        program = Program(term, home.restride(term.space, [0] * len(term.space)), len(term.steps) - 1)
+        program = ShaderProgram(term, home.restride(term.space, [0] * len(term.space)), len(term.steps) - 1)
         self.dispatches.append(kernels.reduction(program, self.limits, node.detail[2], node.shape[1]))
         return Term.load(home)
 
@@ -187,7 +187,7 @@ class _Fusion:
             linear, rest = offset(terms[1:], home.strides)
             term, (result, target) = merge([terms[0], rest or Term.constant(0, linear.shape)])
             programs.append(
-                Program(
+                ShaderProgram(
                     term, linear._replace(storage=home.storage, dtype=home.dtype), result, target, node.detail
                 )
             )
@@ -250,7 +250,7 @@ class _Fusion:
             if shape != term.space:
                 view = View.dense(Storage(count_of(shape) * node.dtype.itemsize), node.dtype, shape)
                 self.emit(
-                    Program(
+                    ShaderProgram(
                         term.move(lambda v: v.restride(shape, v.strides), shape), view, len(term.steps) - 1
                     )
                 )
@@ -273,7 +273,7 @@ class _Fusion:
         output = target.reshape(term.shape)
         if output is None:
             term, output = self.shaped(node), target
-        self.emit(Program(term, output.expand(term.space), len(term.steps) - 1, piece_of=piece_of))
+        self.emit(ShaderProgram(term, output.expand(term.space), len(term.steps) - 1, piece_of=piece_of))
 
     def produce(self, views: Sequence[View]) -> None:
         """Run the kernels that these views are waiting for, with no epilogue."""
@@ -283,11 +283,11 @@ class _Fusion:
                 whole = View.dense(view.storage, view.dtype, (view.storage.nbytes // view.dtype.itemsize,))
                 self.dispatches.append(
                     producer.launch(
-                        Program(Term((Step(CODES["OP_GIVEN"]),), whole.shape), whole, 0), self.limits
+                        ShaderProgram(Term((Step(CODES["OP_GIVEN"]),), whole.shape), whole, 0), self.limits
                     )
                 )
 
-    def emit(self, program: Program) -> None:
+    def emit(self, program: ShaderProgram) -> None:
         term = program.term
         for index in () if term.axes else range(len(term.steps) - 1, -1, -1):
             step = term.steps[index]

@@ -17,7 +17,7 @@ from potluck.backends.vulkan.compiler.dispatch import (
     ceil_div,
     power_of_two,
 )
-from potluck.backends.vulkan.compiler.program import Program
+from potluck.backends.vulkan.compiler.program import ShaderProgram
 from potluck.backends.vulkan.compiler.terms import REDUCED
 from potluck.backends.vulkan.compiler.views import View, count_of
 from potluck.devices.vulkan.adapters import Limits
@@ -33,7 +33,7 @@ def fitting_threads(wanted: int, limits: Limits) -> int:
     return max(min(wanted, power_of_two(limits.threads + 1) // 2), limits.subgroup)
 
 
-def elementwise(program: Program, limits: Limits) -> Dispatch:
+def elementwise(program: ShaderProgram, limits: Limits) -> Dispatch:
     space, threads = program.term.space, fitting_threads(256, limits)
     covered = count = count_of(space)
     last = next((size for size in reversed(space) if size > 1), 1)
@@ -53,7 +53,7 @@ def _padded(numel: int, sides: tuple[int, int]) -> int:
     return numel // math.prod(sides) * math.prod([size + -size % _TILE for size in sides])
 
 
-def _transposed_axis(program: Program) -> int | None:
+def _transposed_axis(program: ShaderProgram) -> int | None:
     """The axis along which a large input's memory runs, if that is not the last, and squares fit the two."""
     space = program.term.space
     for view in program.strided[:-1]:
@@ -66,7 +66,7 @@ def _transposed_axis(program: Program) -> int | None:
     return None
 
 
-def reduction(program: Program, limits: Limits, part: int = 0, parts: int = 1) -> Dispatch:
+def reduction(program: ShaderProgram, limits: Limits, part: int = 0, parts: int = 1) -> Dispatch:
     """With a `part`, the output is [rows, parts]: one value for each `part` elements of each row."""
     space, axes = program.term.space, program.term.axes
     kept = [axis for axis in range(len(space)) if axis not in axes]
@@ -126,7 +126,7 @@ class Attention:
     scale: float
     causal: bool
 
-    def launch(self, program: Program, limits: Limits) -> Dispatch:
+    def launch(self, program: ShaderProgram, limits: Limits) -> Dispatch:
         batch, heads, queries, depth = self.operands[0].shape
         keys, value_depth = self.operands[2].shape[2:]
         threads, rows = self.shape(limits)

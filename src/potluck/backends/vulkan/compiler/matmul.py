@@ -10,7 +10,7 @@ import torch
 
 from potluck.backends.vulkan.compiler.dispatch import TYPES, Dispatch, ceil_div, power_of_two
 from potluck.backends.vulkan.compiler.kernels import fitting_threads
-from potluck.backends.vulkan.compiler.program import Program
+from potluck.backends.vulkan.compiler.program import ShaderProgram
 from potluck.backends.vulkan.compiler.views import View
 from potluck.devices.vulkan.adapters import Limits
 from potluck.ir.sizes import Varying
@@ -83,7 +83,7 @@ class Product:
     def varies(self) -> bool:
         return Varying in map(type, self.sizes)
 
-    def launch(self, program: Program, limits: Limits) -> Dispatch:
+    def launch(self, program: ShaderProgram, limits: Limits) -> Dispatch:
         batch, m, n, k = self.sizes
         tiling, *others = self.tilings(limits)
         constants = {**tiling.specialization, **self.windows}

@@ -24,7 +24,7 @@ from potluck.ir.sizes import Varying
 
 
 @dataclass(eq=False)
-class Program:
+class ShaderProgram:
     """Writes step `result` of a term to `output`, a view of the same space. A scatter adds step `target`."""
 
     term: Term
@@ -34,13 +34,13 @@ class Program:
     accumulate: bool = False
     piece_of: object = None
 
-    def permute(self, order: Sequence[int]) -> "Program":
+    def permute(self, order: Sequence[int]) -> "ShaderProgram":
         if list(order) == sorted(order):
             return self
         output = self.output.permute(order)
         steps, space, axes, collapsed = self.term.move(lambda view: view.permute(order), output.shape)
         term = Term(steps, space, tuple(map(order.index, axes)), collapsed)
-        return Program(term, output, self.result, self.target, self.accumulate, self.piece_of)
+        return ShaderProgram(term, output, self.result, self.target, self.accumulate, self.piece_of)
 
     @cached_property
     def strided(self) -> list[View]:

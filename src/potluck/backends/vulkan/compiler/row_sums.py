@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from potluck.backends.vulkan.compiler.dispatch import TYPES, Dispatch, ceil_div, power_of_two
 from potluck.backends.vulkan.compiler.kernels import fitting_threads
-from potluck.backends.vulkan.compiler.program import Program
+from potluck.backends.vulkan.compiler.program import ShaderProgram
 from potluck.backends.vulkan.compiler.views import View
 from potluck.devices.vulkan.adapters import Limits
 from potluck.ir.sizes import Varying
@@ -20,7 +20,7 @@ class RowSums:
     rows: int  # Of the result.
     skipped: int  # The padding's row, which stays zero.
 
-    def launch(self, program: Program, limits: Limits) -> Dispatch:
+    def launch(self, program: ShaderProgram, limits: Limits) -> Dispatch:
         given, index = self.operands
         places, columns = given.shape
         threads = fitting_threads(min(max(power_of_two(ceil_div(columns, 4)), 32), 256), limits)

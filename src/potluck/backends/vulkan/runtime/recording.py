@@ -7,7 +7,7 @@ import torch
 
 from potluck.backends.interface import Region, Replay
 from potluck.backends.vulkan.compiler import kernels
-from potluck.backends.vulkan.compiler.program import Program
+from potluck.backends.vulkan.compiler.program import ShaderProgram
 from potluck.backends.vulkan.compiler.routines import Call, routine
 from potluck.backends.vulkan.compiler.terms import Term
 from potluck.backends.vulkan.compiler.views import Storage, View
@@ -86,7 +86,7 @@ class Recording(Replay):
         dtype = torch.int32 if value.nbytes % 4 == 0 else value.dtype
         old, new = Storage(value.nbytes), Storage(value.nbytes)
         views = [View.dense(storage, dtype, (value.nbytes // dtype.itemsize,)) for storage in (old, new)]
-        copy = kernels.elementwise(Program(Term.load(views[0]), views[1], 0), self._limits)
+        copy = kernels.elementwise(ShaderProgram(Term.load(views[0]), views[1], 0), self._limits)
         call = Call(routine([[copy]], [old, new]), 0, (0, 1))
         self.levels[level] += self._bind([call], [source, target])[0]
         self._record()
