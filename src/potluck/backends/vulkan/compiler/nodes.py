@@ -41,7 +41,7 @@ class Node:
         self.kind, self.args, self.shape, self.dtype, self.detail = kind, args, shape, dtype, detail
         self.count = count  # `numel` as a plain integer.
         self.is_float = dtype.is_floating_point
-        self.serial = next(_serials)  # ShaderProgram order, which writes depend on.
+        self.serial = next(_serials)  # Program order, which writes depend on.
 
     @property
     def rank(self) -> int:
