@@ -15,7 +15,8 @@ from potluck.compiler import compile
 from potluck.ir.ops import blocks_in, unrolled
 
 SHAPES = [(3, 5), (2, 3), (1, 2)]
-ROUNDING = 1e-3  # Through ten BatchNorms of six samples, eager fp32 is itself 3e-4 from fp64.
+# Through ten BatchNorms of fewer samples than these, eager fp32 is itself 1e-3 from fp64.
+BATCHES, ROUNDING = [(3, 5), (4, 7)], 2e-4
 
 
 def seeds(quick, all):
@@ -57,7 +58,7 @@ def test_a_folded_forward_pass_is_right(seed, device):
 @pytest.mark.parametrize("seed", seeds(1, 6))
 def test_folded_gradients_are_right_and_add_up(seed, driver):  # noqa: F811
     with Pair(Stack(seed), loss) as pair:
-        pair.check(*(torch.randn(*shape, WIDTH) for shape in SHAPES[:2]), seed=seed, tolerance=ROUNDING)
+        pair.check(*(torch.randn(*shape, WIDTH) for shape in BATCHES), seed=seed, tolerance=ROUNDING)
         assert all(blocks_in(graph.ops) for graph in graphs(pair.device_model.session))
 
 
