@@ -81,7 +81,7 @@ def compile_graph(
 
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
-    """Compiling makes many objects and little garbage, and the collector would take a third of the time."""
+    """Compiling makes many objects and little garbage, so the collector would only cost time."""
     collecting = gc.isenabled()
     gc.disable()
     try:

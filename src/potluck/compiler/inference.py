@@ -66,11 +66,9 @@ class Compiler:
         )
         if captured is None:
             captured = self._capture_step(step, example)
-            known.append(
-                captured := self._capture_step(step, exact)
-                if batch == 1 and _fixes_batch(captured)
-                else captured
-            )
+            if batch == 1 and _fixes_batch(captured):  # That capture holds only for the example's two rows.
+                captured = self._capture_step(step, exact)
+            known.append(captured)
         (rows, count), (_, length) = captured.graph.inputs[0].shape, captured.graph.inputs[3].shape
         symbols = {count: tokens, length: slots} | ({} if isinstance(rows, int) else {rows: batch})
         binding = Binding(symbols, varying=(rows, length))
