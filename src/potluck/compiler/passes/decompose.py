@@ -14,6 +14,7 @@ from potluck.compiler.trace.tape import Tape
 from potluck.compiler.trace.tree_spec import flatten
 from potluck.ir.builder import Builder, begin_copy, signature
 from potluck.ir.graph import Graph, is_random
+from potluck.ir.library import REFERENCES
 from potluck.ir.ops import Op, Value, aten
 from potluck.ir.symbols import Binding, specialize
 
@@ -71,6 +72,8 @@ def _one_level(op: Op, own_shapes: Callable[[], Shapes]) -> Graph | None:
         return None  # torch's kernel rounds after each axis, and its decomposition only once.
     if op.target is aten.batch_norm.default and not op.arguments["training"]:
         function: Any = _batch_norm  # torch's own picks a kernel for the device that it is traced on.
+    elif op.target in REFERENCES:
+        function = REFERENCES[op.target]
     elif torch_private.has_kernel(op.target, "CompositeImplicitAutograd"):
         function = op.target.decompose
     elif (function := torch_private.decomposition_table.get(op.target)) is None:

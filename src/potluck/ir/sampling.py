@@ -1,0 +1,38 @@
+"""Choosing the next token from a row of scores, as one operation."""
+
+import torch
+from torch import Tensor
+
+from potluck.ir.library import define
+from potluck.ir.random import KEYED_UNIFORM
+
+NO_TOKEN = -1  # For a row that holds NaN or +inf, or only -inf.
+
+
+def sample(scores: Tensor, settings: Tensor, seeds: Tensor) -> Tensor:
+    """An int64 token for each row of `scores`, which is [rows, vocabulary].
+
+    `settings` is fp32 [rows, 4]: a temperature, top-k, top-p and min-p, which apply in that order. A top-k
+    of 0 keeps every token, and each filter keeps the tokens that tie with its last. A temperature of 0 takes
+    the first of the highest scores. Otherwise the token is the highest after adding Gumbel noise, which
+    depends only on the row's int64 seed and on the token.
+    """
+    temperature, top_k, top_p, min_p = settings[:, :, None].unbind(1)
+    best = scores.float().amax(-1, keepdim=True)
+    scaled = (scores.float() - best) / torch.where(temperature > 0, temperature, 1)
+    ordered = scaled.sort(-1, descending=True).values
+    last = torch.where(top_k > 0, top_k, torch.inf).clamp(max=scores.shape[1]).long() - 1
+    chances = torch.where(ordered >= ordered.gather(1, last), ordered, -torch.inf).softmax(-1)
+    kept = (chances > 0) & ((chances.cumsum(-1) - chances < top_p) | (top_p >= 1))
+    least = torch.where(kept, ordered, 0).amin(-1, keepdim=True).maximum(min_p.log())
+    noise = -(-KEYED_UNIFORM(seeds, scores.shape).clamp(min=2.0**-25).log()).log()
+    drawn = torch.where(scaled >= least, scaled + noise, -torch.inf)
+    tokens = torch.where(temperature > 0, drawn, scaled).argmax(-1)
+    return torch.where(best[:, 0].isfinite(), tokens, NO_TOKEN)
+
+
+SAMPLE = define(
+    "(Tensor scores, Tensor settings, Tensor seeds) -> Tensor",
+    sample,
+    lambda scores, *_: scores.new_empty(scores.shape[0], dtype=torch.int64),
+)
