@@ -39,6 +39,10 @@ class CaptureError(Error):
     """The model's Python cannot be made into one graph."""
 
 
+class NotForTheEngine(Error):
+    """Why the generation engine does not take a model or an option. It has made no token yet."""
+
+
 def restore_error(builtin: type[BaseException], *args: object) -> Error:
     return error_class(builtin)(*args)
 
