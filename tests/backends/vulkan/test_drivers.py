@@ -14,7 +14,7 @@ from backends.vulkan.harness import needs, validation_is_installed
 import potluck
 from potluck.backends.vulkan.backend import VulkanBackend
 from potluck.backends.vulkan.runtime.device import VulkanDevice
-from potluck.devices.vulkan import api
+from potluck.devices.vulkan import adapters, api
 from potluck.devices.vulkan.api import vk
 from potluck.errors import OutOfMemory
 
@@ -58,6 +58,26 @@ def test_a_device_is_listed_with_its_driver_memory_and_features(driver):
     assert device.features[0].startswith("subgroup-")
     with pytest.raises(potluck.Error, match="vulkan:99 was asked for, but this machine has vulkan:0"):
         potluck.schedule(torch.neg, devices="vulkan:99")
+
+
+@pytest.mark.gpu
+def test_cooperative_matrices_can_be_turned_off(driver):
+    show = (
+        "from potluck.backends.vulkan.backend import VulkanBackend, adapter\n"
+        "print(adapter(0).features, adapter(0).compiler, VulkanBackend(0).name, sep='\\n')"
+    )
+    on, off = (python("-c", show, POTLUCK_VULKAN_COOPERATIVE=switch).stdout.splitlines() for switch in "10")
+    if "cooperative-matrix" not in on[0]:
+        pytest.skip("needs cooperative matrices")
+    assert "fp16-arithmetic" in off[0] and "cooperative" not in off[0]
+    assert on[1] != off[1] and on[2] != off[2], "what is stored for one would be taken for the other"
+
+
+def test_a_switch_that_is_neither_on_nor_off_is_refused(monkeypatch):
+    monkeypatch.setattr(adapters, "_instance", [])
+    monkeypatch.setenv("POTLUCK_VULKAN_COOPERATIVE", "off")
+    with pytest.raises(ValueError, match="POTLUCK_VULKAN_COOPERATIVE is 'off'. Set it to 0 or 1"):
+        potluck.list_devices()
 
 
 def test_exhausted_memory_is_an_error_that_the_device_survives(vulkan):

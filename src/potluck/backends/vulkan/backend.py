@@ -23,6 +23,8 @@ class VulkanBackend(Backend):
         self._adapter = adapter(index)
         self.id, self.name = f"vulkan:{index}", f"{self._adapter.name}, {self._adapter.driver}"
         self.limits = self._adapter.limits
+        if "VK_KHR_cooperative_matrix" in self._adapter.extensions and not self.limits.cooperative:
+            self.name += ", without cooperative matrices"  # Measured speeds are stored under this name.
         self.largest_block = min(self.limits.allocation_bytes, 1 << 62)
         self._opened: Context | None = None
         self._closed = False

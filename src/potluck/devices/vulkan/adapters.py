@@ -21,6 +21,7 @@ _FORKED = (
     'Start it with multiprocessing\'s "spawn" method.'
 )
 _TYPES = {2: "discrete", 1: "integrated", 3: "virtual", 0: "other", 4: "software"}  # Best first.
+_MATRIX_SWITCH = "POTLUCK_VULKAN_COOPERATIVE"  # 0 makes every device seem to lack cooperative matrices.
 _VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
 
 
@@ -33,7 +34,9 @@ class Limits:
     shared_bytes: int = 16384
     groups: int = 65535  # Along one axis.
     allocation_bytes: int = 1 << 30
+    fp16_arithmetic: bool = False
     cooperative: tuple[int, int, int] | None = None  # M, N and K of a subgroup's fp16 matrices.
+    cooperative_bf16: bool = False  # Matrices of that shape also take bf16. Both kinds sum in fp32.
     software: bool = False
 
 
@@ -56,13 +59,18 @@ class Adapter:
 
     @property
     def features(self) -> tuple[str, ...]:
-        return f"subgroup-{self.limits.subgroup}", *["cooperative-matrix"] * bool(self.limits.cooperative)
+        optional = {
+            "fp16-arithmetic": self.limits.fp16_arithmetic,
+            "cooperative-matrix": self.limits.cooperative,
+            "cooperative-matrix-bf16": self.limits.cooperative_bf16,
+        }
+        return f"subgroup-{self.limits.subgroup}", *(name for name, present in optional.items() if present)
 
 
 class Instance:
     """Lives as long as the process: drivers do not survive being loaded and unloaded again and again."""
 
-    def __init__(self) -> None:
+    def __init__(self, use_matrices: bool) -> None:
         self.process = os.getpid()
         self.messages: list[str] = []  # From the validation layer.
         loader = Commands(None, "Vulkan")
@@ -83,7 +91,8 @@ class Instance:
             self._listen()
         handles = enumerate_all(self.call.vkEnumeratePhysicalDevices, ctypes.c_void_p, self.handle)
         order = list(_TYPES.values())
-        self.adapters = sorted((_describe(self.call, h) for h in handles), key=lambda a: order.index(a.type))
+        found = [_describe(self.call, handle, use_matrices) for handle in handles]
+        self.adapters = sorted(found, key=lambda adapter: order.index(adapter.type))
 
     def _listen(self) -> None:
         def note(severity: int, kind: int, data: int, user: int) -> int:
@@ -111,8 +120,10 @@ def instance() -> Instance:
     """Raises `Error`, saying what to install, where there is no loader or no driver."""
     with _lock:
         if not _instance:
+            if (switch := os.environ.get(_MATRIX_SWITCH) or "1") not in ("0", "1"):
+                raise ValueError(f"{_MATRIX_SWITCH} is {switch!r}. Set it to 0 or 1, or leave it unset.")
             try:
-                _instance.append(Instance())
+                _instance.append(Instance(use_matrices=switch == "1"))
             except OSError as error:
                 raise Error(f"This machine has no Vulkan loader. {INSTALL}") from error
             except Error as error:
@@ -166,7 +177,7 @@ def memory(device: Adapter) -> tuple[int, int]:
     return size, max(0, budget.heapBudget[index] - budget.heapUsage[index]) if budgeted else size
 
 
-def _describe(call: Commands, handle: int) -> Adapter:
+def _describe(call: Commands, handle: int, use_matrices: bool) -> Adapter:
     basic = vk.VkPhysicalDeviceProperties()
     call.vkGetPhysicalDeviceProperties(handle, byref(basic))
     name, kind = basic.deviceName.decode(errors="replace"), _TYPES.get(basic.deviceType, "other")
@@ -182,9 +193,11 @@ def _describe(call: Commands, handle: int) -> Adapter:
     )
     sizes = vk.VkPhysicalDeviceSubgroupSizeControlFeatures()
     matrices = vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR()
+    bf16 = vk.VkPhysicalDeviceShaderBfloat16FeaturesKHR()
     optional = {
         "VK_EXT_subgroup_size_control": sizes,
         "VK_KHR_cooperative_matrix": matrices,
+        "VK_KHR_shader_bfloat16": bf16,
     }
     chain(core, v11, v12, *(features for extension, features in optional.items() if extension in extensions))
     call.vkGetPhysicalDeviceFeatures2(handle, byref(core))
@@ -206,14 +219,18 @@ def _describe(call: Commands, handle: int) -> Adapter:
         "subgroups of 4 to 128": 4 <= p11.subgroupSize <= 128,
     }
     has_matrices = matrices.cooperativeMatrix and v12.shaderFloat16 and v12.vulkanMemoryModelDeviceScope
-    cooperative = _matrix_shape(call, handle) if has_matrices else None
+    shapes = _matrix_shapes(call, handle) if has_matrices and use_matrices else {}
+    cooperative = max(shapes.get(vk.VK_COMPONENT_TYPE_FLOAT16_KHR, ()), default=None)
+    bf16_shapes = shapes.get(vk.VK_COMPONENT_TYPE_BFLOAT16_KHR, ())
     limits = Limits(
         subgroup=p11.subgroupSize,
         threads=min(basic.limits.maxComputeWorkGroupInvocations, basic.limits.maxComputeWorkGroupSize[0]),
         shared_bytes=basic.limits.maxComputeSharedMemorySize,
         groups=min(*basic.limits.maxComputeWorkGroupCount, 1 << 20),
         allocation_bytes=p11.maxMemoryAllocationSize,
+        fp16_arithmetic=bool(v12.shaderFloat16),
         cooperative=cooperative,
+        cooperative_bf16=bool(bf16.shaderBFloat16CooperativeMatrix) and cooperative in bf16_shapes,
         software=kind == "software",
     )
     # Where the size is left to the driver, it may launch subgroups that are only partly filled.
@@ -226,20 +243,19 @@ def _describe(call: Commands, handle: int) -> Adapter:
     lacks = tuple(need for need, met in needs.items() if not met)
     slot = (bus.pciDomain, bus.pciBus, bus.pciDevice) if on_bus else None
     uuid, vendor = bytes(p11.deviceUUID), basic.vendorID
-    compiler = bytes(basic.pipelineCacheUUID) + f"{vendor} {basic.deviceID} {name} {driver}".encode()
+    identity = f"{vendor} {basic.deviceID} {name} {driver} {cooperative}"
+    compiler = bytes(basic.pipelineCacheUUID) + identity.encode()
     return Adapter(
         handle, name, kind, driver, uuid, lacks, limits, extensions, fixes_subgroup, vendor, slot, compiler
     )
 
 
-def _matrix_shape(call: Commands, handle: int) -> tuple[int, int, int] | None:
-    half, single = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
-    wanted = (half, half, single, single, vk.VK_SCOPE_SUBGROUP_KHR)
-    query = call.vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR
-    offered = enumerate_all(query, vk.VkCooperativeMatrixPropertiesKHR, handle)
-    shapes = [
-        (m.MSize, m.NSize, m.KSize)
-        for m in offered
-        if (m.AType, m.BType, m.CType, m.ResultType, m.scope) == wanted
-    ]
-    return max((shape for shape in shapes if set(shape) <= {8, 16}), default=None)
+def _matrix_shapes(call: Commands, handle: int) -> dict[int, list[tuple[int, int, int]]]:
+    """For each type of operand, the shapes that the shaders can use: a subgroup's, with sums in fp32."""
+    single, query = vk.VK_COMPONENT_TYPE_FLOAT32_KHR, call.vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR
+    shapes: dict[int, list[tuple[int, int, int]]] = {}
+    for m in enumerate_all(query, vk.VkCooperativeMatrixPropertiesKHR, handle):
+        shape, wanted = (m.MSize, m.NSize, m.KSize), (m.AType, single, single, vk.VK_SCOPE_SUBGROUP_KHR)
+        if (m.BType, m.CType, m.ResultType, m.scope) == wanted and set(shape) <= {8, 16}:
+            shapes.setdefault(m.AType, []).append(shape)
+    return shapes

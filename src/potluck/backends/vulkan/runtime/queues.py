@@ -75,7 +75,7 @@ def _requests(adapter: Adapter) -> tuple[list[str], Any]:
             bufferDeviceAddress=1,
             storageBuffer8BitAccess=1,
             timelineSemaphore=1,
-            shaderFloat16=bool(limits.cooperative),
+            shaderFloat16=limits.fp16_arithmetic,
             vulkanMemoryModel=bool(limits.cooperative),
             vulkanMemoryModelDeviceScope=bool(limits.cooperative),
         ),
@@ -88,4 +88,11 @@ def _requests(adapter: Adapter) -> tuple[list[str], Any]:
     if limits.cooperative:
         extensions.append("VK_KHR_cooperative_matrix")
         features.append(vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR(cooperativeMatrix=1))
+    if limits.cooperative_bf16:
+        extensions.append("VK_KHR_shader_bfloat16")
+        features.append(
+            vk.VkPhysicalDeviceShaderBfloat16FeaturesKHR(
+                shaderBFloat16Type=1, shaderBFloat16CooperativeMatrix=1
+            )
+        )
     return extensions, chain(*features)
