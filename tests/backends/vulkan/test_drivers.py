@@ -76,7 +76,7 @@ def test_cooperative_matrices_can_be_turned_off(driver):
 def test_a_switch_that_is_neither_on_nor_off_is_refused(monkeypatch):
     monkeypatch.setattr(adapters, "_instance", [])
     monkeypatch.setenv("POTLUCK_VULKAN_COOPERATIVE", "off")
-    with pytest.raises(ValueError, match="POTLUCK_VULKAN_COOPERATIVE is 'off'. Set it to 0 or 1"):
+    with pytest.raises(ValueError, match=r"POTLUCK_VULKAN_COOPERATIVE is 'off'\. Set it to 0 or 1"):
         potluck.list_devices()
 
 
