@@ -8,6 +8,7 @@ from backends.vulkan.harness import compare, rand, record
 from potluck.backends.vulkan.compiler.ops import RULES, gradients
 from potluck.devices.vulkan.adapters import Limits
 from potluck.ir.ops import IN_PLACE, aten
+from potluck.ir.sampling import SAMPLE
 
 # Each makes a [batch, 5, 7] view of a [7, 11, 7] tensor.
 LAYOUTS = {
@@ -55,9 +56,10 @@ def binary(x, y, n, i):
 def reductions(x, y, n, i):
     along = x.sum(1), x.prod(2), x.mean((1, 2)), x.amax(1), x.amin(2), x.var(2), x.cumsum(1), x.cumprod(2)
     places = x.argmax(2), x.argmin(1), x.max(2), x.min(1)
+    tokens = SAMPLE(x[:, 0], (y[:, 0, :4] > -1).float(), n[:, 0, 0])
     truths = (x > 1).any(), (x > 1).any(1), (x > 1).any((1, 2))
     whole = x.abs().sum(), (x / 99 + 1).prod(), x.abs().mean(), *((x.max(), x.min()) if len(x) else ())
-    return *along, *places, *truths, *whole
+    return *along, *places, tokens, *truths, *whole
 
 
 def norms(x, y, n, i):

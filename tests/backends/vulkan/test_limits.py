@@ -16,13 +16,15 @@ from potluck.backends.vulkan.compiler import lowering
 from potluck.backends.vulkan.runtime.linking import link
 from potluck.backends.vulkan.runtime.spirv_module import shipped
 from potluck.devices.vulkan.adapters import Limits
+from potluck.ir.sampling import SAMPLE
 
 
 def every_shader(x, weight):
     heads = x.view(1, -1, 2, x.shape[1] // 2).transpose(1, 2)
     attention = [F.scaled_dot_product_attention(q, heads, heads) for q in (heads, heads[:, :, :1])]
     products = F.linear(x, weight).relu(), F.linear(x[:3], weight), x[:1] @ weight.T.contiguous(), x.T @ x
-    return x + 1, x.softmax(1), x.sum(0), x.argmax(), x.cumsum(1), *products, *attention
+    tokens = SAMPLE(x, (x[:, :4] > -1).float(), x.argmax(1))
+    return x + 1, x.softmax(1), x.sum(0), x.argmax(), x.cumsum(1), tokens, *products, *attention
 
 
 def test_every_shader_is_valid_on_this_device(vulkan):

@@ -152,6 +152,12 @@ class _Fusion:
             View.dense(Storage(node.numel * node.dtype.itemsize, producer), node.dtype, node.shape)
         )
 
+    def on_dispatch(self, node: Node) -> Term:
+        """For a kernel with no epilogue. `detail` launches it, from dense arguments and the result's view."""
+        inputs, home = [self.store(arg, dense=True) for arg in node.args], self.home(node)
+        self.dispatches.append(node.detail(inputs, home, self.limits))
+        return Term.load(home)
+
     def on_scan(self, node: Node) -> Term:
         source, home = self.store(node.args[0], dense=True), self.home(node)
         axis, product = node.detail

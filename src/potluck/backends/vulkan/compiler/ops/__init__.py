@@ -7,6 +7,7 @@ from potluck.backends.vulkan.compiler.ops import (
     indexing,
     products,
     reductions,
+    sampling,
     shapes,
 )
 from potluck.backends.vulkan.compiler.ops.rules import RULES, has_rule, rewrite
@@ -21,5 +22,6 @@ __all__ = [
     "products",
     "reductions",
     "rewrite",
+    "sampling",
     "shapes",
 ]
