@@ -8,7 +8,8 @@ from torch import Tensor
 from potluck.ir.library import define
 
 _WORD = 0xFFFFFFFF
-_STEPS = (0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F, 0x165667B1, 0xD3A2646D, 0xFD7046C5, 0xB55A4F09)
+# What a coordinate is multiplied by, from the last axis backwards.
+STEPS = (0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F, 0x165667B1, 0xD3A2646D, 0xFD7046C5, 0xB55A4F09)
 
 
 def keyed_uniform(keys: Tensor, size: Sequence[int]) -> Tensor:
@@ -19,7 +20,7 @@ def keyed_uniform(keys: Tensor, size: Sequence[int]) -> Tensor:
     """
     key = keys.view(-1, *[1] * (len(size) - 1))
     word = key & _WORD
-    for step, (axis, length) in zip(_STEPS, reversed(list(enumerate(size))[1:]), strict=False):
+    for step, (axis, length) in zip(STEPS, reversed(list(enumerate(size))[1:]), strict=False):
         coordinates = torch.arange(length, device=keys.device)
         word = word + (coordinates * step).view(-1, *[1] * (len(size) - 1 - axis))
     word = word & _WORD

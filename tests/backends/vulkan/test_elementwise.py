@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from backends.vulkan.harness import compare, execute, rand, record
 
 import potluck
+from potluck.ir.random import KEYED_UNIFORM
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
@@ -299,3 +300,13 @@ def test_resizing_an_image_of_bytes_rounds_as_torch_does(driver, mode):
 
     with potluck.schedule(resize, devices="vulkan:0") as program:
         assert torch.equal(program(image := rand(2, 3, 4, 4, dtype=torch.uint8)), resize(image))
+
+
+@pytest.mark.parametrize("shape", [(9,), (3, 1, 7), (2, 3, 5, 8), (2, 2, 3, 2, 3, 2)])
+def test_keyed_uniform_gives_the_references_bits(vulkan, shape):
+    def draw(keys):
+        numbers = KEYED_UNIFORM(keys, shape)
+        return numbers, numbers.transpose(0, -1).flatten()[1:] < 0.3
+
+    keys = torch.randint(-(2**63), 2**63 - 1, shape[:1], generator=torch.Generator().manual_seed(0))
+    compare(vulkan, draw, keys, tolerance=1e-12)

@@ -8,7 +8,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from potluck.compiler.trace.draws import random_substitutes
+from potluck.compiler.trace.draws import Draws, random_substitutes
 from potluck.training.replicas.device_model import DeviceModel
 
 
@@ -17,7 +17,7 @@ class SameDraws(TorchDispatchMode):
 
     def __init__(self, seed):
         super().__init__()
-        self._substitutes = random_substitutes(torch.tensor(seed))
+        self._substitutes = random_substitutes(Draws(torch.tensor(seed)))
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         return self._substitutes.get(func, func)(*args, **(kwargs or {}))

@@ -12,14 +12,14 @@ from typing import Any
 
 import torch
 
-from potluck.compiler.trace.draws import UNIFORM
 from potluck.ir.builder import VIEWS
 from potluck.ir.graph import Graph, is_random, prune
 from potluck.ir.ops import Op, Value, aten
+from potluck.ir.random import KEYED_UNIFORM
 
 SOFTMAXES = frozenset({aten._softmax.default, aten._safe_softmax.default})
 _FUSING = frozenset(
-    {aten._to_copy.default, aten.full.default, aten.scalar_tensor.default, aten.tril.default, UNIFORM}
+    {aten._to_copy.default, aten.full.default, aten.scalar_tensor.default, aten.tril.default, KEYED_UNIFORM}
 )
 _SHARED = 8  # Readers.
 _SLACK = 1.125  # For the scales, statistics and masks that come with a tensor.

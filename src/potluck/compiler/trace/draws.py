@@ -1,51 +1,45 @@
-"""Random numbers as a hash of a seed, a draw and an element, so that a graph can compute them again."""
+"""torch's random operations as hashes of keys, so that a graph can compute them again on any device.
+
+A draw is one random tensor. Its ordinal is the number of draws before it in the forward pass.
+"""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from potluck.ir.ops import aten
+from potluck.ir.random import KEYED_UNIFORM
 
-_WORD = 0xFFFFFFFF
-_KEYS = 256
-_LIBRARY = torch.library.Library("potluck", "FRAGMENT")
-_LIBRARY.define("uniform(Tensor key, SymInt[] size) -> Tensor")
-
-
-def _uniform(key: Tensor, size: Sequence[int]) -> Tensor:
-    """The reference for the shaders' OP_UNIFORM: multiples of 2^-24 in [0, 1)."""
-    word = (torch.arange(math.prod(size)) * 0x9E3779B1 + key) & _WORD
-    word = ((word ^ word >> 16) * 0x7FEB352D ^ key >> 32) & _WORD
-    word = (word ^ word >> 15) * 0x846CA68B & _WORD
-    return (((word ^ word >> 16) >> 8) * 2.0**-24).view(size).float()
+_PAGE = 256  # Ordinals in one table.
+# Odd, and irregular in both halves, so that the keys of neighbouring draws and rows differ in both.
+_PER_DRAW, _PER_ROW = 0x1E3779B97F4A7C15, 0x5851F42D4C957F2D
 
 
-_LIBRARY.impl("uniform", _uniform, "CPU")
-torch.library.register_fake("potluck::uniform", lambda key, size: key.new_empty(size, dtype=torch.float32))
-UNIFORM = torch.ops.potluck.uniform.default
-
-
-@dataclass
 class Draws:
-    """The state of a graph's generator: how many tensors it has drawn."""
+    """The random numbers of one forward pass, from an int64 `seed`. `count` is the next draw's ordinal."""
 
-    count: int = 0
+    def __init__(self, seed: Tensor) -> None:
+        self.count, self._seed = 0, seed
+
+    def keys(self, size: Sequence[int]) -> Tensor:
+        """The next draw's int64 key for each index of the first axis of `size`, for `keyed_uniform`."""
+        page, place = divmod(self.count, _PAGE)
+        self.count += 1
+        # The ordinal is read from a table. As a constant, it would make each layer's shaders differ.
+        table = torch.arange(page * _PAGE, (page + 1) * _PAGE) * _PER_DRAW + self._seed
+        return torch.arange(size[0]) * _PER_ROW + table[place]
+
+    def uniform(self, size: Sequence[int]) -> Tensor:
+        """The next draw, as fp32 numbers in [0, 1)."""
+        return KEYED_UNIFORM(self.keys(size), size) if len(size) else self.uniform([1]).view(())
 
 
-def random_substitutes(seed: Tensor, draws: Draws | None = None) -> dict[Any, Callable[..., Any]]:
-    """torch's random operations, drawn from an int64 `seed`. Any other falls back to the host's generator."""
-    draws = draws or Draws()
-
-    def uniform(size: Sequence[int]) -> Tensor:
-        draws.count += 1
-        # A key is read from a table. As a constant, it would make each layer's shaders differ.
-        page, place = divmod(draws.count, _KEYS)
-        keys = torch.arange(page * _KEYS, (page + 1) * _KEYS) * 0x1E3779B97F4A7C15 + seed
-        return UNIFORM(keys[place], size)
+def random_substitutes(draws: Draws) -> dict[Any, Callable[..., Any]]:
+    """torch's random operations, made of `draws`. Any other falls back to the host's generator."""
+    uniform = draws.uniform
 
     def normal(size: Sequence[int]) -> Tensor:
         return ((1.0 - uniform(size)).log() * -2.0).sqrt() * (uniform(size) * math.tau).cos()

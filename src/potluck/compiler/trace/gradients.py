@@ -56,7 +56,7 @@ class Gradients:
         tape, effects = Tape(shapes, self.weights, self.sources), Effects(self.model)
         inputs = (*inputs, Value("seed", (), torch.int64))
         *batch, seed = (tape.input(value, "cpu") for value in inputs)
-        tape.substitutes = SUBSTITUTES | random_substitutes(seed, draws := Draws())
+        tape.substitutes = SUBSTITUTES | random_substitutes(draws := Draws(seed))
         with (
             torch.set_grad_enabled(bool(self.parameters)),
             torch_private.replaying_views(True),  # Or writes to views go through as_strided.

@@ -27,7 +27,7 @@ const uint OP_SQRT = 33, OP_RSQRT = 34, OP_SIN = 35, OP_COS = 36, OP_TANH = 37, 
 const uint OP_FLOOR = 39, OP_CEIL = 40, OP_TRUNC = 41, OP_ROUND = 42;
 // A float as a 32-bit integer of the same order, with NaN on top.
 const uint OP_ORDER = 43;
-// A random float in [0, 1), from an element's index and a 64-bit key.
+// A random float in [0, 1), from a 64-bit key and a word made of an element's coordinates.
 const uint OP_UNIFORM = 44;
 // More steps on floats. The quick ones, for softmax and activations, may be a few units off.
 const uint OP_LOG2 = 45, OP_LOG10 = 46, OP_QUICK_LOG = 47, OP_QUICK_INVERSE = 48;

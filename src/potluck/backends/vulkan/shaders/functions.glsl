@@ -145,11 +145,3 @@ float error_function(float x) {
     float y = 1.0 - tail * exponential(-z);
     return abs(x) < 0.5 ? series : x < 0.0 ? -y : y;
 }
-
-float uniform_random(int64_t index, int64_t key) {
-    uint h = uint(index) * 0x9E3779B1u + uint(key);
-    h = (h ^ h >> 16) * 0x7FEB352Du;
-    h ^= uint(key >> 32);
-    h = (h ^ h >> 15) * 0x846CA68Bu;
-    return float((h ^ h >> 16) >> 8) * (1.0 / 16777216.0);
-}

@@ -5,6 +5,7 @@
 // the driver folds the calls into straight code. Every kernel ends in `finish`, so any can have an epilogue.
 
 #include "functions.glsl"
+#include "random.glsl"
 
 SIZE(uint, WIDTH, 203);  // Neighbours that one call computes: 4 where sizes and addresses allow it, or 1.
 
@@ -117,7 +118,7 @@ REAL(FLOOR, floor(a.f))
 REAL(CEIL, ceil(a.f))
 REAL(TRUNC, trunc(a.f))
 REAL(ROUND, roundEven(a.f))
-REAL(UNIFORM, uniform_random(a.n, b.n))
+REAL(UNIFORM, hashed_uniform(a.n, uint(b.n)))
 
 // These run the program on 1 or 4 of a kernel's results, and write them. `index` counts in row-major order.
 void finish_narrow(const uint index, const vec4 given) {}

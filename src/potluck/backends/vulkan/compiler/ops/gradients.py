@@ -13,10 +13,10 @@ from potluck.backends.vulkan.compiler.nodes import (
     arithmetic,
     checked,
     compare,
+    constant,
     coordinate,
     gather,
     node,
-    position,
     real,
     reduce,
     require,
@@ -27,13 +27,24 @@ from potluck.backends.vulkan.compiler.ops.reductions import quick_mean
 from potluck.backends.vulkan.compiler.ops.rules import rule
 from potluck.backends.vulkan.compiler.row_sums import RowSums
 from potluck.ir.ops import Value
+from potluck.ir.random import STEPS
 
 _NO_REDUCTION, _MEAN = 0, 1
 _LOWEST = torch.finfo(torch.float32).min
 
-rule("potluck.uniform")(lambda out, key, _: step("UNIFORM", [position(out.shape), key], torch.float32))
 rule("threshold_backward")(lambda out, grad, x, threshold: where(compare("LE", x, threshold), 0.0, grad))
 rule("native_dropout_backward")(lambda out, grad, kept, scale: grad * kept * scale)
+
+
+@rule("potluck.keyed_uniform")
+def keyed_uniform(out: Value, keys: Node, _: Any) -> Node:
+    shape, word = out.shape, constant(0, torch.int64, out.shape)
+    for axis, factor in zip(range(len(shape) - 1, 0, -1), STEPS, strict=False):
+        if (
+            shape[axis] != 1
+        ):  # As a signed 32-bit number a factor takes one step less, and only 32 bits count.
+            word += coordinate(shape, axis) * ((factor + 2**31) % 2**32 - 2**31)
+    return step("UNIFORM", [keys.reshape([keys.numel, *[1] * (len(shape) - 1)]), word], torch.float32)
 
 
 @rule("_safe_softmax")
