@@ -1,6 +1,7 @@
 // What the two shaders of `sample` share. A row of scores is cut into BLOCKS blocks of SPAN tokens.
 
 #include "functions.glsl"
+#include "random.glsl"
 
 // Floats are added or compared, and integers are added or give the higher as unsigned numbers.
 Number combine(uint op, Number a, Number b) {
@@ -48,7 +49,7 @@ vec4 scores_from(uint token) {
 float scaled(float score, float best, float temperature) { return score == best ? 0.0 : (score - best) / temperature; }
 
 float gumbel(int64_t key, uint token) {
-    float u = max(uniform_random(int64_t(token), key), 1.0 / 33554432.0);
+    float u = max(keyed_uniform(key, 0u, 0u, token), 1.0 / 33554432.0);
     return -log(-logarithm(u, u - 1.0));
 }
 
