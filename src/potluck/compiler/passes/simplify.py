@@ -1,4 +1,4 @@
-"""Fold the ways in which models spell linear layers, norms, GELU and grouped heads into one operation each.
+"""Fold the ways in which models spell linear layers, norms, GELU and attention into one operation each.
 
 A rule gets an operation whose inputs are already simplified, and returns its result or None.
 """
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from potluck.compiler.passes.attention import fuse_attention
 from potluck.ir.builder import Builder, begin_copy
 from potluck.ir.graph import Graph, readers
 from potluck.ir.ops import Op, Value, aten
@@ -19,6 +20,7 @@ _MATMULS = (aten.addmm.default, aten.mm.default, aten.matmul.default)
 
 
 def simplify(graph: Graph) -> Graph:
+    graph = fuse_attention(graph)
     builder, new = begin_copy(graph)
     read_by = readers(graph.ops)
     # Storing a weight transposed, or in slices, would store it twice if anything read it otherwise.
