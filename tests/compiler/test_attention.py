@@ -32,7 +32,9 @@ FAMILIES = {
 def language_model(family, implementation="eager", **options):
     torch.manual_seed(0)
     tokens = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
-    config = transformers.AutoConfig.for_model(family, **tokens, **SIZES, **FAMILIES.get(family, {}), **options)
+    config = transformers.AutoConfig.for_model(
+        family, **tokens, **SIZES, **FAMILIES.get(family, {}), **options
+    )
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation)
 
 
@@ -51,14 +53,23 @@ def is_spelled_out(ops):
     return any("softmax" in op.name and "log" not in op.name for op in ops)
 
 
-@pytest.mark.parametrize(
-    "family", [name if name == "gemma2" else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
 def test_eager_attention_is_fused(family):
     ops = run(language_model(family), **text(3, 7))
     fused = [op for op in ops if op.target in FUSED]
     assert len(fused) == 2 and not is_spelled_out(ops)
     assert {op.args[1].shape[1] for op in fused} == {{"gemma2": 2, "llama": 2, "falcon": 1}.get(family, 4)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("replicas", "part"), [([["cpu", "cpu"]], (4, 2)), ([["cpu"], ["cpu"]], (2, 4))])
+def test_capped_attention_is_divided_by_heads_and_by_samples(replicas, part):
+    model, batch = language_model("gemma2").eval(), text(4, 7)
+    with potluck.shard(model, replicas=replicas) as program:
+        assert_same(program(**batch), eager(model, **batch))
+        queries = {op.args[0].shape[:2] for op in operations(program._session) if op.target is ATTENTION}
+    assert queries == {part}
 
 
 class Spelled(nn.Module):

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 
 from potluck.backends.interface import Split
+from potluck.backends.torch import cpu_attention
 from potluck.devices.kernels import require_triton
 from potluck.errors import Error
+from potluck.ir.attention import ATTENTION
 from potluck.ir.ops import Op, Value, aten, blocks_in, values_in
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -66,6 +68,7 @@ def with_fewer_calls(split: Split) -> Split:
     """For the CPU, where a small operation costs what calling it costs, and workers queue for the GIL."""
     patterns, ops = _Patterns(split), []
     reshaped: dict[Value, Value] = {}
+    read = {*split.outputs, *(value for op in split.ops for value in op.inputs)}
     for op in split.ops:
         if _only_reshapes(op):
             (out,) = op.outputs
@@ -73,6 +76,8 @@ def with_fewer_calls(split: Split) -> Split:
             op = Op(aten.view.default, (reshaped[out], list(out.shape)), {}, op.outputs)
         elif (fused := patterns.fused(op)) and fused.target is rotary and op.outputs[0].numel <= _SMALL:
             op = replace(fused, target=_rotary_by_matrix)
+        elif op.target is ATTENTION and op.outputs[1] not in read and not op.arguments["dropout"]:
+            op = replace(op, target=cpu_attention.attention, args=op.args[:7], outputs=op.outputs[:1])
         ops.append(op)
     return replace(split, ops=tuple(_needed(ops, split)))
 

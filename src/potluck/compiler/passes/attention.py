@@ -216,7 +216,9 @@ def _emit(builder: Builder, new: Mapping[Value, Value], use: _Use, training: boo
     mask, softcap = _mask(builder, new, found, dtype), found.scores.outer if found.scores.tanh else 0.0
     if not (training or softcap):
         query, key, value = operands
-        return _times(builder, attend_in_torch(builder, query, key, value, mask, False, found.scale), use.number)
+        return _times(
+            builder, attend_in_torch(builder, query, key, value, mask, False, found.scale), use.number
+        )
     dropout = (new[found.dropout.seeds], found.dropout.chance) if found.dropout else (None, 0.0)
     arguments = (*operands, mask, None, float(found.scale), float(softcap), *dropout)
     result, normalizer = attend(builder, *arguments)
@@ -232,7 +234,9 @@ def _times(builder: Builder, x: Value, number: float) -> Value:
     return x if math.isclose(number, 1) else builder.one(aten.mul.Tensor, (x, number), x.shape, x.dtype)
 
 
-def _mask(builder: Builder, new: Mapping[Value, Value], found: _Attention, dtype: torch.dtype) -> Value | None:
+def _mask(
+    builder: Builder, new: Mapping[Value, Value], found: _Attention, dtype: torch.dtype
+) -> Value | None:
     """All that is added to the scores. A key that a choice hides gets the lowest number, or -inf."""
 
     def four_axes(x: Value) -> Value:

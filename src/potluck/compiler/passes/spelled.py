@@ -127,8 +127,8 @@ def scores(makers: Makers, value: Value, biases_left: int = 4) -> Scores | None:
         found = Scores(op)
         if op.target is aten.baddbmm.default:
             alpha, beta = (number(makers, op.arguments[name]) for name in ("alpha", "beta"))
-            biases = ((op.args[0], beta),) if beta else ()
-            found = None if alpha is None or beta is None else Scores(op, alpha, biases=biases)
+            added = ((op.args[0], beta),) if beta else ()
+            found = None if alpha is None or beta is None else Scores(op, alpha, biases=added)
     elif (step := _plain_step(makers, op)) and step[1] > 0:
         if found := scores(makers, step[0], biases_left):
             biases = tuple((bias, times * step[1]) for bias, times in found.biases)

@@ -7,6 +7,7 @@ import torch
 
 from potluck import torch_private
 from potluck.backends.rates import Rates
+from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD
 from potluck.ir.builder import VIEWS
 from potluck.ir.ops import IN_PLACE, Block, Op
 
@@ -22,8 +23,10 @@ def flops(op: Op) -> int:
         return 2 * made * op.args[1].shape[-1]
     if name.startswith("conv") and len(op.inputs) > 1:
         return 2 * made * math.prod(op.inputs[1].shape[1:])
-    if name == "scaled_dot_product_attention":
+    if name == "scaled_dot_product_attention" or op.target is ATTENTION:
         return 4 * made * op.args[1].shape[-2]
+    if op.target is ATTENTION_BACKWARD:
+        return 10 * made * op.arguments["key"].shape[-2]
     return made
 
 
@@ -32,7 +35,7 @@ def seconds(op: Op, rates: Rates) -> float:
         return sum(seconds(part, rates) for part in op.target.ops)
     if op.target in VIEWS:
         return 0.0
-    if getattr(op.target, "namespace", "") != "aten":
+    if getattr(op.target, "namespace", "") not in ("aten", "potluck"):
         return _UNKNOWN
     if op.target in IN_PLACE:
         moved = 2 * op.inputs[-1].nbytes

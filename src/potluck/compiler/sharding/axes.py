@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from potluck import torch_private
+from potluck.ir.attention import ATTENTION
 from potluck.ir.graph import is_random
 from potluck.ir.ops import Op, Value
 
@@ -31,7 +32,8 @@ _WINDOWS = (
 
 
 def name_of(op: Op) -> str:
-    return torch_private.op_name(op.target) if getattr(op.target, "namespace", "") == "aten" else ""
+    known = getattr(op.target, "namespace", "") in ("aten", "potluck")
+    return torch_private.op_name(op.target) if known else ""
 
 
 def has_rule(op: Op) -> bool:
@@ -89,6 +91,8 @@ def axis_maps(op: Op) -> list[AxisMap] | None:
     if name == "scaled_dot_product_attention":
         # Under grouped heads the keys' head axis is shorter than the output's; `labels` sees to that.
         return [aligned(value, min(2, len(value.shape))) for value in op.inputs]
+    if op.target is ATTENTION and arguments["seeds"] is None:
+        return [(0, None, None) if len(value.shape) == 3 else aligned(value, 2) for value in op.inputs]
     if name == "embedding":
         return [(None, rank - 1), tuple(range(rank - 1))]
     if name == "index_select" and len(op.inputs[1].shape) == 1:

@@ -11,6 +11,7 @@ import numpy as np
 
 from potluck.compiler.sharding.axes import CONVOLUTIONS, axis_maps, name_of
 from potluck.compiler.sharding.labels import Labels, along, follow, varying
+from potluck.ir.attention import ATTENTION
 from potluck.ir.graph import Graph
 from potluck.ir.ops import Op, Value, aten
 
@@ -119,11 +120,17 @@ def _reads_columns(found: Columns, op: Op, labels: Labels | None) -> bool:
     return found.groups.unite(found.columns.setdefault(weight, labels.reshape(-1)), labels.reshape(-1))
 
 
+def _has_grouped_heads(op: Op) -> bool:
+    if op.target is ATTENTION:
+        return op.args[0].shape[1] != op.args[1].shape[1]
+    return name_of(op) == "scaled_dot_product_attention" and op.arguments["enable_gqa"]
+
+
 def _through(
     found: Columns, op: Op, inputs: list[Labels | None], devices: int
 ) -> tuple[list[Labels | None], Labels | None]:
     maps = axis_maps(op)
-    if name_of(op) == "scaled_dot_product_attention" and op.arguments["enable_gqa"]:
+    if _has_grouped_heads(op):
         query, key, value = inputs[:3]
         heads = [operand.shape[-3] for operand in op.inputs[:3]]
         if query is None or key is None or value is None or heads[1] != heads[2]:

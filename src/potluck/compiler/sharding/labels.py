@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from potluck.compiler.sharding.axes import axis_maps, name_of
+from potluck.ir.attention import ATTENTION
 from potluck.ir.builder import Builder
 from potluck.ir.graph import Ranges, substitute
 from potluck.ir.ops import Op, Value, aten
@@ -147,6 +148,8 @@ def localise(
     results = [
         (output.shape(v.shape, owner) if len(v.shape) == rank else v.shape, v.dtype) for v in op.outputs
     ]
+    if op.target is ATTENTION:
+        results[1] = results[0][0][:-1], results[1][1]
     parts = []
     for (value, division), mapping in zip(inputs, axis_maps(op) or [()], strict=True):
         if value and not division and output.axis is not None and output.axis in mapping:
