@@ -126,7 +126,6 @@ def test_generation_follows_pins_and_shares_its_weights_with_plain_calls():
         ({"input_ids": torch.tensor([[9999]])}, {}, ValueError, "own tokenizer"),
         ({"input_ids": torch.zeros(1, 0, dtype=torch.long)}, {}, ValueError, "not empty"),
         ({"input_ids": "hello"}, {}, TypeError, "token ids"),
-        (text(), {"num_beams": 2}, ValueError, "greedily or by sampling"),
         (text(), {"temprature": 2}, TypeError, "temprature"),
     ],
 )
@@ -139,15 +138,6 @@ def test_wrong_prompts_and_options_get_clear_errors(prompts, options, error, wor
 def test_only_language_models_generate():
     with pytest.raises(TypeError, match="causal language model"):
         potluck.schedule(mlp(), devices="cpu").generate(**text())
-
-
-@pytest.mark.parametrize("kind", ["bloom", "gpt_neo"])
-def test_a_decoder_that_takes_no_static_cache_is_refused(kind):
-    sizes = {"vocab_size": 211, "hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2}
-    config = transformers.AutoConfig.for_model(kind, attention_types=[[["global", "local"], 1]], **sizes)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    with pytest.raises(potluck.Error, match=f"generate cannot run a {kind} model"):
-        potluck.schedule(model, devices="cpu").generate(**text(), max_new_tokens=2)
 
 
 def test_with_max_length_a_plan_counts_the_caches_and_reserve_allocates_them(monkeypatch):

@@ -9,6 +9,7 @@ import torch
 from potluck.compiler.compile import compile_graph, unchanged
 from potluck.compiler.passes.caches import with_caches
 from potluck.compiler.passes.masks import fixed_masks, without_plain_masks
+from potluck.compiler.passes.resident import with_resident_inputs
 from potluck.compiler.passes.simplify import simplify
 from potluck.compiler.planning.layouts import BatchAxes, CompiledGraph, Layout
 from potluck.compiler.planning.machine import Machine
@@ -38,8 +39,14 @@ class Compiler:
     dtype: torch.dtype | None = None
 
     def call(
-        self, captures: Captures, model: Callable[..., Any], spec: TreeSpec, tensors: Sequence[torch.Tensor]
+        self,
+        captures: Captures,
+        model: Callable[..., Any],
+        spec: TreeSpec,
+        tensors: Sequence[torch.Tensor],
+        resident: tuple[int, ...] = (),
     ) -> tuple[Graph, Signature]:
+        """`resident` has the positions of the tensors that stay on the devices between calls."""
         captured, binding = captures.find(None, Forward(model, self.sources, self.dtype), spec, tensors)
         if "masks" not in captured.compiled:
             captured.compiled["masks"] = fixed_masks(captured.graph)
@@ -49,9 +56,9 @@ class Compiler:
             captured,
             binding,
             self.machine,
-            ("call", kinds),
+            ("call", kinds, resident),
             first=lambda graph: without_plain_masks(graph, masks, kinds),
-            before=simplify,
+            before=lambda graph: with_resident_inputs(simplify(graph), resident),
             # Several devices mean that memory is short, so they hold only the part of a table that is read.
             sized=simplify if self.machine.asked > 1 else unchanged,
         )

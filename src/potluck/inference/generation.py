@@ -12,7 +12,7 @@ from potluck.compiler.passes.caches import choosing_greedily, feeding_itself
 from potluck.compiler.planning.layouts import CompiledGraph
 from potluck.compiler.planning.plan import Plan
 from potluck.compiler.trace.capture import Capture
-from potluck.errors import CaptureError, Error
+from potluck.errors import CaptureError, Error, NotForTheEngine
 from potluck.ir.graph import Graph
 from potluck.models import decoding
 from potluck.runtime.session import Session
@@ -52,8 +52,7 @@ class Generator:
     def plan(self, batch: int, length: int, reserve: bool = False) -> Plan:
         """The plan of one decoding step, with the peak memory of reading the prompt if that is higher."""
         decoding.DecodingStep(self.model)
-        self._check_batch(batch)
-        decoding.check_length(self.model, length, self.max_length, f"{length} tokens")
+        self._check(batch, length, f"{length} tokens")
 
         def describe() -> Plan:
             steps = self._steps(batch, self._slots(length), greedy=True)
@@ -63,6 +62,10 @@ class Generator:
             return replace(decode, peak_bytes=list(map(max, prefill.peak_bytes, decode.peak_bytes)))
 
         return self.session.use(describe)
+
+    def _check(self, batch: int, length: int, subject: str) -> None:
+        self._check_batch(batch)
+        decoding.check_length(self.model, length, self.max_length, subject)
 
     def _check_batch(self, batch: int) -> None:
         if self.max_batch and batch > self.max_batch:
@@ -139,8 +142,7 @@ class Generator:
         try:
             graph = self.compiler.step(self.captures, decoding.DecodingStep(self.model), batch, count, slots)
         except CaptureError as error:
-            raise Error(
-                f"generate cannot run a {self.model.config.model_type} model, whose code takes no cache "
-                "of fixed length. Use model.generate, or a decoder such as GPT-2, Llama or Qwen."
+            raise NotForTheEngine(
+                f"the code of a {self.model.config.model_type} model takes no cache of fixed length"
             ) from error
         return choosing_greedily(graph) if greedy else graph

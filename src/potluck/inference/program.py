@@ -1,6 +1,8 @@
 """A model on its devices: traced once, and scheduled for each shape of input on its first use."""
 
+import functools
 import inspect
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
@@ -13,7 +15,9 @@ from potluck.compiler.planning.plan import Plan
 from potluck.compiler.trace.captures import Captures
 from potluck.compiler.trace.forward import Signature
 from potluck.compiler.trace.tree_spec import flatten
+from potluck.errors import NotForTheEngine
 from potluck.inference.batch_dims import batch_axes
+from potluck.inference.general import GeneralPath
 from potluck.inference.generation import Generator
 from potluck.inference.options import check_counts
 from potluck.models.decoding import can_generate
@@ -44,6 +48,7 @@ class Program:
         self._compiler, self._session, self._captures = compiler, session, Captures()
         self._batch_dims = batch_dims
         self._generator = Generator(model, compiler, session, max_batch, max_length)
+        self._reasons: set[str] = set()  # For which generation has taken the general path.
         self._token = object()  # Under torch.compile, programs share a session.
         self._defaults = {"use_cache": False} if _takes_use_cache(model) else {}
         self.device = torch.device("cpu")
@@ -75,16 +80,53 @@ class Program:
         return self._session.use(lambda: self._plan(args, kwargs, reserve=True))
 
     def generate(
-        self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, **options: Any
-    ) -> torch.Tensor:
+        self,
+        input_ids: torch.Tensor | None = None,
+        attention_mask: torch.Tensor | None = None,
+        **options: Any,
+    ) -> Any:
         """The prompts and their new tokens, as `model.generate` gives them, for a transformers model.
 
         Pad prompts on the left. The options are transformers' own, such as `max_new_tokens`, `do_sample`,
-        `top_p`, `eos_token_id`, `logits_processor` and `streamer`.
+        `top_p`, `eos_token_id`, `logits_processor` and `streamer`. The first argument may be another main
+        input, such as Whisper's features. What the engine does not take goes by the slower general path.
         """
         if "generation_config" not in options:
             options.setdefault("do_sample", False)
-        return self._generator.generate(input_ids, attention_mask, **options)
+        if not (hasattr(self._model, "generate") and hasattr(self._model, "config")):
+            raise TypeError(
+                "generate needs a transformers model that generates, such as a causal language model, not a "
+                f"{type(self._model).__name__}."
+            )
+        if input_ids is None:
+            input_ids = options.pop("inputs", None)
+        name = getattr(self._model, "main_input_name", "input_ids")
+        if name != "input_ids" and isinstance(input_ids, torch.Tensor) and not input_ids.is_floating_point():
+            name = "input_ids"
+        try:
+            if input_ids is None or name != "input_ids":
+                raise NotForTheEngine("its prompts are not given as input_ids")
+            return self._generator.generate(input_ids, attention_mask, **options)
+        except NotForTheEngine as refusal:
+            reason = str(refusal).rstrip(".")
+        if reason not in self._reasons:
+            self._reasons.add(reason)
+            warnings.warn(
+                f"generate takes the general path, which runs on the devices but is slower: {reason}.",
+                stacklevel=2,
+            )
+        given = {name: input_ids, "attention_mask": attention_mask}
+        options |= {key: tensor for key, tensor in given.items() if tensor is not None}
+        try:
+            return self._session.use(lambda: self._general.generate(**options), alone=True)
+        except BaseException:
+            if options.get("streamer") is not None:  # Or a thread that reads it would wait for ever.
+                options["streamer"].end()
+            raise
+
+    @functools.cached_property
+    def _general(self) -> GeneralPath:
+        return GeneralPath(self._model, self._compiler, self._session, self._generator._check)
 
     def to(self, device: torch.device | str) -> Self:
         """Set `device`, where a caller such as a pipeline puts the inputs. The weights do not move."""
@@ -103,6 +145,7 @@ class Program:
         self._session.close()
         self._captures = Captures()  # They hold the model's tensors.
         self._generator.captures.clear()
+        vars(self).pop("_general", None)
 
     def __enter__(self) -> Self:
         return self

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from potluck.errors import Error
+from potluck.errors import Error, NotForTheEngine
 from potluck.models.pretrained import context_length, import_transformers
 
 # Takes the tokens that follow those given so far; gives the next one's logits, or if greedy, the token.
@@ -23,18 +23,19 @@ class DecodingStep(torch.nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        if not (hasattr(model, "generate") and hasattr(model, "config")) or model.config.is_encoder_decoder:
+        if not (hasattr(model, "generate") and hasattr(model, "config")):
             raise TypeError(
                 f"generate needs a transformers causal language model, not a {type(model).__name__}."
             )
+        if model.config.is_encoder_decoder:
+            raise NotForTheEngine("the model has an encoder")
         config = model.config.get_text_config()
         self.kinds = set(getattr(config, "layer_types", None) or ())
         self.window = getattr(config, "sliding_window", None)
         accepted = inspect.signature(model.forward).parameters
         if self.kinds - {"full_attention", "sliding_attention"} or "position_ids" not in accepted:
-            raise Error(
-                f"generate cannot run a {config.model_type} model. It runs decoders that take position_ids, "
-                "with full or sliding-window attention. Calling the program itself still works."
+            raise NotForTheEngine(
+                f"a {config.model_type} model takes no position_ids, or has layers that are not attention"
             )
         self.options = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
         self.additive = config._attn_implementation != "sdpa"
@@ -104,6 +105,8 @@ def generate(
     if unknown := [
         key for key in options if key not in _PASSED_ON and not hasattr(model.generation_config, key)
     ]:
+        if set(unknown) <= {*inspect.signature(model.forward).parameters, "assistant_model"}:
+            raise NotForTheEngine(f"{unknown[0]} is given")
         raise TypeError(f"generate takes the options of transformers' GenerationConfig, not {unknown[0]}.")
 
     def loop(
@@ -116,7 +119,7 @@ def generate(
     ) -> torch.Tensor:
         config = generation_config
         if (config.num_beams or 1) > 1 or config.return_dict_in_generate:
-            raise ValueError("generate decodes greedily or by sampling, and returns only the tokens.")
+            raise NotForTheEngine("beams, or more than the tokens, are asked for")
         prompt, new = tokens.shape[1], config.max_length - tokens.shape[1]
         check_length(model, prompt + new, limit, f"The prompt's {prompt} tokens and {new} new ones")
         mask = inputs.get("attention_mask")
@@ -151,6 +154,9 @@ def generate(
             return model.generate(input_ids.cpu().long(), custom_generate=loop, **options).to(
                 input_ids.device
             )
+    except NotForTheEngine:
+        streamer = None
+        raise
     finally:
         if streamer is not None:  # Also on failure, or a thread that reads the stream would wait for ever.
             streamer.end()

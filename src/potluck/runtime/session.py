@@ -82,6 +82,10 @@ class Session:
                 self._remembered.popitem(last=False)
         return found
 
+    def keep_shapes(self, count: int) -> None:
+        """For a caller that takes turns among more graphs than stay compiled and bound by default."""
+        self._shapes = max(self._shapes, count)
+
     def hold(self, device: int, weights: Sequence[Weight], alignment: int = 0) -> list[DeviceTensor]:
         """Allocate state that the caller fills. It lasts as long as the session."""
         tensors = allocate_tensors(self.machine.backends[device], weights, alignment)

@@ -19,7 +19,8 @@ from potluck.ir.ops import Value
 from potluck.weights.sources import overlap
 
 _DEPTH, _WIDTH = 4, 64  # How far to look, from the function, for numbers that it changes.
-_TORCHS_OWN = frozenset(vars(nn.Module()))
+# All but the hooks, which a model may add as it runs: transformers does, to collect hidden states.
+_TORCHS_OWN = frozenset(name for name in vars(nn.Module()) if not name.endswith("forward_hooks"))
 
 
 class Effects:
