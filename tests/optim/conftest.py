@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+from triton_offline import mend_interpreter
 
 from potluck.optim.adamw import AdamW4bit
 from potluck.optim.agreement import pin_kernel
@@ -40,26 +41,8 @@ KERNELS = (
 
 @pytest.fixture(autouse=True)
 def mended_interpreter(monkeypatch):
-    if KERNELS != ["interpreted"]:
-        return
-    from triton.runtime import interpreter
-
-    def patch(tensor, scope, usual=interpreter._patch_lang_tensor):
-        """For a loop's bound, Triton 3.6 calls int() on an array of one element, which numpy 2.4 refuses."""
-        usual(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
-
-    called = set()
-
-    def call(function, *args, usual=interpreter.InterpretedFunction.__call__, **kwargs):
-        """Triton patches its whole language again at each nested call, which is most of the time."""
-        if function.fn in called:
-            return function.rewrite()(*args, **kwargs)
-        called.add(function.fn)
-        return usual(function, *args, **kwargs)
-
-    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
-    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
+    if KERNELS == ["interpreted"]:
+        mend_interpreter(monkeypatch)
 
 
 @pytest.fixture(params=KERNELS)

@@ -10,6 +10,7 @@ import torch
 
 from potluck import torch_private
 from potluck.backends.interface import Backend, InTurn, Lowering, Region, Replay, Split
+from potluck.backends.torch import cuda_attention  # noqa: F401
 from potluck.backends.torch.codegen import compile_split, written_in_place
 from potluck.backends.torch.cuda_graphs import Pool, Recording
 from potluck.backends.torch.fusion import fuse, has_triton

@@ -17,7 +17,7 @@ from potluck.errors import Error
 from potluck.ir.attention import ATTENTION
 from potluck.ir.ops import Op, Value, aten, blocks_in, values_in
 
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _SMALL = 8192  # Elements.
 _SIBLINGS = 3  # Linear layers in one launch.
 
@@ -35,7 +35,7 @@ def has_triton(device: torch.device) -> bool:
     try:
         require_triton(device)
     except Error as error:
-        warnings.warn(f"Decoding on {device} is slower: {error}", stacklevel=2)
+        warnings.warn(f"Decoding and attention on {device} are slower: {error}", stacklevel=2)
         return False
     return True
 
@@ -118,7 +118,7 @@ class _Patterns:
         if op.target not in (aten.linear.default, aten.add.Tensor, aten.mul.Tensor):
             return None
         (out,), found = op.outputs, None
-        if op.kwargs or out.dtype not in _DTYPES or not 0 < out.numel < 2**30:
+        if op.kwargs or out.dtype not in DTYPES or not 0 < out.numel < 2**30:
             return None
         if op.target is aten.linear.default:
             found = self._matvec([op], None)

@@ -1,0 +1,195 @@
+"""Attention's Triton kernels beside their references: on a GPU, or else in Triton's interpreter."""
+
+import os
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+from triton_offline import mend_interpreter
+
+from potluck.backends.torch import cuda_attention
+from potluck.ir import attention as plain
+from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD, PAGE, PAGED_ATTENTION
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = "cpu" if INTERPRETED else "cuda"
+DTYPES = [torch.float32, torch.float16] + [torch.bfloat16] * (not INTERPRETED)  # It has no bf16.
+runs_kernels = (lambda test: test) if INTERPRETED else pytest.mark.gpu
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """The forward, backward and paged operations."""
+    if not INTERPRETED:
+        return ATTENTION, ATTENTION_BACKWARD, PAGED_ATTENTION
+    from potluck.backends.torch import triton_attention as launch
+
+    mend_interpreter(monkeypatch)
+    return launch.attention, launch.attention_backward, launch.paged_attention
+
+
+def spans_of(kind, batch, queries, keys):
+    ends = torch.arange(keys - queries, keys).expand(batch, -1) + 1
+    if kind == "causal":
+        return torch.stack([ends * 0, ends], -1)[:1].int()
+    if kind == "window":
+        return torch.stack([ends - 80, ends], -1).int()
+    if kind == "any":  # In no order, with empty ones, and past both ends.
+        return torch.randint(-9, keys + 9, (batch, queries, 2), dtype=torch.int32)
+    return None
+
+
+def mask_of(kind, batch, heads, queries, keys, dtype):
+    if kind == "padding":  # The last batch has no keys at all.
+        return torch.arange(keys) < torch.linspace(keys - 3, 0, batch).view(-1, 1, 1, 1)
+    if kind == "matrix":
+        return torch.rand(batch, 1, queries, keys) < 0.7
+    if kind == "bias":
+        bias = torch.randn(1, heads, queries, keys, dtype=dtype)
+        return bias.masked_fill(bias > 1, torch.finfo(dtype).min).masked_fill(bias < -1, -torch.inf)
+    return None
+
+
+# Batch, heads, key-value heads, queries, keys, depth, value depth, spans, mask, soft cap, dropout.
+DENSE = {
+    "plain": (1, 1, 1, 37, 70, 64, 64, None, None, 0.0, 0.0),
+    "causal, dropout": (2, 2, 1, 70, 70, 64, 64, "causal", None, 0.0, 0.1),
+    "window, cap": (1, 3, 1, 40, 200, 24, 40, "window", None, 3.0, 0.0),
+    "padding, dropout": (2, 2, 2, 20, 48, 32, 32, None, "padding", 0.0, 0.5),
+    "any spans, bias": (2, 2, 1, 19, 75, 7, 7, "any", "bias", 0.0, 0.0),
+    "deep, matrix": (1, 1, 1, 33, 33, 256, 256, "causal", "matrix", 50.0, 1.0 - 0.75),
+}
+
+
+def dense_case(name, dtype, device, longer=0):
+    batch, heads, shared, queries, keys, depth, value_depth, spans, mask, softcap, dropout = DENSE[name]
+    queries, keys = queries + longer, keys + longer
+    torch.manual_seed(0)
+    tensors = [
+        torch.randn(batch, queries, heads, depth, dtype=dtype).transpose(1, 2),
+        torch.randn(batch, shared, keys, depth, dtype=dtype),
+        torch.randn(batch, shared, value_depth, keys, dtype=dtype).mT,
+        mask_of(mask, batch, heads, queries, keys, dtype),
+        spans_of(spans, batch, queries, keys),
+    ]
+    seeds = torch.randint(-(2**63), 2**63 - 1, (batch,), device=device)
+    return *(x if x is None else x.to(device) for x in tensors), depth**-0.5, softcap, seeds, dropout
+
+
+# Heads, key-value heads, depth, value depth, soft cap, and each row's spans.
+PAGED = {
+    "decoding": (4, 2, 64, 64, 0.0, [[(0, 1)], [(0, 0)], [(0, 64)], [(0, 700)], [(130, 450)]]),
+    "decoding, many heads": (18, 1, 40, 24, 2.0, [[(3, 300)], [(70, 71)]]),
+    "prompt": (4, 1, 64, 64, 0.0, [[(0, n + i) for i in range(16)] for n in (1, 150)] + [[(0, 0)] * 16]),
+    "prompt, gaps": (2, 2, 80, 80, 5.0, [[(5, 9), (0, 0), (20, 22), (140, 200)], [(9, 190)] * 3 + [(0, 0)]]),
+}
+
+
+def paged_case(name, dtype, device, longer=0):
+    """Every slot that its row does not see holds NaN."""
+    heads, shared, depth, value_depth, softcap, rows = PAGED[name]
+    torch.manual_seed(0)
+    spans, width = torch.tensor(rows + rows[:1] * longer, dtype=torch.int32), 12 + longer
+    pages = torch.randperm(len(spans) * width, dtype=torch.int32).view(-1, width)
+    caches = [torch.full((1, shared, pages.numel() * PAGE, n), torch.nan) for n in (depth, value_depth)]
+    for table, row in zip(pages, spans.tolist(), strict=True):
+        seen = torch.tensor(sorted({p for span in row for p in range(*span)}), dtype=torch.int64)
+        for cache in caches:
+            slots = table[seen // PAGE] * PAGE + seen % PAGE
+            cache[:, :, slots] = torch.randn_like(cache[:, :, slots])
+    query = torch.randn(1, spans.numel() // 2, heads, depth).transpose(1, 2)
+    floats = (x.to(device, dtype) for x in (query, *caches))
+    return *floats, pages.to(device), spans.flatten(0, 1).to(device), depth**-0.5, softcap
+
+
+def in_fp64(arguments):
+    return [x.double() if torch.is_tensor(x) and x.is_floating_point() else x for x in arguments]
+
+
+def assert_near(found, exact, dtype):
+    for ours, theirs in zip(found, exact, strict=True):
+        largest = theirs.nan_to_num(neginf=0).abs().max().item()
+        tolerance = (3e-6 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps) * largest
+        torch.testing.assert_close(ours.double(), theirs, rtol=0, atol=tolerance)
+
+
+@runs_kernels
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", DENSE)
+def test_attention_and_its_gradients_are_the_references(kernels, name, dtype):
+    forward, backward, _ = kernels
+    operands = dense_case(name, dtype, DEVICE)
+    found, exact = forward(*operands), plain.attention(*in_fp64(operands))
+    assert_near(found, exact, dtype)
+    grad = torch.randn_like(found[0])
+    expected = plain.attention_backward(grad.double(), *exact, *in_fp64(operands))
+    assert_near(backward(grad, *found, *operands), expected, dtype)
+
+
+@runs_kernels
+@pytest.mark.parametrize("dropout", [1e-9, 0.1, 0.9, 1.0])
+def test_dropout_drops_the_very_weights_that_the_reference_does(kernels, dropout):
+    zeros, identity = torch.zeros(2, 2, 64, 64, device=DEVICE), torch.eye(64, device=DEVICE)
+    seeds = torch.tensor([-(2**63) + 12345, 2**62 + 2**31 + 7], device=DEVICE)
+    operands = zeros, zeros, identity.expand_as(zeros), None, None, 1.0, 0.0, seeds, dropout
+    assert torch.equal(kernels[0](*operands)[0] == 0, plain.attention(*operands)[0] == 0)
+
+
+@runs_kernels
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", PAGED)
+def test_paged_attention_is_the_references(kernels, name, dtype):
+    operands = paged_case(name, dtype, DEVICE)
+    found = kernels[2](*operands)
+    assert_near([found], [plain.paged_attention(*in_fp64(operands))], dtype)
+    assert torch.equal(kernels[2](*operands), found), "The first call left something behind."
+
+
+@runs_kernels
+@pytest.mark.parametrize("seed", range(6))
+def test_any_spans_in_pages(kernels, monkeypatch, seed):
+    draw = random.Random(seed)
+    length = draw.choice([1, 1, 3, 32])
+    rows = [[sorted(draw.choices(range(12 * PAGE + 1), k=2)) for _ in range(length)] for _ in range(2)]
+    monkeypatch.setitem(PAGED, "drawn", (3, 1, 16, 16, 0.0, rows))
+    operands = paged_case("drawn", torch.float32, DEVICE)
+    assert_near([kernels[2](*operands)], [plain.paged_attention(*in_fp64(operands))], torch.float32)
+
+
+@pytest.mark.slow
+def test_the_kernels_pass_those_tests_in_the_interpreter():
+    chosen = "references or dropout_drops or any_spans"
+    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", __file__, "-k", chosen]
+    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-2000:]
+    assert "skipped" not in done.stdout
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_reads_the_spans_of_each_replay():
+    operands = paged_case("decoding", torch.float16, "cuda")
+    spans, final = operands[4], operands[4].clone()
+    spans.zero_()
+    PAGED_ATTENTION(*operands)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = PAGED_ATTENTION(*operands)
+    spans.copy_(final)
+    for _ in range(2):
+        graph.replay()
+        assert_near([result], [plain.paged_attention(*in_fp64(operands))], torch.float16)
+
+
+@pytest.mark.gpu
+def test_what_has_no_kernel_runs_plainly_and_says_so():
+    operands = dense_case("plain", torch.float64, "cuda")
+    with pytest.warns(UserWarning, match="Attention on cuda:0 is slower"):
+        torch.testing.assert_close(ATTENTION(*operands), plain.attention(*operands))
+
+
+@pytest.mark.parametrize("name", PAGED)
+def test_without_triton_a_few_rows_at_a_time_give_the_same(monkeypatch, name):
+    monkeypatch.setattr(cuda_attention, "_PLAIN_BYTES", 13 << 20 >> 2)
+    operands = paged_case(name, torch.float32, "cpu")
+    torch.testing.assert_close(cuda_attention.plain_paged_attention(*operands), PAGED_ATTENTION(*operands))
