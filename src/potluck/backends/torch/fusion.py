@@ -11,11 +11,12 @@ from typing import Any
 import torch
 
 from potluck.backends.interface import Split
-from potluck.backends.torch import cpu_attention
+from potluck.backends.torch import cpu_attention, cpu_sampling
 from potluck.devices.kernels import require_triton
 from potluck.errors import Error
 from potluck.ir.attention import ATTENTION
 from potluck.ir.ops import Op, Value, aten, blocks_in, values_in
+from potluck.ir.sampling import SAMPLE
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _SMALL = 8192  # Elements.
@@ -28,6 +29,10 @@ def matvec(*arguments: Any, **options: Any) -> Any:
 
 def rotary(*arguments: Any, **options: Any) -> Any:
     return import_module("potluck.backends.torch.triton_kernels").rotary(*arguments, **options)
+
+
+def sample(*arguments: Any, **options: Any) -> Any:
+    return import_module("potluck.backends.torch.triton_sampling").sample(*arguments, **options)
 
 
 @functools.cache
@@ -78,6 +83,8 @@ def with_fewer_calls(split: Split) -> Split:
             op = replace(fused, target=_rotary_by_matrix)
         elif op.target is ATTENTION and op.outputs[1] not in read and not op.arguments["dropout"]:
             op = replace(op, target=cpu_attention.attention, args=op.args[:7], outputs=op.outputs[:1])
+        elif op.target is SAMPLE:
+            op = replace(op, target=cpu_sampling.sample)
         ops.append(op)
     return replace(split, ops=tuple(_needed(ops, split)))
 
@@ -115,6 +122,8 @@ class _Patterns:
         self._written = {value for op in split.ops for value in op.written}
 
     def fused(self, op: Op) -> Op | None:
+        if op.target is SAMPLE and op.outputs[0].numel:
+            return replace(op, target=sample)
         if op.target not in (aten.linear.default, aten.add.Tensor, aten.mul.Tensor):
             return None
         (out,), found = op.outputs, None
