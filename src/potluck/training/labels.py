@@ -149,22 +149,22 @@ def _classes(batch: Any) -> bool:
     return isinstance(labels, torch.Tensor) and labels.dim() > 0 and not labels.is_floating_point()
 
 
-def rows_of(batch: Any, rows: list[int]) -> dict[str, Any]:
+def _rows_of(batch: Any, rows: list[int]) -> dict[str, Any]:
     size = _rows(batch)
     return {k: v[rows] if getattr(v, "shape", ())[:1] == (size,) else v for k, v in batch.items()}
 
 
 def _one_sample(batch: Any) -> dict[str, Any]:
     """The first sample, with made-up labels in place of ignored ones, so that each label shows."""
-    sample = shortened(rows_of(batch, [0]), 16)
+    sample = _shortened(_rows_of(batch, [0]), 16)
     if _classes(sample):
         sample["labels"] = sample["labels"].masked_fill(sample["labels"] == _IGNORED, 1)
-    if is_text(sample) and "attention_mask" in sample:
+    if _is_text(sample) and "attention_mask" in sample:
         sample["attention_mask"] = torch.ones_like(sample["attention_mask"])
     return sample
 
 
-def is_text(batch: Any) -> bool:
+def _is_text(batch: Any) -> bool:
     """Whether the batch is rows of tokens and nothing else, so that it can be cut either way."""
     if not (isinstance(batch, Mapping) and _classes(batch) and batch.keys() <= {*_PADDING, "position_ids"}):
         return False
@@ -173,9 +173,9 @@ def is_text(batch: Any) -> bool:
     )
 
 
-def shortened(batch: Any, length: int) -> Any:
+def _shortened(batch: Any, length: int) -> Any:
     """A few tokens around a text's first label. The whole of a long text would take the CPU seconds."""
-    if not is_text(batch):
+    if not _is_text(batch):
         return batch
     first = int((batch["labels"] != _IGNORED).any(0).int().argmax())
     start = max(0, min(first - 1, batch["labels"].shape[1] - length))
@@ -189,7 +189,7 @@ def _find_reduction(model: nn.Module, batch: Any) -> _Reduction:
     with unfit, typed_memory_errors(), evaluating(model), preserved_randomness(device):
         with _CrossEntropies() as watched:
             alone = _own_loss(model, sample)[0].item()
-        for targets, ignored in watched.means if is_text(sample) else ():
+        for targets, ignored in watched.means if _is_text(sample) else ():
             # Virtual tokens in front move the targets, but their number still tells.
             if (unscored := sample["labels"].numel() - int((targets != ignored).sum())) in (0, 1):
                 return _Reduction("labels", unscored == 1, ignored)
@@ -199,7 +199,7 @@ def _find_reduction(model: nn.Module, batch: Any) -> _Reduction:
 
 def _fit_reduction(model: nn.Module, sample: dict[str, Any], alone: float) -> _Reduction:
     """Judge by the losses of small batches, given the sample's loss `alone`."""
-    pair = rows_of(sample, [0, 0])
+    pair = _rows_of(sample, [0, 0])
     twice = _own_loss(model, pair)[0].item()
     if abs(twice - 2 * alone) < 0.25 * abs(alone):
         return _Reduction("sum")
@@ -209,7 +209,7 @@ def _fit_reduction(model: nn.Module, sample: dict[str, Any], alone: float) -> _R
         return _Reduction("labels" if sample["labels"].dim() > 1 else "samples")
     # The second sample keeps two labels, so that each candidate gives it another weight in the pair.
     pair["labels"][1, 2:] = _IGNORED
-    second = rows_of(pair, [1])
+    second = _rows_of(pair, [1])
     try:
         other, both = (_own_loss(model, batch)[0].item() for batch in (second, pair))
     except (IndexError, RuntimeError, ValueError):

@@ -19,7 +19,7 @@ from potluck.training.loss import weight_in_batch
 from potluck.training.parallel.batchnorm import SharedNorms, batch_norms
 from potluck.training.parallel.gradient_sync import WorkerReport, open_sync
 from potluck.training.parallel.layout import WorkerLayout, assign_owners
-from potluck.training.parallel.loss_check import check_loss_is_mean, check_parts_add_up
+from potluck.training.parallel.loss_check import DivisionCheck
 from potluck.training.parallel.writes import SharedWrites
 from potluck.training.records import DeviceSummary
 from potluck.training.replicas.replica import Replica
@@ -81,8 +81,8 @@ class TrainingStep:
         # How far the step in hand has come. The loop sets it to None once it has counted that step.
         self.phase: Literal["gradients", "update"] | None = None
         self._said: set[str] = set()
-        self._plain = False  # whether loss_fn returns a mean, and not a total and a count
-        self._checked = self._tried = self._looked_for_gradient = False
+        self._division = DivisionCheck(replica, self._stream, group, layout.devices)
+        self._looked_for_gradient = False
 
     def close(self) -> None:
         self._replica.clear_gradients()
@@ -99,13 +99,9 @@ class TrainingStep:
         replica, sync, rank = self._replica, self._sync, self.group.rank
         began, blocked = time.perf_counter(), self.group.blocked
         self.writes.remember()
-        # Not by `self.micro_batch_size`: a run that is only divided to fit in memory is too late to refuse.
-        if not self._tried and min(max(parts), replica.settings.micro_batch_size or len(places)) < len(
-            places
-        ):
-            self._tried = True
-            check_parts_add_up(replica, self._stream, places)
+        repeated = False
         while True:
+            self._check_division(places, parts, repeated)
             busy = self._busy()
             total, count, divisor, repeat = self._gradients(
                 number, own_part(places, parts, rank), len(places)
@@ -116,13 +112,13 @@ class TrainingStep:
             if not any(report.repeat for report in reports):
                 break
             self.undo()
+            repeated = True
         if any(report.wrote for report in reports):
             self.writes.merge()
         count = sum(report.count for report in reports)
         loss = sum(report.total for report in reports) / count if count else 0.0
         self._check(number, loss, count)
-        if not self._checked and (self.group.size > 1 or self.micro_batch_size):
-            self._check_first_division(places, parts)
+        self._division.say_doubt()
         busy = self._busy()
         scale = divisor / count if count else 1.0
         self.phase = "update"
@@ -208,7 +204,7 @@ class TrainingStep:
                     raise
                 group.failure = error  # The others hear of it in the gradient sync.
                 break
-            total, count, self._plain = total + loss.total, count + loss.count, loss.plain
+            total, count = total + loss.total, count + loss.count
             group.tick()
         if self.has_norms and len(batches) > 1:
             self._warn(
@@ -242,19 +238,12 @@ class TrainingStep:
         )
         return None
 
-    def _check_first_division(self, places: range, parts: list[int]) -> None:
-        """The first worker with samples checks the loss, before the first update from a divided batch."""
-        first = next(rank for rank, part in enumerate(parts) if part)
-        size = min(parts[first], self.micro_batch_size or len(places))
-        if self.group.rank == first and size < len(places):
-            self._checked = True
-            if self._plain:
-                # The check keeps no activations, so more than a micro-batch fits, but not without limit.
-                limit = max(32, 4 * size)
-                with self.group.excuse():
-                    check_loss_is_mean(self._replica, self._stream, places[:limit])
-        elif parts[first] < len(places):
-            self._checked = True
+    def _check_division(self, places: range, parts: list[int], repeated: bool) -> None:
+        """Once, before the first divided batch. One that is divided only to fit in memory is not refused."""
+        asked = min(max(parts), self._replica.settings.micro_batch_size or len(places)) < len(places)
+        if (asked or repeated) and not self._division.done:
+            mine = pieces(own_part(places, parts, self.group.rank), self.micro_batch_size)
+            self._division.run(places, mine, refuse=asked)
 
     def _warn(self, topic: str, message: str) -> None:
         if topic not in self._said:

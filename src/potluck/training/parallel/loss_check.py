@@ -1,207 +1,321 @@
-"""Checks, on a run's first samples, that dividing it leaves its loss as it is.
+"""Checks, before a divided run trains, that its first batch has the loss that it has undivided.
 
-They run in eval mode, so that dropout is off. A loss with other noise cannot be judged, and passes.
+There are two links. `DivisionCheck` compares the workers' parts with the whole batch, which one of them runs.
+`CallersLoss` makes sure that a worker's model and loss are the caller's. A check that cannot be made says so.
 """
 
+import logging
 import math
-import sys
-import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
-from torch.overrides import TorchFunctionMode
 
-from potluck import torch_private
-from potluck.devices.eager import typed_memory_errors
+from potluck.data.store import IGNORED
+from potluck.devices.eager import is_eager, typed_memory_errors
+from potluck.distributed.process_group import HOST, ProcessGroup
 from potluck.errors import Error
-from potluck.storage.encoding import from_bytes, to_bytes
-from potluck.training.labels import LabelLoss, is_text, rows_of, shortened
-from potluck.training.loss import Loss, LossFn, compute_loss
-from potluck.training.models import evaluating
+from potluck.training.loss import Loss, compute_loss
 from potluck.training.parallel.batchnorm import batch_norms
+from potluck.training.parallel.trial import Trial
 from potluck.training.randomness import preserved_randomness, reseed
-from potluck.training.replicas.buffer_copies import BufferCopies
 from potluck.training.replicas.replica import Replica
-from potluck.training.samples import SampleStream, to_device
+from potluck.training.samples import SampleStream, pieces, to_device
 from potluck.training.task import TrainingTask
 
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
-_LARGE, _SECONDS = 1 << 24, 0.5  # A model with more parameters than this gets so long for a check.
-_TOKENS = 16  # of each text that a check uses
+_CLEAR = {"cpu": 2e-5, "vulkan": 2e-4, "cuda": 2e-3}  # the least relative difference that is refused
 _DRAWS = 4  # the seeds under which a difference must stay, to be more than noise
+_GROWTH = 3  # Without gradients, so many micro-batches take about the memory that training on one does.
+_ROOM = 128 << 20  # More samples are run together only while no tensor has more bytes than this.
+_LARGE = 1 << 24  # A model with more parameters gets only `_TOKENS` of a text on the caller's CPU.
+_TOKENS = 16
+_QUICK, _PATIENCE = 0.25, 10.0  # seconds that the caller aims to spend on its loss, and after which it stops
 
 
-class _Trial(TorchFunctionMode):
-    """Eager calls of the loss, to compare. It notes the dtypes that occur, which decide what is rounding.
+class _Unchecked(Exception):
+    """Its text says why."""
 
-    It gives up at its deadline, and before a write to a weight, such as RWKV makes on entering eval mode.
-    """
 
-    def __init__(self, model: nn.Module, loss_fn: LossFn) -> None:
-        super().__init__()
-        self._model, self._loss_fn = model, loss_fn
-        self._device = next(model.parameters()).device
-        self._dtypes = {parameter.dtype for parameter in model.parameters()}
-        large = sum(parameter.numel() for parameter in model.parameters()) > _LARGE
-        self._deadline = time.monotonic() + (_SECONDS if large else math.inf)
+def say_unchecked(what: str, why: object) -> None:
+    """Not a Python warning, since nothing is known to be wrong."""
+    logging.getLogger(__name__).warning("potluck could not check that %s, because %s.", what, why)
+
+
+def _rounding(dtypes: Collection[torch.dtype]) -> float:
+    return max(_TOLERANCE.get(dtype, 0.0) for dtype in dtypes)
+
+
+def _mean(total: float, count: float) -> float:
+    return total / count if count else math.nan
+
+
+class _Part(NamedTuple):
+    stop: int  # the place after its last sample
+    samples: int
+    total: float
+    tally: float  # the loss's count
+    largest: float  # bytes of its largest tensor, or infinity if that is not known
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    samples: int
+    whole: float
+    divided: list[float]  # in an uneven cut, and as the workers divide it
+    plain: bool
+    rounding: float
+
+    @property
+    def farthest(self) -> float:
+        return max(self.divided, key=lambda loss: abs(loss - self.whole))
+
+
+class DivisionCheck:
+    """All workers `run` it together, and all come to the same verdict."""
+
+    def __init__(
+        self, replica: Replica, stream: SampleStream, group: ProcessGroup, devices: Sequence[str]
+    ) -> None:
+        self._replica, self._stream, self._group, self._devices = replica, stream, group, devices
+        self._trial = Trial(replica.model)
+        self._eager = is_eager(devices[group.rank])
+        self._training = False  # the mode that is being tried
+        self._doubt: tuple[str, object] | None = None
+        self.done = False
+
+    def run(self, places: range, mine: list[range], refuse: bool) -> None:
+        """`mine` are this worker's micro-batches of `places`. Without `refuse`, a difference only warns."""
+        what, settings = "dividing a batch keeps its loss", self._replica.settings
+        self.done = True
+        if any(layer.running_mean is None for layer in batch_norms(self._replica.model)):
+            self._doubt = what, "a BatchNorm layer has no running statistics"
+            return
+        self._replica.settings = replace(settings, precision=None)  # Its rounding would hide a difference.
+        try:
+            # A compiled replica's writes to weights cannot be taken back, and training mode makes more.
+            for training in (True, False) if all(map(is_eager, self._devices)) else (False,):
+                self._training = training
+                try:
+                    return self._judge(places, mine, refuse)
+                except _Unchecked as why:
+                    self._doubt = f"{what}{' in training mode' * self._training}", why
+        finally:
+            self._replica.settings = settings
+
+    def say_doubt(self) -> None:
+        """Once the step has succeeded. If the loss fails in training too, that error says it all."""
+        if self._doubt and self._group.rank == 0:
+            say_unchecked(*self._doubt)
+        self._doubt = None
+
+    def _judge(self, places: range, mine: list[range], refuse: bool) -> None:
+        first = self._compare(places, mine, 0)
+        if not all(map(math.isfinite, (first.whole, *first.divided))):
+            raise _Unchecked("the first batch has a count of 0, or a loss that is not finite")
+        difference = abs(first.farthest - first.whole)
+        if difference <= self._allowed(first):
+            return
+        for draw in range(1, _DRAWS):
+            again = self._compare(places, mine, draw)
+            if not abs(again.whole - first.whole) + abs(again.farthest - first.farthest) < difference / 100:
+                raise _Unchecked("it draws random numbers that depend on the division")
+        found = f"the first {first.samples} samples give {first.whole:.6g}, but {first.farthest:.6g} in parts"
+        if first.plain:
+            message = (
+                f"loss_fn is not a mean over samples: {found}, so dividing a batch changes the update. "
+                "Return (total, count), such as the summed loss and the number of tokens."
+            )
+        else:
+            message = (
+                f"Dividing a batch changes its loss: {found}. Either the loss mixes samples, as a "
+                "contrastive loss or the balancing loss of a mixture of experts does, or it depends on how "
+                "far collate_fn pads, or its count is not what it is a mean over, or the workers' data "
+                "differs. Mend that, or use one device and no micro_batch_size. To accept the difference, "
+                "give a loss_fn that returns the mean alone, such as "
+                "lambda model, batch: model(**batch).loss."
+            )
+            if refuse:
+                raise Error(message)
+        if self._group.rank == 0:
+            warnings.warn(message, stacklevel=2)
+
+    def _allowed(self, found: _Comparison) -> float:
+        """A refusal needs a clearer difference than a warning does. CUDA may compute in TF32."""
+        kinds = {device.partition(":")[0] for device in self._devices}
+        if found.plain and len(kinds) == 1:
+            return max(found.rounding, 2e-4 * ("cuda" in kinds)) * abs(found.whole)
+        return max(found.rounding, *(_CLEAR[kind] for kind in kinds)) * (1 + abs(found.whole))
+
+    def _compare(self, places: range, mine: list[range], draw: int) -> _Comparison:
+        """The worker with the largest micro-batch runs the batch undivided."""
+        group = self._group
+        own = _attempt(lambda: [list(part) for piece in mine for part in self._parts(piece, draw)])
+        shared = [group.share(own, rank) for rank in range(group.size)]
+        parts = [[_Part(*part) for part in _succeeded(each)] for each in shared]
+        sizes = [max((part.samples for part in each), default=0) for each in parts]
+        judge, verdict = sizes.index(max(sizes)), None
+        if group.rank == judge:
+            with group.excuse():
+                every = [part for each in parts for part in each]
+                verdict = _attempt(lambda: vars(self._undivided(places, every, draw)))
+        return _Comparison(**_succeeded(group.share(verdict, judge)))
+
+    def _parts(self, piece: range, draw: int) -> list[_Part]:
+        """A micro-batch that does not fit is halved, as the step will halve it."""
+        try:
+            loss = self._loss(piece, draw)
+        except MemoryError:
+            if len(piece) == 1:
+                raise
+        else:
+            largest = self._trial.largest if self._eager else math.inf
+            return [_Part(piece.stop, len(piece), loss.total, loss.count, largest)]
+        return [part for half in pieces(piece, (len(piece) + 1) // 2) for part in self._parts(half, draw)]
+
+    def _undivided(self, places: range, parts: list[_Part], draw: int) -> _Comparison:
+        """Of all the batch, or else of as many of its first parts as fit."""
+        each = max(part.largest / part.samples for part in parts)
+        most = max(_GROWTH * max(part.samples for part in parts), _ROOM // max(each, 1))
+        while True:
+            parts = [part for part in parts if part.stop - places.start <= most]
+            places = places[: parts[-1].stop - places.start if len(parts) > 1 else int(most)]
+            # The workers' parts may hold equally many tokens by chance, which later batches will not.
+            cut = max(1, len(places) // 4)
+            try:
+                whole, one, rest = (self._loss(p, draw) for p in (places, places[:cut], places[cut:]))
+                break
+            except MemoryError:
+                if (most := len(places) // 2) < 2:
+                    raise
+        divided = [_mean(one.total + rest.total, one.count + rest.count)]
+        if len(parts) > 1:
+            divided.append(_mean(sum(part.total for part in parts), sum(part.tally for part in parts)))
+        mean, rounding = _mean(whole.total, whole.count), _rounding(self._trial.dtypes)
+        return _Comparison(len(places), mean, divided, whole.plain, rounding)
+
+    def _loss(self, places: range, draw: int) -> Loss:
+        with typed_memory_errors():
+            batch = self._stream.batch(places, draw)
+            with self._trial.running(self._training) if self._eager else self._on_device():
+                loss = self._replica.loss(batch, len(places), ("loss check", draw))
+        self._group.tick()
+        return loss
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        """A failure only ends the trial. Training may not need what failed, and else meets it itself."""
-        with suppress(Exception), ExitStack() as stack:
-            stack.enter_context(preserved_randomness(self._device))
-            stack.enter_context(evaluating(self._model))
-            buffers = BufferCopies(self._model)  # Some change in eval mode too.
-            buffers.take()
-            stack.callback(buffers.restore)
-            # Compiling for these few calls would take long. The stance is the whole process's.
-            if torch_private.DYNAMO in sys.modules and threading.current_thread() is threading.main_thread():
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(self)
-            yield
+    def _on_device(self) -> Iterator[None]:
+        self._replica.copy_buffers(micro_batches=2)  # A step of one would be spared the copy.
+        try:
+            with self._replica.evaluating():
+                yield
+        finally:
+            self._replica.restore_buffers()
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        name = getattr(func, "__name__", "")
-        if args and isinstance(args[0], nn.Parameter) and name.endswith("_") and not name.endswith("__"):
-            raise PermissionError
-        output = func(*args, **(kwargs or {}))
-        if isinstance(output, torch.Tensor):
-            self._dtypes.add(output.dtype)
-            if time.monotonic() > self._deadline:
-                raise TimeoutError
-        return output
 
-    def loss(self, batch: Any, samples: int, draw: int) -> Loss:
-        reseed("loss check", draw, device=self._device)
-        batch = to_device(batch, self._device)
-        return compute_loss(self._loss_fn, self._model, batch, samples, self._device, None)
+def _attempt(work: Callable[[], Any]) -> Any:
+    """What `work()` returns, or as text why it failed. Training may not need what failed."""
+    try:
+        return work()
+    except MemoryError:
+        return "too few samples fit in memory together"
+    except TimeoutError as error:
+        return str(error)
+    except Exception as error:
+        return f"trying it raised {error!r}"
 
-    def differ(self, pair: Callable[[int], tuple[float, float]]) -> tuple[float, float] | None:
-        """Two losses that should be equal, if they differ beyond rounding, and alike under every seed."""
-        first, second = pair(0)
-        rounding = max(_TOLERANCE.get(dtype, 0) for dtype in self._dtypes)
-        rounding = max(rounding, 2e-5 if self._device.type == "cpu" else 2e-3)  # A GPU may use TF32.
-        difference = abs(first - second)
-        if not difference > rounding * (1 + abs(first)):
+
+def _succeeded(outcome: Any) -> Any:
+    if isinstance(outcome, str):
+        raise _Unchecked(outcome)
+    return outcome
+
+
+class Probe(NamedTuple):
+    """The start of the first batch, and how it is run on the CPU."""
+
+    samples: int = 1
+    cut: bool = False  # whether texts are cut to a few tokens
+    training: bool = True
+
+
+_FIRST = Probe()
+
+
+def sample_loss(task: TrainingTask, probe: Probe = _FIRST, trial: Trial | None = None) -> float | str:
+    """The probe's total loss, or why there is none. One seed gives every process the same noise."""
+
+    def total() -> float:
+        with preserved_randomness():
+            batch = to_device(task.stream().batch(range(probe.samples)), HOST)
+        batch = _few_tokens(batch) if probe.cut else batch
+        with (trial or Trial(task.model)).running(probe.training):
+            reseed("loss check")
+            return float(compute_loss(task.loss_fn, task.model, batch, probe.samples, HOST, None).total)
+
+    return _attempt(total)
+
+
+def _few_tokens(batch: Any) -> Any:
+    """Rows of tokens, from just before the first label. Any other batch stays as it is."""
+    rows = list(batch.values()) if isinstance(batch, Mapping) else []
+    if not rows or not all(torch.is_tensor(x) and x.dim() == 2 and not x.is_floating_point() for x in rows):
+        return batch
+    if len({x.shape for x in rows}) > 1:
+        return batch
+    first = int(torch.stack([(x.long() != IGNORED).any(0) for x in rows]).all(0).int().argmax())
+    start = max(0, min(first - 1, rows[0].shape[1] - _TOKENS))
+    return {key: value[:, start : start + _TOKENS].contiguous() for key, value in batch.items()}
+
+
+class CallersLoss:
+    """The loss in the caller's process, on as much of the first batch as is quick, while workers start."""
+
+    _WHAT = "the loss is the same in a worker as here"
+
+    def __init__(self, task: TrainingTask) -> None:
+        self._task, self._trial = task, Trial(task.model, _PATIENCE)
+        large = sum(parameter.numel() for parameter in task.model.parameters()) > _LARGE
+        self.probe: Probe | None = None  # for a worker's `sample_loss`
+        started = time.monotonic()
+        for probe in dict.fromkeys([Probe(1, large), _FIRST, Probe(1, large, training=False)]):
+            began, self._loss = time.monotonic(), sample_loss(task, probe, self._trial)
+            if not isinstance(self._loss, str):
+                self.probe = probe
+            if self.probe or time.monotonic() > started + _PATIENCE:
+                break
+        if not self.probe:
+            say_unchecked(self._WHAT, self._loss)
+        # Doubling finds the limit by trying, since padding makes a batch larger than its first sample.
+        while self.probe and not large and self.probe.samples < task.settings.batch_size:
+            if time.monotonic() - began > _QUICK / 2 or 2 * self._trial.largest > _ROOM:
+                break
+            more = self.probe._replace(samples=min(2 * self.probe.samples, task.settings.batch_size))
+            began, loss = time.monotonic(), sample_loss(task, more, self._trial)
+            if isinstance(loss, str):
+                break
+            self.probe, self._loss = more, loss
+
+    def check(self, theirs: float | str) -> None:
+        """Raise if a worker's `sample_loss` shows that its model, data or loss is not the caller's."""
+        ours, probe = self._loss, self.probe
+        assert probe is not None and not isinstance(ours, str)
+        if isinstance(theirs, str):
+            return say_unchecked(self._WHAT, theirs)
+        if not math.isfinite(ours):
+            return say_unchecked(self._WHAT, "the first samples' loss is not finite")
+        difference = abs(ours - theirs)
+        if difference <= max(_rounding(self._trial.dtypes), 2e-5) * (probe.samples + abs(ours)):
             return None
-        for draw in range(1, _DRAWS):
-            again = pair(draw)
-            if not abs(again[0] - first) + abs(again[1] - second) < difference / 100:
-                return None
-        return first, second
-
-
-def check_parts_add_up(replica: Replica, stream: SampleStream, places: range) -> None:
-    """Raise if a loss that has a count is another for three samples together than for one and two."""
-    if any(layer.running_mean is None for layer in batch_norms(replica.model)):
-        return  # as in `check_loss_is_mean`
-    trial, places, found = _Trial(replica.model, replica.loss_fn), places[:3], None
-
-    def pair(draw: int) -> tuple[float, float]:
-        batches = [stream.batch(places, draw)]
-        if isinstance(replica.loss_fn, LabelLoss) and is_text(batches[0]):
-            text, rows = shortened(batches[0], _TOKENS), list(range(len(places)))
-            batches = [text, rows_of(text, rows[:1]), rows_of(text, rows[1:])]
-        else:
-            batches += [stream.batch(places[:1], draw), stream.batch(places[1:], draw)]
-        whole = trial.loss(batches[0], len(places), draw)
-        if whole.plain:  # `check_loss_is_mean` judges it.
-            return 0.0, 0.0
-        one, rest = trial.loss(batches[1], 1, draw), trial.loss(batches[2], len(places) - 1, draw)
-        return whole.total / whole.count, (one.total + rest.total) / (one.count + rest.count)
-
-    with trial.running():
-        found = trial.differ(pair)
-    if found:
+        for _ in range(1, _DRAWS):
+            again = sample_loss(self._task, probe, self._trial)
+            if isinstance(again, str) or abs(again - ours) > difference / 100:
+                return say_unchecked(self._WHAT, "it varies from call to call, whatever the seed")
         raise Error(
-            f"Dividing a batch changes its loss: the first {len(places)} samples give {found[0]:.6g}, but "
-            f"{found[1]:.6g} in two parts. Either the loss mixes samples, as a contrastive loss or the "
-            "balancing loss of a mixture of experts does, or it depends on how far collate_fn pads, or its "
-            "count is not what it is a mean over. Mend that, or use one device and no micro_batch_size. "
-            "To accept the difference, give a loss_fn that returns the mean alone, such as "
-            "lambda model, batch: model(**batch).loss."
-        )
-
-
-def sample_loss(task: TrainingTask) -> tuple[bytes, float] | None:
-    """In a worker: the first sample as a batch, and its loss on the CPU, for `check_same_loss`."""
-    trial = _Trial(task.model, task.loss_fn)
-    with trial.running():
-        batch = task.stream().batch(range(1))
-        batch = shortened(batch, _TOKENS) if isinstance(task.loss_fn, LabelLoss) else batch
-        packed = to_bytes(dict(batch) if isinstance(batch, Mapping) else batch)
-        loss = trial.loss(from_bytes(packed), 1, 0)
-        return packed, loss.total / loss.count
-    return None
-
-
-def check_same_loss(task: TrainingTask, theirs: tuple[bytes, float] | None) -> None:
-    """In the caller: raise if the model and the loss were not the same in the worker as they are here."""
-    if theirs is None:
-        return
-    trial, found = _Trial(task.model, task.loss_fn), None
-
-    def pair(draw: int) -> tuple[float, float]:
-        loss = trial.loss(from_bytes(theirs[0]), 1, draw)
-        return loss.total / loss.count, theirs[1]
-
-    with trial.running():
-        found = trial.differ(pair)
-    if found:
-        raise Error(
-            f"The first sample's loss is {found[0]:.6g} here, but {found[1]:.6g} in a worker. Workers import "
+            f"The first samples' total loss is {ours:.6g} here, but {theirs:.6g} in a worker. Workers import "
             "modules afresh, so they lack what this program has patched, registered or set in one. Do that "
             "when the module is imported, or keep the value on the model, or train on one device."
         )
-
-
-def check_loss_is_mean(replica: Replica, stream: SampleStream, places: range) -> None:
-    """Warn if the loss of `places`, in eval mode, is not the weighted mean of its parts' losses."""
-    if any(layer.running_mean is None for layer in batch_norms(replica.model)):
-        return  # Such a layer mixes samples in eval mode too, and in training it is shared.
-    settings = replica.settings
-    replica.settings = replace(settings, precision=None)  # autocast's rounding would hide the difference
-    try:
-        with replica.evaluating():
-            while len(places) > 1:
-                with suppress(MemoryError), typed_memory_errors():
-                    return _compare(replica, stream, places)
-                places = places[: len(places) // 2]
-    except Exception as error:
-        # Training needs neither eval mode nor these sizes, so the run goes on.
-        warnings.warn(f"loss_fn could not be checked for being a mean over samples: {error!r}", stacklevel=2)
-    finally:
-        replica.settings = settings
-
-
-def _compare(replica: Replica, stream: SampleStream, places: range) -> None:
-    def total(part: range, draw: int = 0) -> float:
-        return replica.loss(stream.batch(part, draw), len(part), ("loss check", draw)).total
-
-    first = replica.loss(stream.batch(places), len(places), ("loss check", 0))
-    whole = first.total
-    dtypes = {first.value.dtype, *(parameter.dtype for parameter in replica.parameters)}
-    tolerance = max(_TOLERANCE.get(dtype, 1e-5) for dtype in dtypes)
-    if replica.device.type == "cuda" and torch.float32 in dtypes:
-        tolerance = max(tolerance, 2e-4)  # convolutions default to TF32
-    # Halves of padded text can hold equally many tokens by chance, so an uneven cut is tried too.
-    for cut in sorted({len(places) // 2, len(places) // 4} - {0}, reverse=True):
-        parts = total(places[:cut]), total(places[cut:])
-        if not math.isfinite(whole) or abs(whole - sum(parts)) <= tolerance * (abs(parts[0]) + abs(parts[1])):
-            continue
-        if total(places, draw=1) == whole:  # A loss that draws its own noise cannot be judged.
-            warnings.warn(
-                f"loss_fn is not a mean over samples: the first batch gives {whole / len(places):.6g}, "
-                f"but its halves {sum(parts) / len(places):.6g}, so dividing it changes the update. "
-                "Return (total, count), such as the summed loss and the number of tokens.",
-                stacklevel=2,
-            )
-        return

@@ -26,7 +26,7 @@ from potluck.training.models import load_weights
 from potluck.training.observer import Observer
 from potluck.training.parallel.data_parallel import RunEnding, last_saved
 from potluck.training.parallel.layout import WorkerLayout
-from potluck.training.parallel.loss_check import check_same_loss
+from potluck.training.parallel.loss_check import CallersLoss
 from potluck.training.parallel.worker import Orders
 from potluck.training.records import DeviceSummary
 from potluck.training.task import TrainingTask
@@ -48,7 +48,6 @@ def run_workers(
     weights: dict[str, Any] = {}
     handlers: dict[str, Callable[[Any], Any]] = {
         "record": observer.report,
-        "sample": lambda body: check_same_loss(task, body),
         "ended by": lambda body: observer.fail(monitor.error(*body)),
         "warning": lambda body: warn(*body),
         "tensor": lambda body: weights.update({body[0]: from_bytes(body[1])}),
@@ -67,8 +66,11 @@ def run_workers(
                 start.clear()
                 store, lockstep = str(scratch / f"store-{len(names)}"), observer.on_step is not None
                 cores, numerics = torch.get_num_threads(), Numerics.current()
-                first = len(names) == len(summaries)
-                orders = Orders(layout, pickled, state, store, cores, numerics, sys.argv, lockstep, first)
+                probe = None
+                if len(names) == len(summaries):  # Workers that are started again were checked before.
+                    expected = CallersLoss(task)
+                    probe, handlers["sample"] = expected.probe, expected.check
+                orders = Orders(layout, pickled, state, store, cores, numerics, sys.argv, lockstep, probe)
                 monitor = Monitor(connections, layout.devices, handlers, timeout)
                 with observer.catching():
                     monitor.run(orders.carry_out, observer.stop_requested)

@@ -16,7 +16,7 @@ from potluck.models.pretrained import register_unpickled_models
 from potluck.storage.encoding import to_bytes
 from potluck.training.parallel.data_parallel import RunEnding, train_worker
 from potluck.training.parallel.layout import WorkerLayout
-from potluck.training.parallel.loss_check import sample_loss
+from potluck.training.parallel.loss_check import Probe, sample_loss
 from potluck.training.records import StepRecord
 
 _NEVER = 30 * 24 * 3600.0  # The caller watches for frozen workers, so collectives need not give up.
@@ -32,11 +32,10 @@ class Orders:
     numerics: Numerics
     argv: list[str]
     lockstep: bool  # wait after each step until the caller's `on_step` has returned
-    compare: bool  # first show the caller a sample's loss, which it compares with its own
+    probe: Probe | None  # first show the caller the loss of this, which it compares with its own
 
     def carry_out(self, group: ProcessGroup, channel: Channel) -> RunEnding:
         layout, device = self.layout, torch_device(self.layout.devices[group.rank])
-        torch.set_num_threads(layout.threads(self.cores)[group.rank])
         self.numerics.apply(device)
         sys.argv[:] = self.argv
         if device.type == "cuda":
@@ -47,8 +46,12 @@ class Orders:
             group.connect(store, {"hostname": "127.0.0.1"}, _NEVER, gpu, layout.lanes)
         task, caller = unpack(self.task), _DistantCaller(channel, group.rank, self.lockstep)
         register_unpickled_models()
-        if self.compare:  # All workers compute it, so that any state that the call changes stays alike.
-            channel.ask("sample", sample_loss(task))
+        if self.probe:
+            torch.set_num_threads(self.cores)  # The others wait meanwhile.
+            with group.excuse():
+                loss = sample_loss(task, self.probe) if group.rank == 0 else None
+            channel.ask("sample", loss)
+        torch.set_num_threads(layout.threads(self.cores)[group.rank])
         ending = train_worker(task, layout, group, unpack(self.start), caller, channel.ready)
         failures = group.collect(pickle.dumps(ending.error and failure_of(ending.error)))
         for rank, failure in enumerate(map(pickle.loads, failures)):

@@ -1,0 +1,139 @@
+"""Calls of the loss that are no part of training, and so must leave the model as they found it."""
+
+import math
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from potluck import torch_private
+from potluck.training.models import evaluating
+from potluck.training.randomness import preserved_randomness
+from potluck.training.replicas.buffer_copies import BufferCopies
+
+_SETTERS = {"__set__", "__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "pow"))}
+
+
+class Trial(TorchFunctionMode):
+    """Watches eager calls of the loss. One that goes on for over `seconds` raises TimeoutError."""
+
+    def __init__(self, model: nn.Module, seconds: float = math.inf) -> None:
+        super().__init__()
+        self._model, self._seconds, self._deadline = model, seconds, math.inf
+        self.dtypes = {parameter.dtype for parameter in model.parameters()}  # and all that have occurred
+        self.largest = 0  # bytes of the largest tensor that the latest call made
+        self._unwritten: dict[int, list[Tensor]] = {}  # the model's tensors, by the address of their memory
+        self._written: list[tuple[Tensor, Tensor, Tensor]] = []  # each with its former memory and values
+
+    @contextmanager
+    def running(self, training: bool) -> Iterator[None]:
+        """One call, without gradients. Afterwards the modules' attributes and tensors are put back.
+
+        In `training`, the model's forward pass runs in training mode, but for BatchNorm, which the workers
+        share by other means. `loss_fn` finds `model.training` false either way, so it can skip its logging.
+        """
+        model, self.largest = self._model, 0
+        with ExitStack() as stack:
+            stack.enter_context(preserved_randomness(next(model.parameters()).device))
+            stack.enter_context(_attributes_kept(model))
+            stack.enter_context(self._tensors_kept())
+            stack.enter_context(torch.no_grad() if training else evaluating(model))
+            if training:
+                _train_only_inside(model)
+            stack.enter_context(warnings.catch_warnings())  # Checkpointed layers would miss their gradients.
+            warnings.filterwarnings("ignore", module="torch.utils.checkpoint")
+            # Compiling for these few calls would take long. The stance is the whole process's.
+            if torch_private.DYNAMO in sys.modules and threading.current_thread() is threading.main_thread():
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            self._deadline = time.monotonic() + self._seconds
+            stack.enter_context(self)
+            yield
+
+    @contextmanager
+    def _tensors_kept(self) -> Iterator[None]:
+        """A weight is copied only just before it is written. Fused kernels write buffers unseen."""
+        model, self._unwritten, self._written = self._model, {}, []
+        loose = [value for module in model.modules() for value in vars(module).values()]
+        for tensor in filter(torch.is_tensor, (*model.parameters(), *model.buffers(), *loose)):
+            if address := _address(tensor):
+                self._unwritten.setdefault(address, []).append(tensor)
+        buffers = BufferCopies(model)
+        buffers.take()
+        try:
+            yield
+        finally:
+            for tensor, memory, values in self._written:
+                tensor.data = memory.copy_(values)
+            buffers.restore()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        for target in _targets(getattr(func, "__name__", ""), args, kwargs):
+            for tensor in self._unwritten.pop(_address(target), ()):
+                self._written.append((tensor, tensor.data, tensor.data.clone()))
+        output = func(*args, **kwargs)
+        if isinstance(output, Tensor):
+            self.dtypes.add(output.dtype)
+            self.largest = max(self.largest, output.numel() * output.element_size())
+            if time.monotonic() > self._deadline:
+                raise TimeoutError(f"it takes the CPU over {self._seconds:g} s")
+        return output
+
+
+def _targets(name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """What a call of one of torch's functions writes to."""
+    if name in _SETTERS or (name.endswith("_") and not name.endswith("__")):
+        target = args[0] if args else kwargs.get("tensor")
+    elif name.startswith("embedding") and kwargs.get("max_norm") is not None:
+        target = args[1]
+    else:
+        target = kwargs.get("out")
+    return list(filter(torch.is_tensor, target if isinstance(target, list | tuple) else [target]))
+
+
+def _address(tensor: Tensor) -> int:
+    with suppress(RuntimeError):  # A sparse tensor, or one inside vmap, has no memory of its own.
+        return tensor.untyped_storage().data_ptr()
+    return 0
+
+
+@contextmanager
+def _attributes_kept(model: nn.Module) -> Iterator[None]:
+    """Put back each module's attributes, and what its lists, dicts and sets hold, such as its hooks."""
+    tables = [vars(module) for module in model.modules()]
+    inner = [value for table in tables for value in table.values() if isinstance(value, list | dict | set)]
+    kept: list[tuple[Any, Any]] = [(each, _contents(each)) for each in (*tables, *inner)]
+    try:
+        yield
+    finally:
+        for container, contents in kept:
+            if list(map(id, _contents(container))) == list(map(id, contents)):
+                continue
+            container.clear()
+            if isinstance(container, dict):
+                container.update(zip(contents[::2], contents[1::2], strict=True))
+            else:
+                (container.extend if isinstance(container, list) else container.update)(contents)
+
+
+def _contents(container: Any) -> list[Any]:
+    """A dict gives its keys and values in turn."""
+    return [x for pair in container.items() for x in pair] if isinstance(container, dict) else [*container]
+
+
+def _train_only_inside(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, torch_private.BatchNorm):
+            module.training = False
+    inside, model.training = model.training, False
+    model.register_forward_pre_hook(lambda *_: setattr(model, "training", inside), prepend=True)
+    model.register_forward_hook(lambda *_: setattr(model, "training", False))
