@@ -22,7 +22,9 @@ def report(rows: Iterable[Row], json: bool, keys: Callable[[Row], dict[str, Any]
     """Print the rows, with progress on stderr. `keys` gives what else the command's JSON holds."""
     records, table = [], []
     for row in rows:
-        print(f"{row.device} {row.case}: {_number(row.ours)} {row.unit}".strip(), file=sys.stderr, flush=True)
+        line = f"{row.device} {row.case}: {_number(row.ours)} {row.unit}".strip()
+        beside = f", {row.ratio:.2f} times {_number(row.theirs)} ({row.rival})" if row.ratio else ""
+        print(line + beside, file=sys.stderr, flush=True)
         # Programs that read the JSON know the rival as "peer".
         records.append(asdict(row) | {"peer": row.rival, "ratio": row.ratio} | keys(row))
         table.append(_cells(row))

@@ -31,8 +31,11 @@ def language_model(name: str) -> Any:
     return random_model(name.removeprefix("random:"), torch.float32).train()
 
 
-def random_model(name: str, dtype: torch.dtype, device: str = "cpu") -> Any:
-    """One of `LLAMAS`, "gpt2", "distilgpt2" or "minilm", in evaluation mode. A Llama never ends its text."""
+def random_model(name: str, dtype: torch.dtype, device: str = "cpu", **changes: int) -> Any:
+    """One of `LLAMAS`, "gpt2", "distilgpt2" or "minilm", in evaluation mode. A Llama never ends its text.
+
+    `changes` are made to its configuration.
+    """
     transformers = import_transformers()
     if name in _GPT2_LAYERS:
         config = transformers.GPT2Config(n_layer=_GPT2_LAYERS[name])
@@ -46,6 +49,7 @@ def random_model(name: str, dtype: torch.dtype, device: str = "cpu") -> Any:
             tie_word_embeddings=name != "8b",
             eos_token_id=None,
         )
+    config.update(changes)
     family = transformers.AutoModel if name == "minilm" else transformers.AutoModelForCausalLM
     with torch.device(device), import_module("transformers.initialization").no_init_weights():
         model = family.from_config(config, dtype=dtype)

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from potluck import torch_private
+from potluck.bench.harness.timing import Call
 from potluck.errors import Error
 
 Report = Callable[[Any], None]
@@ -68,20 +69,25 @@ def children() -> Iterator[Callable[..., Child]]:
 
 
 def run_fresh(
-    jobs: Sequence[tuple[Callable[[], T], Mapping[str, str]]], prepare: Callable[[], object]
+    jobs: Sequence[tuple[Callable[[], T], Mapping[str, str]]],
+    prepare: Call | Sequence[Call],
+    meanwhile: Call = lambda: None,
 ) -> Iterator[T]:
     """Each job's result, from a new interpreter with those environment variables.
 
-    All start and `prepare` at once, to save time. Then each runs alone, once the one before it has exited.
+    All start and `prepare` at once, to save time, while this process calls `meanwhile`. Then each runs alone,
+    once the one before it has exited. `prepare` is one function, or one for each job.
     """
+    preparations = [prepare] * len(jobs) if callable(prepare) else prepare
     turns = [multiprocessing.get_context("spawn").Event() for _ in jobs]
     with children() as start:
         waiting = [
-            start(_run_in_turn, *job, prepare, turn, fresh=True)
-            for job, turn in zip(jobs, turns, strict=True)
+            start(_run_in_turn, *job, preparation, turn, fresh=True)
+            for job, preparation, turn in zip(jobs, preparations, turns, strict=True)
         ]
+        meanwhile()
         for child in waiting:
-            child.read()
+            child.read(patience=None)
         for child, turn in zip(waiting, turns, strict=True):
             turn.set()
             result = child.read(patience=None)

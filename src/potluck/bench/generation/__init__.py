@@ -1,0 +1,1 @@
+"""`potluck bench generate`. `speeds.py` times prompts and decoding, and `layouts.py` shards and replicas."""
