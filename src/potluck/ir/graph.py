@@ -56,7 +56,7 @@ class Weight:
             return torch.zeros(self.shape, dtype=self.dtype, device="cpu")
         tensor = self.source.read() if self.source.read else self.source.tensor.detach()
         if self.transposed:
-            tensor = tensor.T
+            tensor = tensor.mT
         for axis, ranges in self.cuts:
             pieces = [tensor.narrow(axis, start, stop - start) for start, stop in ranges]
             tensor = pieces[0] if len(pieces) == 1 else torch.cat(pieces, axis)

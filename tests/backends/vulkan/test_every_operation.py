@@ -55,7 +55,7 @@ def binary(x, y, n, i):
 
 def reductions(x, y, n, i):
     along = x.sum(1), x.prod(2), x.mean((1, 2)), x.amax(1), x.amin(2), x.var(2), x.cumsum(1), x.cumprod(2)
-    places = x.argmax(2), x.argmin(1), x.max(2), x.min(1)
+    places = x.argmax(2), x.argmin(1), x.max(2), x.min(1), x.topk(3)
     tokens = SAMPLE(x[:, 0], (y[:, 0, :4] > -1).float(), n[:, 0, 0])
     truths = (x > 1).any(), (x > 1).any(1), (x > 1).any((1, 2))
     whole = x.abs().sum(), (x / 99 + 1).prod(), x.abs().mean(), *((x.max(), x.min()) if len(x) else ())

@@ -15,6 +15,7 @@ from potluck.backends.torch import cpu_attention, cpu_sampling
 from potluck.devices.kernels import require_triton
 from potluck.errors import Error
 from potluck.ir.attention import ATTENTION
+from potluck.ir.experts import EXPERT_LINEAR
 from potluck.ir.ops import Op, Value, aten, blocks_in, values_in
 from potluck.ir.sampling import SAMPLE
 
@@ -33,6 +34,10 @@ def rotary(*arguments: Any, **options: Any) -> Any:
 
 def sample(*arguments: Any, **options: Any) -> Any:
     return import_module("potluck.backends.torch.triton_sampling").sample(*arguments, **options)
+
+
+def expert_linear(*arguments: Any, **options: Any) -> Any:
+    return import_module("potluck.backends.torch.triton_experts").expert_linear(*arguments, **options)
 
 
 @functools.cache
@@ -124,6 +129,8 @@ class _Patterns:
     def fused(self, op: Op) -> Op | None:
         if op.target is SAMPLE and op.outputs[0].numel:
             return replace(op, target=sample)
+        if op.target is EXPERT_LINEAR and op.outputs[0].dtype in DTYPES and op.outputs[0].numel:
+            return replace(op, target=expert_linear)
         if op.target not in (aten.linear.default, aten.add.Tensor, aten.mul.Tensor):
             return None
         (out,), found = op.outputs, None

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from potluck.compiler.passes.attention import fuse_attention
+from potluck.compiler.passes.experts import fuse_experts
 from potluck.ir.builder import Builder, begin_copy
 from potluck.ir.graph import Graph, readers
 from potluck.ir.ops import Op, Value, aten
@@ -20,7 +21,7 @@ _MATMULS = (aten.addmm.default, aten.mm.default, aten.matmul.default)
 
 
 def simplify(graph: Graph) -> Graph:
-    graph = fuse_attention(graph)
+    graph = fuse_experts(fuse_attention(graph))
     builder, new = begin_copy(graph)
     read_by = readers(graph.ops)
     # Storing a weight transposed, or in slices, would store it twice if anything read it otherwise.

@@ -9,6 +9,7 @@ from potluck import torch_private
 from potluck.backends.rates import Rates
 from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD
 from potluck.ir.builder import VIEWS
+from potluck.ir.experts import EXPERT_LINEAR
 from potluck.ir.ops import IN_PLACE, Block, Op
 
 _UNKNOWN = 1e-3  # Seconds, for a custom operation.
@@ -17,7 +18,7 @@ _LOOKUPS = {"embedding", "index", "index_select", "gather"}
 
 def flops(op: Op) -> int:
     name, made = torch_private.op_name(op.target), op.outputs[0].numel
-    if name in ("linear", "matmul", "mm", "bmm", "mv"):
+    if name in ("linear", "matmul", "mm", "bmm", "mv", "expert_linear"):
         return 2 * made * op.args[0].shape[-1]
     if name in ("addmm", "baddbmm"):
         return 2 * made * op.args[1].shape[-1]
@@ -41,6 +42,9 @@ def seconds(op: Op, rates: Rates) -> float:
         moved = 2 * op.inputs[-1].nbytes
     elif torch_private.op_name(op.target) in _LOOKUPS:
         moved = 2 * op.outputs[0].nbytes
+    elif op.target is EXPERT_LINEAR:
+        x, weight, _ = op.args
+        moved = weight.nbytes * min(x.shape[0], weight.shape[0]) // weight.shape[0]
     else:
         moved = sum(value.nbytes for value in (*op.inputs, *op.outputs))
     speed = rates.half_flops if op.outputs[0].dtype == torch.float16 else rates.flops

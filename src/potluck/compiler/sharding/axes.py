@@ -86,6 +86,8 @@ def axis_maps(op: Op) -> list[AxisMap] | None:
         return only_first(aligned(x, 1))
     if name in ("matmul", "bmm", "mm") and all(len(value.shape) >= 2 for value in op.inputs):
         return [aligned(x, 1), aligned(op.inputs[1], 2)]
+    if name == "expert_linear":
+        return [(0, None), (None, None, None), (0,)]
     if name == "addmm":
         return [aligned(x), (0, None), (None, 1)]
     if name == "scaled_dot_product_attention":

@@ -12,6 +12,7 @@ from potluck.backends.vulkan.compiler.nodes import (
     compare,
     constant,
     coordinate,
+    gather,
     node,
     real,
     reduce,
@@ -23,6 +24,7 @@ from potluck.backends.vulkan.compiler.ops.rules import rule
 from potluck.ir.ops import Value
 
 Axes = int | Sequence[int] | None
+_SHORT = 1024  # Elements, whose every pair may be compared.
 
 
 def _axes(x: Node, axes: Axes) -> Sequence[int]:
@@ -178,3 +180,21 @@ def batch_norm(
         unsaved,
         unsaved,
     )
+
+
+@rule("topk")
+def top(out: Value, x: Node, count: int, axis: int, largest: bool, _: bool) -> tuple[Node, Node]:
+    """For short rows, such as a router's scores. An element's rank is how many others come before it."""
+    require(x.is_float and largest and x.shape and axis % x.rank == x.rank - 1 and x.shape[-1] <= _SHORT)
+    rows, length = math.prod(x.shape[:-1]), x.shape[-1]
+    x, pairs, wanted = x.reshape([rows, length]), (rows, length, length), (rows, count, length)
+    # Gathers read x from memory. Computed twice, a float might differ, and two elements share a rank.
+    own, other = (
+        step("ORDER", [gather(x, [coordinate(pairs, 0), coordinate(pairs, side)])], torch.int64) * length
+        - coordinate(pairs, side)
+        for side in (1, 2)
+    )
+    ranks = reduce("ADD", other > own, [2]).reshape([rows, 1, length])
+    places = reduce("MAX", where(compare("EQ", ranks, coordinate(wanted, 1)), coordinate(wanted, 2), 0), [2])
+    values = gather(x, [coordinate(places.shape, 0), places])
+    return values.reshape(out.shape), places.reshape(out.shape)
