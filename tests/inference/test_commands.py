@@ -85,7 +85,7 @@ def test_plan_needs_only_the_configuration(command, folder, tmp_path):
     options = ["--model", tmp_path, "--replicas", "cpu+cpu", "--batch-size", 4, "--context", 64]
     plan = json.loads(command("plan", *options, "--json")[1])
     assert plan["devices"] == ["cpu", "cpu"]
-    assert plan["cache_bytes"] == [2 * 4 * 16 * (64 + 32) * 4] * 2
+    assert plan["cache_bytes"] == [2 * 16 * (4 * 64 + 64) * 4] * 2
     assert plan["one_device_is_faster"]
     status, out, _ = command("plan", *options, "--dtype", "fp16")
     assert status == 0

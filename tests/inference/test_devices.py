@@ -95,7 +95,7 @@ def test_kinds_of_device_mix_in_one_group_and_generate_the_models_tokens(device,
         (lambda model, device: potluck.schedule(model, device), True),
         (lambda model, device: potluck.shard(model, [[device, device]]), True),
         (lambda model, device: potluck.schedule(model, [device] * 2, placement={"model.layers.1": 1}), None),
-        (lambda model, device: potluck.shard(model, [[device], [device]]), False),
+        (lambda model, device: potluck.shard(model, [[device], [device]]), True),
     ],
     ids=["one device", "shards", "layers apart", "replicas"],
 )
@@ -107,7 +107,7 @@ def test_greedy_steps_run_ahead_of_the_host_where_they_can_and_give_the_same_tok
         for length, options in ((40, {"eos_token_id": ends}), (5, {}), (5, {"max_new_tokens": 1})):
             options = {**text(2, length), "max_new_tokens": 8, "pad_token_id": 0, **options}
             assert program.generate(**options).tolist() == model.generate(**options).tolist()
-        assert ahead in (None, program._generator._steps(2, 288, greedy=True).feed_themselves)
+        assert ahead in (None, program._generator.engine.steps.keeps_tokens)
 
 
 def test_the_host_holds_stored_weights_a_tensor_at_a_time(device, tmp_path, monkeypatch):

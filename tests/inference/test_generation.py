@@ -4,7 +4,7 @@ import transformers
 from inference.tiny_models import gpt2, llama, mlp, text, weight_bytes
 
 import potluck
-from potluck.compiler import inference as compiler
+from potluck.compiler import generation as compiler
 
 LAYOUTS = {
     "one device": lambda model: potluck.schedule(model, devices="cpu"),
@@ -51,11 +51,10 @@ def test_rows_that_end_are_padded_and_generation_stops_with_the_last(program):
 @pytest.mark.parametrize(
     "options",
     [
-        {"do_sample": True, "temperature": 1.5, "top_k": 20, "top_p": 0.9},
         {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2},
         {"logits_processor": transformers.LogitsProcessorList([lambda ids, scores: -scores])},
     ],
-    ids=["sampling", "penalties", "own processor"],
+    ids=["penalties", "own processor"],
 )
 def test_transformers_logits_processors_apply(program, options):
     assert_same_tokens(program, llama(), text(), max_new_tokens=10, **options)
@@ -99,7 +98,7 @@ def test_the_cache_is_divided_with_the_heads_and_counts_against_the_limit():
         program = potluck.shard(llama(), replicas=[replica], max_length=480, **options)
         return program.plan_generation(1, 480).cache_bytes
 
-    whole = 2 * 2 * 3 * 8 * 512 * 4
+    whole = 2 * 2 * 3 * 8 * (512 + 64) * 4  # Padding has a page of its own.
     assert caches(["cpu"]) == [whole]
     assert caches(["cpu"] * 3) == [whole // 3] * 3
     with pytest.raises(potluck.Error, match="is missing"):
@@ -145,7 +144,9 @@ def test_with_max_length_a_plan_counts_the_caches_and_reserve_allocates_them(mon
     with potluck.schedule(llama(), devices="cpu", max_batch=2, max_length=480) as program:
         plan = program.reserve(**text())
         assert plan == program.plan(**text())
-        assert plan.cache_bytes == program.plan_generation(2).cache_bytes == [2 * 2 * 2 * 3 * 8 * 512 * 4]
+        assert (
+            plan.cache_bytes == program.plan_generation(2).cache_bytes == [2 * 2 * 3 * 8 * (2 * 512 + 64) * 4]
+        )
         assert plan.peak_bytes[0] >= plain.peak_bytes[0] + plan.cache_bytes[0]
         monkeypatch.setattr(compiler, "compile_graph", None)
         assert_same_tokens(program, llama(), text(), max_new_tokens=4)

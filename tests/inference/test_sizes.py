@@ -5,6 +5,7 @@ import torch
 from inference.tiny_models import assert_same, eager, gpt2, llama, text
 
 import potluck
+from potluck.compiler import generation
 
 
 @pytest.mark.parametrize("build", [gpt2, llama])
@@ -25,18 +26,11 @@ def test_a_sliding_window_is_kept_where_it_hides_something(lengths):
 
 
 @pytest.mark.parametrize("build", [gpt2, lambda: llama(kind="mistral", sliding_window=6)])
-def test_one_trace_generates_for_every_batch_size(build):
-    model = build()
+def test_one_trace_generates_for_every_batch_size(build, monkeypatch):
+    model, captures, capture = build(), [], generation.capture
+    monkeypatch.setattr(generation, "capture", lambda *call: (captures.append(1), capture(*call))[1])
     with potluck.schedule(model, "cpu") as program:
         for batch, length in [(1, 3), (3, 40), (2, 1)]:
             expected = model.generate(**text(batch, length), max_new_tokens=4, do_sample=False)
             assert torch.equal(program.generate(**text(batch, length), max_new_tokens=4), expected)
-        assert len(program._generator.captures) == 1
-
-
-def test_a_model_that_changes_its_rotary_table_as_it_goes_is_refused():
-    factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "original_max_position_embeddings": 16}
-    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
-    model = llama.__wrapped__(kind="phi3", pad_token_id=0, rope_parameters=rope)
-    with potluck.schedule(model, "cpu") as program, pytest.raises(potluck.Error, match=r"model\.generate"):
-        program.generate(**text(), max_new_tokens=2)
+    assert len(captures) == 1

@@ -63,7 +63,7 @@ def _open(options: Mapping[str, Any] | None) -> _Devices:
     if unknown := [key for key in given if key not in _OPTIONS]:
         raise ValueError(f"The potluck backend takes the options {', '.join(_OPTIONS)}, not {unknown[0]!r}.")
     ids = resolve_devices(given.get("devices", "auto"), vulkan=True)
-    layout = _BesideOtherGraphs(WholeOperations({}, given.get("parallel", True)), options)
+    layout = _BesideOtherGraphs({}, given.get("parallel", True), options=options)
     machine = Machine(ids, memory_limits(given.get("memory"), len(ids)))
     return _Devices(Compiler(machine, layout, Sources()), Session(machine, _GRAPHS))
 
@@ -82,12 +82,10 @@ class _WithParameters(torch.nn.Module):
 
 
 @dataclass(frozen=True)
-class _BesideOtherGraphs:
+class _BesideOtherGraphs(WholeOperations):
     """Places a graph in the memory that the weights of the model's other graphs leave."""
 
-    layout: WholeOperations
-    options: object  # Held, so that no other object takes its id.
-    replicas = 1
+    options: object = None  # Held, so that no other object takes its id.
 
     def arrange(self, graph: Graph, axes: BatchAxes | None, machine: Machine, homes: Homes) -> CompiledGraph:
         rest = copy.copy(machine)
@@ -95,4 +93,4 @@ class _BesideOtherGraphs:
         for weight in homes.keys() - set(graph.weights.values()):
             for device in homes[weight]:
                 rest.limits[device] -= aligned(weight.nbytes, machine.backends[device].alignment)
-        return self.layout.arrange(graph, axes, rest, homes)
+        return super().arrange(graph, axes, rest, homes)

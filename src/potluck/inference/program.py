@@ -20,7 +20,6 @@ from potluck.inference.batch_dims import batch_axes
 from potluck.inference.general import GeneralPath
 from potluck.inference.generation import Generator
 from potluck.inference.options import check_counts
-from potluck.models.decoding import can_generate
 from potluck.models.pretrained import context_length
 from potluck.runtime.session import Session
 from potluck.weights.sources import overlap
@@ -126,7 +125,7 @@ class Program:
 
     @functools.cached_property
     def _general(self) -> GeneralPath:
-        return GeneralPath(self._model, self._compiler, self._session, self._generator._check)
+        return GeneralPath(self._model, self._compiler, self._session, self._generator.check)
 
     def to(self, device: torch.device | str) -> Self:
         """Set `device`, where a caller such as a pipeline puts the inputs. The weights do not move."""
@@ -144,7 +143,7 @@ class Program:
         """Release the devices. Garbage collection and exit do so too."""
         self._session.close()
         self._captures = Captures()  # They hold the model's tensors.
-        self._generator.captures.clear()
+        self._generator.close()
         vars(self).pop("_general", None)
 
     def __enter__(self) -> Self:
@@ -177,10 +176,12 @@ class Program:
 
     def _with_caches(self, plan: Plan, tensors: list[torch.Tensor], reserve: bool) -> Plan:
         generator = self._generator
-        if not (generator.max_length and tensors and can_generate(self._model)):
+        if not (generator.max_length and tensors and generator.takes_model()):
             return plan
         length = min(generator.max_length, context_length(generator.model.config) or generator.max_length)
-        step = generator.plan(generator.max_batch or len(tensors[0]), length, reserve)
+        step = generator.plan(batch := generator.max_batch or len(tensors[0]), length)
+        if reserve:
+            generator.reserve(batch, tensors[0].shape[-1], length)
         caches, peaks = ([*column, 0][: len(plan.devices)] for column in (step.cache_bytes, step.peak_bytes))
         # Where a call does not fit beside the caches, it takes their place.
         together = map(min, map(sum, zip(plan.peak_bytes, caches, strict=True)), plan.limit_bytes)

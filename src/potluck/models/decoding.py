@@ -1,25 +1,25 @@
-"""One step of a transformers language model as a function of tensors, and the loop that calls it."""
+"""One step of a transformers language model as a function of tensors, for the generation engine to trace."""
 
+import contextlib
+import importlib
 import inspect
-import warnings
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from potluck.errors import Error, NotForTheEngine
+from potluck.errors import NotForTheEngine
 from potluck.models.pretrained import context_length, import_transformers
 
-# Takes the tokens that follow those given so far; gives the next one's logits, or if greedy, the token.
-Advance = Callable[[torch.Tensor], torch.Tensor]
-# Takes the prompts' attention mask, the number of new tokens, and whether plain argmax will do.
-Begin = Callable[[torch.Tensor, int, bool], Advance]
-
-_PASSED_ON = {"generation_config", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"}
+_LONGEST = 1 << 20  # The context of a model that states none.
 
 
 class DecodingStep(torch.nn.Module):
-    """The last token's logits. Keys and values are written into zeros, which the scheduler makes caches."""
+    """The logits of some tokens that follow others, whose keys and values are zeros in the trace.
+
+    The model makes its own masks. `compiler/passes/caches.py` finds what they are, and puts in a real cache.
+    """
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -27,139 +27,33 @@ class DecodingStep(torch.nn.Module):
             raise TypeError(
                 f"generate needs a transformers causal language model, not a {type(model).__name__}."
             )
+        base = without_adapters(model)
+        accepted = inspect.signature(base.forward).parameters
         if model.config.is_encoder_decoder:
-            raise NotForTheEngine("the model has an encoder")
-        config = model.config.get_text_config()
-        self.kinds = set(getattr(config, "layer_types", None) or ())
-        self.window = getattr(config, "sliding_window", None)
-        accepted = inspect.signature(model.forward).parameters
-        if self.kinds - {"full_attention", "sliding_attention"} or "position_ids" not in accepted:
-            raise NotForTheEngine(
-                f"a {config.model_type} model takes no position_ids, or has layers that are not attention"
+            raise NotForTheEngine("it has an encoder")
+        if (
+            inspect.getattr_static(base, "generate")
+            is not vars(import_transformers().GenerationMixin)["generate"]
+        ):
+            raise NotForTheEngine("it has a generate of its own")
+        self._cache_name = next((name for name in ("cache", "past_key_values") if name in accepted), "")
+        if not self._cache_name or "position_ids" not in accepted:
+            raise NotForTheEngine("it takes no position_ids, or no cache of keys and values")
+        self.model, self.context = model, context_length(model.config) or _LONGEST
+        self._rotaries = [module for module in model.modules() if _follows_length(module)]
+        self.frequencies = torch.nn.ModuleList(tables := list(map(_Frequencies, self._rotaries)))
+        # Where a request grows past one of these lengths, all of its keys change.
+        self.boundaries: list[int] = sorted({each.boundary for each in tables} - {self.context})
+
+    def forward(self, tokens: Tensor, positions: Tensor, lengths: Tensor, past: Tensor, *_: Tensor) -> Tensor:
+        with contextlib.ExitStack() as stack:
+            for rotary, frequencies in zip(self._rotaries, self.frequencies, strict=True):
+                stack.enter_context(_rotating_by_length(rotary, frequencies, lengths))
+            cache = {self._cache_name: _cache(past.shape[0])}
+            output = self.model(
+                input_ids=tokens, position_ids=positions, use_cache=True, return_dict=True, **cache
             )
-        self.options = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
-        self.additive = config._attn_implementation != "sdpa"
-        self.model = model
-
-    def forward(
-        self, tokens: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor, real: torch.Tensor
-    ) -> torch.Tensor:
-        """Tokens and positions are [batch, n], their slots [n], and `real` is [batch, all slots]."""
-        every, own = torch.arange(real.shape[1], device=slots.device), slots[:, None]
-        # Padding attends to itself, since a softmax over nothing is not a number.
-        seen = (real[:, None, None, :] & (every <= own)) | (every == own)
-        masks = {"full_attention": seen}
-        if self.window:
-            masks["sliding_attention"] = seen & (every > own - self.window)
-        if self.additive:
-            dtype = self.model.dtype
-            masks = {
-                kind: torch.where(mask, 0.0, torch.finfo(dtype).min).to(dtype) for kind, mask in masks.items()
-            }
-        kinds = self.kinds or {"sliding_attention" if self.window else "full_attention"}
-        output = self.model(
-            input_ids=tokens,
-            attention_mask=masks if len(kinds) > 1 else masks[min(kinds)],
-            position_ids=positions,
-            past_key_values=_cache(slots, real.shape[1]),
-            use_cache=True,
-            return_dict=True,
-            **self.options,
-        )
-        return output.logits[:, -1]
-
-
-def _cache(slots: torch.Tensor, length: int) -> Any:
-    class Written(import_transformers().DynamicCache):  # type: ignore[misc]
-        def update(
-            self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any
-        ) -> tuple[torch.Tensor, ...]:
-            return tuple(
-                x.new_zeros(*x.shape[:2], length, x.shape[3]).index_copy(2, slots, x) for x in (keys, values)
-            )
-
-    return Written()
-
-
-def generate(
-    model: Any,
-    begin: Begin,
-    input_ids: torch.Tensor,
-    attention_mask: torch.Tensor | None,
-    limit: int | None,
-    streamer: Any = None,
-    **options: Any,
-) -> torch.Tensor:
-    """transformers reads the options and makes the logits processors and stopping criteria; we loop."""
-    transformers = import_transformers()
-    _check_prompt(model, input_ids, attention_mask)
-    tokenizer, stops = options.pop("tokenizer", None), options.pop("stop_strings", None)
-    if stops is not None:
-        if tokenizer is None:
-            raise ValueError("stop_strings needs the model's tokenizer. Give tokenizer= too.")
-        criteria = [
-            *(options.get("stopping_criteria") or ()),
-            transformers.StopStringCriteria(tokenizer, stops),
-        ]
-        options["stopping_criteria"] = transformers.StoppingCriteriaList(criteria)
-    if unknown := [
-        key for key in options if key not in _PASSED_ON and not hasattr(model.generation_config, key)
-    ]:
-        if set(unknown) <= {*inspect.signature(model.forward).parameters, "assistant_model"}:
-            raise NotForTheEngine(f"{unknown[0]} is given")
-        raise TypeError(f"generate takes the options of transformers' GenerationConfig, not {unknown[0]}.")
-
-    def loop(
-        _: Any,
-        tokens: torch.Tensor,
-        logits_processor: Any,
-        stopping_criteria: Any,
-        generation_config: Any,
-        **inputs: Any,
-    ) -> torch.Tensor:
-        config = generation_config
-        if (config.num_beams or 1) > 1 or config.return_dict_in_generate:
-            raise NotForTheEngine("beams, or more than the tokens, are asked for")
-        prompt, new = tokens.shape[1], config.max_length - tokens.shape[1]
-        check_length(model, prompt + new, limit, f"The prompt's {prompt} tokens and {new} new ones")
-        mask = inputs.get("attention_mask")
-        greedy = not config.do_sample and not logits_processor
-        advance = begin(torch.ones_like(tokens) if mask is None else mask, new, greedy)
-        pads = config._eos_token_tensor is not None and len(tokens) > 1
-        done = torch.zeros(len(tokens), dtype=torch.bool)
-        fresh = tokens
-        if streamer is not None:
-            streamer.put(tokens)
-        while not done.all():
-            chosen = advance(fresh)
-            if not greedy:
-                scores = logits_processor(tokens, chosen.float())
-                chosen = (
-                    torch.multinomial(scores.softmax(-1), 1)[:, 0] if config.do_sample else scores.argmax(-1)
-                )
-            if pads:
-                chosen = torch.where(done, config._pad_token_tensor, chosen)
-            fresh = chosen[:, None]
-            tokens = torch.cat([tokens, fresh], dim=1)
-            if streamer is not None:
-                streamer.put(chosen)
-            done |= stopping_criteria(tokens, None)
-        return tokens
-
-    if attention_mask is not None:
-        options["attention_mask"] = attention_mask.cpu()
-    try:
-        with warnings.catch_warnings():  # The model itself never runs, so its device does not matter.
-            warnings.filterwarnings("ignore", message=".*on a device type different than your model's device")
-            return model.generate(input_ids.cpu().long(), custom_generate=loop, **options).to(
-                input_ids.device
-            )
-    except NotForTheEngine:
-        streamer = None
-        raise
-    finally:
-        if streamer is not None:  # Also on failure, or a thread that reads the stream would wait for ever.
-            streamer.end()
+        return output.logits
 
 
 def check_length(model: Any, length: int, limit: int | None, subject: str) -> None:
@@ -172,25 +66,66 @@ def check_length(model: Any, length: int, limit: int | None, subject: str) -> No
             )
 
 
-def can_generate(model: Any) -> bool:
+def without_adapters(model: Any) -> Any:
+    """The model inside peft's wrapper, which must change no more than its layers."""
+    if not hasattr(model, "get_base_model"):
+        return model
+    config = model.active_peft_config
+    if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+        raise NotForTheEngine("its adapter adds to the prompt, or depends on it")
+    return model.get_base_model()
+
+
+def _cache(past: int) -> Any:
+    class Zeros(import_transformers().DynamicCache):  # type: ignore[misc]
+        def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, ...]:
+            return tuple(
+                torch.cat([x.new_zeros(*x.shape[:2], past, x.shape[3]), x], 2) for x in (keys, values)
+            )
+
+        def get_seq_length(self, *_: Any, **__: Any) -> int:
+            return past
+
+        def get_mask_sizes(self, query_length: int, *_: Any, **__: Any) -> tuple[int, int]:
+            return past + query_length, 0
+
+    return Zeros()
+
+
+def _follows_length(module: torch.nn.Module) -> bool:
+    """Whether it is a rotary embedding that rewrites its frequencies by the longest position that it gets."""
+    return getattr(module, "rope_type", None) in ("longrope", "dynamic") and hasattr(module, "inv_freq")
+
+
+class _Frequencies(torch.nn.Module):
+    """Those of a rotary embedding for requests of up to `boundary` tokens, and for longer ones."""
+
+    def __init__(self, rotary: Any) -> None:
+        super().__init__()
+        config, kinds = rotary.config, importlib.import_module("transformers.modeling_rope_utils")
+        self.boundary: int = config.max_position_embeddings  # Dynamic scaling begins beyond the context.
+        if rotary.rope_type == "longrope":
+            self.boundary = config.rope_parameters["original_max_position_embeddings"]
+        for name, length in (("short_inv_freq", self.boundary), ("long_inv_freq", self.boundary + 1)):
+            table, _ = kinds.ROPE_INIT_FUNCTIONS[rotary.rope_type](config, seq_len=length)
+            self.register_buffer(name, table.to(rotary.inv_freq.dtype), persistent=False)
+
+
+@contextlib.contextmanager
+def _rotating_by_length(rotary: Any, frequencies: Any, lengths: Tensor) -> Iterator[None]:
+    """Each token gets the frequencies for its own request's length, whatever else is in the step."""
+    kind, table, forward = rotary.rope_type, rotary.inv_freq, rotary.forward
+
+    def both(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        results = []
+        for rotary.inv_freq in (frequencies.long_inv_freq, frequencies.short_inv_freq):
+            results.append(forward(*args, **kwargs))
+        beyond = lengths[..., None] > frequencies.boundary
+        return tuple(torch.where(beyond, long, short) for long, short in zip(*results, strict=True))
+
+    rotary.rope_type, rotary.forward = "default", both
     try:
-        DecodingStep(model)
-    except (TypeError, Error):
-        return False
-    return True
-
-
-def _check_prompt(model: Any, input_ids: Any, mask: Any) -> None:
-    if not isinstance(input_ids, torch.Tensor) or input_ids.dtype not in (torch.int64, torch.int32):
-        raise TypeError(
-            'input_ids must be a tensor of token ids, as from tokenizer(text, return_tensors="pt").'
-        )
-    if input_ids.ndim != 2 or not input_ids.numel():
-        raise ValueError(f"input_ids must be [batch, length] and not empty, but is {list(input_ids.shape)}.")
-    size = model.config.get_text_config().vocab_size
-    if input_ids.min() < 0 or input_ids.max() >= size:
-        raise ValueError(f"input_ids holds tokens outside the model's {size}. Use the model's own tokenizer.")
-    if mask is not None and getattr(mask, "shape", None) != input_ids.shape:
-        raise ValueError(f"attention_mask must be a tensor of input_ids' shape, {list(input_ids.shape)}.")
-    if mask is not None and not mask[:, -1].all():
-        raise ValueError('A prompt ends in padding. Pad on the left, with padding_side="left".')
+        yield
+    finally:
+        rotary.rope_type, rotary.inv_freq = kind, table
+        del rotary.forward

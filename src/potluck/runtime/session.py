@@ -9,7 +9,7 @@ import os
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -39,6 +39,8 @@ class Session:
         self._remembered: OrderedDict[Hashable, Any] = OrderedDict()
         self._executor, self._lock, self._process = Executor(), threading.RLock(), os.getpid()
         self._generating = False
+        self.changes = 0  # How often memory has been laid out again, or `refreshes` has risen.
+        self.refreshes = 0  # How often weights have been found changed.
         self._has_queues = not all(backend.blocking for backend in machine.backends)
         parts = (self._executor, self._bound, self.memories, machine)
         self._release = weakref.finalize(self, _release, self._process, self._lock, *parts)
@@ -110,6 +112,7 @@ class Session:
         if stale := {
             source for source, seen in self._versions.items() if torch_private.version(source.tensor) != seen
         }:
+            self.changes, self.refreshes = self.changes + 1, self.refreshes + 1
             for memory in self.memories:
                 shielded(upload, ((t, w.load()) for w, t in memory.tensors.items() if w.source in stale))
             self._versions |= {source: torch_private.version(source.tensor) for source in stale}
@@ -127,7 +130,21 @@ class Session:
         self.reserve(schedule)
         return self._executor.start(self._bound[schedule], inputs)
 
+    def drop(self, weights: Collection[Weight]) -> None:
+        """Free these now, with the schedules that read them."""
+
+        def work() -> None:
+            _unbind(
+                self._bound, [each for each in self._bound if not each.homes().keys().isdisjoint(weights)]
+            )
+            for memory in self.memories:
+                memory.keep_only([memory.tensors.keys() - weights])
+
+        self.changes += 1
+        shielded(work)
+
     def _admit(self, schedules: Sequence[Schedule]) -> None:
+        self.changes += 1
         self.refresh()
         others = [schedule for schedule in self._bound if schedule not in schedules]
         _unbind(self._bound, others[: max(0, len(others) + len(schedules) - self._shapes)])
@@ -153,6 +170,9 @@ class Session:
     def _make_room(self, device: int, limit: int, schedules: Sequence[Schedule]) -> None:
         """Give up what nothing needs; if that is too little, other shapes; and at last all weights."""
         memory = self.memories[device]
+        idle = not any(run.device == device for schedule in schedules for run in schedule.runs)
+        if idle and any(weight.is_cache for weight in memory.tensors):
+            return  # A replica keeps its cache through the steps that it has no part in.
 
         def fits_without_the_unused() -> bool:
             needs, met = ([each.memory[device] for each in group] for group in (schedules, self._bound))

@@ -1,10 +1,13 @@
-"""The result of `potluck.attention` on the CPU, a run of queries at a time.
+"""The results of `potluck.attention` and `paged_attention` on the CPU, a run of queries at a time.
 
 Each run reads only the keys that some span of it holds, so memory is linear in the length.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from potluck.ir.attention import PAGE
 
 _RUN = 256  # Queries.
 
@@ -40,6 +43,40 @@ def attention(
             attend = torch.nn.functional.scaled_dot_product_attention
             results.append(attend(*operands, seen, scale=scale, enable_gqa=True))
     return results if len(results) == 1 else [torch.cat(results, 2)]
+
+
+def paged_attention(
+    query: Tensor, keys: Tensor, values: Tensor, pages: Tensor, spans: Tensor, scale: float, softcap: float
+) -> list[Tensor]:
+    """Neighbouring pages are read in place, and others are gathered."""
+    (_, heads, tokens, depth), tables, bounds = query.shape, pages.numpy(), spans.numpy()
+    result, length = query.new_zeros(1, tokens, heads, values.shape[3]).transpose(1, 2), tokens // len(tables)
+    for row, table in enumerate(tables):
+        own = slice(row * length, (row + 1) * length)
+        if not len(seeing := bounds[own][bounds[own, 0] < bounds[own, 1]]):
+            continue
+        first, stop = int(seeing[:, 0].min()), int(seeing[:, 1].max())
+        used = table[first // PAGE : (stop - 1) // PAGE + 1]
+        slots: slice | Tensor = slice(start := int(used[0]) * PAGE + first % PAGE, start + stop - first)
+        # Unless the spans leave a gap between them, every slot from `first` to `stop` is seen.
+        gaps = len(seeing) > 1 and (np.sort(seeing[:, 0])[1:] > np.sort(seeing[:, 1])[:-1]).any()
+        if len(used) > 1 and (np.diff(used) != 1).any():
+            places = np.arange(first, stop)
+            slots = torch.from_numpy(table[places // PAGE].astype(np.int64) * PAGE + places % PAGE)
+        key, value = keys[:, :, slots], values[:, :, slots]
+        if length == 1 and not softcap:
+            # The heads of a group become the rows of one query, so its keys are read once.
+            rows = query[0, :, row].reshape(1, key.shape[1], -1, depth)
+            found = torch.nn.functional.scaled_dot_product_attention(rows, key, value, scale=scale)
+            result[0, :, row] = found.reshape(heads, -1)
+            continue
+        within = (spans[None, own] - first).clamp(min=0)
+        if gaps:
+            every = torch.arange(stop - first, device="cpu")
+            unseen = ~((every >= within[0, :, :1]) & (every < within[0, :, 1:])).any(0)[:, None]
+            key, value = key.masked_fill(unseen, 0), value.masked_fill(unseen, 0)
+        (result[:, :, own],) = attention(query[:, :, own], key, value, None, within, scale, softcap)
+    return [result]
 
 
 def _capped(

@@ -14,7 +14,7 @@ from potluck.backends.interface import Split
 from potluck.backends.torch import cpu_attention, cpu_sampling
 from potluck.devices.kernels import require_triton
 from potluck.errors import Error
-from potluck.ir.attention import ATTENTION
+from potluck.ir.attention import ATTENTION, PAGED_ATTENTION
 from potluck.ir.experts import EXPERT_LINEAR
 from potluck.ir.ops import Op, Value, aten, blocks_in, values_in
 from potluck.ir.sampling import SAMPLE
@@ -88,6 +88,8 @@ def with_fewer_calls(split: Split) -> Split:
             op = replace(fused, target=_rotary_by_matrix)
         elif op.target is ATTENTION and op.outputs[1] not in read and not op.arguments["dropout"]:
             op = replace(op, target=cpu_attention.attention, args=op.args[:7], outputs=op.outputs[:1])
+        elif op.target is PAGED_ATTENTION:
+            op = replace(op, target=cpu_attention.paged_attention)
         elif op.target is SAMPLE:
             op = replace(op, target=cpu_sampling.sample)
         ops.append(op)

@@ -7,7 +7,7 @@ import torch
 
 from potluck import torch_private
 from potluck.backends.rates import Rates
-from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD
+from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD, PAGE, PAGED_ATTENTION
 from potluck.ir.builder import VIEWS
 from potluck.ir.experts import EXPERT_LINEAR
 from potluck.ir.ops import IN_PLACE, Block, Op
@@ -26,6 +26,8 @@ def flops(op: Op) -> int:
         return 2 * made * math.prod(op.inputs[1].shape[1:])
     if name == "scaled_dot_product_attention" or op.target is ATTENTION:
         return 4 * made * op.args[1].shape[-2]
+    if op.target is PAGED_ATTENTION:
+        return 4 * made * min(op.args[1].shape[2] // op.args[3].shape[0], op.args[3].shape[1] * PAGE)
     if op.target is ATTENTION_BACKWARD:
         return 10 * made * op.arguments["key"].shape[-2]
     return made

@@ -1,13 +1,13 @@
 """The ways of spreading a graph over a machine. This one places whole operations; `replicas` divides them."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
 
 from potluck.compiler.planning.machine import Machine
-from potluck.compiler.planning.place import Homes, Problem, place
+from potluck.compiler.planning.place import Homes, Problem, place, place_at_home
 from potluck.compiler.planning.plan import Plan, describe
 from potluck.compiler.planning.schedule import DoesNotFit, Schedule
 from potluck.compiler.sharding.replicate import Feed
@@ -53,22 +53,42 @@ class Layout(Protocol):
     def arrange(self, graph: Graph, axes: BatchAxes | None, machine: Machine, homes: Homes) -> CompiledGraph:
         """A layout that fits, or `DoesNotFit`. Weights stay in their homes where they can."""
 
+    def side_by_side(self, graphs: Mapping[int, Graph], machine: Machine, homes: Homes) -> CompiledGraph:
+        """As `arrange`, with a graph for each of some replicas. Inputs and outputs go graph by graph."""
+
+    def speeds(self, graph: Callable[[], Graph], machine: Machine) -> Sequence[float]:
+        """The ratio in which the replicas should divide work like this graph's."""
+
+    def settled(self) -> "Layout":
+        """A layout that keeps weights where the last graph had them, even if another then does not fit."""
+
 
 @dataclass(frozen=True)
 class WholeOperations:
     pins: Mapping[str, int]
     parallel: bool
+    moves_weights: bool = True
     replicas = 1
 
     def arrange(self, graph: Graph, axes: BatchAxes | None, machine: Machine, homes: Homes) -> CompiledGraph:
         devices = {module: self._pin(module) for module in {op.module for op in graph.ops}}
         pins = {op: device for op in graph.ops if (device := devices[op.module]) is not None}
         try:
-            return CompiledGraph(graph, place(Problem(graph, machine, pins, homes, self.parallel)))
+            problem = Problem(graph, machine, pins, homes, self.parallel)
+            return CompiledGraph(graph, place(problem) if self.moves_weights else place_at_home(problem))
         except DoesNotFit:
-            if not homes:
+            if not (homes and self.moves_weights):
                 raise
         return CompiledGraph(graph, place(Problem(graph, machine, pins, {}, self.parallel)))
+
+    def side_by_side(self, graphs: Mapping[int, Graph], machine: Machine, homes: Homes) -> CompiledGraph:
+        return self.arrange(graphs[0], None, machine, homes)
+
+    def speeds(self, graph: Callable[[], Graph], machine: Machine) -> Sequence[float]:
+        return [1.0]
+
+    def settled(self) -> Layout:
+        return replace(self, moves_weights=False)
 
     def _pin(self, module: str) -> int | None:
         """The innermost pin decides."""

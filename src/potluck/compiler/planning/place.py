@@ -88,6 +88,14 @@ def place(problem: Problem) -> Schedule:
     raise DoesNotFit(min(tried, key=lambda layout: sum(layout.excess(machine))), machine)
 
 
+def place_at_home(problem: Problem) -> Schedule:
+    """For a graph whose weights all have homes, which leave nothing to search for."""
+    schedule = assemble(problem.graph, _all_on(problem, 0), problem.machine, problem.parallel)
+    if any(schedule.excess(problem.machine)):
+        raise DoesNotFit(schedule, problem.machine)
+    return schedule
+
+
 def _all_on(problem: Problem, device: int) -> dict[Op, int]:
     proposal = dict.fromkeys(problem.graph.ops, device)
     return proposal if problem.machine.asked == 1 else settle(problem, proposal)

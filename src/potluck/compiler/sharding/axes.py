@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from potluck import torch_private
-from potluck.ir.attention import ATTENTION
+from potluck.ir.attention import ATTENTION, PAGED_ATTENTION
 from potluck.ir.graph import is_random
 from potluck.ir.ops import Op, Value
 
@@ -95,6 +95,10 @@ def axis_maps(op: Op) -> list[AxisMap] | None:
         return [aligned(value, min(2, len(value.shape))) for value in op.inputs]
     if op.target is ATTENTION and arguments["seeds"] is None:
         return [(0, None, None) if len(value.shape) == 3 else aligned(value, 2) for value in op.inputs]
+    if op.target is PAGED_ATTENTION:
+        return [*[(None, 1, None, None)] * 3, (None, None), (None, None)]
+    if name in ("sample", "penalize"):
+        return [(0, *[None] * (len(value.shape) - 1)) for value in op.inputs]
     if name == "embedding":
         return [(None, rank - 1), tuple(range(rank - 1))]
     if name == "index_select" and len(op.inputs[1].shape) == 1:

@@ -11,7 +11,7 @@ import numpy as np
 
 from potluck.compiler.sharding.axes import CONVOLUTIONS, axis_maps, name_of
 from potluck.compiler.sharding.labels import Labels, along, follow, varying
-from potluck.ir.attention import ATTENTION
+from potluck.ir.attention import ATTENTION, PAGED_ATTENTION
 from potluck.ir.graph import Graph
 from potluck.ir.ops import Op, Value, aten
 
@@ -121,7 +121,7 @@ def _reads_columns(found: Columns, op: Op, labels: Labels | None) -> bool:
 
 
 def _has_grouped_heads(op: Op) -> bool:
-    if op.target is ATTENTION:
+    if op.target in (ATTENTION, PAGED_ATTENTION):
         return op.args[0].shape[1] != op.args[1].shape[1]
     return name_of(op) == "scaled_dot_product_attention" and op.arguments["enable_gqa"]
 

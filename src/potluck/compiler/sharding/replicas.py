@@ -1,15 +1,15 @@
 """The layout of `potluck.shard`: the batch divided over replicas, and the weights over each one's devices."""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from potluck.compiler.passes.decompose import decompose
 from potluck.compiler.planning import cost
 from potluck.compiler.planning.layouts import BatchAxes, CompiledGraph
 from potluck.compiler.planning.machine import Machine
 from potluck.compiler.planning.place import Homes
-from potluck.compiler.planning.schedule import DoesNotFit, assemble
+from potluck.compiler.planning.schedule import DoesNotFit, Schedule, assemble
 from potluck.compiler.sharding.axes import has_rule
 from potluck.compiler.sharding.labels import varying
 from potluck.compiler.sharding.replicate import Feed, Samples, SamplesInteract, find_samples, replica
@@ -36,21 +36,14 @@ class Replicas:
         return len(self.groups)
 
     def arrange(self, graph: Graph, axes: BatchAxes | None, machine: Machine, homes: Homes) -> CompiledGraph:
-        whole = graph
-        if machine.asked > 1:
-            graph = decompose(graph, lambda op: not op.inputs or (has_rule(op) and machine.all_support(op)))
-        if self.batch_shares is None:
-            kinds = [tuple(machine.ids[device] for device in group) for group in self.groups]
-            speeds = (
-                {} if len(set(kinds)) == 1 else dict(zip(machine.ids, _speeds(graph, machine), strict=True))
-            )
-            self.batch_shares = [sum(speeds.get(device, 1.0) for device in set(kind)) for kind in kinds]
+        whole, graph = graph, _divisible(graph, machine)
+        speeds = self.speeds(lambda: graph, machine)
         samples, notes = None, []
         try:
             samples = _samples(graph, axes) if len(self.groups) > 1 else None
         except SamplesInteract as reason:
             notes.append(f"One replica runs the whole batch, since {reason}.")
-        counts = divide(samples.count if samples else 1, self.batch_shares)
+        counts = divide(samples.count if samples else 1, speeds)
         busy = [r for r, count in enumerate(counts) if count]
         if samples is None or len(busy) == 1:
             parts, joins = {busy[0]: (graph, list(map(Feed, range(len(graph.inputs)))))}, None
@@ -60,13 +53,25 @@ class Replicas:
             labels = [samples.labels.get(value) for value in graph.outputs]
             joins = [(0, 1) if own is None else (varying(own)[0], len(busy)) for own in labels]
         pieces = {r: self._fit(r, part, machine) for r, (part, _) in parts.items()}
-        merged, placement = _merge(list(pieces.values()), joins)
-        schedule = assemble(merged, placement, machine, parallel=True)
-        if any(schedule.excess(machine)):
-            raise DoesNotFit(schedule, machine)
+        schedule = _together(list(pieces.values()), joins, machine)
         return CompiledGraph(
             whole, schedule, [feed for _, feeds in parts.values() for feed in feeds], joins, notes
         )
+
+    def side_by_side(self, graphs: Mapping[int, Graph], machine: Machine, homes: Homes) -> CompiledGraph:
+        pieces = [self._fit(r, _divisible(graph, machine), machine) for r, graph in graphs.items()]
+        return CompiledGraph(graphs[min(graphs)], _together(pieces, None, machine))
+
+    def speeds(self, graph: Callable[[], Graph], machine: Machine) -> Shares:
+        if self.batch_shares is None:
+            kinds = [tuple(machine.ids[device] for device in group) for group in self.groups]
+            alike = len(set(kinds)) == 1
+            speeds = {} if alike else dict(zip(machine.ids, _speeds(graph(), machine), strict=True))
+            self.batch_shares = [sum(speeds.get(device, 1.0) for device in set(kind)) for kind in kinds]
+        return self.batch_shares
+
+    def settled(self) -> "Replicas":
+        return replace(self, shares=[own or self._chosen.get(r) for r, own in enumerate(self.shares)])
 
     def _fit(self, r: int, graph: Graph, machine: Machine) -> tuple[Graph, dict[Op, int]]:
         """Shares follow speed, but a device that overflows gives the excess to the others."""
@@ -98,6 +103,12 @@ class Replicas:
                 break
             shares = _within(speeds, ceilings)
         return result
+
+
+def _divisible(graph: Graph, machine: Machine) -> Graph:
+    if machine.asked == 1:
+        return graph
+    return decompose(graph, lambda op: not op.inputs or (has_rule(op) and machine.all_support(op)))
 
 
 def _speeds(graph: Graph, machine: Machine) -> list[float]:
@@ -140,10 +151,13 @@ def _samples(graph: Graph, axes: BatchAxes | None) -> Samples | None:
     return None
 
 
-def _merge(
-    pieces: Sequence[tuple[Graph, dict[Op, int]]], joins: Sequence[tuple[int, int]] | None
-) -> tuple[Graph, dict[Op, int]]:
-    """One graph of all the replicas, each with inputs of its own. Outputs go piece by piece."""
+def _together(
+    pieces: Sequence[tuple[Graph, dict[Op, int]]], joins: Sequence[tuple[int, int]] | None, machine: Machine
+) -> Schedule:
+    """One schedule of all the replicas, each with inputs of its own.
+
+    With `joins`, each output's pieces are together. Without, each replica's outputs are.
+    """
     builder = Builder()
     inputs: list[Value] = []
     outputs = []
@@ -159,8 +173,14 @@ def _merge(
             )
             new.update(zip(op.outputs, results, strict=True))
         outputs.append([new[value] for value in graph.outputs])
-    counts = [count for _, count in joins] if joins else [1] * len(outputs[0])
-    merged = builder.graph(inputs, [own[i] for i, count in enumerate(counts) for own in outputs[:count]])
-    merged = with_own_outputs(merged)
+    together = [value for own in outputs for value in own]
+    if joins:
+        together = [own[i] for i, (_, count) in enumerate(joins) for own in outputs[:count]]
+    merged = with_own_outputs(builder.graph(inputs, together))
     first = min(builder.devices.values(), default=0)
-    return merged, {op: builder.devices.get(op, first) for op in merged.ops}
+    schedule = assemble(
+        merged, {op: builder.devices.get(op, first) for op in merged.ops}, machine, parallel=True
+    )
+    if any(schedule.excess(machine)):
+        raise DoesNotFit(schedule, machine)
+    return schedule

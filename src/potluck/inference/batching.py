@@ -1,0 +1,241 @@
+"""The engine of generation: it takes one step for any set of requests, over a paged cache on each replica."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from potluck.compiler.generation import StepCompiler
+from potluck.compiler.planning.layouts import CompiledGraph
+from potluck.compiler.planning.plan import Plan
+from potluck.compiler.planning.schedule import DoesNotFit
+from potluck.inference.kv_cache import PagePool, pages_for
+from potluck.inference.requests import ROW, Piece, Request, pack, power_of_two, shape_of, step_shape
+from potluck.inference.steps import Steps
+from potluck.ir.sampling import NO_TOKEN
+from potluck.runtime.session import Session
+
+LARGEST_CHUNK = 4096  # Tokens of prompts in one step. More would be no faster.
+_SMALLEST_CHUNK = 16
+_FEWEST_PAGES = 4
+
+Work = list[list[Piece]]  # For each replica.
+
+
+class Engine:
+    """Where a request grows past one of `boundaries`, the model computes all of its keys again."""
+
+    def __init__(self, compiler: StepCompiler, session: Session, boundaries: Sequence[int]) -> None:
+        self.compiler, self._session, self._boundaries = compiler, session, boundaries
+        self.steps: Steps | None = None
+        self.tokens_read = 0  # By all steps so far, without padding.
+        self._pools: list[PagePool] = []
+        self._leased: set[Request] = set()
+        self._chunk = LARGEST_CHUNK
+
+    def make_room(self, requests: Sequence[Request], length: int | None = None) -> None:
+        """A cache for all of these at once, of `length` tokens each if that is given. None may be running.
+
+        Otherwise it doubles as needed, since each size has its own steps. It keeps what the requests can use.
+        """
+        needs, rows = ([0] * self.compiler.compiler.layout.replicas for _ in range(2))
+        for request in requests:
+            needs[request.replica] += pages_for(length or request.limit)
+            rows[request.replica] += 1
+        old = self.steps
+        if old and all(need < size or not need for need, size in zip(needs, old.pages, strict=True)):
+            return
+        roomy = [need and max(_FEWEST_PAGES, power_of_two(need)) for need in needs]
+        if old:
+            roomy = [max(own, size - 1) for own, size in zip(roomy, old.pages, strict=True)]
+        try:
+            steps = self._sized(needs if length else roomy, rows)
+        except DoesNotFit:
+            steps = self._sized(needs, rows)
+        saved, self.steps = None, None
+        if old:
+            grows = all(map(int.__le__, old.pages, steps.pages))
+            if grows and old.intact() and any(map(self._known, requests)):
+                saved = old.save()
+            old.close()
+        if saved and steps.restore(saved):
+            for pool, size in zip(self._pools, steps.pages, strict=True):
+                pool.grow(size)
+        else:
+            self._pools = list(map(PagePool, steps.pages))
+        self.steps, self._chunk = steps, LARGEST_CHUNK
+
+    def _sized(self, pages: Sequence[int], rows: Sequence[int]) -> Steps:
+        rows = [count or int(size > 0) for size, count in zip(pages, rows, strict=True)]
+        steps = Steps(self.compiler, self._session, [size + 1 for size in pages], rows)
+        steps.compiled(steps.decoding)
+        return steps
+
+    def plan(self, rows: Sequence[int], length: int) -> Plan:
+        """One decoding step's, with the peak of the largest chunk that fits. Nothing is allocated."""
+        steps = self._sized([count * pages_for(length) for count in rows], rows)
+        chunk = min(LARGEST_CHUNK, power_of_two(max(rows) * length))
+        while True:
+            try:
+                shapes = (
+                    shape and step_shape([chunk])._replace(picks=shape.picks) for shape in steps.decoding
+                )
+                reading = steps.compiled(tuple(shapes))
+                break
+            except DoesNotFit:
+                if (chunk := chunk // 2) < _SMALLEST_CHUNK:
+                    raise
+        first, second = (
+            each.describe(self._session.machine) for each in (reading, steps.compiled(steps.decoding))
+        )
+        return replace(second, peak_bytes=list(map(max, first.peak_bytes, second.peak_bytes)))
+
+    def reserve(self, requests: Sequence[Request]) -> None:
+        """Compile and allocate for the first step of these, and for decoding, once there is room for them."""
+        assert self.steps
+        self.forget()
+        self._prepare(requests)
+        self.steps.reserve(self.steps.compiled(self.steps.decoding))
+        self.forget()
+
+    def step(self, requests: Sequence[Request]) -> Callable[[], None]:
+        """Queue a chunk of the prompts, and a new token for the others. The function returned waits for that.
+
+        A request for which the cache has no room is left as it is. Steps are waited for in their order.
+        """
+        started = [self._start(work, compiled) for work, compiled in self._prepare(requests)]
+
+        def finish() -> None:
+            for each in started:
+                each()
+
+        return finish
+
+    def release(self, request: Request) -> None:
+        """Give its pages back. What they hold stays, for requests that begin alike."""
+        if request.lease:
+            self._pools[request.replica].release(request.lease, keep=not request.overflowed)
+        self._leased.discard(request)
+        request.lease, request.computed = None, 0
+
+    def forget(self) -> None:
+        """Take the cache for empty. Running requests are read again."""
+        for request in self._leased:
+            request.lease, request.computed = None, 0
+        self._leased, self._pools = set(), [PagePool(pool.size) for pool in self._pools]
+
+    def _prepare(self, requests: Sequence[Request]) -> list[tuple[Work, CompiledGraph]]:
+        assert self.steps
+        while True:
+            works = [work for work in self._schedule(requests) if any(work)]
+            try:
+                compiled = [self.steps.compiled(tuple(shape_of(p) if p else None for p in w)) for w in works]
+                if not works or self.steps.reserve(*compiled):
+                    return list(zip(works, compiled, strict=True))
+            except DoesNotFit:
+                shapes = [shape_of(pieces) for pieces in works[0] if pieces]
+                largest = min(self._chunk, max(shape.rows * shape.row_length for shape in shapes))
+                if largest <= _SMALLEST_CHUNK:
+                    raise
+                self._chunk = largest // 2
+            self.forget()
+
+    def _schedule(self, requests: Sequence[Request]) -> tuple[Work, Work]:
+        """The pieces of prompts, and the single tokens. From here on they count as computed."""
+        assert self.steps
+        prompts: Work = [[] for _ in self._pools]
+        singles: Work = [[] for _ in self._pools]
+        used, unread = [0] * len(self._pools), [0] * len(self._pools)
+        for request in requests:
+            unread[request.replica] += _in_rows(request.length - request.computed)
+        for request in requests:
+            replica = request.replica
+            unread[replica] -= _in_rows(request.length - request.computed)
+            if request.overflowed or request.scores is not None or not self._admit(request):
+                continue
+            count = request.length - request.computed
+            if count > 1:
+                room = min(self._chunk, _chunk_for(used[replica] + _in_rows(count) + unread[replica]))
+                count = min(count, room - used[replica])
+                used[replica] += _in_rows(count, least=1)
+            if count > 0 and request.lease:
+                piece = Piece(request, request.computed, request.computed + count)
+                (singles if request.length - request.computed == 1 else prompts)[replica].append(piece)
+                request.computed += count
+                request.lease.record(request.tokens, min(request.computed, len(request.tokens)))
+        return prompts, singles
+
+    def _admit(self, request: Request) -> bool:
+        """Whether it has pages, and its unread tokens are known on the host or kept on the devices."""
+        assert self.steps
+        kind = self._kind(request.length)
+        if request.lease and request.lease.kind == kind:
+            return not request.pending or (self.steps.keeps_tokens and not request.wants_scores)
+        if request.pending:
+            return False
+        self.release(request)
+        # The last token is always read, for its logits.
+        request.lease = self._pools[request.replica].lease(request.tokens[:-1], request.limit, kind)
+        if request.lease:
+            self._leased.add(request)
+            request.computed = request.lease.recorded
+        return request.lease is not None
+
+    def _kind(self, length: int) -> int:
+        return sum(length > boundary for boundary in self._boundaries)
+
+    def _known(self, request: Request) -> int:
+        return self._pools[request.replica].known(request.tokens[:-1], self._kind(request.length))
+
+    def _start(self, work: Work, compiled: CompiledGraph) -> Callable[[], None]:
+        assert self.steps
+        session, compiler = self._session, self.compiler
+        inputs: list[torch.Tensor] = []
+        busy = [
+            (pieces, shape_of(pieces), pages)
+            for pieces, pages in zip(work, self.steps.pages, strict=True)
+            if pieces
+        ]
+        for pieces, shape, pages in busy:
+            inputs += pack(pieces, shape, compiler.width(pages), compiler.vocabulary)
+        wait = session.driving(lambda: session.start(compiled.schedule, inputs))
+        # Only a piece that reaches its request's end chooses a token.
+        ending = [
+            [p.request if p.stop == p.request.length else None for p in pieces] for pieces, _, _ in busy
+        ]
+        for request in (request for own in ending for request in own if request):
+            request.pending += 1
+        self.tokens_read += sum(stop - start for pieces in work for _, start, stop in pieces)
+
+        def finish() -> None:
+            results = iter(session.driving(lambda: [result.cpu() for result in wait()]))
+            for own, (_, shape, _) in zip(ending, busy, strict=True):
+                tokens, scores = next(results).tolist(), next(results) if shape.gives_scores else None
+                for i, request in enumerate(own):
+                    if request:
+                        _receive(request, tokens[i], None if scores is None else scores[i])
+
+        return finish
+
+
+def _receive(request: Request, token: int, scores: torch.Tensor | None) -> None:
+    request.pending -= 1
+    if request.wants_scores:
+        request.scores = scores
+    elif token == NO_TOKEN or request.overflowed:
+        request.overflowed = True
+    else:
+        request.tokens.append(token)
+        if request.lease:
+            request.lease.record(request.tokens, min(request.computed, len(request.tokens)))
+
+
+def _in_rows(count: int, least: int = 2) -> int:
+    """The room that so many tokens take among a step's prompts. A single one is decoded, and takes none."""
+    return -(-count // ROW) * ROW if count >= least else 0
+
+
+def _chunk_for(tokens: int) -> int:
+    """A power of two: the next one if little of it would be padding, and else the one before."""
+    chunk = power_of_two(tokens)
+    return chunk if chunk - tokens <= max(ROW, chunk // 8) else chunk // 2

@@ -1,0 +1,135 @@
+"""Have transformers read the options of `generate`, and tell those that devices can apply from the rest."""
+
+import inspect
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from potluck.errors import NotForTheEngine
+from potluck.models.decoding import without_adapters
+from potluck.models.pretrained import import_transformers
+
+_PASSED_ON = {"generation_config", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"}
+_WARPERS = {
+    "TemperatureLogitsWarper": "temperature",
+    "TopKLogitsWarper": "top_k",
+    "TopPLogitsWarper": "top_p",
+    "MinPLogitsWarper": "min_p",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    prompts: Tensor  # Each repeated `num_return_sequences` times.
+    mask: Tensor
+    new_tokens: int
+    ends: frozenset[int]
+    pad: int | None  # What follows a row's end. With None, every row goes on until all have ended.
+    sampling: dict[str, Any]  # For the devices, by the names of the engine's `Sampling`.
+    processors: Any  # For the host, after the devices' penalties. If there are any, the host chooses.
+    criteria: Any  # Beyond the length and `ends`.
+
+
+def read_options(model: Any, input_ids: Any, attention_mask: Any, options: dict[str, Any]) -> Options:
+    transformers, options = import_transformers(), dict(options)
+    _check_prompt(model, input_ids, attention_mask)
+    tokenizer, stops = options.pop("tokenizer", None), options.pop("stop_strings", None)
+    if stops is not None:
+        if tokenizer is None:
+            raise ValueError("stop_strings needs the model's tokenizer. Give tokenizer= too.")
+        own = options.get("stopping_criteria") or ()
+        options["stopping_criteria"] = transformers.StoppingCriteriaList(
+            [*own, transformers.StopStringCriteria(tokenizer, stops)]
+        )
+    if unknown := [
+        key for key in options if key not in _PASSED_ON and not hasattr(model.generation_config, key)
+    ]:
+        base = without_adapters(model)
+        known = {*inspect.signature(base.forward).parameters, *inspect.signature(base.generate).parameters}
+        if wrong := [key for key in unknown if key not in {*known, "past_key_values"}]:
+            raise TypeError(f"generate takes the options of transformers' GenerationConfig, not {wrong[0]}.")
+        raise NotForTheEngine(f"it is given {unknown[0]}")
+    found: list[Options] = []
+
+    def instead_of_decoding(
+        _: Any,
+        tokens: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **inputs: Any,
+    ) -> Tensor:
+        config, mask = generation_config, inputs.get("attention_mask")
+        if (mode := config.get_generation_mode().value) not in ("greedy_search", "sample"):
+            raise NotForTheEngine(f"it is asked for {mode.replace('_', ' ')}")
+        if config.return_dict_in_generate:
+            raise NotForTheEngine("it is asked for more than the tokens")
+        sampling, processors = _divided(
+            logits_processor, options.get("logits_processor") or (), tokens.shape[1]
+        )
+        plain = (transformers.MaxLengthCriteria, transformers.EosTokenCriteria)
+        own, ends = options.get("stopping_criteria") or (), config._eos_token_tensor
+        criteria = [each for each in stopping_criteria if each in own or type(each) not in plain]
+        found.append(
+            Options(
+                prompts=tokens,
+                mask=torch.ones_like(tokens, dtype=torch.bool) if mask is None else mask.bool(),
+                new_tokens=config.max_length - tokens.shape[1],
+                ends=frozenset(() if ends is None else ends.tolist()),
+                pad=None if ends is None else int(config._pad_token_tensor),
+                sampling={"temperature": float(bool(config.do_sample))} | sampling,
+                processors=transformers.LogitsProcessorList(processors),
+                criteria=transformers.StoppingCriteriaList(criteria),
+            )
+        )
+        return tokens
+
+    if attention_mask is not None:
+        options["attention_mask"] = attention_mask.cpu()
+    with warnings.catch_warnings():  # The model itself never runs, so its device does not matter.
+        warnings.filterwarnings("ignore", message=".*on a device type different than your model's device")
+        model.generate(inputs=input_ids.cpu().long(), custom_generate=instead_of_decoding, **options)
+    return found[0]
+
+
+def _divided(processors: Sequence[Any], own: Sequence[Any], width: int) -> tuple[dict[str, Any], list[Any]]:
+    """The settings that stand for the first processors, and the other processors. `own` are the user's."""
+    settings: dict[str, Any] = {}
+    names = ["" if each in own else type(each).__name__ for each in processors]
+    for i, (name, each) in enumerate(zip(names, processors, strict=True)):
+        if name == "SequenceBiasLogitsProcessor" and all(len(ids) == 1 for ids in each.sequence_bias):
+            settings["logit_bias"] = {int(token): bias for (token,), bias in each.sequence_bias.items()}
+        elif name == "RepetitionPenaltyLogitsProcessor":
+            settings["repetition_penalty"] = each.penalty
+        elif name in ("MinLengthLogitsProcessor", "MinNewTokensLengthLogitsProcessor"):
+            least = each.min_new_tokens if "New" in name else each.min_length - width
+            settings["min_new_tokens"] = max(least, settings.get("min_new_tokens", 0))
+        elif name == "SuppressTokensLogitsProcessor":
+            hidden = dict.fromkeys(each.suppress_tokens.tolist(), -math.inf)
+            settings["logit_bias"] = settings.get("logit_bias", {}) | hidden
+        elif all(later in _WARPERS for later in names[i:]):
+            settings[_WARPERS[name]] = getattr(each, _WARPERS[name])
+        else:
+            return settings, list(processors[i:])
+    return settings, []
+
+
+def _check_prompt(model: Any, input_ids: Any, mask: Any) -> None:
+    if not isinstance(input_ids, Tensor) or input_ids.dtype not in (torch.int64, torch.int32):
+        raise TypeError(
+            'input_ids must be a tensor of token ids, as from tokenizer(text, return_tensors="pt").'
+        )
+    if input_ids.ndim != 2 or not input_ids.numel():
+        raise ValueError(f"input_ids must be [batch, length] and not empty, but is {list(input_ids.shape)}.")
+    size = model.config.get_text_config().vocab_size
+    if input_ids.min() < 0 or input_ids.max() >= size:
+        raise ValueError(f"input_ids holds tokens outside the model's {size}. Use the model's own tokenizer.")
+    if mask is not None and getattr(mask, "shape", None) != input_ids.shape:
+        raise ValueError(f"attention_mask must be a tensor of input_ids' shape, {list(input_ids.shape)}.")
+    if mask is not None and not mask[:, -1].all():
+        raise ValueError('A prompt ends in padding. Pad on the left, with padding_side="left".')
