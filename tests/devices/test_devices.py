@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import potluck
+from potluck.compiler.planning.machine import capacities
 from potluck.devices.listing import resolve_devices
 from potluck.devices.vulkan import adapters
 from potluck.devices.vulkan.adapters import Adapter
@@ -40,6 +41,16 @@ def test_auto_takes_each_card_once_best_first_and_no_software_driver(machine):
     assert resolve_devices("auto", vulkan=True) == ["cuda:1", "cuda:0", "vulkan:1"]
     assert resolve_devices("auto") == ["cuda:1", "cuda:0"]
     assert resolve_devices(4, vulkan=True) == ["cuda:1", "cuda:0", "vulkan:1", "cuda:1"]
+
+
+def test_a_card_with_two_names_is_promised_its_memory_once(machine, monkeypatch):
+    machine(
+        cuda=[(10, b"a"), (10, b"b")], vulkan=[("discrete", b"b"), ("discrete", b"c"), ("discrete", b"c")]
+    )
+    monkeypatch.setattr("potluck.compiler.planning.machine._capacity", lambda device: 12)
+    devices = ["cuda:0", "cuda:1", "vulkan:0", "vulkan:1", "vulkan:2"]
+    assert capacities(devices, [None] * 5) == [12, 6, 6, 6, 6]
+    assert capacities(devices, [None, 10, None, None, 1]) == [12, 10, 2, 11, 1]
 
 
 def test_with_no_gpu_a_count_gives_cpu_workers_but_a_software_driver_can_be_named(machine):

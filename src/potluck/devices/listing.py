@@ -98,18 +98,33 @@ def _vulkan_only() -> list[str]:
     real = [(index, found) for index, found in enumerate(adapters.adapters()) if found.type != "software"]
     if not real:
         return []
-    cards: list[Any] = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
-    seen: set[object] = {bytes(card.uuid.bytes) for card in cards}
-    seen |= {(card.pci_domain_id, card.pci_bus_id, card.pci_device_id) for card in cards}
+    seen = {mark for index in range(torch.cuda.device_count()) for mark in _identities(f"cuda:{index}")}
     # A card that CUDA_VISIBLE_DEVICES hides is someone else's, though Vulkan still sees it.
     hidden = {adapters.NVIDIA} if torch.version.cuda and "CUDA_VISIBLE_DEVICES" in os.environ else set()
     chosen = []
     for index, found in real:
-        identities = {found.uuid, found.slot} - {None}
+        identities = _identities(f"vulkan:{index}")
         if not identities & seen and found.vendor not in hidden:
             chosen.append(f"vulkan:{index}")
         seen |= identities
     return chosen
+
+
+def same_card(one: str, other: str) -> bool:
+    """Whether two ids name one device, as cuda:0 and vulkan:0 may, or a card's two Vulkan drivers."""
+    if one == other or "cpu" in (one, other) or (one.startswith("cuda") and other.startswith("cuda")):
+        return one == other
+    return bool(_identities(one) & _identities(other))
+
+
+def _identities(device: str) -> set[object]:
+    """A GPU's UUID and its place on the bus, as far as its driver tells them."""
+    kind, _, index = device.partition(":")
+    if kind == "vulkan":
+        found = adapters.adapters()[int(index)]
+        return set(filter(None, (found.uuid, found.slot)))
+    card: Any = torch.cuda.get_device_properties(int(index))
+    return {bytes(card.uuid.bytes), (card.pci_domain_id, card.pci_bus_id, card.pci_device_id)}
 
 
 def _best_cuda() -> list[str]:

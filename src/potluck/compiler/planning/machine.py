@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ import torch
 from potluck.backends.interface import Backend
 from potluck.backends.rates import NOMINAL, Rates, rates_of
 from potluck.backends.registry import open_backend
+from potluck.devices.listing import same_card
 from potluck.devices.vulkan import adapters
 from potluck.ir.builder import signature
 from potluck.ir.ops import Block, Op
@@ -74,7 +75,7 @@ def capacities(devices: Sequence[str], limits: Sequence[int | None]) -> list[int
         return max(0, size - sum(filter(None, given))) // given.count(None)
 
     def capacity(device: str) -> int:
-        own = part(_capacity(device), device.__eq__)
+        own = part(_capacity(device), partial(same_card, device))
         return min(own, part(_host_memory(), _in_host_memory)) if _in_host_memory(device) else own
 
     return [
