@@ -71,16 +71,27 @@ class GradientSync:
         pass
 
 
+@dataclass(frozen=True)
+class _Ownership:
+    """A worker's model, and which worker of the group owns each of its trainable parameters."""
+
+    model: nn.Module
+    parameters: list[nn.Parameter]
+    owners: list[int]
+    group: ProcessGroup
+
+
 def open_sync(
     model: nn.Module, parameters: list[nn.Parameter], owners: list[int], group: ProcessGroup, overlap: bool
 ) -> GradientSync:
     if not group.connected:
         return GradientSync(parameters)
+    ownership = _Ownership(model, parameters, owners, group)
     size = sum(parameter.nbytes for parameter in parameters)
     uniform = len({parameter.dtype for parameter in parameters}) == 1
     if uniform and size * (group.size - 1) <= SMALL_BYTES and group.wire == HOST:
-        return SmallSync(model, parameters, owners, group)
-    return BucketSync(model, parameters, owners, group, overlap)
+        return SmallSync(ownership)
+    return BucketSync(ownership, overlap)
 
 
 class _GroupSync(GradientSync):
@@ -89,17 +100,11 @@ class _GroupSync(GradientSync):
     A row holds its report, its marks on parameters and on buffers, and then `payload` bytes for a subclass.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        parameters: list[nn.Parameter],
-        owners: list[int],
-        group: ProcessGroup,
-        payload: int = 0,
-    ) -> None:
+    def __init__(self, ownership: _Ownership, payload: int = 0) -> None:
+        parameters, group = ownership.parameters, ownership.group
         super().__init__(parameters)
-        self._owners, self._group = owners, group
-        self._buffers = SharedBuffers(model, group)
+        self._owners, self._group = ownership.owners, group
+        self._buffers = SharedBuffers(ownership.model, group)
         first = 8 * len(fields(WorkerReport))
         middle = first + len(parameters)
         last = middle + len(self._buffers)
@@ -138,10 +143,9 @@ class _GroupSync(GradientSync):
 class SmallSync(_GroupSync):
     """For a model so small that latency is the whole cost: one message of gradients, and one of weights."""
 
-    def __init__(
-        self, model: nn.Module, parameters: list[nn.Parameter], owners: list[int], group: ProcessGroup
-    ) -> None:
-        super().__init__(model, parameters, owners, group, sum(parameter.nbytes for parameter in parameters))
+    def __init__(self, ownership: _Ownership) -> None:
+        parameters, owners, group = ownership.parameters, ownership.owners, ownership.group
+        super().__init__(ownership, sum(parameter.nbytes for parameter in parameters))
         self._gradients = self._payload.view(parameters[0].dtype)
         self._sum = self._gradients.new_zeros(self._gradients.shape[1])
         self._outgoing, self._summed = (
@@ -188,15 +192,9 @@ class _Bucket:
 class BucketSync(_GroupSync):
     """Gradients leave in buckets during the backward pass, in one fixed order that all workers keep to."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        parameters: list[nn.Parameter],
-        owners: list[int],
-        group: ProcessGroup,
-        overlap: bool,
-    ) -> None:
-        super().__init__(model, parameters, owners, group)
+    def __init__(self, ownership: _Ownership, overlap: bool) -> None:
+        super().__init__(ownership)
+        parameters, owners = ownership.parameters, ownership.owners
         kinds = [(owner, parameter.dtype) for owner, parameter in zip(owners, parameters, strict=True)]
         self._buckets = [
             _Bucket(indices, [parameters[index] for index in indices], owners[indices[0]])
