@@ -69,6 +69,17 @@ def test_the_checks_leave_a_model_that_rescales_its_weights_in_eval_mode_as_it_w
     torch.testing.assert_close(task.model.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
+def test_a_model_that_rescales_its_weights_in_eval_mode_resumes_after_an_evaluation(tmp_path):
+    model, data = families.build("CausalLM/rwkv", rescale_every=1, attention_hidden_size=32)
+    expected = toy.plain_loop(model, data, own_loss, **OPTIONS)
+    model.eval()(**default_collate(data))  # The caller's own use leaves the weights divided.
+    for steps in (1, 2):
+        result = train(model, data, steps=steps, eval_data=data[:4], checkpoint_dir=tmp_path)
+    toy.assert_same(result.model, result.loss_history, expected, 1e-4)
+    held_out = own_loss(expected[0], default_collate(data[:4])).item()
+    assert result.eval_history[-1].loss == pytest.approx(held_out, rel=1e-3)
+
+
 def test_a_wrong_count_is_refused():
     with pytest.raises(potluck.Error, match="count is not what it is a mean over"):
         train(toy.mlp(), toy.points(), lambda *call: (toy.squared_error(*call), 1), micro_batch_size=2)
@@ -155,6 +166,32 @@ def test_rows_that_a_forward_pass_shrinks_are_shrunk_on_every_worker(last, reque
     expected, losses = toy.plain_loop(model, data, squares, **OPTIONS)
     expected(torch.arange(10, 16))
     toy.assert_same(trained, outcome.progress.losses, (expected, losses), 1e-5)
+
+
+class WritesThroughData(nn.Module):
+    """From its second call on it shrinks the rows that it reads, and it counts its calls in a buffer."""
+
+    def __init__(self, assigns):
+        super().__init__()
+        self.table, self.assigns = nn.Parameter(torch.randn(16, 1 << 14)), assigns
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, rows):
+        if self.calls and self.assigns:
+            self.table.data = self.table.data.index_copy(0, rows, self.table.data[rows] / 2)
+        elif self.calls:
+            self.table.data[rows] /= 2
+        self.calls.data += 1
+        return self.table[rows]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("assigns", [False, True])
+def test_writes_through_data_reach_every_worker(assigns):
+    model, data = toy.seeded(lambda: WritesThroughData(assigns)), list(torch.arange(16))
+    trained, outcome, _ = train_in_threads(model, data, squares, [1, 0, 1], **OPTIONS)
+    toy.assert_same(trained, outcome.progress.losses, toy.plain_loop(model, data, squares, **OPTIONS))
+    assert "data" not in vars(torch.Tensor)
 
 
 def test_workers_that_write_different_values_to_a_weight_agree_and_warn():

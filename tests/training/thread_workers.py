@@ -1,6 +1,8 @@
 """Workers as threads with real gloo between them: no process to start, and every replica open to view."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -56,7 +58,10 @@ def train_in_threads(model, data, loss_fn, shares, devices=None, nccl=False, **o
         finally:
             group.close(cleanly=True)
 
-    with ThreadPoolExecutor(size) as pool:
+    # Threads share Python's generator, so a trace would blame its model for another worker's reseeding.
+    traces = any(device.startswith("vulkan") for device in layout.devices)
+    unseen = mock.patch("potluck.compiler.trace.effects._host_randomness") if traces else nullcontext()
+    with unseen, ThreadPoolExecutor(size) as pool:
         futures = [pool.submit(work, rank) for rank in range(size)]
     errors = [future.exception() for future in futures if future.exception()]
     if errors:

@@ -35,7 +35,19 @@ def own_model(model: nn.Module | Callable[[], nn.Module], seed: int) -> nn.Modul
         raise ValueError("The model has no parameter with requires_grad=True, so there is nothing to train.")
     # A function's model is copied too, since the function may hand out modules that the caller keeps.
     owned = copy.deepcopy(model, _host_copies(model)).cpu()
-    return _in_training_mode(owned)
+    owned = _in_training_mode(owned)
+    for module in _rescaling(owned):
+        if module.training:  # It may have been called in eval mode.
+            module._rescale_layers()
+    return owned
+
+
+def _rescaling(model: nn.Module) -> list[Any]:
+    """transformers' RWKV divides its weights at its first call in eval mode, and notes that in a flag.
+
+    No checkpoint, other worker or captured graph would know of the flag, so the weights are kept undivided.
+    """
+    return [module for module in model.modules() if "layers_are_rescaled" in vars(module)]
 
 
 def _in_training_mode(model: nn.Module) -> nn.Module:
@@ -88,6 +100,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     """Eval mode without gradients. Afterwards each submodule has the mode it had."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
+    for module in _rescaling(model):
+        module.training = not module.layers_are_rescaled  # Only the dividing reads it.
     try:
         with torch.no_grad():
             yield

@@ -87,6 +87,7 @@ class TrainingStep:
     def close(self) -> None:
         self._replica.clear_gradients()
         self._sync.close()
+        self.writes.close()
         if self._norms is not None:
             self._norms.close()
 
@@ -112,6 +113,7 @@ class TrainingStep:
             if not any(report.repeat for report in reports):
                 break
             self.undo()
+            self.writes.resume()
             repeated = True
         if any(report.wrote for report in reports):
             self.writes.merge()

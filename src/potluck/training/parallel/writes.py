@@ -8,6 +8,7 @@ from torch import nn
 
 from potluck import torch_private
 from potluck.distributed.process_group import ProcessGroup
+from potluck.training.parallel.data_writes import DataWrites
 
 _SMALL_BYTES = 1 << 20  # A weight up to this size is copied in the first step, in case it is written.
 
@@ -26,19 +27,29 @@ class SharedWrites:
         renormed = {table.weight for table in tables if table.max_norm is not None}
         self._watched = {name for name, weight in self._weights.items() if weight in renormed}
         self._suspects = {name for name, weight in self._weights.items() if weight.nbytes <= _SMALL_BYTES}
-        self._versions: list[int] = []
+        # It raises versions, by which `SharedBuffers` too finds what was written.
+        self._through_data = DataWrites([*model.parameters(), *model.buffers()] if group.size > 1 else [])
+        self._versions: dict[str, int] = {}
         self._before: dict[str, torch.Tensor] = {}
         self._warned = False
 
+    def close(self) -> None:
+        self._through_data.close()
+
     def remember(self) -> None:
-        self._versions = list(map(torch_private.version, self._weights.values()))
+        self._through_data.begin()
+        self._versions = {name: torch_private.version(weight) for name, weight in self._weights.items()}
         self._before = {name: self._weights[name].detach().clone() for name in self._watched | self._suspects}
         self._suspects = set()
 
+    def resume(self) -> None:
+        """Go on watching after `written`, for a step that is repeated."""
+        self._through_data.watching = True
+
     def written(self) -> list[str]:
         """The weights that this worker has written since `remember`."""
-        pairs = zip(self._weights.items(), self._versions, strict=True)
-        return [name for (name, weight), version in pairs if torch_private.version(weight) != version]
+        self._through_data.end()
+        return [name for name, w in self._weights.items() if torch_private.version(w) != self._versions[name]]
 
     @torch.no_grad()
     def merge(self) -> None:
@@ -65,6 +76,8 @@ class SharedWrites:
                 )
 
     def _changes(self, name: str) -> Any:
-        now = self._weights[name].flatten()
-        changed = now != self._before[name].flatten() if name in self._before else torch.ones_like(now).bool()
+        weight = self._weights[name]
+        before = self._before.get(name, self._through_data.values_at(weight, self._versions[name]))
+        now = weight.flatten()
+        changed = torch.ones_like(now).bool() if before is None else now != before.flatten()
         return changed.cpu(), now[changed].cpu()
