@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import sys
+import warnings
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,6 +16,8 @@ import torch
 from backends.vulkan.conftest import driver, no_validation_message  # noqa: F401
 from torch import nn
 from torch.optim import lr_scheduler
+from torch.utils.data import TensorDataset
+from training import processes
 from training import toy_models as toy
 from training.thread_workers import train_in_threads
 
@@ -139,7 +142,7 @@ def test_an_update_that_fails_halfway_is_not_saved(tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGTERM])
 def test_a_hangup_or_a_termination_saves_and_exits(tmp_path, number):
     def on_step(record):
-        for _ in range((record.step == 2) * (2 if number == signal.SIGHUP else 1)):
+        for _ in range((record.step == 2) * 2):
             signal.raise_signal(number)
 
     before = signal.signal(number, signal.SIG_DFL)  # The tests may run under nohup.
@@ -150,6 +153,28 @@ def test_a_hangup_or_a_termination_saves_and_exits(tmp_path, number):
         assert signal.signal(number, before) == signal.SIG_DFL
     assert caught.value.code == 128 + number
     assert_kept(caught.value, tmp_path, toy.mlp(), 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("everyone", [False, True])
+def test_a_termination_that_reaches_workers_saves_and_exits(tmp_path, everyone):
+    def loss_fn(model, batch):
+        if model.training and (everyone or len(batch[0]) == 1):
+            processes.note_pids(tmp_path)
+        return toy.squared_error(model, batch)
+
+    def on_step(record):
+        pids = [*processes.noted(tmp_path), os.getpid()] if everyone else processes.noted(tmp_path, "worker")
+        for pid in pids * (record.step == 2):
+            os.kill(pid, signal.SIGTERM)
+
+    options = {"devices": "cpu,cpu", "shares": [3, 1], "checkpoint_dir": tmp_path / "run", "on_step": on_step}
+    with pytest.raises(SystemExit) as caught:
+        train(loss_fn=loss_fn, steps=50, **options, **PLAIN)
+    assert caught.value.code == 128 + signal.SIGTERM
+    steps = len(caught.value.result.loss_history)
+    assert steps in (2, 3, 4)
+    assert_kept(caught.value, tmp_path / "run", toy.mlp(), steps)
 
 
 def test_a_closed_pipe_saves(tmp_path, monkeypatch):
@@ -312,6 +337,24 @@ def test_the_same_data_resumes_despite_rounding_and_augmentation(tmp_path, seede
         data = Noisy((x * scale, y) for x, y in toy.points())
         data.seeded = seeded
         assert train(data=data, steps=steps, checkpoint_dir=tmp_path).resumed_from == steps - 2
+
+
+@pytest.mark.parametrize("kind", [list, TensorDataset])
+def test_changes_between_the_evenly_spaced_samples_are_seen(tmp_path, kind, monkeypatch):
+    def changed(rows, scale=1):
+        inputs, targets = toy.points(63 * 20 + 1).tensors
+        targets[rows] += 1
+        data = TensorDataset(inputs * scale, targets)
+        return list(data) if kind is list else data
+
+    monkeypatch.setattr("potluck.training.checkpoint.fingerprints._SECONDS", 1e9)
+    train(data=changed([]), steps=1, checkpoint_dir=tmp_path)
+    with warnings.catch_warnings(action="error"):
+        train(data=changed([], 1 + 1e-6), steps=2, checkpoint_dir=tmp_path)
+    with pytest.raises(potluck.Error, match="its data differs in 63 of the"):
+        train(data=changed(slice(7, None, 20)), steps=3, checkpoint_dir=tmp_path)
+    with pytest.warns(UserWarning, match="changed since the checkpoint, in 2 of the"):
+        train(data=changed([7, 1259]), steps=3, checkpoint_dir=tmp_path)
 
 
 def test_a_mended_sample_resumes_with_a_warning(tmp_path):

@@ -38,6 +38,9 @@ def main() -> NoReturn:
                     os._exit(1)
             workers.append(pid)
             os.close(channel)
+        # systemd and Slurm signal every process of a job. The workers need this one while they save.
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.SIG_IGN)
         # The caller's own forks may hold the lifeline open after it is killed, so its pid is watched too.
         while os.getppid() == orders["caller"] and not select.select([orders["lifeline"]], [], [], 0.2)[0]:
             pass

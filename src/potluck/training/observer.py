@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from potluck.distributed.interrupts import Signalled
 from potluck.errors import Error
 from potluck.training.console import Console
 from potluck.training.records import StepRecord
@@ -42,6 +43,12 @@ class Observer:
             if isinstance(error, KeyboardInterrupt) and self.stop_requested():
                 raise
             self.fail(error)
+
+    def receive_signal(self, number: int) -> None:
+        """End the run as if the signal, which reached a worker, had come to this process."""
+        for event in self.stops:
+            if isinstance(event, Signalled):
+                event.receive(number)
 
     def stop_requested(self) -> bool:
         return self.error is not None or any(event.is_set() for event in self.stops)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from potluck.errors import Error
-from potluck.training.checkpoint.fingerprints import count_changed, fingerprints
+from potluck.training.checkpoint.fingerprints import Fingerprint, count_changed, fingerprints, survey
 from potluck.training.checkpoint.folder import Checkpoints
 from potluck.training.checkpoint.progress import Progress
 from potluck.training.loss import LossFn, choose_collate_fn
@@ -72,16 +72,25 @@ class TrainingTask:
         """Give `progress` this data's fingerprints, if they match those that it was saved with."""
         if (folder := self.settings.checkpoint_dir) is None:
             return
-        theirs, progress.fingerprints = progress.fingerprints, fingerprints(self.data, self.settings.seed)
-        changed = count_changed(theirs, progress.fingerprints)
-        found = f"{changed} of the {len(theirs)} samples that were compared"
-        if changed > 1:
-            raise MismatchError(
-                f"The checkpoint in {folder} is from another run: its data differs in {found}. "
-                "Use that run's data, or name another folder."
-            )
-        if changed:  # as after a bad sample was mended
+        data, seed = self.data, self.settings.seed
+        theirs, progress.fingerprints = progress.fingerprints, fingerprints(data, seed)
+        found = _changes(theirs, progress.fingerprints, "samples", folder)
+        theirs, repeats = progress.survey, bool(progress.fingerprints)
+        progress.survey = survey(data, seed, len(theirs)) if repeats else []
+        if found := _changes(theirs, progress.survey, "pieces", folder) or found:
             warnings.warn(f"The data has changed since the checkpoint, in {found}.", stacklevel=2)
+
+
+def _changes(theirs: list[Fingerprint], ours: list[Fingerprint], what: str, folder: object) -> str | None:
+    """A phrase for a few changes, as after bad samples were mended. More are an error."""
+    changed, compared = count_changed(theirs, ours), min(len(theirs), len(ours))
+    found = f"{changed} of the {compared} {what} that were compared"
+    if changed > max(1, compared // 100):
+        raise MismatchError(
+            f"The checkpoint in {folder} is from another run: its data differs in {found}. "
+            "Use that run's data, or name another folder."
+        )
+    return found if changed else None
 
 
 def differences(theirs: dict[str, Any], ours: dict[str, Any]) -> list[str]:

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from potluck.training.checkpoint.fingerprints import Fingerprint
@@ -17,6 +18,7 @@ class Progress:
     losses: list[float] = field(default_factory=list)
     evaluations: list[EvalRecord] = field(default_factory=list)
     fingerprints: list[Fingerprint] = field(default_factory=list)  # of the data that the stream is made of
+    survey: list[Fingerprint] = field(default_factory=list)
 
     @property
     def step(self) -> int:
@@ -29,6 +31,7 @@ class Progress:
             "losses": torch.tensor(self.losses, dtype=torch.float64, device="cpu"),
             "evaluations": [asdict(record) for record in self.evaluations],
             "fingerprints": self.fingerprints,
+            "survey": torch.from_numpy(np.array([each or (-1, 0) for each in self.survey], np.float64)),
         }
 
     @classmethod
@@ -39,7 +42,9 @@ class Progress:
         state = saved["progress"]
         evaluations = [EvalRecord(**record) for record in state["evaluations"]]
         losses, fingerprints = state["losses"].tolist(), state.get("fingerprints", [])
-        return cls(state["position"], state["seconds"], losses, evaluations, fingerprints)
+        rows = state["survey"].tolist() if "survey" in state else []
+        survey = [(int(checksum), signature) if checksum >= 0 else None for checksum, signature in rows]
+        return cls(state["position"], state["seconds"], losses, evaluations, fingerprints, survey)
 
     def horizon(self, settings: Settings, length: int) -> tuple[int, int]:
         """The run's last step, and the position in the stream after it."""

@@ -1,6 +1,7 @@
 """Several workers on this machine: start them, and go on without any that is lost or not worth having."""
 
 import pickle
+import signal
 import sys
 import tempfile
 import warnings
@@ -14,6 +15,7 @@ import torch
 
 from potluck import torch_private
 from potluck.devices.eager import is_eager
+from potluck.distributed.interrupts import TERMINATIONS
 from potluck.distributed.launcher import started
 from potluck.distributed.monitor import Monitor
 from potluck.distributed.numerics import Numerics
@@ -45,10 +47,12 @@ def run_workers(
             warned.add(message)
             warnings.warn(message, category, stacklevel=2)
 
+    signals = (signal.SIGINT, *(TERMINATIONS if task.checkpoints else ()))
     weights: dict[str, Any] = {}
     handlers: dict[str, Callable[[Any], Any]] = {
         "record": observer.report,
         "ended by": lambda body: observer.fail(monitor.error(*body)),
+        "signal": observer.receive_signal,
         "warning": lambda body: warn(*body),
         "tensor": lambda body: weights.update({body[0]: from_bytes(body[1])}),
         "extra": lambda body: weights.update({body[0]: pickle.loads(body[1])}),
@@ -70,7 +74,9 @@ def run_workers(
                 if len(names) == len(summaries):  # Workers that are started again were checked before.
                     expected = CallersLoss(task)
                     probe, handlers["sample"] = expected.probe, expected.check
-                orders = Orders(layout, pickled, state, store, cores, numerics, sys.argv, lockstep, probe)
+                orders = Orders(
+                    layout, pickled, state, store, cores, numerics, sys.argv, lockstep, probe, signals
+                )
                 monitor = Monitor(connections, layout.devices, handlers, timeout)
                 with observer.catching():
                     monitor.run(orders.carry_out, observer.stop_requested)

@@ -1,6 +1,7 @@
 """What each of several worker processes runs: it joins the others, trains, and sends back the weights."""
 
 import pickle
+import signal
 import sys
 from dataclasses import dataclass, replace
 
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from potluck.devices.eager import torch_device
+from potluck.distributed.interrupts import Signalled, deferred_interrupt
 from potluck.distributed.numerics import Numerics
 from potluck.distributed.process_group import LinkError, ProcessGroup
 from potluck.distributed.shared_pickle import unpack
@@ -33,8 +35,13 @@ class Orders:
     argv: list[str]
     lockstep: bool  # wait after each step until the caller's `on_step` has returned
     probe: Probe | None  # first show the caller the loss of this, which it compares with its own
+    signals: tuple[signal.Signals, ...]  # that stop the run, and do not kill the worker
 
     def carry_out(self, group: ProcessGroup, channel: Channel) -> RunEnding:
+        with deferred_interrupt(*self.signals) as signalled:
+            return self._train(group, channel, signalled)
+
+    def _train(self, group: ProcessGroup, channel: Channel, signalled: Signalled) -> RunEnding:
         layout, device = self.layout, torch_device(self.layout.devices[group.rank])
         self.numerics.apply(device)
         sys.argv[:] = self.argv
@@ -44,7 +51,7 @@ class Orders:
             # A file and loopback, since torch's TCPStore would listen on every interface.
             store, gpu = dist.FileStore(self.store, group.size), str(device) if layout.distinct_gpus else None
             group.connect(store, {"hostname": "127.0.0.1"}, _NEVER, gpu, layout.lanes)
-        task, caller = unpack(self.task), _DistantCaller(channel, group.rank, self.lockstep)
+        task, caller = unpack(self.task), _DistantCaller(channel, group.rank, self.lockstep, signalled)
         register_unpickled_models()
         if self.probe:
             torch.set_num_threads(self.cores)  # The others wait meanwhile.
@@ -57,6 +64,8 @@ class Orders:
         for rank, failure in enumerate(map(pickle.loads, failures)):
             if failure and failure.ours is not LinkError:  # That one only says that another worker failed.
                 channel.send("ended by", (rank, failure))
+        for number in filter(None, group.collect(signalled.number)):
+            channel.send("signal", number)
         group.excused = True
         if group.rank == 0 and not ending.left_out:
             for name, value in task.model.state_dict().items():
@@ -72,9 +81,10 @@ class _DistantCaller:
     channel: Channel
     rank: int
     lockstep: bool
+    signalled: Signalled
 
     def stop_requested(self) -> bool:
-        return self.channel.stop_requested
+        return self.channel.stop_requested or self.signalled.is_set()
 
     def report(self, record: StepRecord) -> bool:
         if self.lockstep:
