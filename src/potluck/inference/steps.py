@@ -34,7 +34,7 @@ class Steps:
         self._homes: Homes = {}
         self._held: Held = {}
         self._changes, self._refreshes = session.changes, session.refreshes
-        self.compiled = functools.lru_cache(_KEPT)(self._compile)
+        self._compiled: dict[Shapes, CompiledGraph] = {}  # The least recently used first.
         machine = session.machine
         # A chosen token then stays on the devices, so that the next step is queued before the host knows it.
         self.keeps_tokens = not any(backend.blocking for backend in machine.backends[: machine.asked])
@@ -68,11 +68,15 @@ class Steps:
             }
             return self._compiler.compiler.side_by_side(self._layout, graphs, homes)
 
-    def _compile(self, shapes: Shapes) -> CompiledGraph:
-        if not self._agrees(compiled := self._arrange(shapes, self._homes)):
+    def compiled(self, shapes: Shapes) -> CompiledGraph:
+        compiled = self._compiled.pop(shapes, None)
+        if compiled is None and not self._agrees(compiled := self._arrange(shapes, self._homes)):
             raise Error(
                 "This model's cache cannot be laid out alike for prompts and new tokens. Use one device."
             )
+        self._compiled[shapes] = compiled
+        if len(self._compiled) > _KEPT:
+            del self._compiled[next(iter(self._compiled))]
         return compiled
 
     def _agrees(self, compiled: CompiledGraph) -> bool:
@@ -135,4 +139,3 @@ class Steps:
     def close(self) -> None:
         """Free the caches."""
         self._session.drop({weight for _, weight in self._held if weight.is_cache})
-        self.compiled.cache_clear()
