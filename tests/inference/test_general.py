@@ -124,6 +124,25 @@ def test_prompts_may_be_embeddings_and_a_smaller_model_may_assist():
         embeddings = model.get_input_embeddings()(text()["input_ids"]).detach()
         assert_generates_alike(program, model, {"inputs_embeds": embeddings})
         assert_generates_alike(program, model, text(1), assistant_model=llama(layers=1))
+        with potluck.schedule(llama(layers=1), "cpu") as assistant:
+            found = program.generate(**text(1), max_new_tokens=6, assistant_model=assistant)
+        assert found.tolist() == model.generate(**text(1), max_new_tokens=6).tolist()
+
+
+@pytest.mark.slow
+def test_the_engines_own_options_mean_the_same_on_the_general_path(windowed):
+    program, _ = windowed
+    plain = text() | {"max_new_tokens": 12, "min_new_tokens": 12}
+    options = plain | {"logit_bias": {0: 3.0, 9: 4.0}, "presence_penalty": 0.7, "frequency_penalty": 0.9}
+    found = program.generate(**options, return_dict_in_generate=True).sequences
+    assert found.tolist() == program.generate(**options).tolist() != program.generate(**plain).tolist()
+    state = torch.get_rng_state()
+    first, again, other = (
+        program.generate(**plain, do_sample=True, seed=seed, return_dict_in_generate=True).sequences.tolist()
+        for seed in (1, 1, 2)
+    )
+    assert first == again != other
+    assert torch.equal(torch.get_rng_state(), state)
 
 
 @pytest.mark.slow

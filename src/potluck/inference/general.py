@@ -8,7 +8,7 @@ its own Python on the host, and each module that it calls is again a graph if it
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from potluck import torch_private
 from potluck.compiler.inference import Compiler
 from potluck.compiler.trace.forward import Forward
 from potluck.errors import CaptureError
+from potluck.inference.sampling import Sampling, check_logit_bias, check_seed, mixed_seed
 from potluck.inference.stateful import Function, StatefulCalls
 from potluck.ir.graph import Weight
 from potluck.models.fixed_cache import FixedCaches
@@ -31,33 +32,35 @@ class GeneralPath:
         self, model: Any, compiler: Compiler, session: Session, check: Callable[[int, int, str], None]
     ) -> None:
         """`check(batch, length, subject)` raises if those are beyond the program's or the model's limits."""
-        self._own, self._model = model, stand_in(model)
+        self._own, self.model = model, stand_in(model)
         self._compiler, self._session, self._check = compiler, session, check
         unchanging = [import_transformers().PreTrainedConfig]
-        self._calls = StatefulCalls(self._model, compiler, session, unchanging)
+        self._calls = StatefulCalls(self.model, compiler, session, unchanging)
         self._caches = FixedCaches()
         self._broken: dict[Hashable, CaptureError] = {}  # The calls that cannot be one graph.
         self._ran: set[Function] = set()
         self._said: set[str] = set()
         self._host_has_weights = False
-        for name, module in self._model.named_modules():
+        for name, module in self.model.named_modules():
             vars(module)["forward"] = self._replacement(name or type(module).__name__, module)
         check_lengths_with(
-            self._model,
+            self.model,
             lambda prompt, new: check(1, prompt + new, f"The prompt's {prompt} tokens and {new} new ones"),
         )
 
-    def generate(self, **options: Any) -> Any:
+    def generate(self, seed: Any = None, **options: Any) -> Any:
         """What `model.generate` gives. Call it within the session's `use`."""
-        check_tokens(self._model, options)
-        names = (self._model.main_input_name, "input_ids", "inputs_embeds")
+        options = _in_transformers_terms(self.model, **options)
+        check_tokens(self.model, options)
+        names = (self.model.main_input_name, "input_ids", "inputs_embeds")
         rows = next((len(options[name]) for name in names if options.get(name) is not None), 1)
         self._check(rows, 0, "")
-        for twin, own in zip(*map(generating_modules, (self._model, self._own)), strict=True):
+        for twin, own in zip(*map(generating_modules, (self.model, self._own)), strict=True):
             if "generation_config" in vars(own):
                 twin.generation_config = own.generation_config
         try:
-            return self._model.generate(**options)
+            with _seeded(seed):
+                return self.model.generate(**options)
         finally:
             self._caches = FixedCaches()
             self._calls.forget_copies()
@@ -111,7 +114,7 @@ class GeneralPath:
         if self._host_has_weights:
             return
         loaded: dict[int, torch.Tensor] = {}
-        for prefix, module in self._model.named_modules():
+        for prefix, module in self.model.named_modules():
             table = torch_private.own_parameters(module), torch_private.own_buffers(module)
             for tensors in table:
                 for name, tensor in tensors.items():
@@ -124,3 +127,54 @@ class GeneralPath:
                         loaded[id(tensor)] = Weight(source, tuple(tensor.shape), dtype).load()
                     tensors[name] = loaded.get(id(tensor), tensor)
         self._host_has_weights = True
+
+
+@contextlib.contextmanager
+def _seeded(seed: Any) -> Iterator[None]:
+    """transformers draws from torch's own generators, which are put back afterwards."""
+    check_seed(seed)
+    cards = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with torch.random.fork_rng(cards, enabled=seed is not None):
+        if seed is not None:
+            for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in cards)):
+                generator.manual_seed(mixed_seed(str(seed).encode()))
+        yield
+
+
+def _in_transformers_terms(
+    model: Any,
+    logit_bias: Any = None,
+    presence_penalty: Any = None,
+    frequency_penalty: Any = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """The options, with the engine's own ones as biases and processors."""
+    if logit_bias is not None and (
+        biases := check_logit_bias(logit_bias, model.config.get_text_config(decoder=True).vocab_size)
+    ):
+        given = options.get("sequence_bias") or {}
+        merged = {tuple(ids): bias for ids, bias in (given.items() if isinstance(given, dict) else given)}
+        options["sequence_bias"] = merged | {(i,): merged.get((i,), 0.0) + b for i, b in biases.items()}
+    if presence_penalty or frequency_penalty:
+        sampling = Sampling(presence_penalty=presence_penalty or 0, frequency_penalty=frequency_penalty or 0)
+        processors = [_Penalties(sampling), *(options.get("logits_processor") or ())]
+        options["logits_processor"] = import_transformers().LogitsProcessorList(processors)
+    return options
+
+
+class _Penalties:
+    """The presence and frequency penalties. They count only new tokens, and the first call has none."""
+
+    def __init__(self, sampling: Sampling) -> None:
+        self._sampling = sampling
+        self._prompt: int | None = None
+
+    def __call__(self, tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        self._prompt = tokens.shape[1] if self._prompt is None else self._prompt
+        new = tokens[:, self._prompt :]
+        counts = torch.zeros_like(scores).scatter_add(1, new, torch.ones_like(new, dtype=scores.dtype))
+        return (
+            scores
+            - counts * self._sampling.frequency_penalty
+            - (counts > 0) * self._sampling.presence_penalty
+        )

@@ -5,7 +5,6 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from potluck.devices.shares import divide
 from potluck.errors import Error, NotForTheEngine
 from potluck.inference.batching import Engine
 from potluck.inference.requests import Request
-from potluck.inference.sampling import Sampling, check_logit_bias, mixed_seed
+from potluck.inference.sampling import Sampling, check_logit_bias, check_seed, mixed_seed
 from potluck.ir.sampling import NO_TOKEN, SAMPLE
 from potluck.models.decoding import DecodingStep, check_length
 from potluck.models.generate_options import Options, read_options
@@ -128,8 +127,7 @@ class Generator:
         self, options: Options, seed: Any = None, logit_bias: Any = None, **penalties: Any
     ) -> list[Request]:
         """A row's random numbers depend on the seed, on its prompt, and on how often that came before."""
-        if seed is not None and not isinstance(seed, Integral):
-            raise TypeError(f"seed must be an integer, not {seed!r}.")
+        check_seed(seed)
         if seed is None and options.sampling["temperature"]:
             seed = int(torch.randint(1 << 62, (), device="cpu"))
         vocabulary = self.engine.compiler.vocabulary

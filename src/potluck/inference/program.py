@@ -117,11 +117,17 @@ class Program:
         given = {name: input_ids, "attention_mask": attention_mask}
         options |= {key: tensor for key, tensor in given.items() if tensor is not None}
         try:
-            return self._session.use(lambda: self._general.generate(**options), alone=True)
+            return self._session.use(lambda: self._generate_generally(options), alone=True)
         except BaseException:
             if options.get("streamer") is not None:  # Or a thread that reads it would wait for ever.
                 options["streamer"].end()
             raise
+
+    def _generate_generally(self, options: dict[str, Any]) -> Any:
+        if not isinstance(assistant := options.get("assistant_model"), Program):
+            return self._general.generate(**options)
+        options = options | {"assistant_model": assistant._general.model}
+        return assistant._session.use(lambda: self._general.generate(**options), alone=True)
 
     @functools.cached_property
     def _general(self) -> GeneralPath:

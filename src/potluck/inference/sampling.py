@@ -49,6 +49,11 @@ def mixed_seed(key: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), "little", signed=True)
 
 
+def check_seed(seed: object) -> None:
+    if seed is not None and not isinstance(seed, Integral):
+        raise TypeError(f"seed must be an integer, not {seed!r}.")
+
+
 def check_logit_bias(bias: object, vocabulary: int) -> dict[int, float]:
     if not isinstance(bias, Mapping):
         raise TypeError(f"logit_bias must be a dict from token ids to numbers, not a {type(bias).__name__}.")

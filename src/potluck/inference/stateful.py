@@ -25,6 +25,7 @@ from potluck.runtime.session import Session
 from potluck.runtime.tensors import DeviceTensor, upload
 
 Function = Callable[..., Any]
+_KINDS = 4096  # Of call, whose captures are kept. A model that runs module by module has several for each.
 
 
 class StatefulCalls:
@@ -126,6 +127,8 @@ class StatefulCalls:
             return packing.tensors[len(fakes) :], lambda: result_layout
 
         captures = self._captures.setdefault((function, layout), Captures())
+        if len(self._captures) > _KINDS:
+            del self._captures[next(iter(self._captures))]
         self.tracing = True
         try:
             method, spec = types.MethodType(step, self._model), flatten((tuple(tensors), {}))[1]
