@@ -69,11 +69,12 @@ class Steps:
             return self._compiler.compiler.side_by_side(self._layout, graphs, homes)
 
     def compiled(self, shapes: Shapes) -> CompiledGraph:
-        compiled = self._compiled.pop(shapes, None)
-        if compiled is None and not self._agrees(compiled := self._arrange(shapes, self._homes)):
-            raise Error(
-                "This model's cache cannot be laid out alike for prompts and new tokens. Use one device."
-            )
+        if (compiled := self._compiled.pop(shapes, None)) is None:
+            compiled = self._arrange(shapes, self._homes)
+            if not self._agrees(compiled):
+                raise Error(
+                    "This model's cache cannot be laid out alike for prompts and new tokens. Use one device."
+                )
         self._compiled[shapes] = compiled
         if len(self._compiled) > _KEPT:
             del self._compiled[next(iter(self._compiled))]
