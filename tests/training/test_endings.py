@@ -122,6 +122,18 @@ def test_an_evaluation_that_fails_on_one_worker_loses_no_step(tmp_path):
     assert Checkpoints(tmp_path).steps() == [2]
 
 
+@pytest.mark.parametrize("shares", [[1], [1, 1]])
+def test_a_scheduler_that_fails_after_the_last_update_loses_no_step(tmp_path, shares):
+    options = {"scheduler": lambda o: lr_scheduler.LambdaLR(o, lambda step: [1, 1, 1][step]), "steps": 3}
+    with pytest.raises(IndexError):
+        train_in_threads(
+            toy.mlp(), toy.points(), toy.squared_error, shares, checkpoint_dir=tmp_path, **options, **PLAIN
+        )
+    saved = Checkpoints(tmp_path).latest()
+    expected, _ = toy.plain_loop(toy.mlp(), toy.points(), toy.squared_error, steps=3, **PLAIN)
+    torch.testing.assert_close(saved.state["model"], dict(expected.state_dict()), rtol=0, atol=1e-10)
+
+
 def test_an_update_that_fails_halfway_is_not_saved(tmp_path):
     class Breaking(torch.optim.AdamW):
         def step(self):

@@ -113,6 +113,8 @@ class Loop:
         progress.losses.append(totals.loss)
         progress.position, self.unsaved = places.stop, True
         self._strategy.step.phase = None
+        if self._replica.scheduler_error:  # Every worker has the same scheduler, and so the same error.
+            raise SharedFailure from self._replica.scheduler_error
         yield from self._strategy.mix()
         times = self._seconds(), time.perf_counter() - began
         record = StepRecord(

@@ -46,6 +46,7 @@ class Replica(ABC):
         self.optimizer = build_optimizer(Parameters(model), settings)
         self._first_rates = [float(group.get("lr", 0.0)) for group in self.optimizer.param_groups]
         self.scheduler = settings.scheduler(self.optimizer) if settings.scheduler else None
+        self.scheduler_error: Exception | None = None  # It ends the run, but only once the step is complete.
         if settings.scheduler and not hasattr(self.scheduler, "step"):
             raise TypeError(f"scheduler= returned a {type(self.scheduler).__name__}, not an LRScheduler.")
 
@@ -102,7 +103,10 @@ class Replica(ABC):
             max_norm = None
         self._descend(scale, max_norm)
         if self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
-            self.scheduler.step()
+            try:
+                self.scheduler.step()
+            except Exception as error:
+                self.scheduler_error = error
 
     def _descend(self, scale: float, max_norm: float | None) -> None:
         if scale != 1 and (gradients := [p.grad for p in self.parameters if p.grad is not None]):
