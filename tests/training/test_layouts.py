@@ -1,5 +1,7 @@
 """What once made the layout change the answer, and the checks that catch what is left."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers
@@ -78,6 +80,17 @@ def test_a_model_that_rescales_its_weights_in_eval_mode_resumes_after_an_evaluat
     toy.assert_same(result.model, result.loss_history, expected, 1e-4)
     held_out = own_loss(expected[0], default_collate(data[:4])).item()
     assert result.eval_history[-1].loss == pytest.approx(held_out, rel=1e-3)
+
+
+def test_a_model_that_keeps_the_activations_of_an_earlier_call_trains():
+    model = toy.mlp()
+    expected, output = (
+        toy.plain_loop(model, toy.points(), toy.squared_error, **OPTIONS),
+        model(toy.points()[0][0]),
+    )
+    model.kept = {"outputs": [output]}, SimpleNamespace(last=output * 2, owner=model)
+    result = train(model, toy.points(), toy.squared_error)
+    toy.assert_same(result.model, result.loss_history, expected)
 
 
 def test_a_wrong_count_is_refused():

@@ -1,8 +1,10 @@
 """The caller's model: a private copy of it, and its modes."""
 
 import copy
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -73,10 +75,20 @@ def _host_copies(model: nn.Module) -> dict[int, object]:
     for parameter in model.parameters():
         if not parameter.is_cpu and type(parameter) is nn.Parameter:
             copies[id(parameter)] = nn.Parameter(parameter.detach().cpu(), parameter.requires_grad)
-    for module in model.modules():
-        for value in (*vars(module).values(), *module.buffers(recurse=False)):
-            if isinstance(value, torch.Tensor) and not value.is_leaf:
-                copies[id(value)] = value.detach().clone()
+    left: list[Any] = [model]
+    seen: set[int] = set()
+    while left:  # A model that was called may keep its activations anywhere.
+        if id(value := left.pop()) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, torch.Tensor) and not value.is_leaf:
+            copies[id(value)] = value.detach().clone()
+        elif isinstance(value, dict):
+            left += value.values()
+        elif isinstance(value, list | tuple | deque):
+            left += value
+        elif not isinstance(value, type | ModuleType):
+            left += getattr(value, "__dict__", {}).values()
     return copies
 
 
