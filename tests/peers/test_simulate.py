@@ -246,6 +246,10 @@ def together(*models):
     return peers.simulate(models, [[0]] * len(models), loss, steps=1, **QUIET)
 
 
+def calling(forward):
+    return type("Net", (nn.Linear,), {"forward": forward})(2, 2)
+
+
 @pytest.mark.parametrize(
     ("make", "usual", "odd", "named"),
     [
@@ -254,6 +258,7 @@ def together(*models):
         (lambda name: nn.TransformerEncoderLayer(4, 2, 4, activation=name), "relu", "gelu", "activation is"),
         (lambda heads: nn.MultiheadAttention(4, heads), 1, 2, "num_heads"),
         (lambda heads: gpt2(n_head=heads), 1, 2, "config.n_head"),
+        (calling, lambda _, x: x.relu(), lambda _, x: nn.functional.gelu(x), "activations is"),
     ],
 )
 def test_peers_whose_tensors_are_alike_but_whose_layers_differ_are_refused(make, usual, odd, named):

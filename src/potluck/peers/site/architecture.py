@@ -14,6 +14,8 @@ _IGNORED = re.compile(
     r"|output_(attentions|hidden_states)|return_dict|architectures|auto_map"
     r"|training|inplace|momentum|use_cache|gradient_checkpointing|initializer_range|task_specific_params"
 )
+_ACTIVATIONS = {"relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "glu"}
+_ACTIVATIONS |= {"tanh", "hardtanh", "sigmoid", "hardsigmoid", "hardswish", "softplus", "softsign"}
 
 
 def layers(model: nn.Module) -> dict[str, str]:
@@ -53,11 +55,13 @@ def _settings(module: nn.Module) -> Iterator[tuple[str, Any]]:
                 yield key, value
         elif package == "peft" and key == "scaling":
             yield key, value
-    if (
-        package not in ("torch", "transformers", "peft")
-        and type(module).extra_repr.__module__ == type(module).__module__
-    ):
+    if package in ("torch", "transformers", "peft"):
+        return
+    if type(module).extra_repr.__module__ == type(module).__module__:
         yield "extra_repr", module.extra_repr()
+    code = getattr(inspect.unwrap(module.forward), "__code__", None)
+    if code and (called := _ACTIVATIONS.intersection(code.co_names) - set(dir(module))):
+        yield "activations", sorted(called)
 
 
 def _flattened(prefix: str, table: dict[Any, Any]) -> Iterator[tuple[str, Any]]:
