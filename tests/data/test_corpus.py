@@ -178,7 +178,20 @@ def test_reading_holds_a_bounded_part_of_a_file(tmp_path, unit):
 
 @pytest.mark.parametrize(
     "name",
-    ["a.txt.bak", "a.BAK.txt", "#a.txt#", "a.txt.orig", "a.txt.save.1", "README.md", "LICENSE", "~$a.txt"],
+    [
+        "a.txt.bak",
+        "a.BAK.txt",
+        "#a.txt#",
+        "a.txt.orig",
+        "a.txt.save.1",
+        "README.md",
+        "LICENSE",
+        "~$a.txt",
+        "README.zh-CN.md",
+        "readme.html",
+        "LICENSE-MIT",
+        "CITATION.bib",
+    ],
 )
 def test_backups_and_descriptions_are_read_only_when_named(tmp_path, name):
     unwanted = written(tmp_path / name, "no")

@@ -23,7 +23,8 @@ _CLUTTER = re.compile(r"\..*|.*~|__MACOSX|__pycache__|desktop\.ini|thumbs\.db", 
 # Editors' backups, and what describes a data set.
 _NOT_DATA = re.compile(
     r"#.*#|~\$.*|.*\.bak\.\w+|.*\.(bak|backup|orig|old|rej|(auto)?save|sw[op]|tmp|crdownload)\.?\d*"
-    r"|(readme|licen[cs]e|copying|citation)(\.(md|txt|rst|cff))?|dataset_(infos?|dict)\.json",
+    r"|(readme([-_.][a-z]{2}([-_][a-z]{2})?)?|licen[cs]e(-(mit|apache|bsd|cc[-\w]*))?|copying|citation)"
+    r"(\.(md|markdown|txt|rst|rtf|html|cff|bib))?|dataset_(infos?|dict)\.json",
     re.IGNORECASE | re.DOTALL,
 )
 _TABLE_HEADER = re.compile(rf'\s*(.*[,;\t])?[ "]*({"|".join(KEYS)})[ "]*([,;\t\n]|$)', re.IGNORECASE)
