@@ -242,6 +242,7 @@ def samples(options: argparse.Namespace) -> Iterator[tuple[str, Sample]]:
     sources += [(module_samples, info.name, info) for info in common_modules.module_db]
     sources = [source for source in sources if re.fullmatch(options.only, source[1])]
     random.Random(options.seed).shuffle(sources)
+    sources = sources[: options.operations][options.part[0] :: options.part[1]]
 
     def drawn(dtype: str, make: Any, name: str, info: Any) -> Iterator[tuple[str, Sample]]:
         torch.manual_seed(0)
@@ -249,7 +250,7 @@ def samples(options: argparse.Namespace) -> Iterator[tuple[str, Sample]]:
         random.Random(f"{options.seed} {name}").shuffle(made)
         yield from made[: options.samples]
 
-    queues = [drawn(dtype, *source) for dtype in options.dtypes for source in sources[: options.operations]]
+    queues = [drawn(dtype, *source) for dtype in options.dtypes for source in sources]
     while queues:
         left = []
         for queue in queues:
@@ -268,6 +269,9 @@ def main() -> int:
     parser.add_argument("--dtypes", nargs="+", default=DTYPES, choices=DTYPES)
     parser.add_argument("--operations", type=int, help="draw this many operations and modules (default: all)")
     parser.add_argument("--samples", type=int, help="draw this many samples of each (default: all)")
+    parser.add_argument(
+        "--part", type=int, nargs=2, default=(0, 1), metavar=("I", "N"), help="run part I, from 0, of N"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--verbose", action="store_true", help="print the samples that pass too")
     options = parser.parse_args()
