@@ -1,5 +1,6 @@
 """Attention's Triton kernels beside their references: on a GPU, or else in Triton's interpreter."""
 
+import itertools
 import os
 import random
 import subprocess
@@ -7,11 +8,12 @@ import sys
 
 import pytest
 import torch
-from triton_offline import mend_interpreter
+from triton_offline import compile_only, mend_interpreter
 
 from potluck.backends.torch import cuda_attention
 from potluck.ir import attention as plain
 from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD, PAGE, PAGED_ATTENTION
+from potluck.ir.ops import Op, Value
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
@@ -167,6 +169,102 @@ def test_the_kernels_pass_those_tests_in_the_interpreter():
     assert "skipped" not in done.stdout
 
 
+def launch_all(monkeypatch, target, shared_kib, name, dtype, lengths=(0,)):
+    """The kernels that a case compiles on a card with so much shared memory."""
+    from potluck.backends.torch import triton_attention as launch
+
+    built = compile_only(monkeypatch, target)
+    card = launch.Card(shared_kib << 10, target[0] == "cuda" and target[1] >= 80)
+    monkeypatch.setattr(launch, "_card", lambda _: card)
+    for longer in lengths:
+        if name in PAGED:
+            launch.paged_attention(*paged_case(name, dtype, "cpu", longer))
+        else:
+            operands = dense_case(name, dtype, "cpu", longer)
+            result, normalizer = launch.attention(*operands)
+            launch.attention_backward(result, result, normalizer, *operands)
+    return built
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "count"), [("decoding, many heads", 1), ("prompt", 1), ("any spans, bias", 3)]
+)
+def test_other_lengths_compile_nothing_more(monkeypatch, name, count):
+    built = launch_all(monkeypatch, ("cuda", 90, 32), 227, name, torch.bfloat16, lengths=(0, 4, 5, 13, 40))
+    assert len({kernel.hash for kernel in built}) == count
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "name", "dtype"),
+    [
+        (("cuda", 75, 32), "deep, matrix", torch.float32),
+        (("hip", "gfx942", 64), "deep, matrix", torch.float16),
+        (("hip", "gfx1100", 32), "decoding", torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_tiles_fit_cards_with_little_shared_memory(monkeypatch, target, name, dtype):
+    assert (
+        max(kernel.metadata.shared for kernel in launch_all(monkeypatch, target, 64, name, dtype)) <= 64 << 10
+    )
+
+
+def op_of(target, arguments):
+    values = [Value("", tuple(x.shape), x.dtype) if torch.is_tensor(x) else x for x in arguments]
+    return Op(target, tuple(values), {}, ())
+
+
+def cpu_workspace(function, arguments):
+    """The most that torch's allocator held during a call, less the results."""
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as profile:
+        results = function(*arguments)
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return max(itertools.accumulate(changes)) - sum(x.nbytes for x in results)
+
+
+@pytest.mark.parametrize("name", [*DENSE, *PAGED])
+def test_without_triton_the_plan_counts_the_references_memory(monkeypatch, name):
+    monkeypatch.setattr(cuda_attention, "has_triton", lambda _: False)
+    monkeypatch.setattr(cuda_attention, "_PLAIN_BYTES", 4 << 20)
+    if name in PAGED:
+        calls = [
+            (PAGED_ATTENTION, cuda_attention.plain_paged_attention, paged_case(name, torch.float16, "cpu"))
+        ]
+    else:
+        operands = dense_case(name, torch.float16, "cpu", longer=200)
+        result, normalizer = ATTENTION(*operands)
+        calls = [(ATTENTION, ATTENTION, operands)]
+        calls += [(ATTENTION_BACKWARD, ATTENTION_BACKWARD, (result, result, normalizer, *operands))]
+    for target, function, arguments in calls:
+        planned = cuda_attention.workspace_bytes(op_of(target, arguments), torch.device("cuda"))
+        assert 0 < cpu_workspace(function, arguments) <= planned
+
+
+@pytest.mark.gpu
+def test_the_plan_counts_the_kernels_memory():
+    dense = dense_case("deep, matrix", torch.float16, "cuda", longer=500)
+    result, normalizer = ATTENTION(*dense)
+    dense = [x.contiguous() if torch.is_tensor(x) else x for x in (result, result, normalizer, *dense)]
+    for target, arguments in [
+        (ATTENTION_BACKWARD, dense),
+        (PAGED_ATTENTION, paged_case("decoding", torch.float16, "cuda")),
+    ]:
+        results = target(*arguments)
+        torch.cuda.reset_peak_memory_stats()
+        held = torch.cuda.memory_allocated() + sum(x.nbytes for x in results)
+        target(*arguments)
+        planned = cuda_attention.workspace_bytes(op_of(target, arguments), torch.device("cuda", 0))
+        assert (
+            planned / 3 <= torch.cuda.max_memory_allocated() - held <= planned + 4096
+        )  # Blocks are rounded up.
+        del results
+
+
 @pytest.mark.gpu
 def test_a_cuda_graph_reads_the_spans_of_each_replay():
     operands = paged_case("decoding", torch.float16, "cuda")
@@ -190,6 +288,6 @@ def test_what_has_no_kernel_runs_plainly_and_says_so():
 
 @pytest.mark.parametrize("name", PAGED)
 def test_without_triton_a_few_rows_at_a_time_give_the_same(monkeypatch, name):
-    monkeypatch.setattr(cuda_attention, "_PLAIN_BYTES", 13 << 20 >> 2)
+    monkeypatch.setattr(cuda_attention, "_PLAIN_BYTES", 4 << 20)
     operands = paged_case(name, torch.float32, "cpu")
     torch.testing.assert_close(cuda_attention.plain_paged_attention(*operands), PAGED_ATTENTION(*operands))

@@ -92,7 +92,7 @@ def compile_split(
             options = dict(op.kwargs)
             if not op.inputs and "device" in op.arguments:
                 options["device"] = device
-            if into and op.outputs[0] in into:
+            if into and op.outputs and op.outputs[0] in into:
                 options["out"] = into[op.outputs[0]]
             arguments = [*map(text, op.args), *(f"{key}={text(item)}" for key, item in options.items())]
             call = f"{text(_BINDINGS.get(op.target, op.target))}({', '.join(arguments)})"

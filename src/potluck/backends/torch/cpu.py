@@ -6,9 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from potluck.backends.interface import Backend, Lowering, Region, Replay, Split
+from potluck.backends.torch import cpu_attention
 from potluck.backends.torch.codegen import compile_split
 from potluck.backends.torch.fusion import with_fewer_calls
-from potluck.backends.torch.memory import borrowed_outputs, is_view, peak_bytes
+from potluck.backends.torch.memory import borrowed_outputs, is_view, peak_bytes, plain_attention_bytes
+from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD
 from potluck.ir.ops import Op, Value, unrolled
 
 
@@ -29,7 +31,7 @@ class CpuBackend(Backend):
         steps = sum(not is_view(op) for op in unrolled(split.ops))
         # The outputs have regions, but those take memory only once the outputs are made.
         own = sum(value.nbytes for value in set(split.outputs) - borrowed_outputs(split))
-        return Lowering(split, steps, (), max(0, peak_bytes(split) - own))
+        return Lowering(split, steps, (), max(0, peak_bytes(split, _workspace_bytes) - own))
 
     def allocate(self, nbytes: int) -> dict[Region, torch.Tensor]:
         return {}
@@ -55,6 +57,13 @@ class CpuBackend(Backend):
 
     def close(self) -> None:
         """Blocks go with their last reference."""
+
+
+def _workspace_bytes(op: Op) -> int:
+    if op.target not in (ATTENTION, ATTENTION_BACKWARD):
+        return 0
+    queries, in_runs = op.arguments["query"].shape[2], op.target is ATTENTION and not op.arguments["dropout"]
+    return plain_attention_bytes(op, min(queries, cpu_attention.RUN) if in_runs else queries)
 
 
 class _Call(Replay):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from potluck.ir.attention import PAGE
 
-_RUN = 256  # Queries.
+RUN = 256  # Queries.
 
 
 def attention(
@@ -22,8 +22,8 @@ def attention(
     softcap: float,
 ) -> list[Tensor]:
     results, keys = [], key.shape[2]
-    for start in range(0, query.shape[2], _RUN):
-        rows, first, stop = slice(start, start + _RUN), 0, keys
+    for start in range(0, query.shape[2], RUN):
+        rows, first, stop = slice(start, start + RUN), 0, keys
         seen = mask if mask is None or mask.shape[2] == 1 else mask[:, :, rows]
         if spans is not None:
             firsts, stops = spans[:, None, rows].split(1, -1)

@@ -4,14 +4,15 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import cast
 
 import torch
 
 from potluck import torch_private
 from potluck.backends.interface import Backend, InTurn, Lowering, Region, Replay, Split
-from potluck.backends.torch import cuda_attention  # noqa: F401
 from potluck.backends.torch.codegen import compile_split, written_in_place
+from potluck.backends.torch.cuda_attention import workspace_bytes
 from potluck.backends.torch.cuda_graphs import Pool, Recording
 from potluck.backends.torch.fusion import fuse, has_triton
 from potluck.backends.torch.memory import is_view, peak_bytes
@@ -51,7 +52,8 @@ class CudaBackend(Backend):
             fused = split
         steps = sum(not is_view(op) for op in unrolled(fused.ops))
         downloads = sum(value.nbytes for value in split.outputs)
-        return Lowering(split, steps, (), peak_bytes(fused, written_in_place(fused)) + downloads, fused)
+        peak = peak_bytes(fused, partial(workspace_bytes, device=self.torch_device), written_in_place(fused))
+        return Lowering(split, steps, (), peak + downloads, fused)
 
     def allocate(self, nbytes: int) -> torch.Tensor:
         try:

@@ -13,10 +13,12 @@ import torch
 from torch import Tensor
 
 from potluck.backends.torch.fusion import DTYPES, has_triton
+from potluck.backends.torch.memory import ATTENTIONS, plain_attention_bytes
 from potluck.ir import attention as plain
 from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD, PAGE, PAGED_ATTENTION
-from potluck.ir.ops import Value
+from potluck.ir.ops import Op, Value
 
+BLOCKS, PARTS = 1024, 32  # Decoding divides each context into at most `PARTS`, and all into `BLOCKS`.
 _DEEPEST = 256
 _PLAIN_BYTES = 256 << 20  # What the paged reference may take at once, unless one row needs more.
 
@@ -29,12 +31,34 @@ def _has_kernel(*operands: Tensor | Value) -> bool:
     )
 
 
-def _plain_row_bytes(query: Tensor | Value, values: Tensor | Value, pages: Tensor | Value) -> int:
-    """The paged reference gathers every slot of a row's table for each head, and holds its scores 4 times."""
-    _, heads, tokens, depth = query.shape
-    rows, width = pages.shape
-    each = 3 * (depth + values.shape[-1]) + 4 * math.ceil(tokens / max(rows, 1))
-    return heads * width * PAGE * each * max(query.dtype.itemsize, 4)
+def workspace_bytes(op: Op, device: torch.device) -> int:
+    """What an operation holds while it runs, beside its inputs and outputs. 0 unless it is attention."""
+    if op.target not in ATTENTIONS:
+        return 0
+    query, key, value = op.args[3:6] if op.target is ATTENTION_BACKWARD else op.args[:3]
+    batch, heads, queries, _ = query.shape
+    has_kernel = _has_kernel(query, key, value) and has_triton(device)
+    if op.target is PAGED_ATTENTION:
+        pages = op.arguments["pages"]
+        if not has_kernel:
+            return _plain_rows(query, value, pages)[1]
+        rows = pages.shape[0]
+        partials = heads * min(rows * PARTS, BLOCKS // key.shape[1]) if rows == queries else 0
+        return partials * (2 * value.shape[3] + 20) * 4  # Their depth is padded to a power of two.
+    if not has_kernel:
+        return plain_attention_bytes(op, queries)
+    mask, notes = op.arguments["mask"], 2 * batch * heads * (queries + 15) * 4
+    padded_mask = math.prod(mask.shape[:3]) * (key.shape[2] + 15) * mask.dtype.itemsize if mask else 0
+    return padded_mask + (notes if op.target is ATTENTION_BACKWARD else 0)
+
+
+def _plain_rows(query: Tensor | Value, values: Tensor | Value, pages: Tensor | Value) -> tuple[int, int]:
+    """How many rows the paged reference takes at once, and its bytes then. It gathers a row's whole table."""
+    (_, heads, tokens, depth), (rows, width) = query.shape, pages.shape
+    for_each_slot = 3 * (depth + values.shape[-1]) + 4 * tokens // max(rows, 1)
+    row_bytes = max(1, heads * width * PAGE * for_each_slot * max(query.dtype.itemsize, 4))
+    at_once = max(1, min(rows, _PLAIN_BYTES // row_bytes))
+    return at_once, at_once * row_bytes
 
 
 def plain_paged_attention(
@@ -42,7 +66,7 @@ def plain_paged_attention(
 ) -> Tensor:
     """The reference, a few rows at a time."""
     result = query.new_empty(*query.shape[:-1], values.shape[-1])
-    rows = max(1, _PLAIN_BYTES // max(1, _plain_row_bytes(query, values, pages)))
+    rows, _ = _plain_rows(query, values, pages)
     length = query.shape[2] // max(1, len(pages))
     for row in range(0, len(pages), rows):
         some = slice(row * length, (row + rows) * length)

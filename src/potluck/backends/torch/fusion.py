@@ -1,4 +1,4 @@
-"""Replace runs of a split's operations with fewer: the kernels of `torch_triton`, or on the CPU, torch's."""
+"""Replace runs of a split's operations with fewer: those of `triton_kernels`, or on the CPU, torch's."""
 
 import functools
 import warnings
@@ -6,30 +6,36 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from potluck.backends.interface import Split
 from potluck.backends.torch import cpu_attention, cpu_sampling
+from potluck.backends.torch.memory import is_view
 from potluck.devices.kernels import require_triton
 from potluck.errors import Error
 from potluck.ir.attention import ATTENTION, PAGED_ATTENTION
 from potluck.ir.experts import EXPERT_LINEAR
 from potluck.ir.ops import Op, Value, aten, blocks_in, values_in
 from potluck.ir.sampling import SAMPLE
+from potluck.ir.sizes import Varying
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _SMALL = 8192  # Elements.
-_SIBLINGS = 3  # Linear layers in one launch.
+_SIBLINGS = 3  # Linear layers, or jobs, in one launch.
 
 
 def matvec(*arguments: Any, **options: Any) -> Any:
     return import_module("potluck.backends.torch.triton_kernels").matvec(*arguments, **options)
 
 
-def rotary(*arguments: Any, **options: Any) -> Any:
-    return import_module("potluck.backends.torch.triton_kernels").rotary(*arguments, **options)
+def silu_times(*arguments: Any, **options: Any) -> Any:
+    return import_module("potluck.backends.torch.triton_kernels").silu_times(*arguments, **options)
+
+
+def rotate_and_store(*arguments: Any, **options: Any) -> Any:
+    return import_module("potluck.backends.torch.triton_kernels").rotate_and_store(*arguments, **options)
 
 
 def sample(*arguments: Any, **options: Any) -> Any:
@@ -38,6 +44,24 @@ def sample(*arguments: Any, **options: Any) -> Any:
 
 def expert_linear(*arguments: Any, **options: Any) -> Any:
     return import_module("potluck.backends.torch.triton_experts").expert_linear(*arguments, **options)
+
+
+class _Job(NamedTuple):
+    """An argument of `rotate_and_store`: a rotary embedding, a write to a cache, or one after the other."""
+
+    x: Value
+    cos: Value | None = None
+    sin: Value | None = None
+    cache: Value | None = None
+    slots: Value | None = None
+
+
+class _Jobs(Op):
+    """A call of `rotate_and_store`."""
+
+    @property
+    def written(self) -> tuple[Value, ...]:
+        return tuple(job.cache for job in self.args if job.cache)
 
 
 @functools.cache
@@ -70,7 +94,8 @@ def fuse(split: Split) -> Split:
     ops = [patterns.fused(op) or op for op in split.ops]
     if ops == list(split.ops):
         return split
-    return replace(split, ops=_with_siblings_together(_needed(ops, split), set(split.inputs)))
+    ops = _with_jobs_together(_needed(ops, split), patterns)
+    return replace(split, ops=_with_siblings_together(ops, set(split.inputs)))
 
 
 @_in_blocks_too
@@ -84,8 +109,8 @@ def with_fewer_calls(split: Split) -> Split:
             (out,) = op.outputs
             reshaped[out] = reshaped.get(op.args[0], op.args[0])
             op = Op(aten.view.default, (reshaped[out], list(out.shape)), {}, op.outputs)
-        elif (fused := patterns.fused(op)) and fused.target is rotary and op.outputs[0].numel <= _SMALL:
-            op = replace(fused, target=_rotary_by_matrix)
+        elif (fused := patterns.fused(op)) and _only_rotates(fused) and op.outputs[0].numel <= _SMALL:
+            op = replace(op, target=_rotary_by_matrix, args=fused.args[0][:3])
         elif op.target is ATTENTION and op.outputs[1] not in read and not op.arguments["dropout"]:
             op = replace(op, target=cpu_attention.attention, args=op.args[:7], outputs=op.outputs[:1])
         elif op.target is PAGED_ATTENTION:
@@ -101,6 +126,10 @@ def _only_reshapes(op: Op) -> bool:
         moved = [axis for axis in op.args[1] if op.args[0].shape[axis] != 1]
         return moved == sorted(moved)
     return op.target is aten.view.default
+
+
+def _only_rotates(op: Op) -> bool:
+    return op.target is rotate_and_store and not op.written
 
 
 def _rotary_by_matrix(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> list[torch.Tensor]:
@@ -125,14 +154,19 @@ def _needed(ops: list[Op], split: Split) -> list[Op]:
 class _Patterns:
     def __init__(self, split: Split) -> None:
         self._makers = {value: op for op in split.ops for value in op.outputs}
-        self._reads = Counter([*split.outputs, *(value for op in split.ops for value in op.inputs)])
+        self.reads = Counter([*split.outputs, *(value for op in split.ops for value in op.inputs)])
         self._written = {value for op in split.ops for value in op.written}
+        for op in filter(is_view, split.ops):
+            if op.inputs[0] in self._written and not op.written:
+                self._written.update(op.outputs)
 
     def fused(self, op: Op) -> Op | None:
         if op.target is SAMPLE and op.outputs[0].numel:
             return replace(op, target=sample)
         if op.target is EXPERT_LINEAR and op.outputs[0].dtype in DTYPES and op.outputs[0].numel:
             return replace(op, target=expert_linear)
+        if op.target is aten.index_copy_.default:
+            return self._store(op)
         if op.target not in (aten.linear.default, aten.add.Tensor, aten.mul.Tensor):
             return None
         (out,), found = op.outputs, None
@@ -143,13 +177,13 @@ class _Patterns:
         elif len(op.args) == 2 and [value.shape for value in op.inputs] == [out.shape] * 2:
             rules: dict[Any, list[Any]] = {
                 aten.add.Tensor: [self._rotary, self._residual],
-                aten.mul.Tensor: [self._gated],
+                aten.mul.Tensor: [self._gated, self._silu_times],
             }
             matches = (rule(*op.args[::way]) for rule in rules.get(op.target, ()) for way in (1, -1))
             found = next(filter(None, matches), None)
         if found is None:
             return None
-        new = Op(found[0], found[1:], {}, op.outputs, op.module)
+        new = (_Jobs if found[0] is rotate_and_store else Op)(found[0], found[1:], {}, op.outputs, op.module)
         # A fused operation reads its inputs later than they were read, so a write must not come between.
         sound = all(v.dtype == out.dtype and v not in self._written for v in new.inputs)
         return new if sound else None
@@ -159,7 +193,7 @@ class _Patterns:
         op = self._makers.get(value) if isinstance(value, Value) else None
         return (
             op
-            if op and op.target is target and not op.kwargs and (shared or self._reads[value] == 1)
+            if op and op.target is target and not op.kwargs and (shared or self.reads[value] == 1)
             else None
         )
 
@@ -188,6 +222,19 @@ class _Patterns:
         first, second = (self._made(y, aten.linear.default) for y in (silu and silu.args[0], up))
         return self._matvec([first, second], None) if first and second else None
 
+    def _silu_times(self, gate: Value, up: Value) -> tuple[Any, ...] | None:
+        silu = self._made(gate, aten.silu.default)
+        fixed = up.shape and type(up.shape[-1]) is not Varying
+        return (silu_times, silu.args[0], up) if silu and fixed else None
+
+    def _store(self, op: Op) -> Op | None:
+        cache, axis, slots, x = op.arguments.values()
+        if len(x.shape) != 4 or axis % 4 != 2 or x.dtype not in DTYPES or not 0 < x.numel < 2**30:
+            return None
+        if x in self._written or slots in self._written or type(x.shape[3]) is Varying or x.shape[3] > _SMALL:
+            return None
+        return _Jobs(rotate_and_store, (_Job(x, cache=cache, slots=slots),), {}, op.outputs, op.module)
+
     def _rotary(self, straight: Value, turned: Value) -> tuple[Any, ...] | None:
         first, second = self._made(straight, aten.mul.Tensor), self._made(turned, aten.mul.Tensor)
         if not (first and second and len(first.inputs) == len(second.inputs) == 2):
@@ -203,8 +250,39 @@ class _Patterns:
             self._made(part, aten.slice.Tensor) for part in (negative and negative.args[0], cat.inputs[1])
         )
         if high and low and (high.args, low.args) == ((x, 3, half, 2 * half, 1), (x, 3, 0, half, 1)):
-            return rotary, x, cos, sin
+            return rotate_and_store, _Job(x, cos, sin)
         return None
+
+
+def _with_jobs_together(ops: list[Op], patterns: _Patterns) -> list[Op]:
+    """Rotary embeddings and writes to caches wait until something needs one, and then share a launch."""
+    merged: list[Op] = []
+    waiting: dict[Value, _Job] = {}  # By their results.
+
+    def launch() -> None:
+        if waiting:
+            made = tuple(value for value, job in waiting.items() if not job.cache)
+            merged.append(_Jobs(rotate_and_store, tuple(waiting.values()), {}, made))
+        for value, job in waiting.items():
+            if job.cache:
+                merged.append(Op(aten.view.default, (job.cache, list(value.shape)), {}, (value,)))
+        waiting.clear()
+
+    for op in ops:
+        if op.target is not rotate_and_store:
+            if op.written or not waiting.keys().isdisjoint(op.inputs):
+                launch()
+            merged.append(op)
+            continue
+        (job,) = op.args
+        if job.cache and job.x in waiting and not waiting[job.x].cache and patterns.reads[job.x] == 1:
+            job = waiting.pop(job.x)._replace(cache=job.cache, slots=job.slots)
+        unlike = any(other.x.shape[::2] != job.x.shape[::2] for other in waiting.values())
+        if unlike or len(waiting) == _SIBLINGS or not waiting.keys().isdisjoint(values_in(job)):
+            launch()
+        waiting[op.outputs[0]] = job
+    launch()
+    return merged
 
 
 def _with_siblings_together(ops: list[Op], given: set[Value]) -> tuple[Op, ...]:

@@ -1,10 +1,13 @@
 """Which of a split's tensors share memory when torch runs it, and how much memory they take."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from potluck.backends.interface import Split
+from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD, PAGED_ATTENTION
 from potluck.ir.ops import IN_PLACE, Op, Value, aten, blocks_in
+
+ATTENTIONS = (ATTENTION, ATTENTION_BACKWARD, PAGED_ATTENTION)
 
 
 def is_view(op: Op) -> bool:
@@ -12,10 +15,10 @@ def is_view(op: Op) -> bool:
     return getattr(op.target, "is_view", False) or op.target in IN_PLACE
 
 
-def peak_bytes(split: Split, elsewhere: Collection[Value] = ()) -> int:
+def peak_bytes(split: Split, workspace: Callable[[Op], int], elsewhere: Collection[Value] = ()) -> int:
     """The most that the split's own tensors hold at once, its outputs too, but for those `elsewhere`.
 
-    Kernels' workspaces are not counted.
+    `workspace` gives the bytes that an operation holds while it runs, beside its inputs and outputs.
     """
     owner: dict[Value, Value] = {}
     strided: set[Value] = set()
@@ -33,20 +36,32 @@ def peak_bytes(split: Split, elsewhere: Collection[Value] = ()) -> int:
                     strided.add(value)
             elif value not in elsewhere:
                 born[value] = last[value] = i
+                if op.target in ATTENTIONS:  # Their kernels lay results out by token.
+                    strided.add(value)
     last |= {owner.get(value, value): len(split.ops) for value in split.outputs}
     change = [0] * (len(split.ops) + 2)
     for value, i in born.items():
         change[i] += value.nbytes
         change[last[value] + 1] -= value.nbytes
     inner = {
-        block: peak_bytes(Split(block.ops, block.inputs, block.outputs)) for block in blocks_in(split.ops)
+        block: peak_bytes(Split(block.ops, block.inputs, block.outputs), workspace)
+        for block in blocks_in(split.ops)
     }
     for i, op in enumerate(split.ops):
-        if op.target in inner:
-            beyond_outputs = max(0, inner[op.target] - sum(value.nbytes for value in op.outputs))
-            change[i] += beyond_outputs
-            change[i + 1] -= beyond_outputs
+        outputs = sum(value.nbytes for value in op.outputs)
+        beyond_outputs = max(0, inner[op.target] - outputs) if op.target in inner else workspace(op)
+        change[i] += beyond_outputs
+        change[i + 1] -= beyond_outputs
     return max(itertools.accumulate(change))
+
+
+def plain_attention_bytes(op: Op, queries: int) -> int:
+    """The workspace of the reference of `attention` or of its backward pass, for so many of the queries."""
+    query, value, backward = op.arguments["query"], op.arguments["value"], op.target is ATTENTION_BACKWARD
+    (batch, heads, _, depth), (keys, value_depth) = query.shape, value.shape[2:]
+    copies_of_scores = (6 if backward else 3) + (7 if op.arguments["dropout"] else 0)
+    numbers = copies_of_scores * queries * keys + 2 * (queries + keys) * (depth + value_depth)
+    return batch * heads * numbers * max(query.dtype.itemsize, 4)
 
 
 def _long(value: Value) -> list[int]:

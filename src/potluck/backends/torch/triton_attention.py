@@ -14,12 +14,11 @@ import triton
 from torch import Tensor
 
 from potluck.backends.torch import triton_tiles as kernels
+from potluck.backends.torch.cuda_attention import BLOCKS, PARTS
 from potluck.backends.torch.triton_vectors import strided
 from potluck.ir.attention import PAGE
 
-_BLOCKS = 1024  # Decoding divides its contexts until it has this many blocks,
-_PARTS = 32  # but into no more parts than this,
-_LEAST = 128  # and none of fewer keys than this.
+_LEAST = 128  # Keys in each part of a context that decoding divides.
 _ARRIVED: dict[torch.cuda.Stream | None, Tensor] = {}
 
 
@@ -53,7 +52,7 @@ def _tiles(kernel: Any, query: Tensor, value: Tensor, mask: Tensor | None = None
         elif max(kept, step) > 16:
             kept, step = (kept // 2, step) if kept > step else (kept, step // 2)
         else:
-            stages = 1
+            kept, stages = 8, 1
             break
     precision = "ieee"
     if query.dtype == torch.float32 and card.has_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
@@ -172,7 +171,7 @@ def paged_attention(
         return result
     tiles = _tiles(kernels.decode, query, values)
     (blocks,) = _query_grid(query, tiles)
-    parts = max(1, min(_PARTS, _BLOCKS // blocks))
+    parts = max(1, min(PARTS, BLOCKS // blocks))
     size = max(16, triton.next_power_of_2(values.shape[3])) + 4
     partial = query.new_empty(rows * query.shape[1] * parts * size if parts > 1 else 1, dtype=torch.float32)
     kernels.decode[(blocks * parts,)](
@@ -197,7 +196,7 @@ def _arrived(device: torch.device) -> Tensor:
     """Counters that each launch leaves at zero. A stream keeps its own, which saves a launch to zero them."""
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
     if stream not in _ARRIVED:
-        zeros = torch.zeros(_BLOCKS, dtype=torch.int32, device=device)
+        zeros = torch.zeros(BLOCKS, dtype=torch.int32, device=device)
         if stream is not None and torch.cuda.is_current_stream_capturing():  # It belongs to the graph.
             return zeros
         _ARRIVED[stream] = zeros

@@ -1,8 +1,8 @@
 # ruff: noqa: ANN001, ANN202
 # mypy: allow-untyped-defs
-"""Triton kernels for decoding, where each of torch's small kernels costs more to start than to run.
+"""Triton kernels that each do the work of several of torch's, to save launches and passes over memory.
 
-They compute in fp32. Their reference is the operations that `torch_fusion` replaces with them.
+They compute in fp32. Their reference is the operations that `fusion` replaces with them.
 """
 
 from collections.abc import Sequence
@@ -12,8 +12,11 @@ import torch
 import triton
 import triton.language as tl
 
+from potluck.backends.torch.triton_vectors import address, load_vectors, store_vectors, strided
+
 Tensor = torch.Tensor
 _ROWS, _COLUMNS = 2, 2048  # A matvec's tile, from a sweep on an H200.
+_ELEMENTS = 2048  # For each block of the other kernels.
 
 
 @triton.jit
@@ -107,44 +110,74 @@ def _dense(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
-@triton.jit(do_not_specialize=["count", "heads", "length"])
-def _rotary(
-    x,
-    cos,
-    sin,
-    y,
-    x_strides,
-    cos_strides,
-    sin_strides,
-    count,
-    heads,
-    length,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
-    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    inside, column, row = index < count, index % WIDTH, index // WIDTH
-    at = (row // (heads * length), row // length % heads, row % length)
-    low = column < WIDTH // 2
-    own = _element(x, x_strides, at, column, inside)
-    other = _element(x, x_strides, at, tl.where(low, column + WIDTH // 2, column - WIDTH // 2), inside)
-    result = own * _element(cos, cos_strides, at, column, inside)
-    result += tl.where(low, -other, other) * _element(sin, sin_strides, at, column, inside)
-    tl.store(y + index, result, inside)
+@triton.jit
+def _gate(gate, up, y, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    zero, blocks = tl.full((), 0, tl.int32), tl.cdiv(WIDTH, BLOCK)
+    row, columns = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(address(gate, zero, zero, row, WIDTH) + columns, columns < WIDTH, 0.0).to(tl.float32)
+    factor = tl.load(address(up, zero, zero, row, WIDTH) + columns, columns < WIDTH, 0.0).to(tl.float32)
+    tl.store(y + row * WIDTH + columns, x * tl.sigmoid(x) * factor, columns < WIDTH)
+
+
+def silu_times(gate: Tensor, up: Tensor, out: Tensor | None = None) -> list[Tensor]:
+    y, width = gate.new_empty(gate.shape) if out is None else out, gate.shape[-1]
+    rows = [strided(x.reshape(1, 1, -1, width)) for x in (gate, up)]
+    _gate[(y.numel() // width * triton.cdiv(width, _ELEMENTS),)](*rows, y, WIDTH=width, BLOCK=_ELEMENTS)
+    return [y]
 
 
 @triton.jit
-def _element(tensor, strides, at, column, inside):
-    offset = (
-        at[0].to(tl.int64) * strides[0] + at[1].to(tl.int64) * strides[1] + at[2].to(tl.int64) * strides[2]
-    )
-    return tl.load(tensor + offset + column * strides[3], inside, 0.0).to(tl.float32)
+def _move(job, row, batches, tokens, DEPTH: tl.constexpr):
+    x, y, angles, slots, heads = job[0], job[1], job[2], job[3], job[4] // 16
+    batch, head, token = row // heads // tokens, row % heads, row // heads % tokens
+    wanted, slot = batch < batches, token
+    if len(slots):
+        slot = tl.load(slots[0] + token, wanted, 0)
+        wanted &= (slot >= 0) & (slot < slots[1] // 16)
+    source, target = address(x, batch, head, token, DEPTH), address(y, batch, head, slot, DEPTH)
+    if len(angles):
+        HALF: tl.constexpr = DEPTH // 2
+        cos, sin = (
+            address(angles[0], batch, head, token, DEPTH),
+            address(angles[1], batch, head, token, DEPTH),
+        )
+        low = load_vectors(source, wanted, HALF).to(tl.float32)
+        high = load_vectors(source + HALF, wanted, HALF).to(tl.float32)
+        first = low * load_vectors(cos, wanted, HALF) - high * load_vectors(sin, wanted, HALF)
+        second = high * load_vectors(cos + HALF, wanted, HALF) + low * load_vectors(sin + HALF, wanted, HALF)
+        store_vectors(target, first, wanted, HALF)
+        store_vectors(target + HALF, second, wanted, HALF)
+    else:
+        store_vectors(target, load_vectors(source, wanted, DEPTH), wanted, DEPTH)
 
 
-def rotary(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor | None = None) -> list[Tensor]:
-    """`x * cos + cat([-second half, first half]) * sin`, over the last of four axes."""
-    y, block = x.new_empty(x.shape) if out is None else out, 256
-    strides = [tensor.expand(x.shape).stride() for tensor in (x, cos, sin)]
-    grid = (triton.cdiv(x.numel(), block),)
-    _rotary[grid](x, cos, sin, y, *strides, x.numel(), *x.shape[1:3], WIDTH=x.shape[3], BLOCK=block)
-    return [y]
+@triton.jit(do_not_specialize=["batches", "tokens"])
+def _rotate_and_store(jobs, batches, tokens, DEPTHS: tl.constexpr, ROWS: tl.constexpr):
+    """Blocks take the vectors of each job in turn."""
+    block = tl.program_id(0)
+    for i in tl.static_range(len(jobs)):
+        blocks = tl.cdiv(batches * tokens * (jobs[i][4] // 16), ROWS)
+        if (block >= 0) & (block < blocks):
+            _move(jobs[i], block * ROWS + tl.arange(0, ROWS), batches, tokens, DEPTHS[i])
+        block -= blocks
+
+
+def rotate_and_store(*jobs: Sequence[Any], out: Tensor | None = None) -> list[Tensor]:
+    """Each job is `(x, cos, sin, cache, slots)`. The `x` differ only in their heads and depths.
+
+    With `cos`, `x` becomes `x * cos + cat([-second half, first half]) * sin`. Then it is written to the
+    `slots` of the `cache`, or without one, returned.
+    """
+    arguments, results = [], []
+    for x, cos, sin, cache, slots in jobs:
+        if cache is None:
+            results.append(cache := x.new_empty(x.shape) if out is None else out)
+        angles = () if cos is None else (strided(cos.expand(x.shape)), strided(sin.expand(x.shape)))
+        # Sizes in a tuple are scaled as strides are, for the same reason.
+        places = () if slots is None else (slots.contiguous(), cache.shape[2] * 16)
+        arguments.append((strided(x), strided(cache), angles, places, x.shape[1] * 16))
+    batches, heads, tokens, depths = zip(*(job[0].shape for job in jobs), strict=True)
+    rows = max(1, _ELEMENTS // triton.next_power_of_2(max(depths)))
+    blocks = sum(triton.cdiv(batches[0] * tokens[0] * count, rows) for count in heads)
+    _rotate_and_store[(blocks,)](tuple(arguments), batches[0], tokens[0], depths, rows)
+    return results
