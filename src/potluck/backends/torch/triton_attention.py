@@ -18,7 +18,6 @@ from potluck.backends.torch.cuda_attention import BLOCKS, PARTS
 from potluck.backends.torch.triton_vectors import strided
 from potluck.ir.attention import PAGE
 
-_LEAST = 128  # Keys in each part of a context that decoding divides.
 _ARRIVED: dict[torch.cuda.Stream | None, Tensor] = {}
 
 
@@ -36,27 +35,41 @@ def _card(device: torch.device) -> Card:
     return Card(properties["max_shared_mem"], ampere)
 
 
-def _tiles(kernel: Any, query: Tensor, value: Tensor, mask: Tensor | None = None) -> dict[str, Any]:
-    """A kernel's constants and options. A block keeps one side of its tile, and steps along the other."""
+def _tiles(
+    kernel: Any, query: Tensor, value: Tensor, mask: Tensor | None = None, paged: bool = False
+) -> dict[str, Any]:
+    """A kernel's constants and options. A block keeps one side of its tile, and steps along the other.
+
+    The sizes are from a sweep on an H100, and shrink until they fit the card's shared memory.
+    """
     card, depths = _card(query.device), (query.shape[3], value.shape[3])
-    vector = max(64, triton.next_power_of_2(max(depths))) * query.itemsize
-    kept, step, warps, stages = 64, 64, 4, 3
-    if query.dtype == torch.float32 or not card.has_tf32:
+    precision, depth = _precision(query.dtype, card), max(64, triton.next_power_of_2(max(depths)))
+    backward = kernel in (kernels.query_gradient, kernels.key_gradients)
+    kept, step, stages = 64, 64, 3
+    if not card.has_tf32:  # Without NVIDIA's recent matrix units, large tiles take long to compile.
         kept, step, stages = 32, 32, 2
+    elif query.dtype == torch.float32:
+        kept, step, stages = 4096 // depth, 32 if depth == 64 else 16, 2
+    elif depth > (64 if backward else 128):
+        kept, step = 32 if backward and depth > 128 else 64, 32
+    elif kernel is kernels.key_gradients:
+        stages = 2
     if kernel is kernels.decode:
         kept = 16
-    pair = 0 if mask is None else mask.itemsize
-    while (2 * kept + 2 * stages * step) * vector + (stages * pair + 4) * kept * step > card.shared_bytes:
+
+    def shared_bytes() -> int:
+        vectors = (1 + backward) * kept + 2 * stages * step
+        halves = 2 if precision == "tf32x3" else 1
+        for_each_score = 4 + stages * (0 if mask is None else mask.itemsize)
+        return halves * vectors * depth * query.itemsize + for_each_score * kept * step
+
+    while shared_bytes() > card.shared_bytes and stages > 1:
         if stages > 2:
             stages -= 1
         elif max(kept, step) > 16:
             kept, step = (kept // 2, step) if kept > step else (kept, step // 2)
         else:
             kept, stages = 8, 1
-            break
-    precision = "ieee"
-    if query.dtype == torch.float32 and card.has_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        precision = "tf32"
     return {
         "GROUP": query.shape[1] // value.shape[1],
         "DEPTH": depths[0],
@@ -64,9 +77,15 @@ def _tiles(kernel: Any, query: Tensor, value: Tensor, mask: Tensor | None = None
         "PRECISION": precision,
         "M": step if kernel is kernels.key_gradients else kept,
         "N": kept if kernel is kernels.key_gradients else step,
-        "num_warps": warps,
-        "num_stages": stages,
+        "num_stages": 2 * stages - 1 if paged else stages,  # Reading the table takes half of them.
     }
+
+
+def _precision(dtype: torch.dtype, card: Card) -> str:
+    """Three TF32 products, of the operands' high and low bits, are as exact as one in fp32, and faster."""
+    if dtype != torch.float32 or not card.has_tf32:
+        return "ieee"
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
 
 
 def _strided_mask(mask: Tensor, shape: tuple[int, ...]) -> tuple[Any, ...]:
@@ -166,10 +185,10 @@ def paged_attention(
     if query.shape[2] > 1:
         spans = spans.unflatten(0, (rows, -1))
         operands = _operands(query, keys, values, None, spans, scale, softcap, None, 0.0, positions)
-        tiles = _tiles(kernels.forward, query, values)
+        tiles = _tiles(kernels.forward, query, values, paged=True)
         kernels.forward[_query_grid(query, tiles)](strided(into), None, pages, *operands, **tiles)
         return result
-    tiles = _tiles(kernels.decode, query, values)
+    tiles = _tiles(kernels.decode, query, values, paged=True)
     (blocks,) = _query_grid(query, tiles)
     parts = max(1, min(PARTS, BLOCKS // blocks))
     size = max(16, triton.next_power_of_2(values.shape[3])) + 4
@@ -186,7 +205,7 @@ def paged_attention(
         keys.shape[1],
         positions,
         parts,
-        LEAST=_LEAST // tiles["N"],
+        LEAST=PAGE // tiles["N"],
         **tiles,
     )
     return result
