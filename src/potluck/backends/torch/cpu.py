@@ -10,7 +10,7 @@ from potluck.backends.torch import cpu_attention
 from potluck.backends.torch.codegen import compile_split
 from potluck.backends.torch.fusion import with_fewer_calls
 from potluck.backends.torch.memory import borrowed_outputs, is_view, peak_bytes, plain_attention_bytes
-from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD
+from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD, PAGE, PAGED_ATTENTION
 from potluck.ir.ops import Op, Value, unrolled
 
 
@@ -60,6 +60,9 @@ class CpuBackend(Backend):
 
 
 def _workspace_bytes(op: Op) -> int:
+    if op.target is PAGED_ATTENTION:  # One row's keys and values, if their pages are scattered.
+        _, keys, values, pages = op.args[:4]
+        return (keys.nbytes + values.nbytes) * min(pages.shape[1] * PAGE, keys.shape[2]) // keys.shape[2]
     if op.target not in (ATTENTION, ATTENTION_BACKWARD):
         return 0
     queries, in_runs = op.arguments["query"].shape[2], op.target is ATTENTION and not op.arguments["dropout"]
