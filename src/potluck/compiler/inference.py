@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from potluck.compiler.compile import compile_graph, unchanged
-from potluck.compiler.passes.masks import fixed_masks, without_plain_masks
+from potluck.compiler.passes.masks import fixed_masks, with_spans, without_plain_masks
 from potluck.compiler.passes.resident import with_resident_inputs
 from potluck.compiler.passes.simplify import simplify
 from potluck.compiler.planning.layouts import BatchAxes, CompiledGraph, Layout
@@ -51,7 +51,7 @@ class Compiler:
             self.machine,
             ("call", kinds, resident),
             first=lambda graph: without_plain_masks(graph, masks, kinds),
-            before=lambda graph: with_resident_inputs(simplify(graph), resident),
+            before=lambda graph: with_resident_inputs(with_spans(simplify(graph)), resident),
             # Several devices mean that memory is short, so they hold only the part of a table that is read.
             sized=simplify if self.machine.asked > 1 else unchanged,
         )

@@ -4,6 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 from potluck.backends.interface import Backend
 from potluck.compiler.compile import compile_graph
+from potluck.compiler.passes.attention import fuse_attention
+from potluck.compiler.passes.backward import simplify_backward
+from potluck.compiler.passes.masks import with_spans
 from potluck.compiler.passes.products import narrow_products, tile_products
 from potluck.compiler.passes.recompute import recompute
 from potluck.compiler.passes.stores import (
@@ -33,12 +36,15 @@ def step_graph(
     """A graph that writes to `gradients`, or adds to those in `adding`. `halves` rounds operands to fp16."""
     example = Binding(capture.shapes.examples)
 
+    def fused(graph: Graph) -> Graph:
+        return simplify_backward(with_spans(fuse_attention(graph, training=True), training=True))
+
     def passes(graph: Graph) -> Graph:
         graph = narrow_products(graph, halves, lambda op: machine.supports(example.op(op), 0))
         return storing_gradients(recompute(graph, capture.typical), gradients, adding)
 
     options = ("step", tuple((weight.source.name, weight in adding) for weight in gradients), halves)
-    graph = compile_graph(capture, binding, machine, options, after=passes, sized=tile_products)
+    graph = compile_graph(capture, binding, machine, options, before=fused, after=passes, sized=tile_products)
     _check_sizes(graph, machine.backends[0])
     return graph
 

@@ -15,6 +15,7 @@ import torch
 
 from potluck.compiler.passes import spelled
 from potluck.compiler.passes.spelled import PRODUCTS, Dropout, Makers, Scaled, Scores
+from potluck.compiler.passes.structure import apply, full
 from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD
 from potluck.ir.builder import Builder, begin_copy
 from potluck.ir.graph import Graph, readers
@@ -85,13 +86,13 @@ def attend(builder: Builder, *arguments: Any) -> tuple[Value, ...]:
     return builder.emit(ATTENTION, arguments, {}, [((*rows, value.shape[-1]), query.dtype), (rows, wide)])
 
 
-def attend_in_torch(builder: Builder, query: Value, key: Value, value: Value, *rest: Any) -> Value:
-    """Append torch's operation. The rest are its mask, whether it is causal, and its scale."""
-    mask, causal, scale = rest
+def attend_in_torch(
+    builder: Builder, query: Value, key: Value, value: Value, mask: Value | None, scale: float
+) -> Value:
     options = {"scale": scale, "enable_gqa": query.shape[1] != key.shape[1]}
     result = ((*query.shape[:-1], value.shape[-1]), query.dtype)
     target = aten.scaled_dot_product_attention.default
-    return builder.emit(target, (query, key, value, mask, 0.0, causal), options, [result])[0]
+    return builder.emit(target, (query, key, value, mask), options, [result])[0]
 
 
 def _attention(makers: Makers, last: Op, grouped: bool) -> _Attention | None:
@@ -157,8 +158,8 @@ def _gradient(makers: Makers, found: _Attention, product: Op) -> _Use | None:
     def times(value: Value, which: int, flipped: bool) -> float:
         """The number by which a value is one of the operands, or 0."""
         its, own = spelled.operand(makers, value, grouped and which != _QUERY), found.operands[which]
-        same = (its.base, its.repeats, its.flipped) == (own.base, own.repeats, own.flipped != flipped)
-        return its.number if same else 0.0
+        same = _origin(makers, its.base, its.flipped) == _origin(makers, own.base, own.flipped != flipped)
+        return its.number if same and its.repeats == own.repeats else 0.0
 
     for flipped, (square, other) in ((False, product.args), (True, product.args[::-1])):
         outer = spelled.scaled(makers, square)
@@ -184,6 +185,13 @@ def _gradient(makers: Makers, found: _Attention, product: Op) -> _Use | None:
             if number:
                 return _Use(found, number, first.args[0], _KEY if by_keys else _QUERY, flipped)
     return None
+
+
+def _origin(makers: Makers, x: Value, flipped: bool) -> tuple[Value, list[int]]:
+    """A value and an order of its axes. A canonical graph merges a transposition into any earlier one."""
+    op = makers.get(x)
+    source, order = op.args if op and op.target is aten.permute.default else (x, range(len(x.shape)))
+    return source, [*order[:-2], order[-1], order[-2]] if flipped else list(order)
 
 
 def _over_repeats(
@@ -216,9 +224,7 @@ def _emit(builder: Builder, new: Mapping[Value, Value], use: _Use, training: boo
     mask, softcap = _mask(builder, new, found, dtype), found.scores.outer if found.scores.tanh else 0.0
     if not (training or softcap):
         query, key, value = operands
-        return _times(
-            builder, attend_in_torch(builder, query, key, value, mask, False, found.scale), use.number
-        )
+        return _times(builder, attend_in_torch(builder, query, key, value, mask, found.scale), use.number)
     dropout = (new[found.dropout.seeds], found.dropout.chance) if found.dropout else (None, 0.0)
     arguments = (*operands, mask, None, float(found.scale), float(softcap), *dropout)
     result, normalizer = attend(builder, *arguments)
@@ -244,17 +250,10 @@ def _mask(
             return builder.view(new[x], (*found.shape[:2], *x.shape[1:]))
         return builder.view(new[x], (1,) * (4 - len(x.shape)) + x.shape)
 
-    def filled(number: float) -> Value:
-        return builder.emit(aten.full.default, ([], number), {"dtype": dtype}, [((), dtype)])[0]
-
-    def add(a: Value, b: Value) -> Value:
-        shape = [m if n == 1 else n for m, n in zip(a.shape, b.shape, strict=True)]
-        return builder.one(aten.add.Tensor, (a, b), shape, dtype)
-
     terms = [_times(builder, builder.cast(four_axes(x), dtype), times) for x, times in found.scores.biases]
     for choice in found.scores.choices:
         condition = four_axes(choice.condition)
-        branches = filled(0.0), filled(-math.inf if choice.fill == -math.inf else torch.finfo(dtype).min)
-        arguments = (condition, *(branches if choice.when else branches[::-1]))
-        terms.append(builder.one(aten.where.self, arguments, condition.shape, dtype))
-    return functools.reduce(add, terms) if terms else None
+        fill = -math.inf if choice.fill == -math.inf else torch.finfo(dtype).min
+        branches = [full(builder, (1, 1, 1, 1), number, dtype) for number in (0.0, fill)]
+        terms.append(apply(builder, aten.where.self, condition, *branches[:: 1 if choice.when else -1]))
+    return functools.reduce(functools.partial(apply, builder, aten.add.Tensor), terms) if terms else None

@@ -5,7 +5,9 @@ from collections.abc import Callable
 
 import torch
 
-from potluck.compiler.passes.recompute import SOFTMAXES
+from potluck.compiler.passes.magnitudes import Magnitude, Magnitudes
+from potluck.compiler.passes.structure import full
+from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD
 from potluck.ir.builder import VIEWS, Builder, begin_copy
 from potluck.ir.graph import Graph
 from potluck.ir.ops import Op, Value, aten
@@ -14,6 +16,7 @@ from potluck.ir.sizes import Varying
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default)
 _CONVOLUTION = aten.convolution.default
 _HALF_TOP = 2.0**14  # What an operand's largest magnitude is scaled up to, at most. float16 ends at 65,504.
+_SCORE_GAIN = 8.0  # Of queries and of keys. They overflow once their largest make a product of 2^24.
 _TILE = 128
 _WANTED_TILES = {torch.float32: 768, torch.float16: 384}  # A quicker product gains less from being cut.
 _SHORTEST_PART = 512
@@ -24,13 +27,24 @@ _WORTH_PADDING = 1 << 28  # Multiplications.
 def narrow_products(graph: Graph, halves: bool, supports: Callable[[Op], bool]) -> Graph:
     """With `halves`, fp32 operands are rounded to float16. Sums, biases and results stay fp32.
 
-    A product's result then has another dtype than its operands, which only the Vulkan backend takes.
+    A product or attention then gives another dtype than its operands', which only the Vulkan backend takes.
     """
     if not (halves or any(op.target is aten.addmm.default for op in graph.ops)):
         return graph
     builder, new = begin_copy(graph)
+    magnitudes = Magnitudes(builder)
     for old in graph.ops:
         out = old.outputs[0]
+        if (
+            halves
+            and old.target in (ATTENTION, ATTENTION_BACKWARD)
+            and out.dtype == torch.float32
+            and supports(old)
+        ):
+            new.update(
+                zip(old.outputs, _narrowed_attention(builder, magnitudes, old.reading(new)), strict=True)
+            )
+            continue
         wanted = old.target in _PRODUCTS or (halves and old.target is _CONVOLUTION and supports(old))
         if not (wanted and _plain(old) and out.dtype == torch.float32):
             new.update(zip(old.outputs, builder.copy(old, new), strict=True))
@@ -44,9 +58,10 @@ def narrow_products(graph: Graph, halves: bool, supports: Callable[[Op], bool]) 
             a, b, given, *options = args
             bias = [builder.view(given, given.shape + (1,) * (len(out.shape) - 2))] if given else []
             target, rest = old.target, (None, *options)
-        operands, units = _narrowed(builder, a, b) if halves else ([a, b], [])
+        operands, units = _narrowed(builder, magnitudes, a, b) if halves else ([a, b], [])
         result = _times(builder, builder.one(target, (*operands, *rest), out.shape, out.dtype), units)
         new[out] = _apply(builder, aten.add.Tensor, result, *bias) if bias else result
+        magnitudes.products.add(new[out])
     return builder.graph(graph.inputs, [new[value] for value in graph.outputs])
 
 
@@ -74,16 +89,18 @@ def _apply(builder: Builder, target: object, x: Value, *others: object) -> Value
     return builder.one(target, (x, *others), x.shape, x.dtype)
 
 
-def _times(builder: Builder, x: Value, factors: list[Value | float]) -> Value:
+def _times(builder: Builder, x: Value, factors: list[Magnitude]) -> Value:
     for factor in factors:
         x = _apply(builder, aten.mul.Tensor, x, factor)
     return x
 
 
-def _narrowed(builder: Builder, *operands: Value) -> tuple[list[Value], list[Value | float]]:
+def _narrowed(
+    builder: Builder, magnitudes: Magnitudes, *operands: Value
+) -> tuple[list[Value], list[Magnitude]]:
     """Each operand in float16, in units of a power of two that suits its largest magnitude.
 
-    So nothing overflows, gradients need no loss scale, and 28 octaves below the largest keep all 11 bits.
+    So nothing overflows, gradients need no loss scale, and 28 octaves below the bound keep all 11 bits.
     It is the tensor behind the views that is rounded, so every product that reads it shares one copy.
     """
     halves, units = [], []
@@ -92,43 +109,62 @@ def _narrowed(builder: Builder, *operands: Value) -> tuple[list[Value], list[Val
         while (op := builder.maker.get(x)) and (op.target in VIEWS or op.target is aten.unfold.default):
             views.append(op)
             x = op.args[0]
-        unit: Value | float
-        if bound := _bound(builder, x):
-            unit = 2.0 ** math.ceil(math.log2(bound)) / _HALF_TOP
-            scaled = _apply(builder, aten.mul.Tensor, x, 1 / unit)
-        else:
-            unit = _unit(builder, x)
-            scaled = _apply(builder, aten.div.Tensor, x, unit)
-        x = builder.cast(scaled, torch.float16)
+        units.append(_unit(builder, magnitudes.of(x)))
+        x = _halved(builder, x, units[-1])
         for op in reversed(views):
             x = builder.one(op.target, (x, *op.args[1:]), op.outputs[0].shape, torch.float16)
         halves.append(x)
-        units.append(unit)
     return halves, units
 
 
-def _unit(builder: Builder, x: Value) -> Value:
-    sizes = _apply(builder, aten.abs.default, builder.view(x, [x.numel]))
-    largest = builder.one(aten.amax.default, (sizes, [0]), (), x.dtype)
-    unit = _apply(builder, aten.clamp.default, largest, 2.0**-100)
-    for target in (aten.log2.default, aten.ceil.default, aten.exp2.default):
-        unit = _apply(builder, target, unit)
+def _halved(builder: Builder, x: Value, unit: Magnitude) -> Value:
+    return builder.cast(_apply(builder, aten.div.Tensor, x, unit), torch.float16)
+
+
+def _unit(builder: Builder, largest: Magnitude) -> Magnitude:
+    if not isinstance(largest, Value):
+        return 2.0 ** math.ceil(math.log2(largest)) / _HALF_TOP
+    return _power_of_two(builder, _octaves(builder, largest), 1 / _HALF_TOP)
+
+
+def _octaves(builder: Builder, largest: Magnitude) -> Value:
+    largest = largest if isinstance(largest, Value) else full(builder, (), largest, torch.float32)
+    return _apply(builder, aten.log2.default, _apply(builder, aten.clamp.default, largest, 2.0**-100))
+
+
+def _power_of_two(builder: Builder, octaves: Value, factor: float) -> Value:
+    power = _apply(builder, aten.exp2.default, _apply(builder, aten.ceil.default, octaves))
     # Rounding to 8 bits takes out the exponential's error.
-    unit = builder.cast(_apply(builder, aten.mul.Tensor, unit, 1 / _HALF_TOP), torch.bfloat16)
-    return builder.cast(unit, x.dtype)
+    return builder.cast(builder.cast(_times(builder, power, [factor]), torch.bfloat16), torch.float32)
 
 
-def _bound(builder: Builder, x: Value | float) -> float | None:
-    """A bound on the magnitudes that takes no pass over them: attention's weights have one."""
-    if not isinstance(x, Value):
-        return abs(x) if isinstance(x, int | float) else None
-    op = builder.maker.get(x)
-    if x.dtype == torch.bool or (op and op.target in SOFTMAXES):
-        return 1.0
-    if op and op.target in (aten.mul.Tensor, aten.mul.Scalar):
-        first, second = (_bound(builder, factor) for factor in op.args)
-        return first and second and first * second
-    return None
+def _narrowed_attention(builder: Builder, magnitudes: Magnitudes, op: Op) -> tuple[Value, ...]:
+    """The scores' scale is a constant, so the queries' unit times the keys' must be one too."""
+    given = op.arguments
+    queries, keys = (_octaves(builder, magnitudes.of(given[name])) for name in ("query", "key"))
+    ahead = _times(builder, _apply(builder, aten.sub.Tensor, queries, keys), [0.5])
+    of_query = _power_of_two(builder, ahead, 1 / _SCORE_GAIN)
+    of_key = _apply(builder, aten.div.Tensor, full(builder, (), _SCORE_GAIN**-2, torch.float32), of_query)
+    largest = magnitudes.of(given["value"])
+    units = {"query": of_query, "key": of_key, "value": _unit(builder, largest)}
+    arguments = given | {"scale": given["scale"] / _SCORE_GAIN**2}
+    if op.target is ATTENTION_BACKWARD:
+        units["grad"] = _unit(builder, magnitudes.of(given["grad"]))
+        arguments["result"] = builder.maker[given["result"]].args[0]  # In the values' unit.
+    arguments |= {name: _halved(builder, given[name], unit) for name, unit in units.items()}
+    results = builder.emit(op.target, tuple(arguments.values()), {}, [(x.shape, x.dtype) for x in op.outputs])
+    if op.target is ATTENTION:
+        result = _times(builder, results[0], [units["value"]])
+        if isinstance(largest, Value):
+            magnitudes.known[result] = _times(builder, largest, [1 / (1 - given["dropout"])])
+        return result, results[1]
+    of_queries, of_keys = (
+        _times(builder, _apply(builder, aten.div.Tensor, x, unit), [units["value"], units["grad"]])
+        for x, unit in zip(results, (of_query, of_key), strict=False)
+    )
+    gradients = of_queries, of_keys, _times(builder, results[2], [units["grad"]])
+    magnitudes.products.update(gradients)
+    return gradients
 
 
 def _product(builder: Builder, a: Value, b: Value) -> Value:

@@ -1,7 +1,7 @@
 """Compute cheap things again in the backward pass, where keeping them would take more memory.
 
-That covers dropout's masks, the steps of an activation that a model spells out, and attention's weights,
-which grow with the square of the length. The copies are marked, so that no later pass merges them again.
+That covers dropout's masks, the steps of an activation that a model spells out, and the weights of any
+attention that is not fused. The copies are marked, so that no later pass merges them again.
 """
 
 import functools
@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
+from potluck.compiler.passes.attention import SOFTMAXES
 from potluck.ir.builder import VIEWS
-from potluck.ir.graph import Graph, is_random, prune
+from potluck.ir.graph import Graph, is_random, prune, readers
 from potluck.ir.ops import Op, Value, aten
 from potluck.ir.random import KEYED_UNIFORM
 
-SOFTMAXES = frozenset({aten._softmax.default, aten._safe_softmax.default})
 _FUSING = frozenset(
     {aten._to_copy.default, aten.full.default, aten.scalar_tensor.default, aten.tril.default, KEYED_UNIFORM}
 )
@@ -53,6 +53,18 @@ def _fuses(op: Op) -> bool:
     return op.target in _FUSING or (torch.Tag.pointwise in op.target.tags and not is_random(op))
 
 
+def _epilogues(graph: Graph) -> set[Op]:
+    """The scales and biases that a product applies as it writes its result. Later they would take a pass."""
+    read_by, found = readers(graph.ops), set()
+    for op in graph.ops:
+        if op.target in (aten.mm.default, aten.convolution.default) or op in found:
+            result, (reader, *others) = op.outputs[0], read_by.get(op.outputs[0], [op])
+            small = all(value is result or value.shape != result.shape for value in reader.inputs)
+            if small and not others and reader.target in (aten.mul.Tensor, aten.add.Tensor):
+                found.add(reader)
+    return found
+
+
 def _worth_repeating(
     graph: Graph, forward: tuple[Op, ...], nbytes: Callable[[Value], int]
 ) -> dict[Value, Op]:
@@ -67,6 +79,7 @@ def _worth_repeating(
         reads.update(dict.fromkeys(op.inputs, reads[op.outputs[0]] if op.target in VIEWS else 1))
     again: dict[Value, Op] = {}
     needs: dict[Value, frozenset[Value]] = {}  # The activations to keep, in order to have each value.
+    epilogues = _epilogues(graph)
     for op in forward:
         value = op.outputs[0]
         if op.target not in VIEWS and reads[value] >= _SHARED:
@@ -80,7 +93,7 @@ def _worth_repeating(
         if op.target is aten.bmm.default:  # Queries by keys, and no product with a weight.
             cheap = all(map(needs.get, op.inputs)) and 2 * sum(map(nbytes, op.inputs)) <= nbytes(value)
         else:
-            cheap = len(op.outputs) == 1 and (_fuses(op) or op.target in SOFTMAXES)
+            cheap = len(op.outputs) == 1 and op not in epilogues and (_fuses(op) or op.target in SOFTMAXES)
         if cheap and cost <= nbytes(value) * (1 / _SLACK if value in stored else _SLACK):
             needs[value], again[value] = sources, op
         else:

@@ -70,8 +70,9 @@ def number(makers: Makers, item: Any) -> float | None:
     return number(makers, op.args[0]) if same else None
 
 
-def hides(fill: float, dtype: torch.dtype) -> bool:
-    return fill <= max(_VERY_NEGATIVE, torch.finfo(dtype).min)
+def hiding_limit(dtype: torch.dtype) -> float:
+    """A mask's number hides a key if it is this or less."""
+    return max(_VERY_NEGATIVE, torch.finfo(dtype).min)
 
 
 def choice(makers: Makers, op: Op) -> Choice | None:
@@ -142,7 +143,7 @@ def scores(makers: Makers, value: Value, biases_left: int = 4) -> Scores | None:
             if source.shape == value.shape and (found := scores(makers, source, biases_left - 1)):
                 found = found._replace(biases=(*found.biases, (bias, 1.0)))
                 break
-    elif (chosen := choice(makers, op)) and hides(chosen.fill, value.dtype):
+    elif (chosen := choice(makers, op)) and chosen.fill <= hiding_limit(value.dtype):
         same = isinstance(chosen.source, Value) and chosen.source.shape == value.shape
         if found := scores(makers, chosen.source, biases_left) if same else None:
             found = found._replace(choices=(*found.choices, chosen))

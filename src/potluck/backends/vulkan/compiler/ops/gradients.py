@@ -47,6 +47,12 @@ def keyed_uniform(out: Value, keys: Node, _: Any) -> Node:
     return step("UNIFORM", [keys.reshape([keys.numel, *[1] * (len(shape) - 1)]), word], torch.float32)
 
 
+@rule("silu_backward")
+def silu_backward(out: Value, grad: Node, x: Node) -> Node:
+    sigmoid = real("QUICK_INVERSE", 1.0 + real("EXP", -x))
+    return grad * sigmoid * (1.0 + x * (1.0 - sigmoid))
+
+
 @rule("_safe_softmax")
 def safe_softmax(out: Value, x: Node, axis: int, *_: Any) -> Node:
     """A row that is masked out altogether gives zeros."""
