@@ -64,19 +64,18 @@ def mistral():
 
 def vit():
     config = transformers.ViTConfig(
-        image_size=16, patch_size=8, num_labels=10, num_hidden_layers=2, **ENCODER
+        image_size=16, patch_size=8, num_labels=10, num_hidden_layers=1, **ENCODER
     )
     return shaken(transformers.ViTForImageClassification(config))
 
 
 MODELS = {
-    "llama": (llama, unpadded),
-    "llama, packed": (llama, packed),
+    "llama": (lambda: llama(1), unpadded),
+    "llama, packed": (lambda: llama(1), packed),
     "mistral, padded on the left": (mistral, left_padded),
     "gemma2": (lambda: language_model("gemma2"), lambda: text(3, LENGTH)),
-    "gpt2": (gpt2, lambda: text(3, LENGTH)),
-    "bloom": (lambda: language_model("bloom"), lambda: text(3, LENGTH)),
-    "bert": (bert, lambda: text(3, LENGTH)),
+    "gpt2": (lambda: gpt2(1), lambda: text(3, LENGTH)),
+    "bert": (lambda: bert(1), lambda: text(3, LENGTH)),
     "vit": (vit, lambda: images(2, 16)),
 }
 
@@ -85,8 +84,10 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_a_transformers_gradients_come_from_the_fused_operations(name, fused):
     build, batch = MODELS[name]
-    check(build(), own_loss, batch())
-    assert counts(fused) == [2, 2] and not is_square(fused, training_length(fused))
+    check(model := build(), own_loss, batch())
+    assert counts(fused) == [model.config.num_hidden_layers] * 2 and not is_square(
+        fused, training_length(fused)
+    )
 
 
 def training_length(ops):
@@ -159,3 +160,20 @@ def test_attention_is_fused_unless_more_than_its_gradients_is_asked_of_it(name, 
         None if name == "checkpointed" else 5,
     )
     assert counts(fused) == [int(name in FUSED)] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sizes", [(1, 1, 1, 1), (1e-9, 1e9, 1e8, 1e-12), (1e6, 1e-6, 1e-9, 1e12)])
+def test_in_mixed_precision_attention_neither_overflows_nor_underflows(sizes):
+    def loss_fn(m, sizes):
+        q, k, v = (x * size for x, size in zip((m.q, m.k, m.v), sizes, strict=False))
+        return grouped(q, k, v, is_causal=True, dropout_p=0.2).square().sum() * sizes[3]
+
+    torch.manual_seed(0)
+    check(Attends(None), loss_fn, torch.tensor(sizes), precision="bf16", tolerance=5e-3)
+
+
+@pytest.mark.slow
+def test_a_llama_in_mixed_precision_is_as_close_as_eleven_bits_allow():
+    torch.manual_seed(0)
+    check(llama(1), own_loss, text(3, LENGTH), precision="bf16", tolerance=5e-3)

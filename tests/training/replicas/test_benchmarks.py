@@ -59,7 +59,7 @@ def test_the_curve_with_a_vulkan_worker_is_the_rivals_own(bench):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("train-vulkan --case fast", "fp32, mixed, small, curve"),
+        ("train-vulkan --case fast", "fp32, mixed, memory, small, curve"),
         ("train-vulkan --device cpu", '--device takes "vulkan:N"'),
         ("adamw --device vulkan:0 --instructions AVX2", "picks a CPU kernel"),
     ],

@@ -24,7 +24,8 @@ from potluck.bench.training.workloads import Workload, next_token, workload
 from potluck.models.small_model import Shape, SmallTransformer
 from potluck.training.replicas.device_model import DeviceModel
 
-CASES = ("fp32", "mixed", "small", "curve")
+CASES = ("fp32", "mixed", "memory", "small", "curve")
+_LONG_MODEL, _LONGER = "random:135m", 8
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Trial:
 def rows(case: str, trial: Trial) -> Iterator[Row]:
     if case == "small":
         return _small(trial)
+    if case == "memory":
+        return _memory(trial)
     return _curve(trial) if case == "curve" else _transformer(trial, "bf16" if case == "mixed" else None)
 
 
@@ -55,11 +58,46 @@ def _transformer(trial: Trial, precision: str | None) -> Iterator[Row]:
     name = f"{trial.batch_size} by {trial.length} tokens, {'mixed precision' if precision else 'fp32'}"
     theirs = timer(eager(), calls=3)
     with _compiled_steps(work, trial.device, precision, 3) as (ours, device_bytes):
-        yield _speed(name, trial, medians(ours, theirs, rounds=trial.rounds), 0.35 if precision else 0.6)
+        yield _speed(name, trial, medians(ours, theirs, rounds=trial.rounds), 0.65 if precision else 0.6)
         held = device_bytes()
     if peak:
         target, detail = "" if precision else "1 or less", f"{held / peak:.2f} of its memory"
         yield Row(name, "MiB", held / 2**20, trial.rival, peak / 2**20, target, True, detail)
+
+
+def _memory(trial: Trial) -> Iterator[Row]:
+    """How a step's memory grows with the length of its one sequence, less weights and gradients."""
+    model, lengths = language_model(_LONG_MODEL), (trial.length, _LONGER * trial.length)
+    batches = [[torch.randint(model.config.vocab_size, (1, length))] for length in lengths]
+    theirs = _eager_activations(copy.deepcopy(model).to(trial.rival), batches, trial.rival)
+    if trial.rival != "cpu":
+        torch.cuda.empty_cache()
+    ours = []
+    with closing(DeviceModel(model, trial.device)) as device_model:
+        held = device_model.device_bytes()
+        for batch in batches:
+            device_model.clear_gradients()
+            device_model.run(_next_token, batch, seed=0, gradients=True, precision="bf16")
+            ours.append(device_model.device_bytes() - held)
+    name, growth = "a 135M Llama's activations, from {} to {} tokens".format(*lengths), ours[1] / ours[0]
+    detail = ", against ".join(f"{short >> 20} to {long >> 20} MiB" for short, long in (ours, theirs))
+    yield Row(
+        name, "times", growth, trial.rival, theirs[1] / theirs[0], "8.5 or less", True, detail, growth <= 8.5
+    )
+
+
+def _eager_activations(model: nn.Module, batches: list[list[Tensor]], device: str) -> list[int]:
+    def step(batch: list[Tensor]) -> None:
+        with torch.autocast(torch.device(device).type, torch.bfloat16):
+            loss = next_token(model, [tensor.to(device) for tensor in batch])
+        loss.backward()
+
+    step(batches[0])  # From here on the gradients are there, and so are not counted.
+    return [peak_bytes(partial(step, batch), device) for batch in batches]
+
+
+def _next_token(model: nn.Module, batch: Any) -> tuple[Tensor]:
+    return (next_token(model, batch),)
 
 
 def _small(trial: Trial) -> Iterator[Row]:

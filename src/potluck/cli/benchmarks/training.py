@@ -48,7 +48,8 @@ def train(
 
 def train_vulkan(
     case: Annotated[
-        list[str] | None, typer.Option(help="fp32, mixed, small or curve. Repeatable. All by default.")
+        list[str] | None,
+        typer.Option(help="fp32, mixed, memory, small or curve. Repeatable. All by default."),
     ] = None,
     device: Annotated[str, typer.Option(help="The Vulkan device.")] = "vulkan:0",
     rival: Annotated[
@@ -67,6 +68,7 @@ def train_vulkan(
     Examples:
       potluck bench train-vulkan --case small --case curve
       potluck bench train-vulkan --case fp32 --model distilbert/distilgpt2 --length 256
+      potluck bench train-vulkan --case mixed --case memory --model random:1b --batch-size 2 --length 2048
     """
     from potluck.bench.harness.timing import best_torch_device
     from potluck.bench.training.vulkan import CASES, Trial, rows

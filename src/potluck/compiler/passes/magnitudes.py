@@ -103,12 +103,13 @@ class Magnitudes:
             return None
         adds, scanned = target is aten.add.Tensor, a.scanned | b.scanned
         loose = max(a.loose, b.loose) if adds else a.loose + b.loose
-        first, second = sorted((a.most, b.most), key=lambda most: not isinstance(most, Value))
-        if isinstance(first, Value):
+        most: Magnitude
+        if isinstance(a.most, Value) or isinstance(b.most, Value):
+            first, second = (a.most, b.most) if isinstance(a.most, Value) else (b.most, a.most)
             same = second == 1 and not adds
-            most: Magnitude = first if same else self._builder.one(target, (first, second), (), torch.float32)
+            most = first if same else self._builder.one(target, (first, second), (), torch.float32)
         else:
-            most = (sum if adds else math.prod)((first, second))  # type: ignore[operator]
+            most = a.most + b.most if adds else a.most * b.most
         return _Bound(most, loose, scanned) if max(loose, len(scanned)) <= _MOST else None
 
     def _fixed(self, x: Any) -> float | None:

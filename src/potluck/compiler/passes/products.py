@@ -16,7 +16,7 @@ from potluck.ir.sizes import Varying
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default)
 _CONVOLUTION = aten.convolution.default
 _HALF_TOP = 2.0**14  # What an operand's largest magnitude is scaled up to, at most. float16 ends at 65,504.
-_SCORE_GAIN = 8.0  # Of queries and of keys. They overflow once their largest make a product of 2^24.
+_SCORE_GAIN = 8.0  # Of queries and of keys. They overflow if their bounds make a product above 2^24.
 _TILE = 128
 _WANTED_TILES = {torch.float32: 768, torch.float16: 384}  # A quicker product gains less from being cut.
 _SHORTEST_PART = 512
