@@ -31,6 +31,16 @@ def test_the_version_counts_writes_in_place_through_any_view():
     assert private.version(tensor) == before + 1
 
 
+def test_a_wrapper_has_a_shape_and_its_operations_reach_its_own_dispatch():
+    class Wrapper(torch.Tensor):
+        __torch_function__ = private.no_torch_function
+        __torch_dispatch__ = classmethod(lambda _, func, *__: torch.tensor(func is aten.neg.default))
+
+    wrapper = private.wrapper_subclass(Wrapper, (2, 3), strides=(1, 2), dtype=torch.half, device="cpu")
+    assert (wrapper.shape, wrapper.stride(), wrapper.dtype) == ((2, 3), (1, 2), torch.half)
+    assert type(-wrapper) is torch.Tensor and -wrapper
+
+
 def test_lists_are_copied_and_scaled_in_place():
     targets = [torch.zeros(2), torch.zeros(1, dtype=torch.bfloat16)]
     private.foreach_copy_(targets, [torch.ones(2), torch.full((1,), 2.0)])

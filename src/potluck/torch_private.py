@@ -26,6 +26,8 @@ from torch.utils import _python_dispatch, _pytree
 # Tensors
 
 version: Callable[[Tensor], int] = attrgetter("_version")  # counts the writes in place
+wrapper_subclass: Callable[..., Any] = Tensor._make_wrapper_subclass  # a subclass's tensor, with no memory
+no_torch_function: Any = torch._C._disabled_torch_function_impl  # leaves a subclass to `__torch_dispatch__`
 foreach_copy_ = torch._foreach_copy_
 foreach_div_ = torch._foreach_div_
 foreach_mul_ = torch._foreach_mul_

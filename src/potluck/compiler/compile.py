@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterator
 from potluck.compiler.graph_cache import Prepared, cached
 from potluck.compiler.passes.decompose import decompose
 from potluck.compiler.passes.fold import fold
+from potluck.compiler.passes.quantized import with_blocks
 from potluck.compiler.planning.machine import Machine
 from potluck.compiler.trace.capture import Capture
 from potluck.ir.builder import VIEWS, each_block
@@ -57,7 +58,7 @@ def compile_graph(
         if decomposed:
             example = Binding(capture.shapes.examples)
             graph = decompose(graph, lambda op: accepts(example.op(op)), capture.shapes)
-        graph = after(graph)
+        graph = with_blocks(after(graph))
         guards = capture.shapes.guards if decomposed else ()
         return Prepared(fold(graph, capture.typical) if folded else graph, guards)
 

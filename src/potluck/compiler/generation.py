@@ -11,6 +11,7 @@ from potluck.compiler.inference import Compiler
 from potluck.compiler.passes.caches import TracedInputs, with_caches
 from potluck.compiler.passes.decompose import decompose
 from potluck.compiler.passes.picking import picking
+from potluck.compiler.passes.quantized import rounds_activations
 from potluck.compiler.passes.simplify import simplify
 from potluck.compiler.trace.capture import Capture, capture
 from potluck.compiler.trace.forward import Forward
@@ -118,7 +119,9 @@ class StepCompiler:
     def _prepare(self, graph: Graph) -> Graph:
         # Pins name the model's own submodules, not the step's.
         ops = tuple(replace(op, module=op.module.partition(".")[2]) for op in graph.ops)
-        graph = with_caches(simplify(replace(graph, ops=ops)), self.context)
+        # A CPU computes no faster in 16 bits.
+        halves = rounds_activations(graph) and set(self.compiler.machine.ids) != {"cpu"}
+        graph = with_caches(simplify(replace(graph, ops=ops)), self.context, halves)
         return picking(graph, 1, TracedInputs(*graph.inputs).picks)
 
 

@@ -104,7 +104,7 @@ class _Codec:
         if type(item) is tuple:
             return self._item(item, {})
         if isinstance(item, Source):
-            return "source", self._places[item]
+            return "source", self._places[item], *(item.quantized or ())[:3]
         if isinstance(item, DeviceState):
             return "state", item.name
         if isinstance(item, torch_private.OpOverload | torch.device):
@@ -152,7 +152,7 @@ class _Codec:
                 return values[number]
             case ["list" | "tuple" as kind, *items]:
                 return (list if kind == "list" else tuple)([self._read(each, values) for each in items])
-            case ["source", int(place)]:
+            case ["source", int(place), *_]:
                 return self._sources[place]
             case ["state", str(name)]:
                 return DeviceState(name)

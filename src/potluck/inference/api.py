@@ -47,7 +47,7 @@ def schedule(
     ids, cast = resolve_devices(devices, vulkan=True), options.check_dtype(dtype)
     limits = options.memory_limits(memory, len(ids))
     layout = WholeOperations(options.check_placement(placement, model, ids), parallel)
-    sources, machine = sources_for(model, weights), Machine(ids, limits)
+    sources, machine = sources_for(model, weights, cast), Machine(ids, limits)
     return Program(
         model, Compiler(machine, layout, sources, cast), Session(machine), "auto", max_batch, max_length
     )
@@ -92,6 +92,6 @@ def shard(
         ],
         options.shares_or_auto(batch_shares, len(groups), "batch_shares"),
     )
-    sources, machine = sources_for(model, weights), Machine(ids, limits)
+    sources, machine = sources_for(model, weights, cast), Machine(ids, limits)
     compiler = Compiler(machine, layout, sources, cast)
     return Program(model, compiler, Session(machine), batch_dims, max_batch, max_length)

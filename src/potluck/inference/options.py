@@ -10,6 +10,7 @@ from potluck.compiler.planning.machine import capacities
 from potluck.devices.listing import DeviceRequest, resolve_devices
 from potluck.devices.shares import check_shares
 from potluck.devices.sizes import parse_size
+from potluck.weights.quantized import QuantizedTensor
 
 Limit = int | str | None
 _HEADROOM = 0.8  # With replicas="auto", the part of a device's memory that weights may take.
@@ -91,7 +92,13 @@ def check_placement(placement: Any, model: Any, devices: Sequence[str]) -> dict[
 
 def stored_bytes(model: Any, dtype: torch.dtype | None) -> int:
     tensors = [*model.parameters(), *model.buffers()] if isinstance(model, torch.nn.Module) else []
-    return sum(t.numel() * (dtype if dtype and t.is_floating_point() else t.dtype).itemsize for t in tensors)
+
+    def size(t: torch.Tensor) -> int:
+        if isinstance(t, QuantizedTensor):
+            return t.blocks.nbytes
+        return t.numel() * (dtype if dtype and t.is_floating_point() else t.dtype).itemsize
+
+    return sum(map(size, tensors))
 
 
 def replica_groups(

@@ -10,10 +10,13 @@ from potluck.models import meta
 from potluck.weights.sources import Reader, Sources, WeightFiles, stored_tensors
 
 
-def sources_for(model: Any, weights: WeightFiles | None) -> Sources:
+def sources_for(model: Any, weights: WeightFiles | None, dtype: torch.dtype | None) -> Sources:
+    exact = dtype is not None and dtype.itemsize >= 4
+    return Sources({} if weights is None else _readers(model, weights), exact)
+
+
+def _readers(model: Any, weights: WeightFiles) -> dict[int, Reader]:
     """Only the files' headers are read here, so a missing or misshapen tensor is reported at once."""
-    if weights is None:
-        return Sources()
     if not isinstance(model, torch.nn.Module):
         raise TypeError("weights= needs an nn.Module, whose parameters have names. This model is a function.")
     stored = stored_tensors(weights)
@@ -37,4 +40,4 @@ def sources_for(model: Any, weights: WeightFiles | None) -> Sources:
             f"{weights} lacks {len(missing)} of the model's tensors, such as {missing[0]}. Give this very "
             "model's weights, and keep buffers that are not stored off the meta device."
         )
-    return Sources(readers)
+    return readers

@@ -3,13 +3,22 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from potluck.ir.ops import Op, Value, aten
 
 Ranges = tuple[tuple[int, int], ...]
+
+
+class Quantized(NamedTuple):
+    """How a tensor is stored in blocks. `weights/quantized.py` explains the fields."""
+
+    format: str
+    flipped: bool
+    exact: bool
+    rows: Callable[[], torch.Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +28,7 @@ class Source:
     name: str
     tensor: torch.Tensor
     read: Callable[[], torch.Tensor] | None = None
+    quantized: Quantized | None = None  # Then a weight of uint8 from this source is its blocks.
 
 
 @dataclass(frozen=True)
@@ -54,7 +64,10 @@ class Weight:
         """A view of the model's own tensor, where that is possible. State begins as zeros."""
         if isinstance(self.source, DeviceState):
             return torch.zeros(self.shape, dtype=self.dtype, device="cpu")
-        tensor = self.source.read() if self.source.read else self.source.tensor.detach()
+        if self.source.quantized and self.dtype == torch.uint8:
+            tensor = self.source.quantized.rows()
+        else:
+            tensor = self.source.read() if self.source.read else self.source.tensor.detach()
         if self.transposed:
             tensor = tensor.mT
         for axis, ranges in self.cuts:

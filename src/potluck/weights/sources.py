@@ -12,7 +12,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from potluck.errors import Error
-from potluck.ir.graph import Source
+from potluck.ir.graph import Quantized, Source
+from potluck.weights.quantized import QuantizedTensor
 
 WeightFiles = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Reader = Callable[[], torch.Tensor]
@@ -22,13 +23,17 @@ _LITERAL = 4096  # Constants up to this many bytes are known by content: each ca
 class Sources:
     """Gives one `Source` for one tensor, in whichever capture it is met."""
 
-    def __init__(self, readers: Mapping[int, Reader] | None = None) -> None:
+    def __init__(self, readers: Mapping[int, Reader] | None = None, exact: bool = False) -> None:
         self._readers = readers or {}  # By the id of the tensor that each stands in for.
+        self._exact = exact  # Whether products with quantized weights must never round their inputs.
         self._known: weakref.WeakValueDictionary[Any, Source] = weakref.WeakValueDictionary()
 
     def of(self, name: str, tensor: torch.Tensor, literal: bool = False) -> Source:
         read = self._readers.get(id(tensor))
         key: Any
+        if isinstance(tensor, QuantizedTensor):
+            quantized = Quantized(tensor.format, tensor.flipped, tensor.exact or self._exact, tensor.rows)
+            return self._known.setdefault(id(tensor), Source(name, tensor, quantized=quantized))
         if read or tensor.is_meta:
             key, read = id(tensor), read or partial(_no_data, name)
         elif literal and tensor.nbytes <= _LITERAL:

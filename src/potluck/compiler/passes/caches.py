@@ -39,8 +39,11 @@ class TracedInputs(NamedTuple):
     picks: Any  # [picks]: the tokens whose logits are wanted.
 
 
-def with_caches(graph: Graph, context: int) -> Graph:
-    """`context` is the most tokens that a request has. Raises `NotForTheEngine` for any other attention."""
+def with_caches(graph: Graph, context: int, halves: bool) -> Graph:
+    """Raises `NotForTheEngine` for any other attention.
+
+    `context` is the most tokens that a request has. With `halves`, attention in fp32 becomes fp16.
+    """
     inputs = TracedInputs(*graph.inputs)
     (past,), (builder, new) = inputs.past.shape, begin_copy(graph)
     window = functools.cache(lambda mask: _window(graph, mask, context))
@@ -64,8 +67,10 @@ def with_caches(graph: Graph, context: int) -> Graph:
             scale, softcap = op.arguments["scale"], op.arguments.get("softcap", 0.0)
             scale = query.shape[3] ** -0.5 if scale is None else float(scale)
             spans = _within(builder, inputs.spans, window(mask))
+            dtype = torch.float16 if halves and out.dtype == torch.float32 else out.dtype
+            query, key, value = (builder.cast(x, dtype) for x in (query, key, value))
             arguments = (query, written(key), written(value), inputs.pages, spans, scale, softcap)
-            new[out] = builder.one(PAGED_ATTENTION, arguments, out.shape, out.dtype)
+            new[out] = builder.cast(builder.one(PAGED_ATTENTION, arguments, out.shape, dtype), out.dtype)
     if not caches:
         raise NotForTheEngine("its attention is not a plain softmax over cached keys and values")
     paged = builder.graph(graph.inputs, [new[value] for value in graph.outputs])

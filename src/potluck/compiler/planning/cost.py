@@ -18,7 +18,7 @@ _LOOKUPS = {"embedding", "index", "index_select", "gather"}
 
 def flops(op: Op) -> int:
     name, made = torch_private.op_name(op.target), op.outputs[0].numel
-    if name in ("linear", "matmul", "mm", "bmm", "mv", "expert_linear"):
+    if name.removeprefix("quantized_") in ("linear", "matmul", "mm", "bmm", "mv", "expert_linear"):
         return 2 * made * op.args[0].shape[-1]
     if name in ("addmm", "baddbmm"):
         return 2 * made * op.args[1].shape[-1]

@@ -19,6 +19,7 @@ _ALONG |= {"glu", "sort", "argsort", "topk", "index_copy_", "index_copy", "slice
 _REDUCTIONS = {"sum", "mean", "amax", "amin", "argmax", "argmin", "any", "all", "prod", "var", "std"}
 _REDUCTIONS |= {"var_mean", "logsumexp", "linalg_vector_norm", "max", "min", "select"}
 _NORMS = {"layer_norm", "native_layer_norm", "rms_norm"}
+LINEARS = {"linear", "quantized_linear"}
 CONVOLUTIONS = {"conv1d", "conv2d", "conv3d", "convolution"}
 _WINDOWS = (
     "max_pool",
@@ -78,15 +79,13 @@ def axis_maps(op: Op) -> list[AxisMap] | None:
         return [tuple(None if axis in gone else axis - sum(d < axis for d in dropped) for axis in axes)]
     if name in _NORMS:
         return only_first(aligned(x, len(arguments["normalized_shape"])))
-    if (
-        name == "linear"
-        and len(op.args[1].shape) == 2
-        and all(len(bias.shape) == 1 for bias in op.inputs[2:])
-    ):
+    if name == "dequantize":
+        return [aligned(x, 1)]
+    if name in LINEARS and len(op.args[1].shape) == 2 and all(len(bias.shape) == 1 for bias in op.inputs[2:]):
         return only_first(aligned(x, 1))
     if name in ("matmul", "bmm", "mm") and all(len(value.shape) >= 2 for value in op.inputs):
         return [aligned(x, 1), aligned(op.inputs[1], 2)]
-    if name == "expert_linear":
+    if name in ("expert_linear", "quantized_expert_linear"):
         return [(0, None), (None, None, None), (0,)]
     if name == "addmm":
         return [aligned(x), (0, None), (None, 1)]

@@ -9,11 +9,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from potluck.compiler.sharding.axes import CONVOLUTIONS, axis_maps, name_of
+from potluck.compiler.sharding.axes import CONVOLUTIONS, LINEARS, axis_maps, name_of
 from potluck.compiler.sharding.labels import Labels, along, follow, varying
 from potluck.ir.attention import ATTENTION, PAGED_ATTENTION
 from potluck.ir.graph import Graph
 from potluck.ir.ops import Op, Value, aten
+from potluck.weights.formats import FORMATS
+from potluck.weights.operations import QUANTIZED_LINEAR
 
 _LARGE = 256  # Elements. Smaller weights are copied to each device.
 _REARRANGEMENTS = (aten.slice.Tensor, aten.select.int, aten.cat.default)
@@ -59,7 +61,7 @@ def divided_weight(graph: Graph, op: Op) -> Value | None:
     if name in CONVOLUTIONS:
         plain = op.arguments["groups"] == 1 and not op.arguments.get("transposed") and axis_maps(op)
         weight = op.args[1] if plain else None
-    elif name == "linear":
+    elif name in LINEARS:
         weight = op.args[1] if axis_maps(op) else None
     else:
         weight = op.args[0] if name == "embedding" and op.args[0].shape[0] > 4 else None
@@ -79,7 +81,7 @@ def find_columns(graph: Graph, devices: int, refused: Collection[Op], gathered: 
         inputs = [None if op in refused else labels.get(value) for value in op.inputs]
         weight = divided_weight(graph, op)
         linear = (
-            op.args[1] if name_of(op) == "linear" and axis_maps(op) and op.args[1] in graph.weights else None
+            op.args[1] if name_of(op) in LINEARS and axis_maps(op) and op.args[1] in graph.weights else None
         )
         if (
             linear
@@ -117,6 +119,9 @@ def _reads_columns(found: Columns, op: Op, labels: Labels | None) -> bool:
         return weight in found.columns
     if varying(labels) != [labels.ndim - 1]:
         return False
+    if op.target is QUANTIZED_LINEAR:  # The columns of a block stay together.
+        blocks = labels.reshape(-1, FORMATS[op.args[3]].size)
+        found.groups.unite(blocks, blocks[:, :1])
     return found.groups.unite(found.columns.setdefault(weight, labels.reshape(-1)), labels.reshape(-1))
 
 

@@ -11,13 +11,15 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from potluck.compiler.sharding.axes import name_of
+from potluck.compiler.sharding.axes import LINEARS, name_of
 from potluck.compiler.sharding.columns import Columns, divided_weight, find_columns
 from potluck.compiler.sharding.labels import Division, Labels, can_localise, localise, take
 from potluck.compiler.sharding.owners import deal, families
 from potluck.ir.builder import begin_copy
-from potluck.ir.graph import Graph, is_random
+from potluck.ir.graph import Graph, Ranges, is_random
 from potluck.ir.ops import Op, Value, aten
+from potluck.weights.formats import FORMATS
+from potluck.weights.operations import QUANTIZED_LINEAR
 
 _HEAVY = 1 << 18  # Bytes. A smaller weight is never worth the transfers that storing it once would cost.
 
@@ -76,6 +78,14 @@ def _stored_once(graph: Graph, found: Columns, shares: Sequence[float]) -> tuple
     return alone, owed
 
 
+def _stored(linear: Op, columns: Ranges) -> Ranges:
+    """Where some columns of a linear layer lie along its weight's last axis."""
+    if linear.target is not QUANTIZED_LINEAR:
+        return columns
+    to_bytes = FORMATS[linear.args[3]].row_bytes
+    return tuple((to_bytes(start), to_bytes(stop)) for start, stop in columns)
+
+
 class _Writer:
     def __init__(self, graph: Graph, found: Columns, owners: np.ndarray, devices: int) -> None:
         self.builder, given = begin_copy(graph)
@@ -89,7 +99,7 @@ class _Writer:
         return None if labels is None else Division.of(self._owners[labels])
 
     def _by_columns(self, op: Op) -> bool:
-        return name_of(op) == "linear" and op.args[1] in self._found.columns and op not in self._found.makes
+        return name_of(op) in LINEARS and op.args[1] in self._found.columns and op not in self._found.makes
 
     def can_write(self, op: Op) -> bool:
         """Whether the owners that were dealt suit an operation. They always suit one that reads wholes."""
@@ -178,8 +188,14 @@ class _Writer:
             if ranges := division.ranges(builder.device):
                 x, weight, *bias = (pieces[builder.device] for pieces in inputs)
                 x = x if divided else take(builder, x, len(x.shape) - 1, ranges)
-                arguments = (x, take(builder, weight, 1, ranges), *([] if terms else bias))
-                terms.append(builder.one(aten.linear.default, arguments, out.shape, out.dtype))
+                own = None if terms or not bias else bias[0]
+                arguments: tuple[object, ...] = (
+                    x,
+                    take(builder, weight, 1, _stored(op, ranges)),
+                    own,
+                    *op.args[3:],
+                )
+                terms.append(builder.one(op.target, arguments, out.shape, out.dtype))
         return terms
 
     def _lookup_terms(self, op: Op, inputs: Sequence[dict[int, Value]]) -> list[Value]:

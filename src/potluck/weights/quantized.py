@@ -1,0 +1,219 @@
+"""A weight that stays in its blocks, and passes for the ordinary tensor that they stand for.
+
+Products and lookups read the blocks, and autograd keeps only this tensor for the backward pass. Any other
+operation gets a dequantized copy. Nothing can write to it.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from potluck import torch_private
+from potluck.errors import Error
+from potluck.ir.ops import aten
+from potluck.weights.formats import FORMATS
+from potluck.weights.operations import DEQUANTIZE, QUANTIZED_LINEAR
+
+_PIECE = 1 << 22  # Elements that the backward pass holds unpacked at once.
+_READ_ONLY = (
+    "A quantized weight cannot be changed in place, as merging an adapter would. To merge one, write the "
+    "model with potluck.save. To train all the weights, start from a model that is not quantized."
+)
+
+
+class _ReadOnly(Tensor):
+    """A tensor with no memory of its own, whose numbers `dequantize` gives."""
+
+    __torch_function__ = torch_private.no_torch_function
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def tolist(self) -> Any:
+        return self.dequantize().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.dequantize().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, declared = kwargs or {}, torch_private.schema(func).arguments
+        named = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+        for argument in declared:
+            given = named.get(argument.name)
+            tensors = given if isinstance(given, list | tuple) else [given]
+            if argument.is_write and any(isinstance(x, _ReadOnly) for x in tensors):
+                raise Error(_READ_ONLY)
+        if func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
+            with torch.inference_mode(False), torch.no_grad(), torch_private.below_autograd():
+                return cls.__torch_dispatch__(func, types, args, kwargs)  # A view is of its base's kind.
+        if (result := _without_unpacking(func, args, named)) is not None:
+            return result
+        if torch_private.has_kernel(func, "CompositeImplicitAutograd"):  # Seen only in inference mode.
+            return func.decompose(*args, **kwargs)
+
+        def dense(item: Any) -> Any:
+            if isinstance(item, list | tuple):
+                return type(item)(map(dense, item))
+            return item.dequantize() if isinstance(item, _ReadOnly) else item
+
+        result = func(*dense(args), **{name: dense(item) for name, item in kwargs.items()})
+        if not func.is_view:
+            return result
+        return _View(result) if isinstance(result, Tensor) else list(map(_View, result))
+
+
+class _View(_ReadOnly):
+    """Part of a dequantized copy. Were it an ordinary tensor, a write to it would be lost in silence."""
+
+    dense: Tensor
+
+    def __new__(cls, dense: Tensor) -> "_View":
+        layout = {"strides": dense.stride(), "dtype": dense.dtype, "device": dense.device}
+        self = torch_private.wrapper_subclass(cls, dense.shape, **layout)
+        self.dense = dense
+        return self
+
+    def dequantize(self) -> Tensor:
+        return self.dense
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self.dense)
+
+
+class QuantizedTensor(_ReadOnly):
+    """Of `shape`, which has two axes or more. If `flipped`, the blocks hold the last two swapped.
+
+    `blocks` is uint8, with a row of blocks along its last axis. Its other axes may be split further than the
+    shape's, so that rows in another order are a view of a mapped file. Unless `exact`, products without
+    gradients may round their inputs.
+    """
+
+    blocks: Tensor
+    format: str
+    flipped: bool
+    exact: bool
+
+    def __new__(
+        cls,
+        blocks: Tensor,
+        format: str,
+        shape: Sequence[int],
+        dtype: torch.dtype = torch.float32,
+        exact: bool = True,
+        flipped: bool = False,
+    ) -> "QuantizedTensor":
+        *stack, rows, columns = _swapped(shape) if flipped else shape
+        if columns % FORMATS[format].size or blocks.numel() != math.prod(stack) * rows * FORMATS[
+            format
+        ].row_bytes(columns):
+            raise ValueError(f"{blocks.numel()} bytes of {format} do not hold a tensor of {list(shape)}.")
+        strides = torch.empty(*stack, rows, columns, device="meta").stride()
+        self = torch_private.wrapper_subclass(
+            cls,
+            tuple(shape),
+            strides=_swapped(strides) if flipped else strides,
+            dtype=dtype,
+            device=blocks.device,
+        )
+        self.blocks, self.format, self.flipped, self.exact = blocks, format, flipped, exact
+        return self
+
+    def rows(self) -> Tensor:
+        """The blocks, in the unflipped shape. A copy, if the rows are stored in another order."""
+        return self.blocks.reshape(*(_swapped(self.shape) if self.flipped else self.shape)[:-1], -1)
+
+    def dequantize(self) -> Tensor:
+        dense = DEQUANTIZE(self.rows(), self.format, self.dtype)
+        return dense.mT if self.flipped else dense
+
+    def _with(self, **changes: Any) -> "QuantizedTensor":
+        own = ("blocks", "format", "shape", "dtype", "exact", "flipped")
+        return QuantizedTensor(**{name: getattr(self, name) for name in own} | changes)
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        if not (isinstance(new, QuantizedTensor) and new.blocks is self.blocks and new.dtype == self.dtype):
+            raise Error(_READ_ONLY)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"QuantizedTensor({self.format}, shape={list(self.shape)}, dtype={self.dtype})"
+
+    def __reduce_ex__(self, _: Any) -> Any:
+        arguments = (self.blocks, self.format, tuple(self.shape), self.dtype, self.exact, self.flipped)
+        return _rebuilt, (isinstance(self, torch.nn.Parameter), *arguments)
+
+    def __deepcopy__(self, _: Any) -> Tensor:
+        """Shares the blocks, which never change."""
+        rebuild, arguments = self.__reduce_ex__(0)
+        return rebuild(*arguments)
+
+    # With these two, `Module.to` replaces the tensor, and does not assign to its `data`.
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["blocks"], (self.format, self.dtype, self.exact, self.flipped)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], rest: Any, shape: Any, _: Any) -> Tensor:
+        return QuantizedTensor(inner["blocks"], rest[0], shape, *rest[1:])
+
+
+def _rebuilt(is_parameter: bool, *arguments: Any) -> Tensor:
+    tensor = QuantizedTensor(*arguments)
+    return torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
+
+
+def _swapped(sizes: Sequence[int]) -> tuple[int, ...]:
+    return (*sizes[:-2], sizes[-1], sizes[-2])
+
+
+def _without_unpacking(func: Any, args: Sequence[Any], named: dict[str, Any]) -> Tensor | None:
+    if func in (aten.mm.default, aten.addmm.default):
+        *bias, x, matrix = args
+        if (
+            isinstance(x, QuantizedTensor)
+            or not isinstance(matrix, QuantizedTensor)
+            or len(named) > len(args)
+        ):
+            return None
+        return _product(x, matrix) + bias[0] if bias else _product(x, matrix)
+    weight = args[0]
+    if not isinstance(weight, QuantizedTensor):
+        return None
+    if func in (aten.detach.default, aten.alias.default):
+        return weight._with()
+    if func is aten._to_copy.default and (dtype := named.get("dtype") or weight.dtype).is_floating_point:
+        return weight._with(blocks=weight.blocks.to(named.get("device") or weight.device), dtype=dtype)
+    last = {weight.ndim - 2, weight.ndim - 1}
+    if func is aten.t.default or (
+        func is aten.transpose.int and {axis % weight.ndim for axis in args[1:]} == last
+    ):
+        return weight._with(shape=_swapped(weight.shape), flipped=not weight.flipped)
+    if func is aten.select.int and weight.ndim > 2 and args[1] == 0:
+        return weight._with(blocks=weight.rows()[args[2]], shape=weight.shape[1:])
+    if func is aten.index.Tensor and weight.ndim > 2 and len(args[1]) == 1:
+        blocks = weight.rows()[args[1][0]]
+        return weight._with(blocks=blocks, shape=(*blocks.shape[:-2], *weight.shape[-2:]))
+    if func is aten.embedding.default and not weight.flipped:
+        return DEQUANTIZE(aten.embedding(weight.rows(), args[1]), weight.format, weight.dtype)
+    return None
+
+
+def _product(x: Tensor, matrix: QuantizedTensor) -> Tensor:
+    rows = matrix.rows()
+    if matrix.flipped:
+        return QUANTIZED_LINEAR(x, rows, None, matrix.format, matrix.exact or torch.is_grad_enabled())
+    # The sum runs across the rows of blocks, as in a linear layer's backward pass.
+    step, wide = max(1, _PIECE // matrix.shape[1]), torch.promote_types(x.dtype, torch.float32)
+    y = x.new_zeros(len(x), matrix.shape[1], dtype=wide)
+    for part, piece in zip(x.split(step, 1), rows.split(step), strict=True):
+        y.addmm_(part.to(wide), DEQUANTIZE(piece, matrix.format, wide))
+    return y.to(x.dtype)
