@@ -1,5 +1,6 @@
 """`potluck generate`, `potluck plan`, their benchmarks, and the examples."""
 
+import io
 import json
 import re
 import runpy
@@ -15,6 +16,7 @@ from models.tiny_models import save_gpt2
 
 from potluck.bench import graph
 from potluck.cli.app import main
+from potluck.cli.output import printable
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -36,12 +38,12 @@ def folder(tmp_path_factory):
     return save_gpt2(tmp_path_factory.mktemp("model"), n_positions=64, initializer_range=0.5)
 
 
-def continued(folder, prompt, count):
+def continued(folder, prompt, count, **options):
     """What transformers itself writes after a prompt."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     ids = tokenizer(prompt, return_tensors="pt").input_ids
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    tokens = model.generate(ids, max_new_tokens=count, do_sample=False)
+    tokens = model.generate(ids, max_new_tokens=count, do_sample=False, **options)
     return tokenizer.decode(tokens[0, ids.shape[1] :], skip_special_tokens=True)
 
 
@@ -80,6 +82,81 @@ def test_the_chat_template_applies_unless_it_is_turned_off(command, folder, tmp_
     assert continued(folder, "a cat", 8) != continued(folder, "a cat sees the red", 8)
 
 
+@pytest.fixture
+def reply(command, folder):
+    def run(*flags, model=folder):
+        status, out, err = command(
+            "generate", "--model", model, "--devices", "cpu", "--max-new-tokens", 12, *flags
+        )
+        assert status == 0, err
+        return out.removesuffix("\n")
+
+    return run
+
+
+def text_of(out):
+    return json.loads(out)["outputs"][0]["text"]
+
+
+@pytest.mark.parametrize("narrow", [["--top-k", 1], ["--top-p", 0], ["--min-p", 1]])
+def test_each_filter_reaches_the_sampler(reply, folder, narrow):
+    flags = ["a cat", "--json", "--temperature", 5, "--seed", 0]
+    assert text_of(reply(*flags, *narrow)) == continued(folder, "a cat", 12) != text_of(reply(*flags))
+
+
+def test_a_filter_alone_samples_and_no_top_k_is_hidden(reply):
+    assert reply("a", "--top-p", 0.99, "--seed", 1) == reply(
+        "a", "--top-p", 0.99, "--seed", 1, "--temperature", 1
+    )
+    hot = ["a", "--temperature", 9, "--seed", 1]
+    assert reply(*hot) == reply(*hot, "--top-k", 320) != reply(*hot, "--top-k", 50)
+
+
+def test_a_flag_that_greedy_decoding_does_not_use_is_named(command, folder):
+    flags = ["--temperature", 0, "--top-p", 0.5, "--seed", 1, "--max-new-tokens", 1]
+    status, _, err = command("generate", "--model", folder, "--devices", "cpu", "a", *flags)
+    assert status == 0 and "no use of --top-p, --seed" in err
+
+
+def test_the_repetition_penalty_is_transformers(reply, folder):
+    text = text_of(reply("a cat", "--json", "--repetition-penalty", 0.3))
+    assert text == continued(folder, "a cat", 12, repetition_penalty=0.3) != continued(folder, "a cat", 12)
+
+
+def test_a_reply_ends_before_its_stop_text(reply, folder, tmp_path):
+    whole, other = continued(folder, "a cat", 12), continued(folder, "the dog", 12)
+    stop = next(whole[i : i + 3] for i in range(2, len(whole)) if whole[i : i + 3].isascii())
+    flags, expected = ["--stop", "never said", "--stop", stop], whole.partition(stop)[0]
+    assert reply("a cat", *flags) == printable(expected)
+    assert json.loads(reply("a cat", *flags, "--json"))["tokens"] < 12
+    (tmp_path / "prompts").write_text("a cat\nthe dog")
+    outputs = json.loads(reply("--prompts", tmp_path / "prompts", *flags, "--json"))["outputs"]
+    assert [each["text"] for each in outputs] == [expected, other.partition(stop)[0]]
+
+
+def test_a_system_message_goes_before_the_prompt(reply, command, folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    template = tmp_path / "chat_template.jinja"
+    template.write_text("{% for each in messages %}{{ each['role'] }}: {{ each['content'] }}.{% endfor %}")
+    text = text_of(reply("a cat", "--system", "sleeps", "--json", model=tmp_path))
+    assert text == continued(folder, "system: sleeps.user: a cat.", 12)
+    template.write_text("{{ messages[-1]['content'] }}")
+    assert "leaves --system out" in command("generate", "--model", tmp_path, "a", "--system", "sleeps")[2]
+
+
+@pytest.mark.parametrize(("argument", "encoding"), [([], "utf-8"), (["-"], "utf-16")])
+def test_a_prompt_comes_from_standard_input(reply, folder, monkeypatch, argument, encoding):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("a café\r\nsleeps\r\n".encode(encoding))))
+    prompt = "a café\nsleeps"
+    outputs = json.loads(reply(*argument, "--json"))["outputs"]
+    assert outputs == [{"prompt": prompt, "text": continued(folder, prompt, 12)}]
+
+
+def test_a_long_prompts_speed_is_reported(command, folder):
+    err = command("generate", "--model", folder, "--devices", "cpu", " cat" * 40, "--max-new-tokens", 2)[2]
+    assert re.fullmatch(r"40 tokens of prompt, [\d.]+ tokens/s\n2 tokens, [\d.]+ tokens/s\n", err)
+
+
 def test_plan_needs_only_the_configuration(command, folder, tmp_path):
     shutil.copy(folder / "config.json", tmp_path)
     options = ["--model", tmp_path, "--replicas", "cpu+cpu", "--batch-size", 4, "--context", 64]
@@ -101,6 +178,12 @@ def test_plan_needs_only_the_configuration(command, folder, tmp_path):
         (["generate", "cat", "--devices", "tpu"], "not a device"),
         (["generate", "cat", "--devices", "cpu", "--memory", "10KiB"], "is missing"),
         (["generate", "cat", "--dtype", "int4"], "dtype must be"),
+        (["generate", "cat", "--temperature", "inf"], "--temperature must be a finite"),
+        (["generate", "cat", "--presence-penalty", "inf"], "--presence-penalty must be a finite"),
+        (["generate", "cat", "--repetition-penalty", "0"], "must be above 0"),
+        (["generate", "cat", "--stop", ""], "--stop is empty"),
+        (["generate", "cat", "--system", "Be brief."], "needs a chat template"),
+        (["generate", "cat", "--system", "Be brief.", "--no-chat"], "Leave out --no-chat"),
         (["plan", "--replicas", "cpu+cpu", "--shares", "1,2,3"], "3 entries for 2"),
         (["plan", "--replicas", "cpu+,cpu"], "not a device"),
         (["plan", "--devices", "cpu", "--replicas", "cpu"], "either devices or replicas"),

@@ -44,7 +44,12 @@ def encoding_note(encoding: str, files: str) -> str | None:
 
 def read_whole(path: Path, encoding: str | None = None) -> str:
     """A small file's text. It is read once, so it may be a pipe. An encoding other than UTF-8 is logged."""
-    blocks = list(_blocks(path))
+    return decode_whole(b"".join(_blocks(path)), path, encoding)
+
+
+def decode_whole(data: bytes, path: Path | str, encoding: str | None = None) -> str:
+    """As `read_whole`, for bytes in hand. `path` says in messages where they came from."""
+    blocks = [data, b""]
     encoding = check_encoding(encoding) if encoding else _detect(blocks)
     if encoding is None:
         raise Error(f"{path} is not a text file. If it is one, name its --encoding.")
@@ -123,7 +128,7 @@ def _sample(blocks: Iterable[bytes]) -> bytes:
     return bytes(sample)
 
 
-def _decode(blocks: Iterable[bytes], encoding: str, path: Path) -> Iterator[str]:
+def _decode(blocks: Iterable[bytes], encoding: str, path: Path | str) -> Iterator[str]:
     decoder = codecs.getincrementaldecoder(encoding)()
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     remedy = "Mend the line, name the file's --encoding, or save it as UTF-8."

@@ -14,7 +14,7 @@ from potluck.inference.options import check_dtype
 from potluck.inference.program import Program
 from potluck.models.meta import meta_model, weights_folder
 from potluck.models.pretrained import PretrainedTokenizer, context_length, load_model, load_tokenizer
-from potluck.models.streamers import Stopwatch, TextStream, continuation
+from potluck.models.streamers import Stopwatch, TextStream, before_stop, continuation
 
 DEFAULT_CONTEXT = 2048
 
@@ -63,23 +63,32 @@ class Setup:
         prompts: Sequence[str],
         *,
         chat: bool,
+        system: str | None,
+        stops: Sequence[str],
         max_new_tokens: int,
         write: Callable[[str], None] | None,
         **sampling: Any,
     ) -> "Generated":
         """With `write`, the first prompt's text streams to it. Generation ends where the context does."""
         model, tokenizer = meta_model(self.model, self._dtype()), load_tokenizer(self.model)
-        rows = [_encode(tokenizer, prompt, chat) for prompt in prompts]
+        rows = [_encode(tokenizer, prompt, chat, system) for prompt in prompts]
         longest, most = max(map(len, rows)), context_length(model.config)
         if most and longest >= most:
             raise ValueError(f"A prompt has {longest} tokens, but the model's context is {most}. Shorten it.")
         ends = model.generation_config.eos_token_id
         ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
         pad = min(ends, default=0)
+        # A special token leaves no text in which to find it.
+        ends |= {
+            token
+            for token, added in tokenizer.added_tokens_decoder.items()
+            if added.special and str(added) in stops
+        }
         ids = torch.tensor([[pad] * (longest - len(row)) + row for row in rows])
         mask = torch.tensor([[0] * (longest - len(row)) + [1] * len(row) for row in rows])
         folder = weights_folder(self.model)
-        watch = TextStream(tokenizer, write) if write else Stopwatch()
+        stream = TextStream(tokenizer, write, stops)
+        watch = stream if write or stops else Stopwatch()
         with self._program(
             model if folder else load_model(self.model, dtype=model.dtype), weights=folder
         ) as program:
@@ -90,15 +99,19 @@ class Setup:
                 eos_token_id=sorted(ends) or None,
                 pad_token_id=pad,
                 streamer=watch,
+                stopping_criteria=[stream] if stops else None,
                 **sampling,
             )
         new = tokens[:, longest:].tolist()
         counts = [next((i + 1 for i, token in enumerate(row) if token in ends), len(row)) for row in new]
+        if stops:
+            counts = [min(count, reply.count) for count, reply in zip(counts, stream.replies, strict=True)]
         texts = [
-            continuation(tokenizer, row[-4:], more[:n])
+            before_stop(continuation(tokenizer, row[-4:], more[:n]), stops)
             for row, more, n in zip(rows, new, counts, strict=True)
         ]
-        return Generated(texts, sum(counts), watch.steps_per_second * sum(counts) / max(counts))
+        speed, read = watch.steps_per_second * sum(counts) / max(counts), sum(map(len, rows))
+        return Generated(texts, sum(counts), speed, read, read / (watch.times[1] - watch.times[0]))
 
 
 @dataclass(frozen=True)
@@ -106,12 +119,26 @@ class Generated:
     texts: list[str]
     tokens: int
     tokens_per_second: float
+    prompt_tokens: int
+    prompt_tokens_per_second: float
 
 
-def _encode(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
-    plain = PretrainedTokenizer(tokenizer)
+def _encode(tokenizer: Any, prompt: str, chat: bool, system: str | None) -> list[int]:
+    plain, messages = PretrainedTokenizer(tokenizer), [{"role": "user", "content": prompt}]
     if chat and tokenizer.chat_template:
-        return plain.encode([plain.render(Chat([{"role": "user", "content": prompt}]), invite_reply=True)])[0]
+        text = plain.render(Chat(messages), invite_reply=True)
+        if system is not None:
+            without, messages = text, [{"role": "system", "content": system}, *messages]
+            text = plain.render(Chat(messages), invite_reply=True)
+            if text == without and system.strip() not in text:
+                raise ValueError(
+                    "This model's chat template leaves --system out. Put its text in the prompt."
+                )
+        return plain.encode([text])[0]
+    if system is not None:
+        raise ValueError(
+            "--system needs a chat template, and this model has none. Put its text in the prompt."
+        )
     tokens = plain.start + plain.encode([prompt])[0] or plain.end
     if not tokens:
         raise ValueError("A prompt is empty, and this model has no token to start from. Give it some text.")

@@ -1,7 +1,8 @@
 """Streamers, in transformers' sense: they are given the prompt, then each new token, and then the end."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,32 +28,70 @@ class Stopwatch:
 
 
 class TextStream(Stopwatch):
-    """Writes one row's new text as it comes."""
+    """Follows each row's new text, and writes it as it comes. It is also the criterion that stops a row."""
 
-    def __init__(self, tokenizer: Any, write: Callable[[str], None]) -> None:
+    def __init__(self, tokenizer: Any, write: Callable[[str], None] | None, stops: Sequence[str]) -> None:
         super().__init__()
-        self._tokenizer, self._write = tokenizer, write
-        self._tokens: list[int] = []
-        self._shown = 0  # how many of them are written already, and kept only to decode the next
+        self._start = partial(Reply, tokenizer, write or (lambda text: None), stops)
+        self.replies: list[Reply] = []
 
     def put(self, tokens: torch.Tensor) -> None:
         super().put(tokens)
-        if len(self.times) == 1:
-            self._tokens = tokens[0, -4:].tolist()
-            self._shown = len(self._tokens)
-        else:
-            self._tokens.append(int(tokens[0]))
-            self._flush(whole_characters=True)
+        if not self.replies:
+            self.replies = [self._start(row) for row in tokens[:, -4:].tolist()]
+            return
+        for reply, token in zip(self.replies, tokens.tolist(), strict=True):
+            reply.add(token)
 
     def end(self) -> None:
-        self._flush(whole_characters=False)
+        for reply in self.replies:
+            reply.flush(last=True)
 
-    def _flush(self, whole_characters: bool) -> None:
-        text = continuation(self._tokenizer, self._tokens[: self._shown], self._tokens[self._shown :])
-        if text and not (whole_characters and text.endswith("\ufffd")):
-            self._write(text)
-            self._tokens = self._tokens[self._shown :]
-            self._shown = len(self._tokens)
+    def __call__(self, tokens: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        return torch.tensor([reply.stopped for reply in self.replies], device=tokens.device)
+
+
+class Reply:
+    """One row's new text, up to the first of `stops`. Text that may be the start of one is held back."""
+
+    def __init__(
+        self, tokenizer: Any, write: Callable[[str], None], stops: Sequence[str], earlier: list[int]
+    ) -> None:
+        self._tokenizer, self._write, self._stops = tokenizer, write, stops
+        self._earlier = earlier  # Tokens that are decoded already, and kept only to decode the next.
+        self._new: list[int] = []
+        self._held = ""
+        self.count, self.stopped = 0, False
+
+    def add(self, token: int) -> None:
+        if not self.stopped:
+            self._new.append(token)
+            self.count += 1
+            self.flush(last=False)
+
+    def flush(self, last: bool) -> None:
+        more = continuation(self._tokenizer, self._earlier, self._new)
+        if self.stopped or not (last or (more and not more.endswith("\ufffd"))):
+            return
+        self._earlier, self._new, text = self._new, [], self._held + more
+        shown = before_stop(text, self._stops)
+        self.stopped = shown != text
+        if not (self.stopped or last):
+            starts = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))
+            shown = text[: next(starts, None)]
+        self._held = text[len(shown) :]
+        if shown:
+            self._write(shown)
+
+
+def before_stop(text: str, stops: Sequence[str]) -> str:
+    """The text before the stop that is complete first.
+
+    >>> before_stop("one, two, three", ["two, th", "wo"])
+    'one, t'
+    """
+    found = [(at + len(stop), at) for stop in stops if (at := text.find(stop)) >= 0]
+    return text[: min(found)[1]] if found else text
 
 
 def continuation(tokenizer: Any, earlier: list[int], new: list[int]) -> str:
