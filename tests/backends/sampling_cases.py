@@ -38,6 +38,7 @@ def kinds_of_scores(vocabulary, generator):
         "flat": normal(),
         "peaked": normal() * 6 - 40,
         "tied": normal().round(),  # With both zeros.
+        "up to zero": (normal() - 2).clamp(max=0),
         "equal": torch.full((vocabulary,), -3.0),
         "rising": normal().sort().values,
         "of all sizes": -(normal() * 2.5).exp(),

@@ -2,7 +2,7 @@
 
 The reference sorts each row. The kernels find the same token without a sort:
 
-- Top-k's least score is found by bisection. After each halving, the bound moves on to the nearest score.
+- Top-k's least score is found by narrowing a range: with histograms on Vulkan, and by halves in Triton.
 - Top-p's is never found. A token is drawn as if there were no top-p, and is refused if the higher scores
   already hold that much probability. Then only those take part in the next draw, which has the same noise.
   On average that takes no more than 1 - ln(top-p) draws.

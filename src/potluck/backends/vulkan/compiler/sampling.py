@@ -23,8 +23,7 @@ def summarize_blocks(inputs: list[View], summaries: View, limits: Limits) -> Dis
 
 
 def pick_tokens(inputs: list[View], tokens: View, limits: Limits) -> Dispatch:
-    roomy = limits.shared_bytes >= 1 << 15 and not limits.software
-    threads = fitting_threads(1024 if roomy else 128, limits)
+    threads = fitting_threads(128 if limits.software else 512, limits)
     return _dispatch("sample", inputs, tokens, threads, tokens.shape[0], ("MOST_BLOCKS", MOST_BLOCKS))
 
 

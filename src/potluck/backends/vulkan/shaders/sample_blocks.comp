@@ -4,6 +4,10 @@
 #include "memory.glsl"
 #include "sampling.glsl"
 
+Number combine(uint op, Number a, Number b) { return Number(0.0, int64_t(max(uint64_t(a.n), uint64_t(b.n)))); }
+
+#include "team.glsl"
+
 layout(constant_id = 214) const uint MEMBERS = 32;
 
 uint64_t highest(uint64_t rank) { return uint64_t(team_combine(OP_MAX, true, Number(0.0, int64_t(rank)), MEMBERS, 1).n); }
@@ -32,7 +36,7 @@ void main() {
             vec4 scores = scores_from(start + i);
             [[unroll]] for (uint j = 0; j < 4; j++) {
                 uint token = start + i + j;
-                rank = max(rank, ranked(scaled(scores[j], summary.peak, temperature) + gumbel(key, token), token));
+                rank = max(rank, ranked((scores[j] - summary.peak) * inverse_of(temperature) + gumbel(key, token), token));
             }
         }
         uint winner = min(token_in(highest(rank)), VOCABULARY - 1);

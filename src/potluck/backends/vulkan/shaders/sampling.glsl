@@ -3,14 +3,6 @@
 #include "functions.glsl"
 #include "random.glsl"
 
-// Floats are added or compared, and integers are added or give the higher as unsigned numbers.
-Number combine(uint op, Number a, Number b) {
-    if (op == OP_ADD) return Number(a.f + b.f, a.n + b.n);
-    return Number(op == OP_MAX ? max(a.f, b.f) : min(a.f, b.f), int64_t(max(uint64_t(a.n), uint64_t(b.n))));
-}
-
-#include "team.glsl"
-
 SIZE(uint, VOCABULARY, 210);
 layout(constant_id = 211) const uint SPAN = 128;
 layout(constant_id = 212) const uint TYPE = F32;
@@ -36,32 +28,31 @@ int64_t seed() { return int64_t(packUint2x32(Word2(address[OPERANDS + 2] + 8 * r
 
 float score_of(uint token) { return load_float(address[OPERANDS], TYPE, int(row * VOCABULARY + token)); }
 
-// The scores of four tokens, with -inf for those beyond the vocabulary.
+// The scores of four tokens, with -inf for those beyond the vocabulary. With no branch, several loads overlap.
 vec4 scores_from(uint token) {
-    if (token >= VOCABULARY) return vec4(-INFINITY);
-    int at = int(row * VOCABULARY + token);
-    if (RUN >= 4) return load_float4(address[OPERANDS], TYPE, at);
-    vec4 scores = gather_float4(address[OPERANDS], TYPE, at, 1, VOCABULARY - token);
-    return mix(vec4(-INFINITY), scores, lessThan(token + uvec4(0, 1, 2, 3), uvec4(VOCABULARY)));
+    uvec4 tokens = token + uvec4(0, 1, 2, 3), safe = min(tokens, VOCABULARY - 1);
+    vec4 scores = RUN >= 4 ? load_float4(address[OPERANDS], TYPE, int(row * VOCABULARY + min(token, VOCABULARY - 4)))
+                           : vec4(score_of(safe.x), score_of(safe.y), score_of(safe.z), score_of(safe.w));
+    return mix(vec4(-INFINITY), scores, equal(tokens, safe));
 }
 
-// The device may divide by multiplying with an inverse, which is infinite for a tiny temperature.
-float scaled(float score, float best, float temperature) { return score == best ? 0.0 : (score - best) / temperature; }
+// What scores are multiplied by. It stays finite, or else the best score's 0 would become NaN.
+float inverse_of(float temperature) { return min(1.0 / temperature, 1e38); }
 
 float gumbel(int64_t key, uint token) {
     float u = max(keyed_uniform(key, 0u, 0u, token), 1.0 / 33554432.0);
     return -log(-logarithm(u, u - 1.0));
 }
 
+// A float as an integer of the same order, in which the two zeros are equal.
+uint order_of(float value) {
+    uint bits = floatBitsToUint(value);
+    return bits >= 0x80000000u ? -bits : bits + 0x80000000u;
+}
+
+float value_of(uint order) { return uintBitsToFloat(order < 0x80000000u ? -order : order - 0x80000000u); }
+
 // A value and its token as one number, which is higher for a higher value, and then for an earlier token.
-uint64_t ranked(float value, uint token) {
-    uint size = floatBitsToUint(value) & 0x7FFFFFFFu;
-    return packUint2x32(uvec2(~token, value < 0.0 ? 0x80000000u - size : 0x80000000u + size));
-}
-
+uint64_t ranked(float value, uint token) { return packUint2x32(uvec2(~token, order_of(value))); }
 uint token_in(uint64_t rank) { return ~uint(rank); }
-
-float value_in(uint64_t rank) {
-    uint order = uint(rank >> 32);
-    return uintBitsToFloat(order < 0x80000000u ? -order : order - 0x80000000u);
-}
+float value_in(uint64_t rank) { return value_of(uint(rank >> 32)); }
