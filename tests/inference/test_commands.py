@@ -123,6 +123,16 @@ def test_the_repetition_penalty_is_transformers(reply, folder):
     assert text == continued(folder, "a cat", 12, repetition_penalty=0.3) != continued(folder, "a cat", 12)
 
 
+@pytest.mark.parametrize("name", ["presence", "frequency"])
+def test_a_penalty_on_the_replys_tokens_reaches_the_sampler(reply, folder, name):
+    first = continued(folder, "a cat", 1)
+    assert (
+        text_of(reply("a cat", "--json", f"--{name}-penalty", -1000))
+        == first * 12
+        != continued(folder, "a cat", 12)
+    )
+
+
 def test_a_reply_ends_before_its_stop_text(reply, folder, tmp_path):
     whole, other = continued(folder, "a cat", 12), continued(folder, "the dog", 12)
     stop = next(whole[i : i + 3] for i in range(2, len(whole)) if whole[i : i + 3].isascii())
