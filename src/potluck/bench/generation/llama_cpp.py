@@ -43,9 +43,14 @@ def device_name(program: str, device: str) -> str:
     return theirs[twins.index(device)]
 
 
-def write_model(name: str, path: Path) -> None:
-    """One of `LLAMAS` in f16, with no tokenizer. Every matrix is a window on one run of random numbers."""
+def write_model(name: str, path: Path, short: bool = False) -> None:
+    """One of `LLAMAS` in f16, with no tokenizer. Every matrix is a window on one run of random numbers.
+
+    A `short` one has two layers and few tokens, which is enough to make a driver compile the same shaders.
+    """
     (vocabulary, width, inner, layers, heads), key_heads = LLAMAS[name]
+    if short:
+        vocabulary, layers = inner, 2
     writer = import_module("gguf").GGUFWriter(path, "llama")
     writer.add_vocab_size(vocabulary)
     writer.add_context_length(1 << 17)

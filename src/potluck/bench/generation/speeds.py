@@ -1,9 +1,11 @@
 """Prompts and decoding at batch 1: beside a rival, sampled, in bf16, and with no cooperative matrices."""
 
+import itertools
 import logging
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -38,17 +40,35 @@ class Benchmark:
             raise ValueError("Only Vulkan devices have rows with no matrices. Name one with --device.")
         rivalled = [t for t in trials if t.device.startswith("vulkan") and self._has_rival(t)]
         commands = self._llama_commands({trial.device for trial in rivalled})
-        with tempfile.TemporaryDirectory(prefix="potluck-") as folder, ThreadPoolExecutor() as threads:
-            files = {t.model: Path(folder, f"{t.model}.gguf") for t in rivalled if t.device in commands}
+        rivalled = [trial for trial in rivalled if trial.device in commands]
+        with tempfile.TemporaryDirectory(prefix="potluck-") as folder:
+            files = {trial.model: Path(folder, f"{trial.model}.gguf") for trial in rivalled}
+
+            def rehearse_llama(trial: Trial, number: int) -> None:
+                llama_cpp.write_model(trial.model, path := Path(folder, f"{number}.gguf"), short=True)
+                with suppress(Error):  # The timed run reports it.
+                    self._llama(trial, commands[trial.device], path)
+
+            def prepare_llama() -> None:
+                with ThreadPoolExecutor() as threads:
+                    rehearsed = threads.map(rehearse_llama, rivalled, itertools.count())
+                    list(
+                        itertools.chain(threads.map(llama_cpp.write_model, files, files.values()), rehearsed)
+                    )
+
             jobs = [(trial.measure, {} if trial.matrices else _NO_MATRICES) for trial in trials]
-            written = threads.map(llama_cpp.write_model, files, files.values())
-            results = run_fresh(jobs, [trial.rehearse for trial in trials], lambda: list(written))
+            results = run_fresh(jobs, [trial.rehearse for trial in trials], prepare_llama)
             for trial, sides in zip(trials, results, strict=True):
-                if trial in rivalled and trial.device in commands:
-                    command = [*commands[trial.device], "-m", str(files[trial.model])]
-                    yield from self._rows(trial, sides, "llama.cpp", self._llama(trial, command))
-                else:
-                    yield from self._rows(trial, sides, EAGER, sides.get(EAGER, {}))
+                rival, theirs = EAGER, dict(sides.get(EAGER, {}))
+                if trial in rivalled:
+                    try:
+                        rival, theirs = (
+                            "llama.cpp",
+                            self._llama(trial, commands[trial.device], files[trial.model]),
+                        )
+                    except Error as error:
+                        _go_on_without_llama(trial.device, error)
+                yield from self._rows(trial, sides, rival, theirs)
 
     @property
     def _greedy(self) -> dict[str, Request]:
@@ -90,14 +110,10 @@ class Benchmark:
                 _go_on_without_llama(device, error)
         return commands
 
-    def _llama(self, trial: Trial, command: Sequence[str]) -> Speeds:
-        variables = {} if trial.matrices else llama_cpp.NO_MATRICES
-        prompts = self.depth // 8, self.depth
-        try:
-            speeds = llama_cpp.speeds(command, variables, prompts, self.tokens, self.depth, self.rounds)
-        except Error as error:
-            _go_on_without_llama(trial.device, error)
-            return {}
+    def _llama(self, trial: Trial, command: Sequence[str], model: Path) -> dict[str, float]:
+        variables, prompts = {} if trial.matrices else llama_cpp.NO_MATRICES, (self.depth // 8, self.depth)
+        command = [*command, "-m", str(model)]
+        speeds = llama_cpp.speeds(command, variables, prompts, self.tokens, self.depth, self.rounds)
         return dict(zip(self._greedy, speeds, strict=True))
 
     def _rows(self, trial: Trial, sides: Mapping[str, Speeds], rival: str, theirs: Speeds) -> Iterator[Row]:
