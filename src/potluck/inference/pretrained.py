@@ -17,6 +17,7 @@ from potluck.models.pretrained import PretrainedTokenizer, context_length, load_
 from potluck.models.streamers import Stopwatch, TextStream, before_stop, continuation
 
 DEFAULT_CONTEXT = 2048
+_TIMED_PROMPT = 32  # The time of fewer tokens says nothing of a speed.
 
 
 @dataclass(frozen=True)
@@ -86,16 +87,19 @@ class Setup:
         }
         ids = torch.tensor([[pad] * (longest - len(row)) + row for row in rows])
         mask = torch.tensor([[0] * (longest - len(row)) + [1] * len(row) for row in rows])
+        max_new_tokens = min(max_new_tokens, most - longest) if most else max_new_tokens
         folder = weights_folder(self.model)
         stream = TextStream(tokenizer, write, stops)
         watch = stream if write or stops else Stopwatch()
         with self._program(
             model if folder else load_model(self.model, dtype=model.dtype), weights=folder
         ) as program:
+            if timed := longest >= _TIMED_PROMPT:
+                program._reserve_generation(len(rows), longest, longest + max_new_tokens)
             tokens = program.generate(
                 ids,
                 mask,
-                max_new_tokens=min(max_new_tokens, most - longest) if most else max_new_tokens,
+                max_new_tokens=max_new_tokens,
                 eos_token_id=sorted(ends) or None,
                 pad_token_id=pad,
                 streamer=watch,
@@ -111,7 +115,8 @@ class Setup:
             for row, more, n in zip(rows, new, counts, strict=True)
         ]
         speed, read = watch.steps_per_second * sum(counts) / max(counts), sum(map(len, rows))
-        return Generated(texts, sum(counts), speed, read, read / (watch.times[1] - watch.times[0]))
+        prompt_speed = read / (watch.times[1] - watch.times[0]) if timed else None
+        return Generated(texts, sum(counts), speed, read, prompt_speed)
 
 
 @dataclass(frozen=True)
@@ -120,7 +125,7 @@ class Generated:
     tokens: int
     tokens_per_second: float
     prompt_tokens: int
-    prompt_tokens_per_second: float
+    prompt_tokens_per_second: float | None
 
 
 def _encode(tokenizer: Any, prompt: str, chat: bool, system: str | None) -> list[int]:

@@ -1,5 +1,6 @@
 """A model on its devices: traced once, and scheduled for each shape of input on its first use."""
 
+import contextlib
 import functools
 import inspect
 import warnings
@@ -77,6 +78,11 @@ class Program:
     def reserve(self, *args: Any, **kwargs: Any) -> Plan:
         """Trace, upload and allocate for calls of this shape, ahead of the first."""
         return self._session.use(lambda: self._plan(args, kwargs, reserve=True))
+
+    def _reserve_generation(self, batch: int, prompt: int, length: int) -> None:
+        """Trace, upload and allocate ahead of `generate`, so that a caller can time the prompt alone."""
+        with contextlib.suppress(NotForTheEngine):
+            self._session.use(lambda: self._generator.reserve(batch, prompt, length), alone=True)
 
     def generate(
         self,

@@ -13,7 +13,6 @@ from potluck.cli.output import print_json, printable, say
 from potluck.data.files import decode_whole, read_whole
 from potluck.waiting import waiting_for
 
-_TIMED_PROMPT = 32  # The time of fewer tokens says nothing of a speed.
 _LARGEST = 1e30  # Settings reach the devices as 32-bit floats.
 
 
@@ -129,8 +128,7 @@ def generate(
         print_json({"outputs": [{"prompt": given, "text": text} for given, text in pairs], **figures})
         return
     say("" if streams else "\n\n".join(f"> {given}\n{text}" for given, text in pairs))
-    if result.prompt_tokens >= _TIMED_PROMPT:
-        speed = result.prompt_tokens_per_second
+    if speed := result.prompt_tokens_per_second:
         print(f"{result.prompt_tokens} tokens of prompt, {speed:.1f} tokens/s", file=sys.stderr)
     print(f"{result.tokens} tokens, {result.tokens_per_second:.1f} tokens/s", file=sys.stderr)
 
