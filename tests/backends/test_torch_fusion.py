@@ -118,6 +118,7 @@ def test_the_kernels_give_what_they_replace(name, dtype):
     check(name, "cuda:0", dtype)
 
 
+@pytest.mark.slow
 def test_the_kernels_give_what_they_replace_in_the_interpreter():
     environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)

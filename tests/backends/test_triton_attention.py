@@ -61,7 +61,7 @@ DENSE = {
     "window, cap": (1, 3, 1, 40, 200, 24, 40, "window", None, 3.0, 0.0),
     "padding, dropout": (2, 2, 2, 20, 48, 32, 32, None, "padding", 0.0, 0.5),
     "any spans, bias": (2, 2, 1, 19, 75, 7, 7, "any", "bias", 0.0, 0.0),
-    "deep, matrix": (1, 1, 1, 33, 33, 256, 256, "causal", "matrix", 50.0, 1.0 - 0.75),
+    "deep, matrix": (1, 1, 1, 33, 33, 256, 256, "causal", "matrix", 50.0, 0.25),
 }
 
 
@@ -162,7 +162,8 @@ def test_any_spans_in_pages(kernels, monkeypatch, seed):
 
 @pytest.mark.slow
 def test_the_kernels_pass_those_tests_in_the_interpreter():
-    chosen = "references or dropout_drops or any_spans"
+    chosen = "(its_gradients or dropout_drops or paged_attention or any_spans)"
+    chosen += " and (not float16 or causal or gaps or many)"
     command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", __file__, "-k", chosen]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-2000:]

@@ -38,38 +38,10 @@ def _card(device: torch.device) -> Card:
 def _tiles(
     kernel: Any, query: Tensor, value: Tensor, mask: Tensor | None = None, paged: bool = False
 ) -> dict[str, Any]:
-    """A kernel's constants and options. A block keeps one side of its tile, and steps along the other.
-
-    The sizes are from a sweep on an H100, and shrink until they fit the card's shared memory.
-    """
+    """A kernel's constants and options."""
     card, depths = _card(query.device), (query.shape[3], value.shape[3])
-    precision, depth = _precision(query.dtype, card), max(64, triton.next_power_of_2(max(depths)))
-    backward = kernel in (kernels.query_gradient, kernels.key_gradients)
-    kept, step, stages = 64, 64, 3
-    if not card.has_tf32:  # Without NVIDIA's recent matrix units, large tiles take long to compile.
-        kept, step, stages = 32, 32, 2
-    elif query.dtype == torch.float32:
-        kept, step, stages = 4096 // depth, 32 if depth == 64 else 16, 2
-    elif depth > (64 if backward else 128):
-        kept, step = 32 if backward and depth > 128 else 64, 32
-    elif kernel is kernels.key_gradients:
-        stages = 2
-    if kernel is kernels.decode:
-        kept = 16
-
-    def shared_bytes() -> int:
-        vectors = (1 + backward) * kept + 2 * stages * step
-        halves = 2 if precision == "tf32x3" else 1
-        for_each_score = 4 + stages * (0 if mask is None else mask.itemsize)
-        return halves * vectors * depth * query.itemsize + for_each_score * kept * step
-
-    while shared_bytes() > card.shared_bytes and stages > 1:
-        if stages > 2:
-            stages -= 1
-        elif max(kept, step) > 16:
-            kept, step = (kept // 2, step) if kept > step else (kept, step // 2)
-        else:
-            kept, stages = 8, 1
+    precision, mask_bytes = _precision(query.dtype, card), 0 if mask is None else mask.itemsize
+    kept, step, stages = _sizes(kernel.__name__, card, max(depths), query.itemsize, mask_bytes, precision)
     return {
         "GROUP": query.shape[1] // value.shape[1],
         "DEPTH": depths[0],
@@ -79,6 +51,44 @@ def _tiles(
         "N": kept if kernel is kernels.key_gradients else step,
         "num_stages": 2 * stages - 1 if paged else stages,  # Reading the table takes half of them.
     }
+
+
+@functools.cache
+def _sizes(
+    kernel: str, card: Card, depth: int, itemsize: int, mask_bytes: int, precision: str
+) -> tuple[int, int, int]:
+    """The side of its tile that a block keeps, the side that it steps along, and the steps loaded at once.
+
+    They are from a sweep on an H100, and shrink until they fit the card's shared memory.
+    """
+    depth = max(64, triton.next_power_of_2(depth))
+    backward = kernel in ("query_gradient", "key_gradients")
+    kept, step, stages = 64, 64, 3
+    if not card.has_tf32:  # Without NVIDIA's recent matrix units, large tiles take long to compile.
+        kept, step, stages = 32, 32, 2
+    elif itemsize == 4:
+        kept, step, stages = 4096 // depth, 32 if depth == 64 else 16, 2
+    elif depth > (64 if backward else 128):
+        kept, step = 32 if backward and depth > 128 else 64, 32
+    elif kernel == "key_gradients":
+        stages = 2
+    if kernel == "decode":
+        kept = 16
+
+    def shared_bytes() -> int:
+        vectors = (1 + backward) * kept + 2 * stages * step
+        halves = 2 if precision == "tf32x3" else 1
+        for_each_score = 4 + stages * mask_bytes
+        return halves * vectors * depth * itemsize + for_each_score * kept * step
+
+    while shared_bytes() > card.shared_bytes and stages > 1:
+        if stages > 2:
+            stages -= 1
+        elif max(kept, step) > 16:
+            kept, step = (kept // 2, step) if kept > step else (kept, step // 2)
+        else:
+            kept, stages = 8, 1
+    return kept, step, stages
 
 
 def _precision(dtype: torch.dtype, card: Card) -> str:

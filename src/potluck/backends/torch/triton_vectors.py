@@ -16,11 +16,12 @@ from torch import Tensor
 
 def strided(x: Tensor, unit: int | None = None) -> tuple[Any, ...]:
     """The tuple. The tensor is copied if its vectors are scattered, or not aligned to `unit` elements."""
-    unit = unit or math.gcd(x.shape[3], 16)
-    *strides, last = [stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)]
-    if last != (x.shape[3] > 1) or any(stride % unit for stride in strides):
+    (batch, heads, tokens, depth), (first, second, third, last) = x.shape, x.stride()
+    unit = unit or math.gcd(depth, 16)
+    first, second, third = first * (batch > 1), second * (heads > 1), third * (tokens > 1)
+    if (depth > 1 and last != 1) or math.gcd(first, second, third) % unit:
         return strided(x.contiguous(), unit)
-    return x, *(stride // unit * 16 for stride in strides)
+    return x, first // unit * 16, second // unit * 16, third // unit * 16
 
 
 @triton.constexpr_function
