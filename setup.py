@@ -20,6 +20,10 @@ def kernel(name: str) -> Extension:
 
 
 setup(
-    ext_modules=[kernel("potluck.optim.kernels._adamw"), kernel("potluck.peers.algorithm._exchange")],
+    ext_modules=[
+        kernel("potluck.optim.kernels._adamw"),
+        kernel("potluck.peers.algorithm._exchange"),
+        kernel("potluck.training.draws._uniform"),
+    ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

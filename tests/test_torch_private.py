@@ -176,6 +176,34 @@ def test_the_default_store_is_that_of_the_process_group(monkeypatch):
         dist.destroy_process_group()
 
 
+@pytest.mark.slow
+def test_a_kernel_under_the_spare_key_runs_only_where_that_is_included():
+    python("""
+import torch
+from potluck import torch_private as private
+
+seen, x, op = [], torch.ones(1, 1, 2, 16), torch.ops.aten.neg.default
+def kernel(keyset, *args):
+    seen.append(private.is_transforming())
+    return private.below_spare_key(op, keyset, args, {})
+kept = private.register_under_spare_key({op: kernel})
+assert x.neg().sum() == -32 and not seen
+with private.spare_key_included():
+    assert (x + x).neg().sum() == -64 and seen == [False]
+    with private.FakeTensorMode() as mode:
+        mode.from_tensor(x).neg()
+    assert seen[1]
+""")
+
+
+def test_vmap_transforms_and_its_tensors_have_no_storage():
+    def inside(x):
+        assert private.is_transforming() and not private.has_storage(x)
+        return x
+
+    assert private.has_storage(torch.vmap(inside)(torch.ones(2))) and not private.is_transforming()
+
+
 class Seen(private.DispatchMode):
     def __init__(self):
         super().__init__()

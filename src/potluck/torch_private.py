@@ -7,6 +7,7 @@ An operation's name, such as `aten._softmax`, is not private API.
 
 import contextlib
 import copy
+import functools
 import sys
 import traceback
 from collections import OrderedDict
@@ -67,6 +68,40 @@ def has_kernel(op: OpOverload, dispatch_key: str) -> bool:
     """Whether the operation is implemented under a key such as "CUDA" or "CompositeImplicitAutograd"."""
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), dispatch_key)
 
+
+# A dispatch key that torch keeps for other libraries. It comes before autocast and autograd, and an operation
+# stops at it only in a thread that includes it, or in a backward pass that such a thread starts.
+_SPARE = "DeferredInit"
+_SPARE_KEY: Any = torch._C._parse_dispatch_key(_SPARE)
+_BELOW_SPARE = torch._C._dispatch_keyset_full_after(_SPARE_KEY)
+spare_key_included = functools.partial(torch._C._IncludeDispatchKeyGuard, _SPARE_KEY)
+
+
+def register_under_spare_key(kernels: Mapping[Any, Callable[..., Any]]) -> object:
+    """Each kernel takes a key set, then its ATen operation's arguments. They last as long as the result."""
+    others, own = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    others.fallback(torch.library.fallthrough_kernel, _SPARE)
+    # Operations such as `flex_attention` are dispatched in Python, and would not see that fallback.
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_SPARE_KEY)
+    for higher in torch._ops._higher_order_ops.values():
+        higher.fallthrough(_SPARE_KEY)
+    for op, kernel in kernels.items():
+        own.impl(op, kernel, _SPARE, with_keyset=True)
+    return others, own
+
+
+def below_spare_key(op: OpOverload, keyset: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """What torch does for the operation that a kernel was given. Its parts stop at the key again."""
+    return op.redispatch(keyset & _BELOW_SPARE, *args, **kwargs)
+
+
+def is_transforming() -> bool:
+    """Whether tensors may be fake, as under `torch.compile`, or be wrapped by `vmap` and its like."""
+    fake_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    return fake_mode is not None or torch._C._are_functorch_transforms_active()
+
+
+has_storage = torch._C._has_storage  # A tensor that `vmap` has wrapped has none.
 
 # Modules
 

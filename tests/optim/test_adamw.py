@@ -11,7 +11,6 @@ from torch.optim import lr_scheduler
 
 from potluck import AdamW4bit
 from potluck.optim.agreement import checked_step
-from potluck.optim.kernels import cpu
 
 SCHEDULERS = {
     "step": lambda o: lr_scheduler.StepLR(o, 2),
@@ -159,7 +158,7 @@ def test_a_long_transposed_parameter_is_updated_in_pieces_like_a_whole_one(devic
 @pytest.mark.parametrize("openmp", [True, False])
 def test_the_number_of_threads_changes_no_bit(monkeypatch, openmp):
     if not openmp:
-        monkeypatch.setattr(cpu, "_openmp", lambda: None)
+        monkeypatch.setattr("potluck.devices.kernels._openmp", lambda: None)
     start, grad, results, before = torch.randn(700_001), torch.randn(700_001), [], torch.get_num_threads()
     try:
         for threads in (1, 3):

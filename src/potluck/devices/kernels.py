@@ -1,15 +1,18 @@
-"""Whether this machine can run potluck's own kernels: the C ones on the CPU, and Triton's on a GPU."""
+"""What it takes to run potluck's own kernels: the C ones on the CPU, and Triton's on a GPU."""
 
 import contextlib
 import ctypes
 import functools
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 
+from potluck import torch_private
 from potluck.errors import Error
 
 _OLDEST_NVIDIA = (7, 0)  # The compute capability of Volta, the oldest that the Triton kernels compile for.
@@ -25,6 +28,28 @@ def load_c_kernel(module: str) -> ctypes.CDLL:
         return ctypes.CDLL(spec.origin)
     except OSError as error:
         raise Error(f"potluck's CPU kernel does not load ({error}). {remedy}") from error
+
+
+@functools.cache
+def _openmp() -> Any:
+    """The call that runs a function on torch's OpenMP threads, if any. Our own would compete with those."""
+    fork = getattr(ctypes.CDLL(torch_private.native_library()), "GOMP_parallel", None)
+    if fork is not None:
+        fork.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+        fork.restype = None
+    return fork
+
+
+def on_torchs_threads(work: Any, job: int, useful_threads: int) -> None:
+    """Have each thread call a C function with the address of one job, from which it takes its pieces."""
+    threads = min(torch.get_num_threads(), useful_threads)
+    if threads <= 1:
+        work(job)
+    elif fork := _openmp():
+        fork(work, job, torch.get_num_threads(), 0)  # OpenMP rebuilds its pool for any other count.
+    else:
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(work, [job] * threads))
 
 
 def require_triton(device: torch.device) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from potluck.devices.eager import typed_memory_errors
+from potluck.training.draws.sites import MicroBatch
 from potluck.training.loss import choose_collate_fn, weight_in_batch
 from potluck.training.replicas.replica import Replica
 from potluck.training.samples import SampleStream
@@ -28,7 +29,7 @@ def sum_loss(
             piece = left[:size]
             try:
                 with typed_memory_errors():
-                    loss = replica.loss(stream.batch(piece), len(piece), (settings.seed, "eval", piece.start))
+                    loss = replica.loss(MicroBatch(stream, piece, (settings.seed, "eval")))
             except MemoryError:
                 if len(piece) == 1:
                     raise

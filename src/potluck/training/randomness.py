@@ -4,11 +4,14 @@ import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 
 from potluck.devices.eager import torch_device
+
+_UNUSED = 624  # The position in a Mersenne Twister's state that seeding leaves.
 
 
 def derive_seed(*key: int | str) -> int:
@@ -17,8 +20,8 @@ def derive_seed(*key: int | str) -> int:
     return int.from_bytes(digest, "little")
 
 
-def reseed(*key: int | str, device: torch.device | None = None) -> None:
-    """Seed the global generators of Python, NumPy and torch, and `device`'s if it is a GPU."""
+def reseed(*key: int | str, device: torch.device | None = None) -> int:
+    """Seed the global generators of Python, NumPy, torch and `device`, if that is a GPU. Gives the seed."""
     seed = derive_seed(*key)
     random.seed(seed)
     # torch's CPU generator reads the low half. Given the same half, NumPy would draw the same numbers.
@@ -26,6 +29,18 @@ def reseed(*key: int | str, device: torch.device | None = None) -> None:
     torch.default_generator.manual_seed(seed)
     if device is not None and device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
+    return seed
+
+
+def has_drawn(device: torch.device) -> bool:
+    """Whether any of those generators has been used since it was last seeded."""
+    numpy: Any = np.random.get_state()
+    if {random.getstate()[1][-1], numpy[2]} != {_UNUSED}:
+        return True
+    if device.type == "cuda" and torch.cuda.default_generators[device.index].get_offset():
+        return True
+    state, twin = torch.get_rng_state(), torch.Generator()
+    return not state.equal(twin.manual_seed(twin.set_state(state).initial_seed()).get_state())
 
 
 @contextmanager

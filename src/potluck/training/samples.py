@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,8 +52,10 @@ class SampleStream:
         self._shuffler = np.random.RandomState(0)
         self._epoch, self._order = -1, np.empty(0, np.int64)
 
-    def indices(self, places: range) -> np.ndarray:
-        """The indices into the data of consecutive places."""
+    def indices(self, places: Sequence[int]) -> np.ndarray:
+        """The indices into the data of these places."""
+        if not isinstance(places, range):
+            return np.concatenate([self.indices(range(place, place + 1)) for place in places])
         parts, place = [], places.start
         while place < places.stop:
             epoch, first = divmod(place, self._length)
@@ -62,8 +64,8 @@ class SampleStream:
             place += last - first
         return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.int64), *parts])
 
-    def batch(self, places: range, draw: int = 0) -> Any:
-        """The collated samples at consecutive places. This may reseed the global generators.
+    def batch(self, places: Sequence[int], draw: int = 0) -> Any:
+        """The collated samples at these places. This may reseed the global generators.
 
         Each `draw` gives `collate_fn` other random numbers.
         """
@@ -80,7 +82,7 @@ class SampleStream:
                 samples.append(data[index])
         if self._collate_fn is None:
             return default_collate(samples)
-        reseed(self._seed + draw, "collate", places.start)
+        reseed(self._seed + draw, "collate", places[0])
         return self._collate_fn(samples)
 
     def _permutation(self, epoch: int) -> np.ndarray:

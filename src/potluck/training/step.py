@@ -14,6 +14,7 @@ from typing import Literal
 from potluck.devices.eager import is_eager, typed_memory_errors
 from potluck.distributed.process_group import HOST, LinkError, ProcessGroup
 from potluck.errors import Error
+from potluck.training.draws.sites import MicroBatch, NewSites
 from potluck.training.failures import Diverged, DivergedAtOnce, raise_shared
 from potluck.training.loss import weight_in_batch
 from potluck.training.parallel.batchnorm import SharedNorms, batch_norms
@@ -25,6 +26,9 @@ from potluck.training.records import DeviceSummary
 from potluck.training.replicas.replica import Replica
 from potluck.training.samples import pieces
 from potluck.training.task import TrainingTask
+
+_WATCHED = 8  # The first divided micro-batches, in which a worker looks for draws from the global generators.
+_OUT_OF_MEMORY, _NEW_DRAWS = 1, 2  # Why a worker asks for a step to be repeated.
 
 
 @dataclass(slots=True)
@@ -64,8 +68,9 @@ class TrainingStep:
         self._stream = task.stream()
         self._device, self._update = layout.devices[group.rank], update
         self.samples, self.computing, self.exchanging, self.waiting = 0, 0.0, 0.0, 0.0  # over all steps
-        self._seed = settings.seed
-        self._salt: tuple[str, ...] = (task.peer,) if task.peer else ()  # Peers differ in their dropout.
+        # Peers have streams of their own, so they differ in their dropout too.
+        self._key: tuple[int | str, ...] = (settings.seed, "step", *([task.peer] if task.peer else []))
+        self._to_watch = _WATCHED
         self.micro_batch_size = settings.micro_batch_size
         self.has_norms = bool(batch_norms(replica.model))
         owners = assign_owners([parameter.numel() for parameter in replica.parameters], layout.speeds)
@@ -100,9 +105,9 @@ class TrainingStep:
         replica, sync, rank = self._replica, self._sync, self.group.rank
         began, blocked = time.perf_counter(), self.group.blocked
         self.writes.remember()
-        repeated = False
+        halved = False
         while True:
-            self._check_division(places, parts, repeated)
+            self._check_division(places, parts, halved)
             busy = self._busy()
             total, count, divisor, repeat = self._gradients(
                 number, own_part(places, parts, rank), len(places)
@@ -114,7 +119,7 @@ class TrainingStep:
                 break
             self.undo()
             self.writes.resume()
-            repeated = True
+            halved = halved or any(report.repeat == _OUT_OF_MEMORY for report in reports)
         if any(report.wrote for report in reports):
             self.writes.merge()
         count = sum(report.count for report in reports)
@@ -174,23 +179,25 @@ class TrainingStep:
                     "which is a copy, and must not detach the loss.",
                 )
 
-    def _gradients(self, number: int, mine: range, samples: int) -> tuple[float, float, float, bool]:
-        """Make the gradient of total / divisor. Returns total, count, divisor, and whether memory ran out."""
+    def _gradients(self, number: int, mine: range, samples: int) -> tuple[float, float, float, int]:
+        """Make the gradient of total / divisor. Returns total, count, divisor, and any reason to repeat."""
         replica, group = self._replica, self.group
         batches = pieces(mine, self.micro_batch_size)
         # The batch's count is known only after the gradient sync. Until then the gradients are divided by
         # its number of samples, which keeps them near their final size; the update corrects that.
-        total, count, divisor, repeat = 0.0, 0.0, float(samples), False
+        total, count, divisor, repeat = 0.0, 0.0, float(samples), 0
         replica.copy_buffers(len(batches))
         self.phase = "gradients"
         self._sync.begin()
         for index, places in enumerate(batches):
+            watched = len(places) < samples and self._to_watch > 0
+            piece = MicroBatch(self._stream, places, self._key, number, watched=watched)
+            self._to_watch -= watched
             try:
                 with typed_memory_errors():
                     if self._norms is not None:
                         self._norms.begin(index, divisor)
-                    key: tuple[int | str, ...] = (self._seed, "step", number, places.start, *self._salt)
-                    loss = replica.loss(self._stream.batch(places), len(places), key)
+                    loss = replica.loss(piece)
                     if len(batches) == group.size == 1:
                         divisor = loss.count or divisor
                     if places is batches[-1]:
@@ -198,8 +205,11 @@ class TrainingStep:
                     if self._norms is not None and not loss.has_gradient:
                         self._norms.backward()
                     replica.backward(loss, divisor)
+            except NewSites:
+                repeat = _NEW_DRAWS
+                break
             except MemoryError as error:
-                group.failure, repeat = self._halve(len(places), error), True
+                group.failure, repeat = self._halve(len(places), error), _OUT_OF_MEMORY
                 break
             except Exception as error:
                 if isinstance(error, LinkError):
@@ -214,8 +224,17 @@ class TrainingStep:
                 "With micro_batch_size, BatchNorm sees a micro-batch from each worker at a time, so its "
                 "statistics and the update are not the whole batch's. Leave it out, or use GroupNorm.",
             )
+        if replica.sites.untied and batches and len(batches[0]) < samples:
+            self._warn(
+                "untied",
+                "This run may depend on its shares and micro-batches, because of random numbers "
+                f"{replica.sites.untied}. It repeats exactly under the same shares= and micro_batch_size=.",
+            )
         if self._norms is not None:
             self._norms.finish()
+        if repeat == _NEW_DRAWS:
+            with group.excuse():
+                replica.survey(piece)
         replica.finish_gradients(wait=group.size > 1)
         return total, weight_in_batch(replica.loss_fn, count, samples), divisor, repeat
 
@@ -240,10 +259,10 @@ class TrainingStep:
         )
         return None
 
-    def _check_division(self, places: range, parts: list[int], repeated: bool) -> None:
+    def _check_division(self, places: range, parts: list[int], halved: bool) -> None:
         """Once, before the first divided batch. One that is divided only to fit in memory is not refused."""
         asked = min(max(parts), self._replica.settings.micro_batch_size or len(places)) < len(places)
-        if (asked or repeated) and not self._division.done:
+        if (asked or halved) and not self._division.done:
             mine = pieces(own_part(places, parts, self.group.rank), self.micro_batch_size)
             self._division.run(places, mine, refuse=asked)
 

@@ -1,5 +1,6 @@
 """Trace a loss and its gradients as one graph."""
 
+import contextlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,8 +24,13 @@ from potluck.ir.ops import Value
 from potluck.weights.sources import Sources
 
 Function = Callable[[Any, Any], Sequence[Tensor]]
+MakeDraws = Callable[[Tensor, Any], Draws]  # Given the graph's seed, and the batch.
 
 _ELSEWHERE = 'Or train on "cpu" or "cuda:N", which capture nothing.'
+
+
+def shared_draws(seed: Tensor, _: Any) -> Draws:
+    return Draws(seed)
 
 
 class Signature(NamedTuple):
@@ -43,6 +49,7 @@ class Gradients:
     parameters: Sequence[Tensor]
     weights: Mapping[int, Weight]  # Of each of the model's tensors, by its id.
     sources: Sources
+    make_draws: MakeDraws = shared_draws
     wording = Wording(
         "loss_fn",
         "Keep counts as tensors, and use torch.where in the place of a branch or a boolean index. "
@@ -56,18 +63,20 @@ class Gradients:
         tape, effects = Tape(shapes, self.weights, self.sources), Effects(self.model)
         inputs = (*inputs, Value("seed", (), torch.int64))
         *batch, seed = (tape.input(value, "cpu") for value in inputs)
-        tape.substitutes = SUBSTITUTES | random_substitutes(draws := Draws(seed))
         with (
             torch.set_grad_enabled(bool(self.parameters)),
             torch_private.replaying_views(True),  # Or writes to views go through as_strided.
             sdpa_kernel(SDPBackend.MATH),
-            rewinding(draws),
             effects.undone(),
             effects.refused(tape, self.function) as counters,
             shapes.mode,
             tape,
+            contextlib.ExitStack() as stack,
         ):
-            results = self.function(self.model, spec.fill(batch))
+            given = spec.fill(batch)
+            stack.enter_context(rewinding(draws := self.make_draws(seed, given)))
+            tape.substitutes = SUBSTITUTES | random_substitutes(draws)
+            results = self.function(self.model, given)
             outputs = [tape.value(torch.stack([result.detach().reshape(()).float() for result in results]))]
             gradients: Sequence[Tensor | None] = ()
             if self.parameters and results[0].requires_grad:

@@ -2,14 +2,11 @@
 
 import ctypes
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any
 
 import torch
 
-from potluck import torch_private
-from potluck.devices.kernels import load_c_kernel
+from potluck.devices.kernels import load_c_kernel, on_torchs_threads
 from potluck.optim.work import GRAD, Piece, Rule, pack_rules, tabulate
 
 _INSTRUCTION_SETS = ("portable", "AVX2", "AVX-512")
@@ -36,16 +33,6 @@ def _library() -> ctypes.CDLL:
     return library
 
 
-@cache
-def _openmp() -> Any:
-    """The call that runs a function on torch's OpenMP threads, if any. Our own would compete with those."""
-    fork = getattr(ctypes.CDLL(torch_private.native_library()), "GOMP_parallel", None)
-    if fork is not None:
-        fork.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
-        fork.restype = None
-    return fork
-
-
 def instruction_sets() -> tuple[str, ...]:
     """Those that this processor runs, the best last."""
     return _INSTRUCTION_SETS[: _library().potluck_best_instructions() + 1]
@@ -68,12 +55,4 @@ class Launch:
     def __call__(self, grads: Sequence[int], rules: Sequence[Rule]) -> None:
         self._rows[:, GRAD] = grads
         self._job.rules, self._job.next = pack_rules(rules), 0
-        work, job = _library().potluck_adamw, ctypes.addressof(self._job)
-        threads = min(torch.get_num_threads(), self._useful_threads)
-        if threads == 1:
-            work(job)
-        elif fork := _openmp():
-            fork(work, job, torch.get_num_threads(), 0)  # OpenMP rebuilds its pool for any other count.
-        else:
-            with ThreadPoolExecutor(threads) as pool:
-                list(pool.map(work, [job] * threads))
+        on_torchs_threads(_library().potluck_adamw, ctypes.addressof(self._job), self._useful_threads)

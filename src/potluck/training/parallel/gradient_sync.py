@@ -32,7 +32,7 @@ class WorkerReport:
     total: float = 0.0
     count: float = 0.0
     computing: float = 0.0  # seconds
-    repeat: float = 0.0  # 1 if it ran out of memory, so that all must repeat the step
+    repeat: float = 0.0  # not 0 if all must repeat the step, as when it ran out of memory
     stop: float = 0.0
     save: float = 0.0
     wrote: float = 0.0  # 1 if its forward passes wrote to a weight

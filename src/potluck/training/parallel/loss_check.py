@@ -8,20 +8,20 @@ import logging
 import math
 import time
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 
-from potluck.data.store import IGNORED
 from potluck.devices.eager import is_eager, typed_memory_errors
 from potluck.distributed.process_group import HOST, ProcessGroup
 from potluck.errors import Error
+from potluck.training.draws.sites import MicroBatch
 from potluck.training.loss import Loss, compute_loss
 from potluck.training.parallel.batchnorm import batch_norms
-from potluck.training.parallel.trial import Trial
+from potluck.training.parallel.trial import Trial, few_tokens
 from potluck.training.randomness import preserved_randomness, reseed
 from potluck.training.replicas.replica import Replica
 from potluck.training.samples import SampleStream, pieces, to_device
@@ -32,8 +32,7 @@ _CLEAR = {"cpu": 2e-5, "vulkan": 2e-4, "cuda": 2e-3}  # the least relative diffe
 _DRAWS = 4  # the seeds under which a difference must stay, to be more than noise
 _GROWTH = 3  # Without gradients, so many micro-batches take about the memory that training on one does.
 _ROOM = 128 << 20  # More samples are run together only while no tensor has more bytes than this.
-_LARGE = 1 << 24  # A model with more parameters gets only `_TOKENS` of a text on the caller's CPU.
-_TOKENS = 16
+_LARGE = 1 << 24  # A model with more parameters gets only a few tokens of a text on the caller's CPU.
 _QUICK, _PATIENCE = 0.25, 10.0  # seconds that the caller aims to spend on its loss, and after which it stops
 
 
@@ -199,10 +198,9 @@ class DivisionCheck:
         return _Comparison(len(places), mean, divided, whole.plain, rounding)
 
     def _loss(self, places: range, draw: int) -> Loss:
-        with typed_memory_errors():
-            batch = self._stream.batch(places, draw)
-            with self._trial.running(self._training) if self._eager else self._on_device():
-                loss = self._replica.loss(batch, len(places), ("loss check", draw))
+        piece = MicroBatch(self._stream, places, ("loss check", draw), draw=draw)
+        with typed_memory_errors(), self._trial.running(self._training) if self._eager else self._on_device():
+            loss = self._replica.loss(piece)
         self._group.tick()
         return loss
 
@@ -251,24 +249,12 @@ def sample_loss(task: TrainingTask, probe: Probe = _FIRST, trial: Trial | None =
     def total() -> float:
         with preserved_randomness():
             batch = to_device(task.stream().batch(range(probe.samples)), HOST)
-        batch = _few_tokens(batch) if probe.cut else batch
+        batch = few_tokens(batch) if probe.cut else batch
         with (trial or Trial(task.model)).running(probe.training):
             reseed("loss check")
             return float(compute_loss(task.loss_fn, task.model, batch, probe.samples, HOST, None).total)
 
     return _attempt(total)
-
-
-def _few_tokens(batch: Any) -> Any:
-    """Rows of tokens, from just before the first label. Any other batch stays as it is."""
-    rows = list(batch.values()) if isinstance(batch, Mapping) else []
-    if not rows or not all(torch.is_tensor(x) and x.dim() == 2 and not x.is_floating_point() for x in rows):
-        return batch
-    if len({x.shape for x in rows}) > 1:
-        return batch
-    first = int(torch.stack([(x.long() != IGNORED).any(0) for x in rows]).all(0).int().argmax())
-    start = max(0, min(first - 1, rows[0].shape[1] - _TOKENS))
-    return {key: value[:, start : start + _TOKENS].contiguous() for key, value in batch.items()}
 
 
 class CallersLoss:

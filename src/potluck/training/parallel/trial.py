@@ -5,8 +5,8 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -14,10 +14,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from potluck import torch_private
+from potluck.data.store import IGNORED
 from potluck.training.models import evaluating
 from potluck.training.randomness import preserved_randomness
 from potluck.training.replicas.buffer_copies import BufferCopies
 
+_TOKENS = 16
 _SETTERS = {"__set__", "__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "pow"))}
 
 
@@ -34,19 +36,30 @@ class Trial(TorchFunctionMode):
 
     @contextmanager
     def running(self, training: bool) -> Iterator[None]:
+        """An `undone` call in eval mode, or else with the model's forward pass in `training` mode.
+
+        `loss_fn` finds `model.training` false either way, so it can skip its logging.
+        """
+        with self.undone(), nullcontext() if training else evaluating(self._model):
+            if training:
+                _train_only_inside(self._model)
+            yield
+
+    @contextmanager
+    def undone(self) -> Iterator[None]:
         """One call, without gradients. Afterwards the modules' attributes and tensors are put back.
 
-        In `training`, the model's forward pass runs in training mode, but for BatchNorm, which the workers
-        share by other means. `loss_fn` finds `model.training` false either way, so it can skip its logging.
+        BatchNorm is in eval mode, since the workers share it by other means.
         """
         model, self.largest = self._model, 0
         with ExitStack() as stack:
             stack.enter_context(preserved_randomness(next(model.parameters()).device))
             stack.enter_context(_attributes_kept(model))
             stack.enter_context(self._tensors_kept())
-            stack.enter_context(torch.no_grad() if training else evaluating(model))
-            if training:
-                _train_only_inside(model)
+            stack.enter_context(torch.no_grad())
+            for module in model.modules():
+                if isinstance(module, torch_private.BatchNorm):
+                    module.training = False
             stack.enter_context(warnings.catch_warnings())  # Checkpointed layers would miss their gradients.
             warnings.filterwarnings("ignore", module="torch.utils.checkpoint")
             # Compiling for these few calls would take long. The stance is the whole process's.
@@ -87,6 +100,18 @@ class Trial(TorchFunctionMode):
             if time.monotonic() > self._deadline:
                 raise TimeoutError(f"it takes the CPU over {self._seconds:g} s")
         return output
+
+
+def few_tokens(batch: Any) -> Any:
+    """Rows of tokens, from just before the first label. Any other batch stays as it is."""
+    rows = list(batch.values()) if isinstance(batch, Mapping) else []
+    if not rows or not all(torch.is_tensor(x) and x.dim() == 2 and not x.is_floating_point() for x in rows):
+        return batch
+    if len({x.shape for x in rows}) > 1:
+        return batch
+    first = int(torch.stack([(x.long() != IGNORED).any(0) for x in rows]).all(0).int().argmax())
+    start = max(0, min(first - 1, rows[0].shape[1] - _TOKENS))
+    return {key: value[:, start : start + _TOKENS].contiguous() for key, value in batch.items()}
 
 
 def _targets(name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
@@ -131,9 +156,6 @@ def _contents(container: Any) -> list[Any]:
 
 
 def _train_only_inside(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, torch_private.BatchNorm):
-            module.training = False
     inside, model.training = model.training, False
     model.register_forward_pre_hook(lambda *_: setattr(model, "training", inside), prepend=True)
     model.register_forward_hook(lambda *_: setattr(model, "training", False))

@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 from potluck import torch_private
 from potluck.errors import Error
 from potluck.optim.adamw import AdamW4bit
+from potluck.training.draws.sites import MicroBatch, SampleDraws
 from potluck.training.labels import LabelLoss
 from potluck.training.loss import Loss, LossFn, call_loss_fn, counted
 from potluck.training.parallel.batchnorm import MEETING
-from potluck.training.randomness import derive_seed
 from potluck.training.replicas.device_model import DeviceModel
 from potluck.training.replicas.replica import Replica
 from potluck.training.settings import Settings
@@ -42,7 +42,10 @@ class CompiledReplica(Replica):
                 stacklevel=2,
             )
         self._on_host, self._mirrored = on_host, on_host or shared
-        self._device_model = DeviceModel(model, device)
+        sites = self.sites
+        self._device_model = DeviceModel(
+            model, device, lambda seed, given: SampleDraws(seed, given[2], sites)
+        )
         tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse]
         self._objective = _Objective(loss_fn, tables)
         self._sparse = {table.weight for table in tables} if on_host else set()
@@ -60,16 +63,17 @@ class CompiledReplica(Replica):
     def fallbacks(self) -> tuple[str, ...]:
         return tuple(sorted(set(self._device_model.fallbacks) - {MEETING}))
 
-    def loss(self, batch: Any, samples: int, key: tuple[int | str, ...]) -> Loss:
+    def _loss(self, batch: Any, piece: MicroBatch, first_seed: int) -> Loss:
         if self._mirrored:
             self._upload_changes()
         if isinstance(self.loss_fn, LabelLoss):
             batch = self.loss_fn.for_capture(self.model, batch)
-        seed, training = derive_seed(*key), torch.is_grad_enabled()
+        seed, samples, training = piece.step_seed(), len(piece.places), torch.is_grad_enabled()
         if training and not (self._mirrored or self._summed):
             self._unit = samples  # so that a step of one micro-batch has no weight to upload
         weight = samples / self._unit if training else 1
-        inputs = batch, None if weight == 1 else torch.full((), weight, dtype=torch.float32, device="cpu")
+        scale = None if weight == 1 else torch.full((), weight, dtype=torch.float32, device="cpu")
+        inputs = batch, scale, piece.sample_seeds()
         _, value, *count = self._run(inputs, seed, training)
         if training:
             self._stale = not self._mirrored
@@ -80,6 +84,10 @@ class CompiledReplica(Replica):
         elif written := [t for t in self._device_model.written_buffers if isinstance(t, nn.Parameter)]:
             self._download(written)  # Evaluation too may write a weight, as Embedding(max_norm=) does.
         return counted(_STAND_IN, value, count[0] if count else None, samples)
+
+    def survey(self, piece: MicroBatch) -> None:
+        super().survey(piece)  # on the mirror, whose tensors it may write and put back
+        self._versions.update((id(tensor), torch_private.version(tensor)) for tensor in self._tensors)
 
     def _drop_last(self) -> None:
         """A mean over nothing may have put NaN into the sums, so they are made again without it."""
@@ -210,8 +218,8 @@ class _Objective:
     def __init__(self, loss_fn: LossFn, sparse_tables: list[Any]) -> None:
         self._loss_fn, self._sparse_tables = loss_fn, sparse_tables
 
-    def __call__(self, model: nn.Module, inputs: tuple[Any, torch.Tensor | None]) -> tuple[torch.Tensor, ...]:
-        batch, weight = inputs
+    def __call__(self, model: nn.Module, inputs: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
+        batch, weight, _ = inputs  # The last are the samples' seeds.
         try:
             for table in self._sparse_tables:  # The device makes only dense gradients.
                 table.sparse = False

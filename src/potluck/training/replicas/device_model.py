@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from potluck.compiler.planning.machine import Machine
 from potluck.compiler.planning.schedule import Schedule
 from potluck.compiler.trace.captures import Captures
-from potluck.compiler.trace.gradients import Function, Gradients
+from potluck.compiler.trace.gradients import Function, Gradients, MakeDraws, shared_draws
 from potluck.compiler.trace.text import TextWasRead, without_text
 from potluck.compiler.trace.tree_spec import TreeSpec, flatten
 from potluck.compiler.training import schedule_step, step_graph
@@ -44,7 +44,8 @@ class DeviceModel:
     Nothing crosses unless it is asked for, but for each batch and its loss.
     """
 
-    def __init__(self, model: nn.Module, device: str) -> None:
+    def __init__(self, model: nn.Module, device: str, draws: MakeDraws = shared_draws) -> None:
+        self._draws = draws
         self.session = Session(Machine([device], [None]), _SHAPES)
         self._backend = self.session.machine.backends[0]
         named = [*model.named_parameters(), *model.named_buffers()]
@@ -116,7 +117,12 @@ class DeviceModel:
             return step
         used = spec if function in self._reading_text else without_text(spec)
         subject = Gradients(
-            function, self._model, self._parameters if gradients else (), self._weights, self._sources
+            function,
+            self._model,
+            self._parameters if gradients else (),
+            self._weights,
+            self._sources,
+            self._draws,
         )
         try:
             return self.session.remembered(

@@ -4,20 +4,27 @@ from typing import Any
 
 import torch
 
+from potluck.training.draws.eager import EagerDraws
+from potluck.training.draws.sites import MicroBatch, NewSites
 from potluck.training.loss import Loss, compute_loss
-from potluck.training.randomness import reseed
 from potluck.training.replicas.replica import Replica
 from potluck.training.samples import to_device
 
 
 class EagerReplica(Replica):
-    def loss(self, batch: Any, samples: int, key: tuple[int | str, ...]) -> Loss:
-        batch = to_device(batch, self.device)
-        reseed(*key, device=self.device)
-        return compute_loss(self.loss_fn, self.model, batch, samples, self.device, self.settings.precision)
+    def _loss(self, batch: Any, piece: MicroBatch, first_seed: int) -> Loss:
+        batch, samples, precision = to_device(batch, self.device), len(piece.places), self.settings.precision
+        self._draws = EagerDraws(piece, self.sites, first_seed)
+        with self._draws:
+            loss = compute_loss(self.loss_fn, self.model, batch, samples, self.device, precision)
+        if self.sites.new:
+            raise NewSites
+        return loss
 
     def backward(self, loss: Loss, divisor: float) -> None:
-        loss.backward(divisor)
+        with self._draws:  # A checkpointed layer draws again.
+            loss.backward(divisor)
+        self.sites.give_up_on_new()  # A survey does not see what only a backward pass draws.
 
     def finish_gradients(self, wait: bool) -> None:
         if wait and self.device.type == "cuda":

@@ -18,10 +18,13 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from potluck import torch_private
 from potluck.devices.eager import torch_device
 from potluck.storage.encoding import encode
-from potluck.training.loss import Loss, LossFn
+from potluck.training.draws.sites import MicroBatch, NewSites, Sites
+from potluck.training.draws.survey import survey
+from potluck.training.loss import Loss, LossFn, compute_loss
 from potluck.training.models import evaluating, load_weights, trainable
 from potluck.training.randomness import reseed
 from potluck.training.replicas.buffer_copies import BufferCopies
+from potluck.training.samples import to_device
 from potluck.training.settings import Parameters, Settings
 from potluck.training.task import MismatchError
 
@@ -38,6 +41,7 @@ class Replica(ABC):
         self.model = model.to(self.device)
         self.parameters = trainable(model)
         self.loss_fn, self.settings = loss_fn, settings
+        self.sites = Sites()
         # Those whose gradients malloc puts on its heap: larger ones get a mapping of their own.
         self._on_heap = [p for p in self.parameters if p.is_cpu and 16 << 10 <= p.nbytes < 16 << 20]
         self._unbounded = _not_finite(model)  # not finite from the start, such as a mask of -inf
@@ -59,9 +63,34 @@ class Replica(ABC):
         """The operations that the device lacks, and that ran on the CPU."""
         return ()
 
+    def loss(self, piece: MicroBatch) -> Loss:
+        """A micro-batch's loss. With gradients, `NewSites` asks for a `survey` and for the step again."""
+        batch = piece.stream.batch(piece.places, piece.draw)
+        first_seed = piece.reseed(self.device)
+        try:
+            loss = self._loss(batch, piece, first_seed)
+        except NewSites:
+            if torch.is_grad_enabled():
+                raise
+            self.survey(piece)
+            return self.loss(piece)
+        if piece.watched:
+            self.sites.watch(first_seed, self.device)
+        return loss
+
     @abstractmethod
-    def loss(self, batch: Any, samples: int, key: tuple[int | str, ...]) -> Loss:
-        """A micro-batch's loss, with randomness seeded by `key`."""
+    def _loss(self, batch: Any, piece: MicroBatch, first_seed: int) -> Loss:
+        """`first_seed` is that of torch's generator."""
+
+    def survey(self, piece: MicroBatch) -> None:
+        """Find where the samples lie in the draws that were new in this micro-batch."""
+        precision = self.settings.precision if self.device.type == "cuda" else None  # Slow on most CPUs.
+
+        def run(batch: Any) -> None:
+            batch = to_device(batch, self.device)
+            compute_loss(self.loss_fn, self.model, batch, 1, self.device, precision)
+
+        survey(self.sites, self.model, run, piece)
 
     @abstractmethod
     def backward(self, loss: Loss, divisor: float) -> None:
