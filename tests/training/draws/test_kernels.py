@@ -69,6 +69,12 @@ def test_dropout_has_every_kind_of_derivative():
     assert torch.autograd.gradgradcheck(lambda x: kernels.dropout(x, keys, 0.5).square(), x)
 
 
+def test_attention_has_its_gradients():
+    operands = torch.randn(3, 2, 2, 3, 4, dtype=torch.float64, requires_grad=True)
+    rest = torch.ones(3, 3, dtype=torch.bool).tril()[None, None], None, torch.arange(2), 0.5, 0.3
+    assert torch.autograd.gradcheck(lambda x: kernels.Attention.apply(*x, *rest), operands, fast_mode=True)
+
+
 def test_threads_share_the_rows():
     keys, before = torch.arange(5) << 31, torch.get_num_threads()
     torch.set_num_threads(2)

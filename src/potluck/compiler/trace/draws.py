@@ -40,16 +40,13 @@ class Draws:
     def __init__(self, seed: Tensor) -> None:
         self.count, self.seed = 0, seed
 
-    def locate(self, ordinal: int, size: Sequence[int], first_axis: bool) -> tuple[Tensor, BatchAxis]:
-        """Seeds, and the axis to spread them over, which must be the first if `first_axis`."""
+    def locate(self, ordinal: int, size: Sequence[int]) -> tuple[Tensor, BatchAxis]:
+        """Seeds, and the axis to spread them over."""
         return self.seed.view(1), BatchAxis(0)
 
-    def keys(self, size: Sequence[int], first_axis: bool = True) -> Tensor:
-        """The next draw's int64 keys, for `keyed_uniform`: one for each index of the first axis of `size`.
-
-        Without `first_axis` they may span more of the leading axes, up to the batch's.
-        """
-        seeds, place = self.locate(self.count, size, first_axis)
+    def keys(self, size: Sequence[int]) -> Tensor:
+        """The next draw's int64 keys: one for each index of the axes of `size` up to the batch's."""
+        seeds, place = self.locate(self.count, size)
         page, line = divmod(self.count, _PAGE)
         self.count += 1
         # The ordinal is read from a table. As a constant, it would make each layer's shaders differ.
@@ -58,7 +55,7 @@ class Draws:
 
     def uniform(self, size: Sequence[int], device: Any = None) -> Tensor:
         """The next draw, as fp32 numbers in [0, 1). A trace has only one device."""
-        keys = self.keys(size, first_axis=False)
+        keys = self.keys(size)
         return KEYED_UNIFORM(keys.flatten(), [keys.numel(), *size[keys.dim() :]]).view(size)
 
 

@@ -9,7 +9,6 @@ import functools
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -18,7 +17,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from potluck import torch_private
 from potluck.compiler.trace.draws import PER_DRAW, Draws, random_substitutes, spread
-from potluck.ir.attention import ATTENTION
 from potluck.ir.ops import aten
 from potluck.training.draws import kernels
 from potluck.training.draws.sites import MicroBatch, SampleDraws, Sites, still_seeded
@@ -81,12 +79,12 @@ class EagerDraws(Interceptor):
     def substitutes(self) -> dict[Any, Callable[..., Any]]:  # type: ignore[override]
         return random_substitutes(self)
 
-    def keys(self, size: Sequence[int], device: torch.device, first_axis: bool = False) -> Tensor:
+    def keys(self, size: Sequence[int], device: torch.device) -> Tensor:
         """As `Draws.keys`. A new site gets any keys, so that the pass can end as the model expects it to."""
         if self._piece.watched:  # now, since taking an ordinal seeds torch's generator again
             self._sites.watch(self.first_seed, device=_HOST)
         ordinal = self.next_ordinal()
-        tie = self._draws.tie(ordinal, size, first_axis)
+        tie = self._draws.tie(ordinal, size)
         seeds, place = self._draws.seeds_for(tie)
         leading = tuple(size[: place.axis + 1]) or (1,)
         if (keys := self._spread.get(kind := (tie, leading, device))) is None:
@@ -113,16 +111,17 @@ class EagerDraws(Interceptor):
     ) -> Any:
         if not (query.is_cuda and _fuses(query, key, value, mask, enable_gqa)):
             return NotImplemented
-        import_module("potluck.backends.torch.cuda_attention")
+        if (seeds := self.keys(scores_size(query, key), query.device)).dim() > 1:  # The batch is not first.
+            torch.default_generator.manual_seed(torch.initial_seed() - 1)  # Gives the ordinal back.
+            return NotImplemented
         if torch.is_autocast_enabled("cuda"):
             dtype = torch.get_autocast_dtype("cuda")
             query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
             mask = mask.to(dtype) if mask is not None and mask.is_floating_point() else mask
         mask = mask if mask is None or mask.dim() == 4 else mask[(None,) * (4 - mask.dim())]
         spans = _causal_spans(query.shape[2], query.device) if causal else None
-        seeds = self.keys(scores_size(query, key), query.device, first_axis=True)
         scale = query.shape[-1] ** -0.5 if scale is None else scale
-        return ATTENTION(query, key, value, mask, spans, scale, 0.0, seeds, p)[0]
+        return kernels.Attention.apply(query, key, value, mask, spans, seeds, scale, p)
 
 
 def scores_size(query: Tensor, key: Tensor) -> tuple[int, ...]:

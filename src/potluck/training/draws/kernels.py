@@ -16,6 +16,7 @@ from torch import Tensor
 from potluck import torch_private
 from potluck.devices.kernels import load_c_kernel, on_torchs_threads, require_triton
 from potluck.errors import Error
+from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD
 from potluck.ir.random import keyed_uniform
 
 AXES = 5  # The most that the kernels take, besides the keys'.
@@ -53,6 +54,25 @@ class _Dropout(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
         return dropout(tangent, *ctx.mask)
+
+
+class Attention(torch.autograd.Function):
+    """`potluck.attention` with dropout, and the gradients of its queries, keys and values."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        import_module("potluck.backends.torch.cuda_attention")  # It registers the kernels.
+        *operands, seeds, ctx.scale, ctx.p = arguments
+        with torch_private.without_autocast():
+            result, normalizer = ATTENTION(*operands, ctx.scale, 0.0, seeds, ctx.p)
+        ctx.save_for_backward(result, normalizer, *operands, seeds)
+        return result
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *saved, seeds = ctx.saved_tensors
+        return *ATTENTION_BACKWARD(grad, *saved, ctx.scale, 0.0, seeds, ctx.p), *[None] * 5
 
 
 def _dropped(x: Tensor, keys: Tensor, p: float) -> Tensor:

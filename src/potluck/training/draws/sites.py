@@ -121,8 +121,8 @@ class SampleDraws(Draws):
         self._visits: Counter[Site] = Counter()
         self._found: dict[tuple[int, int], tuple[Site, Tie]] = {}  # by ordinal and rank, for recomputation
 
-    def locate(self, ordinal: int, size: Sequence[int], first_axis: bool) -> tuple[Tensor, BatchAxis]:
-        tie = self.tie(ordinal, size, first_axis)
+    def locate(self, ordinal: int, size: Sequence[int]) -> tuple[Tensor, BatchAxis]:
+        tie = self.tie(ordinal, size)
         if self.sites.new:
             raise NewSites  # A trace has no effects, so it need not go on.
         return self.seeds_for(tie)
@@ -132,7 +132,7 @@ class SampleDraws(Draws):
             return self.seeds, tie
         return self.seed.view(1) if tie == "shared" else self.seeds[:1], BatchAxis(0)
 
-    def tie(self, ordinal: int, size: Sequence[int], first_axis: bool) -> Tie:
+    def tie(self, ordinal: int, size: Sequence[int]) -> Tie:
         if not size:
             return "shared"
         if (ordinal, len(size)) not in self._found:
@@ -143,9 +143,7 @@ class SampleDraws(Draws):
             self._found[ordinal, len(size)] = site, ties[self._visits[site] % len(ties)]
             self._visits[site] += 1
         site, tie = self._found[ordinal, len(size)]
-        if isinstance(tie, BatchAxis) and (
-            (first_axis and tie.axis) or size[tie.axis] % (self.seeds.shape[0] * abs(tie.runs)) != 0
-        ):
+        if isinstance(tie, BatchAxis) and size[tie.axis] % (self.seeds.shape[0] * abs(tie.runs)) != 0:
             tie = "untied"
         if tie == "untied" and not self.sites.new:  # A pass that met a new site is thrown away.
             self.sites.note_untied(f"drawn at {site}, which are not laid out sample by sample")
