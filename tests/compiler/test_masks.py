@@ -11,6 +11,7 @@ from inference.tiny_models import text
 from torch.nn import functional
 
 from potluck.backends.torch import cpu_attention
+from potluck.backends.torch.cpu import CpuBackend
 from potluck.ir.attention import ATTENTION, attention
 
 LENGTH = 11
@@ -41,6 +42,7 @@ STRUCTURED = {
     "not outside": lambda q, k, x: ~((k > q + 1) | (k + 4 < q)),
     "chunked": lambda q, k, x: (k - at_keys(x[:, :1])) // 4 == (q - at_keys(x[:, :1])) // 4,
     "lengths": lambda q, k, x: k < 4 * at_queries(x) - 1,
+    "no limit": lambda q, k, x: k <= torch.where(at_queries(x) > 0, 2**63 - 1, 3),
     "holes": lambda q, k, x: (k <= q) & at_keys(x > 0),
     "padded queries": lambda q, k, x: at_queries(x > 0) & at_keys(x > 0),
     "triangles": lambda q, k, x: ones(k).tril(1).triu(-3).bool(),
@@ -106,6 +108,20 @@ def test_masks_combine_and_a_query_that_sees_nothing_gets_what_the_model_gives(s
     assert device != "cpu" or not is_square(ops)
 
 
+def test_a_mask_stays_whole_for_a_backend_that_has_no_kernel_for_spans(monkeypatch):
+    monkeypatch.setattr(CpuBackend, "reads_spans", lambda self, op: False)
+    assert not any(op.target is ATTENTION for op in run(masked([STRUCTURED["holes"]]), *inputs(0)))
+
+
+@pytest.mark.parametrize(
+    ("mask", "causal"),
+    [(lambda q, k, x: (k <= q) & (q - k < LENGTH), True), (lambda q, k, x: q - k < LENGTH, False)],
+)
+def test_a_mask_that_is_plain_at_this_length_keeps_torchs_fastest_kernel(mask, causal):
+    (op,) = run(masked([mask]), *inputs(0))
+    assert (op.arguments["attn_mask"], op.arguments["is_causal"]) == (None, causal)
+
+
 def packed(length=LENGTH):
     positions = [[*range(4), *range(length - 4)], [*range(2, length), 0, 5], [*range(length)]]
     return {"input_ids": text(3, length)["input_ids"], "position_ids": torch.tensor(positions)}
@@ -132,7 +148,7 @@ def test_a_language_model_stores_nothing_of_length_squared(family, implementatio
 
 @pytest.mark.parametrize("seed", range(12))
 def test_the_cpus_kernel_equals_the_reference(seed, monkeypatch):
-    monkeypatch.setattr(cpu_attention, "_RUN", 3)
+    monkeypatch.setattr(cpu_attention, "RUN", 3)
     torch.manual_seed(seed)
     query, key, value = torch.randn(2, 4, 8, 5), torch.randn(2, 2, 9, 5), torch.randn(2, 2, 9, 6)
     spans = torch.randint(10, (1 + seed % 2, 8, 2), dtype=torch.int32).sort(-1).values if seed else None

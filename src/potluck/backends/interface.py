@@ -167,6 +167,10 @@ class Backend(ABC):
         not at all if the call fails elsewhere. No other call may wait for it to be called.
         """
 
+    def reads_spans(self, op: Op) -> bool:
+        """Whether a call of torch's attention would be no slower here as `potluck.attention` with spans."""
+        return True
+
     def reaches(self, other: "Backend") -> bool:
         """Whether replays can `pull` from another worker, so that the host never waits for a copy. Pure."""
         return False

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from potluck.compiler.compile import compile_graph, unchanged
-from potluck.compiler.passes.masks import fixed_masks, with_spans, without_plain_masks
+from potluck.compiler.passes.masks import fixed_masks, masked_in_torch, with_spans, without_plain_masks
 from potluck.compiler.passes.resident import with_resident_inputs
 from potluck.compiler.passes.simplify import simplify
 from potluck.compiler.planning.layouts import BatchAxes, CompiledGraph, Layout
@@ -42,16 +42,18 @@ class Compiler:
         """`resident` has the positions of the tensors that stay on the devices between calls."""
         captured, binding = captures.find(None, Forward(model, self.sources, self.dtype), spec, tensors)
         if "masks" not in captured.compiled:
-            captured.compiled["masks"] = fixed_masks(captured.graph)
-        masks = captured.compiled["masks"]
+            captured.compiled["masks"] = fixed_masks(captured.graph), masked_in_torch(captured.graph)
+        masks, masked = captured.compiled["masks"]
         kinds = tuple(mask.kind(binding) for mask in masks)
+        spans = all(backend.reads_spans(binding.op(op)) for op in masked for backend in self.machine.backends)
+        structured = with_spans if spans else unchanged
         graph = compile_graph(
             captured,
             binding,
             self.machine,
-            ("call", kinds, resident),
+            ("call", kinds, spans, resident),
             first=lambda graph: without_plain_masks(graph, masks, kinds),
-            before=lambda graph: with_resident_inputs(with_spans(simplify(graph)), resident),
+            before=lambda graph: with_resident_inputs(structured(simplify(graph)), resident),
             # Several devices mean that memory is short, so they hold only the part of a table that is read.
             sized=simplify if self.machine.asked > 1 else unchanged,
         )

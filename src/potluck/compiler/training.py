@@ -25,6 +25,11 @@ from potluck.ir.ops import Value, blocks_in
 from potluck.ir.symbols import Binding
 
 
+def fuse_step(graph: Graph) -> Graph:
+    """The passes that need the operations as autograd made them, before any is decomposed."""
+    return simplify_backward(with_spans(fuse_attention(graph, training=True), training=True))
+
+
 def step_graph(
     capture: Capture,
     binding: Binding,
@@ -36,15 +41,14 @@ def step_graph(
     """A graph that writes to `gradients`, or adds to those in `adding`. `halves` rounds operands to fp16."""
     example = Binding(capture.shapes.examples)
 
-    def fused(graph: Graph) -> Graph:
-        return simplify_backward(with_spans(fuse_attention(graph, training=True), training=True))
-
     def passes(graph: Graph) -> Graph:
         graph = narrow_products(graph, halves, lambda op: machine.supports(example.op(op), 0))
         return storing_gradients(recompute(graph, capture.typical), gradients, adding)
 
     options = ("step", tuple((weight.source.name, weight in adding) for weight in gradients), halves)
-    graph = compile_graph(capture, binding, machine, options, before=fused, after=passes, sized=tile_products)
+    graph = compile_graph(
+        capture, binding, machine, options, before=fuse_step, after=passes, sized=tile_products
+    )
     _check_sizes(graph, machine.backends[0])
     return graph
 

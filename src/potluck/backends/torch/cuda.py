@@ -12,7 +12,7 @@ import torch
 from potluck import torch_private
 from potluck.backends.interface import Backend, InTurn, Lowering, Region, Replay, Split
 from potluck.backends.torch.codegen import compile_split, written_in_place
-from potluck.backends.torch.cuda_attention import workspace_bytes
+from potluck.backends.torch.cuda_attention import has_kernel_for, workspace_bytes
 from potluck.backends.torch.cuda_graphs import Pool, Recording
 from potluck.backends.torch.fusion import fuse, has_triton
 from potluck.backends.torch.memory import is_view, peak_bytes
@@ -46,6 +46,9 @@ class CudaBackend(Backend):
         if torch_private.op_name(op.target) in _MATMULS:
             return all(value.dtype.is_floating_point or value.dtype.is_complex for value in op.inputs)
         return any(torch_private.has_kernel(op.target, key) for key in _KERNELS)
+
+    def reads_spans(self, op: Op) -> bool:
+        return has_kernel_for(op, self.torch_device)
 
     def lower(self, split: Split) -> Lowering:
         if (fused := fuse(split)) is not split and not has_triton(self.torch_device):

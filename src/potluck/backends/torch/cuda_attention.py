@@ -31,6 +31,11 @@ def _has_kernel(*operands: Tensor | Value) -> bool:
     )
 
 
+def has_kernel_for(op: Op, device: torch.device) -> bool:
+    """For an operation that begins with its queries, keys and values."""
+    return _has_kernel(*op.args[:3]) and has_triton(device)
+
+
 def workspace_bytes(op: Op, device: torch.device) -> int:
     """What an operation holds while it runs, beside its inputs and outputs. 0 unless it is attention."""
     if op.target not in ATTENTIONS:

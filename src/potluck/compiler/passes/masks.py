@@ -83,6 +83,11 @@ def without_plain_masks(graph: Graph, masks: Sequence[FixedMask], kinds: Sequenc
     return replace(graph, ops=tuple(new.get(op, op) for op in graph.ops))
 
 
+def masked_in_torch(graph: Graph) -> list[Op]:
+    """The calls of torch's attention that `with_spans` may replace."""
+    return [op for op in graph.ops if op.target is _IN_TORCH and _mask_of(op)]
+
+
 def with_spans(graph: Graph, training: bool = False) -> Graph:
     """Each mask that can be proved to be spans and padding becomes those.
 

@@ -21,6 +21,7 @@ _AND, _OR = ("bitwise_and", "__and__", "logical_and"), ("bitwise_or", "__or__", 
 _NEGATED = {"ge": "lt", "gt": "le", "le": "gt", "lt": "ge", "eq": "ne", "ne": "eq"}
 _SWAPPED = {"ge": "le", "gt": "lt", "le": "ge", "lt": "gt", "eq": "eq", "ne": "ne"}
 _ELEMENTWISE = {*_AND, *_OR, *_NEGATED, "logical_not", "bitwise_not", "_to_copy", "where", "add", "sub"}
+_FAR = 1 << 62
 _INTEGERS = (torch.int32, torch.int64)
 
 
@@ -94,7 +95,9 @@ class _Proof:
         for comparison in self._comparisons:
             self._note_documents(*comparison)
         for keyed, relation, other in self._comparisons:
-            self._solve(keyed, relation, self._integer(other))
+            # A model may say "no limit" by the largest integer, to which nothing can be added.
+            limit = self._apply(aten.clamp.default, self._integer(other), -_FAR, _FAR)
+            self._solve(keyed, relation, limit)
         real, bias = (
             functools.reduce(functools.partial(self._apply, target), values) if values else None
             for target, values in ((aten.logical_and.default, self._real), (aten.add.Tensor, self._biases))
