@@ -97,15 +97,21 @@ def test_only_a_mask_that_is_proved_to_be_spans_becomes_them(name):
     assert is_square(run(masked([MASKS[name]]), *inputs(0))) == (name in UNSTRUCTURED)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("vulkan:0", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    ("seed", "device"),
+    [
+        *((seed, "cpu") for seed in range(4)),
+        pytest.param(0, "vulkan:0", marks=pytest.mark.slow),
+        pytest.param(0, "cuda:0", marks=pytest.mark.gpu),
+    ],
+)
 def test_masks_combine_and_a_query_that_sees_nothing_gets_what_the_model_gives(seed, device, request):
-    if device != "cpu":
+    if device == "vulkan:0":
         request.getfixturevalue("driver")
     names = ["positions in documents", *random.Random(seed).sample(sorted(STRUCTURED), 2)][seed % 2 :]
     fill = torch.finfo(torch.float32).min if seed < 3 else None
     ops = run(masked([STRUCTURED[name] for name in names], fill), *inputs(seed), device=device)
-    assert device != "cpu" or not is_square(ops)
+    assert device == "vulkan:0" or not is_square(ops)
 
 
 def test_a_mask_stays_whole_for_a_backend_that_has_no_kernel_for_spans(monkeypatch):

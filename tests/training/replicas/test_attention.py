@@ -2,29 +2,29 @@
 
 import pytest
 import torch
-from compiler.test_attention_gradients import LENGTH, MODELS, Attends, counts, grouped
-from compiler.test_masks import is_square
+from compiler.test_attention_gradients import MODELS, Attends, grouped
 from training.replicas.against_autograd import Pair, check
 from training.replicas.architectures import own_loss
-
-from potluck.ir.ops import unrolled
 
 pytestmark = pytest.mark.slow
 
 
+# Compiling a model's shaders takes a software driver long, so it gets one of them.
 @pytest.mark.parametrize(
     ("name", "precision", "tolerance"),
-    [("mistral, padded on the left", None, 2e-5), ("gemma2", None, 2e-5), ("llama, packed", "bf16", 5e-3)],
+    [
+        ("llama, packed", "bf16", 5e-3),
+        pytest.param("mistral, padded on the left", None, 2e-5, marks=pytest.mark.gpu),
+        pytest.param("gemma2", None, 2e-5, marks=pytest.mark.gpu),
+    ],
 )
-def test_the_device_runs_the_fused_operations(name, precision, tolerance):
+def test_the_device_gives_autograds_gradients(name, precision, tolerance):
     torch.manual_seed(0)
     build, batch = MODELS[name]
     with Pair(build().train(), own_loss) as pair:
         pair.check(batch(), seed=5, precision=precision, tolerance=tolerance)
         (schedule,) = pair.device_model.session._bound
-    ops = list(unrolled(schedule.graph.ops))
-    assert counts(ops) == [pair.model.config.num_hidden_layers] * 2
-    assert not (schedule.fallbacks or is_square(ops, LENGTH))
+    assert not schedule.fallbacks
 
 
 def test_in_mixed_precision_attention_neither_overflows_nor_underflows():

@@ -50,6 +50,14 @@ def test_a_language_models_steps_are_timed_beside_torchs(bench, tmp_path):
 
 
 @pytest.mark.gpu
+def test_memory_grows_no_faster_than_the_length(bench, monkeypatch):
+    monkeypatch.setattr("potluck.bench.training.vulkan._LONG_MODEL", "random:tiny")
+    status, out, _ = bench("train-vulkan --case memory --length 128 --json")
+    (row,) = json.loads(out)
+    assert status == 0 and 4 < row["ours"] <= 8.5 and row["theirs"] > 1
+
+
+@pytest.mark.gpu
 def test_the_curve_with_a_vulkan_worker_is_the_rivals_own(bench):
     status, out, _ = bench("train-vulkan --case curve --batch-size 1 --length 8 --steps 10 --json")
     (row,) = json.loads(out)
