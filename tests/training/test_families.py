@@ -8,6 +8,7 @@ import random
 
 import pytest
 import torch
+import transformers
 from backends.vulkan.conftest import driver  # noqa: F401
 from training import families
 from training import toy_models as toy
@@ -30,6 +31,14 @@ REFUSED = {
     "peft/vblora": r"isinf\(\)\.any\(\)",
     "peft/shira": "makes a sparse tensor",
 }
+# transformers 5.17 draws for LayerDrop at a rate of 0 too, and its experts read counts in the backward pass.
+if transformers.__version__.startswith("5.17."):
+    REFUSED |= {
+        f"CausalLM/{name}": r"offs\.tolist" for name in ("mixtral", "qwen2_moe", "qwen3_moe", "gpt_oss")
+    }
+    REFUSED |= {f"CausalLM/{name}": "layerdrop" for name in ("opt", "xglm", "bart")}
+    REFUSED |= {f"Seq2SeqLM/{name}": "layerdrop" for name in ("bart", "marian", "pegasus")}
+    REFUSED |= {"SpeechSeq2Seq/whisper": "layerdrop", "AudioClassification/wavlm": "skip_the_layer"}
 BATCH_NORMS = {"ImageClassification/resnet", "SemanticSegmentation/segformer"}
 
 
