@@ -216,6 +216,7 @@ def _describe(call: Commands, handle: int, use_matrices: bool) -> Adapter:
         "storageBuffer8BitAccess": v12.storageBuffer8BitAccess,
         "shaderSignedZeroInfNanPreserveFloat32": p12.shaderSignedZeroInfNanPreserveFloat32,
         "subgroup shuffles": p11.subgroupSupportedOperations & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT,
+        "subgroup votes": p11.subgroupSupportedOperations & vk.VK_SUBGROUP_FEATURE_VOTE_BIT,
         "subgroups of 4 to 128": 4 <= p11.subgroupSize <= 128,
     }
     has_matrices = matrices.cooperativeMatrix and v12.shaderFloat16 and v12.vulkanMemoryModelDeviceScope

@@ -31,7 +31,13 @@ TYPES = {
 }
 ARGUMENTS = struct.Struct(f"{CODES['ADDRESSES']}Q2I")  # The push constants of memory.glsl.
 OUTPUT, OPERANDS, _AT_RUN_TIME = CODES["OUTPUT"], CODES["OPERANDS"], CODES["AT_RUN_TIME"]
+OWN_OPERANDS = CODES["TABLE"] - OPERANDS
 _OPERAND_SLOTS = (*range(OUTPUT), *range(OPERANDS, CODES["TABLE"]))
+
+
+def operand_slot(index: int) -> int:
+    """The place of a kernel's own operand. After four, they take the last places of a program's inputs."""
+    return OPERANDS + index if index < OWN_OPERANDS else OUTPUT - 1 - (index - OWN_OPERANDS)
 
 
 class Operand(NamedTuple):
@@ -122,7 +128,7 @@ def inverse(divisor: int) -> int:
 @dataclass(frozen=True, eq=False)
 class Dispatch:
     kernel: Kernel
-    operands: Mapping[int, View]  # By place in the table of addresses. Only the one at OUTPUT is written.
+    operands: Mapping[int, View]  # By place in the table of addresses. The result is at OUTPUT.
     groups: int  # Workgroups.
     count: int  # The outermost size, which each shader explains: elements, rows or queries.
     piece_of: object = None  # Dispatches that share this write different parts of one storage.
@@ -130,6 +136,7 @@ class Dispatch:
     pushed: Mapping[int, int] = field(default_factory=dict)  # Pairs of sizes, in place of unused addresses.
     flops: int = 0  # Of a product or attention. Other kernels wait for memory, not for arithmetic.
     alternatives: tuple[Kernel, ...] = ()  # What other lengths would use in this kernel's place.
+    also_written: tuple[int, ...] = ()  # The places of a second result, or of memory that it works in.
 
     @property
     def reads(self) -> set[Storage]:
@@ -140,6 +147,11 @@ class Dispatch:
         storage = self.operands[OUTPUT].storage
         assert storage is not None
         return storage
+
+    @property
+    def changes(self) -> list[Storage]:
+        """All that it writes."""
+        return [self.writes, *filter(None, (self.operands[slot].storage for slot in self.also_written))]
 
     def arguments(self, addresses: Mapping[Storage, int], fault: int, table_address: int) -> bytes:
         slots = [0] * CODES["ADDRESSES"]

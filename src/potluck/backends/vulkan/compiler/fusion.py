@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from potluck.backends.vulkan.compiler import kernels
-from potluck.backends.vulkan.compiler.dispatch import CODES, Dispatch
+from potluck.backends.vulkan.compiler.dispatch import CODES, OWN_OPERANDS, Dispatch
 from potluck.backends.vulkan.compiler.nodes import Node
 from potluck.backends.vulkan.compiler.program import ShaderProgram
 from potluck.backends.vulkan.compiler.terms import (
@@ -36,6 +36,7 @@ def fuse(outputs: Mapping[Node, Sequence[Storage]], writes: Sequence[Node], limi
     """Dispatches, in a valid order, that store each output and perform the in-place `writes`."""
     nodes = _needed([*outputs, *writes])
     fusion, shared = _Fusion(outputs, limits), _shared(nodes, outputs)
+    fusion.seconds = {node.args[0]: node for node in nodes if node.kind == "second"}
     last_reader = {arg: node for node in nodes for arg in node.args}
     for node in nodes:
         term = fusion.terms[node] = _METHODS[node.kind](fusion, node)
@@ -70,7 +71,7 @@ def _shared(nodes: Sequence[Node], outputs: Mapping[Node, object]) -> set[Node]:
     shared = set()
     for node in reversed(nodes):
         end = node if node in shared else ends.get(node, node)
-        for place, arg in enumerate(node.args):
+        for place, arg in enumerate(() if node.kind == "second" else node.args):
             own = end if node.kind in _FUSING or (node.kind == "gather" and place > 0) else (node, place)
             if ends.setdefault(arg, own) != own:
                 shared.add(arg)
@@ -82,6 +83,10 @@ class _Fusion:
         self.outputs, self.limits = outputs, limits
         self.terms: dict[Node, Term] = {}  # Of the nodes that something will still read.
         self.dispatches: list[Dispatch] = []
+        self.seconds: dict[Node, Node] = {}  # For a kernel, its second result, if that is needed.
+        self.promised: dict[
+            Node, tuple[View, View]
+        ] = {}  # For such a result, the kernel's first, and itself.
 
     def on_input(self, node: Node) -> Term:
         return Term.load(View.dense(node.detail, node.dtype, node.shape))
@@ -148,9 +153,26 @@ class _Fusion:
     def on_kernel(self, node: Node) -> Term:
         """`detail` makes the producer from the arguments' views."""
         producer = node.detail(*map(self.view, node.args))
-        return Term.load(
-            View.dense(Storage(node.numel * node.dtype.itemsize, producer), node.dtype, node.shape)
-        )
+        result = View.dense(storage := Storage(node.numel * node.dtype.itemsize), node.dtype, node.shape)
+        if second := self.seconds.get(node):
+            self.promised[second] = result, self.home(second)
+            producer = producer.with_second(self.promised[second][1])
+        storage.producer = producer
+        return Term.load(result)
+
+    def on_second(self, node: Node) -> Term:
+        """Another result of the kernel that is the argument. It has no epilogue, and the kernel runs now."""
+        first, home = self.promised.pop(node)
+        if not any(home.storage in dispatch.changes for dispatch in reversed(self.dispatches)):
+            self.produce([first])
+        return Term.load(home)
+
+    def on_scratch(self, node: Node) -> Term:
+        """Memory for one kernel to work in. It starts as the argument, if there is one."""
+        home = self.home(node)
+        for arg in node.args:
+            self.write(arg, home)
+        return Term.load(home)
 
     def on_dispatch(self, node: Node) -> Term:
         """For a kernel with no epilogue. `detail` launches it, from dense arguments and the result's view."""
@@ -305,7 +327,9 @@ class _Fusion:
                 step.view.permute(order).is_dense
                 and count_of(term.space) * step.view.dtype.itemsize == storage.nbytes
             )
-            if once and sum(view.storage is storage for view in term.views) == 1:
+            places = len(term.views) - 1 + max(len(storage.producer.operands) - OWN_OPERANDS, 0)
+            alone = sum(view.storage is storage for view in term.views) == 1
+            if once and alone and places <= CODES["MAX_INPUTS"]:
                 term = term._replace(
                     steps=(*term.steps[:index], Step(CODES["OP_GIVEN"]), *term.steps[index + 1 :])
                 )

@@ -1,11 +1,10 @@
-"""Which threads do what in the element-wise, reduction, scan and attention shaders.
+"""Which threads do what in the element-wise, reduction and scan shaders.
 
 A choice that depends on a `Varying` size is passed as one, or is the same whatever that size, wherever that
 costs little: each other answer is another kernel to compile.
 """
 
 import math
-from dataclasses import dataclass
 
 from potluck.backends.vulkan.compiler.dispatch import (
     OPERANDS,
@@ -24,7 +23,6 @@ from potluck.devices.vulkan.adapters import Limits
 from potluck.ir.sizes import Varying, marked_like
 
 _TILE = 32
-_MANY = 512  # The queries or keys that attention is tuned for when their number varies.
 _ACROSS = 32  # Rows that neighbouring threads take, where memory runs across the rows.
 
 
@@ -116,73 +114,3 @@ def scan(source: View, target: View, axis: int, product: bool, limits: Limits) -
     kernel = Kernel("scan", threads, (*sizes, ("TYPE", TYPES[source.dtype]), ("PRODUCT", product)))
     rows = math.prod(source.shape) // length
     return Dispatch(kernel, operands, rows, rows, table=codes.table, pushed=codes.pushed)
-
-
-@dataclass(frozen=True)
-class Attention:
-    """Queries, keys, values and perhaps a mask, each as [batch, heads, rows, columns]."""
-
-    operands: tuple[View, ...]
-    scale: float
-    causal: bool
-
-    def launch(self, program: ShaderProgram, limits: Limits) -> Dispatch:
-        batch, heads, queries, depth = self.operands[0].shape
-        keys, value_depth = self.operands[2].shape[2:]
-        threads, rows = self.shape(limits)
-        lanes, loads = power_of_two(ceil_div(value_depth, 4)), 1 if limits.software else 16
-        constants: dict[str, float] = {
-            "HEADS": heads,
-            "DEPTH": depth,
-            "VALUE_DEPTH": value_depth,
-            "ROWS": rows,
-            "LANES": lanes,
-            "KEY_LOADS": math.gcd(ceil_div(depth, 4), loads),
-            "VALUE_LOADS": min(lanes, loads, 8),
-            "SCALE": self.scale,
-            "CAUSAL": self.causal,
-            "MASKED": len(self.operands) == 4,
-        }
-        sizes = {"KEYS": keys}
-        for name, view in zip("QKVM", self.operands, strict=False):
-            for axis, stride in zip(["BATCH", "HEAD", "ROW", "COLUMN"], view.strides, strict=True):
-                sizes[f"{name}_{axis}"] = stride
-            constants[f"{name}_TYPE"], constants[f"{name}_SHARING"] = (
-                TYPES[view.dtype],
-                heads // view.shape[1],
-            )
-            constants[f"{name}_WIDE"] = name != "M" and view.run(3) >= 4
-        return program.launch(
-            "attention",
-            constants,
-            sizes,
-            self.operands,
-            threads=threads,
-            width=program.width(value_depth, False),
-            groups=batch * heads * ceil_div(queries, rows),
-            count=queries,
-            flops=2 * batch * heads * queries * keys * (depth + value_depth),
-        )
-
-    def shape(self, limits: Limits) -> tuple[int, int]:
-        """Threads, and queries to a workgroup. More share each read of a key, but make fewer groups."""
-        batch, heads, queries, depth = self.operands[0].shape
-        keys, value_depth = self.operands[2].shape[2:]
-        lanes = power_of_two(ceil_div(value_depth, 4))
-        if type(keys) is Varying:
-            keys = _MANY
-        if type(queries) is Varying:
-            batch, queries = 1, _MANY
-        few = batch * heads * queries <= 256
-        if limits.software:  # On a CPU, barriers and idle threads are costly, so workgroups are small.
-            threads = fitting_threads(max(lanes, min(4 * lanes * power_of_two(queries), 32)), limits)
-            return threads, min(threads // lanes, power_of_two(queries), 8)
-        threads = fitting_threads(max(lanes, min(512, power_of_two(keys)) if few else 128, 64), limits)
-        rows = min(threads // lanes, power_of_two(queries), 8, power_of_two(batch * heads * queries // 512))
-        while (
-            rows > 1
-            and 4 * (rows * (depth + 3 + threads + threads // limits.subgroup) + 8 * threads)
-            > limits.shared_bytes
-        ):
-            rows //= 2
-        return threads, rows

@@ -15,7 +15,10 @@ def levels(dispatches: Sequence[Dispatch]) -> list[list[Dispatch]]:
     assembling: dict[Storage, object] = {}
     for dispatch in dispatches:
         reads, target = dispatch.reads, dispatch.writes
-        after = [read.get(target, -1), *(written.get(storage, -1) for storage in reads)]
+        after = [
+            *(read.get(storage, -1) for storage in dispatch.changes),
+            *(written.get(storage, -1) for storage in reads),
+        ]
         if dispatch.piece_of is None or assembling.get(target) is not dispatch.piece_of:
             after.append(written.get(target, -1))
         level = max(max(after) + 1, len(result) - _REACH)
@@ -24,5 +27,6 @@ def levels(dispatches: Sequence[Dispatch]) -> list[list[Dispatch]]:
         result[level].append(dispatch)
         for storage in reads:
             read[storage] = max(level, read.get(storage, -1))
-        written[target], assembling[target] = max(level, written.get(target, -1)), dispatch.piece_of
+        for storage in dispatch.changes:
+            written[storage], assembling[storage] = max(level, written.get(storage, -1)), dispatch.piece_of
     return result

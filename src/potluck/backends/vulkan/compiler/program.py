@@ -7,7 +7,6 @@ from functools import cached_property
 
 from potluck.backends.vulkan.compiler.dispatch import (
     CODES,
-    OPERANDS,
     OUTPUT,
     TYPES,
     Dispatch,
@@ -17,6 +16,7 @@ from potluck.backends.vulkan.compiler.dispatch import (
     Operand,
     Sizes,
     inverse,
+    operand_slot,
 )
 from potluck.backends.vulkan.compiler.terms import FETCH, INPUT, REDUCED, Term
 from potluck.backends.vulkan.compiler.views import Shape, View, aligned_run, coalesce
@@ -104,7 +104,7 @@ class ShaderProgram:
                 slots[len(slots)] = view
             steps.append((op, args, word, whole))
         slots[OUTPUT] = self.output
-        slots.update(enumerate(operands, OPERANDS))
+        slots.update((operand_slot(index), view) for index, view in enumerate(operands))
 
         codes = Sizes(slots)
         own = codes.constants({"WIDTH": width, **sizes})

@@ -49,7 +49,7 @@ class Routine:
 
     @cached_property
     def written(self) -> dict[int, Span]:
-        return self._spans([[each.writes for each in level] for level in self.levels])
+        return self._spans([[s for each in level for s in each.changes] for level in self.levels])
 
     def _spans(self, levels: Sequence[Sequence[Storage]]) -> dict[int, Span]:
         spans: dict[int, Span] = {}

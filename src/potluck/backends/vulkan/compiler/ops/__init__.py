@@ -2,6 +2,7 @@
 
 from potluck.backends.vulkan.compiler.ops import (
     arithmetic,
+    attention,
     gradients,
     images,
     indexing,
@@ -15,6 +16,7 @@ from potluck.backends.vulkan.compiler.ops.rules import RULES, has_rule, rewrite
 __all__ = [
     "RULES",
     "arithmetic",
+    "attention",
     "gradients",
     "has_rule",
     "images",

@@ -1,19 +1,16 @@
-"""Matrix products and attention."""
+"""Matrix products."""
 
 import math
 
 import torch
 
 from potluck.backends.vulkan.compiler.dispatch import CODES
-from potluck.backends.vulkan.compiler.kernels import Attention
 from potluck.backends.vulkan.compiler.matmul import Product, parts_of
 from potluck.backends.vulkan.compiler.nodes import Node, constant, node, require
 from potluck.backends.vulkan.compiler.ops.rules import rule
 from potluck.backends.vulkan.compiler.views import View
 from potluck.ir.ops import Value
 from potluck.ir.sizes import Varying
-
-_MAX_DEPTH = 512  # Of a head: a workgroup of 128 threads covers it, four to a thread.
 
 
 def product(a: Node, b: Node, dtype: torch.dtype) -> Node:
@@ -59,30 +56,3 @@ def linear(out: Value, x: Node, weight: Node, bias: Node | None) -> Node:
     require(weight.rank == 2)
     y = product(x.reshape([math.prod(x.shape[:-1]), x.shape[-1]]), weight, out.dtype).reshape(out.shape)
     return y + bias if bias else y
-
-
-@rule("scaled_dot_product_attention")
-def attention(
-    out: Value,
-    q: Node,
-    k: Node,
-    v: Node,
-    mask: Node | None,
-    dropout: float,
-    causal: bool,
-    scale: float | None,
-    grouped: bool,
-) -> Node:
-    require(not dropout and q.numel and k.numel and max(q.shape[-1], v.shape[-1]) <= _MAX_DEPTH)
-    *outer, heads, _, _ = (1,) * (4 - len(out.shape)) + out.shape
-
-    def four_axes(x: Node, *last: int) -> Node:
-        """Shared heads stay as they are: the kernel finds them by division."""
-        return x.expand([*outer, *last]).reshape([math.prod(outer), *last])
-
-    operands = [four_axes(q, heads, *q.shape[-2:])]
-    operands += [four_axes(x, *(1, *x.shape)[-3:]) for x in (k, v)]
-    if mask:
-        operands.append(four_axes(mask, *(1, 1, 1, *mask.shape)[-3:]))
-    factor = 1 / math.sqrt(q.shape[-1]) if scale is None else float(scale)
-    return node("kernel", operands, out.shape, out.dtype, lambda *views: Attention(views, factor, causal))
