@@ -1,7 +1,9 @@
 """With POTLUCK_REQUIRE_GPU=1, a test marked `gpu` fails where it would be skipped."""
 
 import os
+import shutil
 import signal
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -32,6 +34,27 @@ def pytest_configure(config):
     for variable, name in _OTHERS_CACHES.items():
         patch.setenv(variable, os.environ.get(variable, str(usual / name)))
     patch.setenv("XDG_CACHE_HOME", folder.name)
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """Runs a program of llama.cpp's on one CPU core, as in `llama_cpp("llama-quantize", a, b, "q8_0")`.
+
+    It returns the program's output. With POTLUCK_REQUIRE_LLAMA_CPP=1, a test fails without llama.cpp on PATH.
+    """
+    if shutil.which("llama-quantize") is None:
+        required = os.environ.get("POTLUCK_REQUIRE_LLAMA_CPP") == "1"
+        (pytest.fail if required else pytest.skip)("needs llama.cpp's programs on PATH")
+
+    def run(*command, input=""):
+        variables = {"LLAMA_ARG_THREADS": "1", "MKL_NUM_THREADS": "1", "GGML_DISABLE_VULKAN": "1"}
+        ended = subprocess.run(
+            list(map(str, command)), input=input.encode(), capture_output=True, env=os.environ | variables
+        )
+        assert ended.returncode == 0, ended.stderr.decode(errors="replace")[-3000:]
+        return ended.stdout.decode(errors="replace")
+
+    return run
 
 
 def pytest_collection_modifyitems(items):
