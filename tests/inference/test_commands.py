@@ -176,7 +176,7 @@ def test_plan_needs_only_the_configuration(command, folder, tmp_path):
     assert plan["one_device_is_faster"]
     status, out, _ = command("plan", *options, "--dtype", "fp16")
     assert status == 0
-    assert re.search(r"0  cpu .* 24.0 KiB .*Estimated speed: .*One device would be faster", out, re.DOTALL)
+    assert re.search(r"0  cpu .* 20.0 KiB .*Estimated speed: .*One device would be faster", out, re.DOTALL)
 
 
 @pytest.mark.parametrize(

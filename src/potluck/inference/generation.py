@@ -37,18 +37,21 @@ class Generator:
         self._interrupted = False  # Whether a call stopped halfway, when the cache's records may be wrong.
 
     @cached_property
+    def _step(self) -> DecodingStep:
+        return DecodingStep(self.model)
+
+    @cached_property
     def engine(self) -> Engine:
         """Raises `NotForTheEngine`, at once if it has before."""
         if self._refusal:
             raise NotForTheEngine(self._refusal)
         try:
-            step = DecodingStep(self.model)
-            compiler = StepCompiler(self._compiler, step, step.context)
+            compiler = StepCompiler(self._compiler, self._step, self._step.context)
             compiler.check()
         except NotForTheEngine as refusal:
             self._refusal = str(refusal)
             raise
-        return Engine(compiler, self._session, step.boundaries)
+        return Engine(compiler, self._session, self._step.boundaries)
 
     def takes_model(self) -> bool:
         try:
@@ -64,7 +67,7 @@ class Generator:
         self, input_ids: Tensor, attention_mask: Tensor | None, streamer: Any = None, **given: Any
     ) -> Tensor:
         def work() -> Tensor:
-            DecodingStep(self.model)  # Refuses a model that cannot generate, before its options are read.
+            _ = self._step  # Refuses a model that cannot generate, before its options are read.
             own = {name: value for name in OWN_OPTIONS if (value := given.pop(name, None)) is not None}
             options = read_options(self.model, input_ids, attention_mask, given)
             batch, prompt = options.prompts.shape
@@ -78,9 +81,8 @@ class Generator:
             streamer = None  # Another path takes over.
             raise
         finally:
-            if (
-                streamer is not None
-            ):  # Also on failure, or a thread that reads the stream would wait for ever.
+            # Also on failure, or a thread that reads the stream would wait for ever.
+            if streamer is not None:
                 streamer.end()
 
     def plan(self, batch: int, length: int) -> Plan:

@@ -89,6 +89,8 @@ def read_options(model: Any, input_ids: Any, attention_mask: Any, options: dict[
         )
         return tokens
 
+    if "generation_config" not in options:
+        options["use_cache"] = False  # Making a cache of its own would take transformers a millisecond.
     if attention_mask is not None:
         options["attention_mask"] = attention_mask.cpu()
     with warnings.catch_warnings():  # The model itself never runs, so its device does not matter.
