@@ -111,7 +111,7 @@ def test_masks_combine_and_a_query_that_sees_nothing_gets_what_the_model_gives(s
     names = ["positions in documents", *random.Random(seed).sample(sorted(STRUCTURED), 2)][seed % 2 :]
     fill = torch.finfo(torch.float32).min if seed < 3 else None
     ops = run(masked([STRUCTURED[name] for name in names], fill), *inputs(seed), device=device)
-    assert device == "vulkan:0" or not is_square(ops)
+    assert not is_square(ops)
 
 
 def test_a_mask_stays_whole_for_a_backend_that_has_no_kernel_for_spans(monkeypatch):

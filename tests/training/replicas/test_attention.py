@@ -2,9 +2,12 @@
 
 import pytest
 import torch
-from compiler.test_attention_gradients import MODELS, Attends, grouped
+from compiler.test_attention_gradients import LENGTH, MODELS, Attends, counts, grouped
+from compiler.test_masks import is_square
 from training.replicas.against_autograd import Pair, check
 from training.replicas.architectures import own_loss
+
+from potluck.ir.ops import unrolled
 
 pytestmark = pytest.mark.slow
 
@@ -18,13 +21,15 @@ pytestmark = pytest.mark.slow
         pytest.param("gemma2", None, 2e-5, marks=pytest.mark.gpu),
     ],
 )
-def test_the_device_gives_autograds_gradients(name, precision, tolerance):
+def test_the_device_runs_the_fused_operations(name, precision, tolerance):
     torch.manual_seed(0)
     build, batch = MODELS[name]
     with Pair(build().train(), own_loss) as pair:
         pair.check(batch(), seed=5, precision=precision, tolerance=tolerance)
         (schedule,) = pair.device_model.session._bound
-    assert not schedule.fallbacks
+    ops = list(unrolled(schedule.graph.ops))
+    assert counts(ops) == [pair.model.config.num_hidden_layers] * 2
+    assert not (schedule.fallbacks or is_square(ops, LENGTH))
 
 
 def test_in_mixed_precision_attention_neither_overflows_nor_underflows():
