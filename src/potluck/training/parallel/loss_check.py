@@ -122,7 +122,7 @@ class DivisionCheck:
         for draw in range(1, _DRAWS):
             again = self._compare(places, mine, draw)
             if not abs(again.whole - first.whole) + abs(again.farthest - first.farthest) < difference / 100:
-                raise _Unchecked("it draws random numbers that depend on the division")
+                raise _Unchecked("the difference that it found may come from random numbers")
         found = f"the first {first.samples} samples give {first.whole:.6g}, but {first.farthest:.6g} in parts"
         if first.plain:
             message = (
@@ -184,7 +184,7 @@ class DivisionCheck:
             parts = [part for part in parts if part.stop - places.start <= most]
             places = places[: parts[-1].stop - places.start if len(parts) > 1 else int(most)]
             # The workers' parts may hold equally many tokens by chance, which later batches will not.
-            cut = max(1, len(places) // 4)
+            cut = max(2 if len(places) > 4 else 1, len(places) // 4)  # A lone sample needs its own trace.
             try:
                 whole, one, rest = (self._loss(p, draw) for p in (places, places[:cut], places[cut:]))
                 break
