@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from models.tiny_models import save_gpt2
+from models.tiny_models import byte_pair_tokenizer, save_gpt2
+from training import families
 
 from potluck.bench import graph
 from potluck.cli.app import main
@@ -251,3 +252,23 @@ def test_the_tensor_parallel_example_holds_w_once_in_each_group(flags, monkeypat
     assert "W takes 4.00 MiB across a group" in out
     assert not flags or out.count("W takes 2.00 MiB on") == 4
     assert errors(out)[0] < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:generate takes the general path")
+@pytest.mark.parametrize("name", ["Seq2SeqLM/bart", "CausalLM/bloom", "CausalLM/mixtral"])
+def test_generate_opens_encoder_decoders_mixtures_and_models_of_the_general_path(command, name, tmp_path):
+    tokenizer, prompts = byte_pair_tokenizer(), ["the cat sleeps, " * 12, "a dog"]
+    sizes = {"vocab_size": len(tokenizer), "initializer_range": 0.5, "init_std": 0.5, "eos_token_id": 0}
+    model = families.build(name, **sizes)[0].eval()
+    model.generation_config.forced_eos_token_id = None
+    model.generation_config.suppress_tokens = [*range(257)]  # The end, and single bytes.
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    (tmp_path / "prompts").write_text("\n".join(prompts))
+    options = ["--prompts", tmp_path / "prompts", "--devices", "cpu", "--max-new-tokens", 4, "--json"]
+    status, out, err = command("generate", "--model", tmp_path, *options)
+    assert status == 0, err
+    for prompt, found in zip(prompts, json.loads(out)["outputs"], strict=True):
+        ids = tokenizer(prompt, return_tensors="pt").input_ids
+        assert found["text"] == tokenizer.decode(model.generate(ids, max_new_tokens=4)[0, -4:])

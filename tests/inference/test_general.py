@@ -275,3 +275,17 @@ def test_a_capture_leaves_no_hook_that_would_collect_hidden_states_twice():
             for n in (2, 1)
         ]
     assert counts == [3] * 4
+
+
+def test_a_plan_of_generation_says_that_the_general_path_has_none():
+    with (
+        potluck.schedule(build("Seq2SeqLM/t5"), "cpu") as program,
+        pytest.raises(potluck.Error, match=r"general path.*an encoder"),
+    ):
+        program.plan_generation(1, 8)
+
+
+@pytest.mark.slow
+def test_a_window_that_only_the_cache_has_is_kept():
+    with potluck.schedule(model := llama(sliding_window=3), "cpu") as program:
+        assert_generates_alike(program, model, text(), **SCORES)

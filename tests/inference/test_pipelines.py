@@ -1,6 +1,7 @@
 import pytest
 import torch
 import transformers
+from training import families
 
 import potluck
 
@@ -32,3 +33,20 @@ def test_a_program_stands_in_for_its_model_in_a_pipeline(task, kind, options, mo
         torch.testing.assert_close(torch.tensor(ours), torch.tensor(theirs))
     else:
         assert ours == [pytest.approx(theirs[0])]
+
+
+@pytest.mark.filterwarnings("ignore:generate takes the general path")
+def test_a_program_transcribes_in_a_pipeline():
+    model, sound = families.build("SpeechSeq2Seq/whisper", init_std=0.3)[0].eval(), torch.randn(8000).numpy()
+    parts = {
+        "tokenizer": transformers.WhisperTokenizer(vocab={f"t{i}": i for i in range(64)}, merges=[]),
+        "feature_extractor": transformers.WhisperFeatureExtractor(chunk_length=1, hop_length=250),
+    }
+    with potluck.schedule(model, "cpu") as program:
+        ours, theirs = (
+            transformers.pipeline("automatic-speech-recognition", model=each, device="cpu", **parts)(
+                sound, generate_kwargs={"max_new_tokens": 4, "min_new_tokens": 4}
+            )
+            for each in (program, model)
+        )
+    assert ours == theirs != {"text": ""}

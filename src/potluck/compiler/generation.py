@@ -64,6 +64,7 @@ class StepCompiler:
     compiler: Compiler
     step: torch.nn.Module
     context: int  # The most tokens that the model reads.
+    has_window: bool  # Whether the model's own cache would forget old keys.
 
     @cached_property
     def capture(self) -> Capture:
@@ -85,7 +86,8 @@ class StepCompiler:
         subject = Forward(self.step, self.compiler.sources, self.compiler.dtype)
         try:
             captured = shielded(capture, subject, spec, tensors, varying)
-        except CaptureError as error:
+        except (CaptureError, ValueError, LookupError, AttributeError) as error:
+            # The model may not know this cache. Any other fault shows again on the general path.
             raise NotForTheEngine("its code takes no plain cache of keys and values") from error
         if captured.signature.changed:
             raise NotForTheEngine("it changes its own buffers in each step")
@@ -112,7 +114,7 @@ class StepCompiler:
         symbols = [*traced.slots.shape, *traced.pages.shape, *traced.picks.shape, *traced.pool.shape]
         sizes = [shape.rows * shape.row_length, shape.rows, self.width(pages), shape.picks, pages * PAGE]
         binding = Binding(dict(zip([*symbols, *traced.past.shape], [*sizes, 0], strict=True)), symbols)
-        options = ("generation", self.context)
+        options = ("generation", self.has_window, self.context)
         graph = compile_graph(self.capture, binding, machine, options, before=self._prepare, guarded=False)
         return decompose(_choosing(graph, shape, pages + 1 if keeps_tokens else 0), machine.all_support)
 
@@ -121,7 +123,7 @@ class StepCompiler:
         ops = tuple(replace(op, module=op.module.partition(".")[2]) for op in graph.ops)
         # A CPU computes no faster in 16 bits.
         halves = rounds_activations(graph) and set(self.compiler.machine.ids) != {"cpu"}
-        graph = with_caches(simplify(replace(graph, ops=ops)), self.context, halves)
+        graph = with_caches(simplify(replace(graph, ops=ops)), self.context, halves, self.has_window)
         return picking(graph, 1, TracedInputs(*graph.inputs).picks)
 
 

@@ -46,7 +46,7 @@ class Generator:
         if self._refusal:
             raise NotForTheEngine(self._refusal)
         try:
-            compiler = StepCompiler(self._compiler, self._step, self._step.context)
+            compiler = StepCompiler(self._compiler, self._step, self._step.context, self._step.has_window)
             compiler.check()
         except NotForTheEngine as refusal:
             self._refusal = str(refusal)

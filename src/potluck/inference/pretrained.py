@@ -12,7 +12,7 @@ from potluck.devices.listing import resolve_devices
 from potluck.inference.api import schedule, shard
 from potluck.inference.options import check_dtype
 from potluck.inference.program import Program
-from potluck.models.meta import meta_model, weights_folder
+from potluck.models.meta import is_converted, meta_model, weights_folder
 from potluck.models.pretrained import PretrainedTokenizer, context_length, load_model, load_tokenizer
 from potluck.models.streamers import Stopwatch, TextStream, before_stop, continuation
 
@@ -72,7 +72,8 @@ class Setup:
     ) -> "Generated":
         """With `write`, the first prompt's text streams to it. Generation ends where the context does."""
         model, tokenizer = meta_model(self.model, self._dtype()), load_tokenizer(self.model)
-        rows = [_encode(tokenizer, prompt, chat, system) for prompt in prompts]
+        encoder = model.config.is_encoder_decoder
+        rows = [_encode(tokenizer, prompt, chat, system, encoder) for prompt in prompts]
         longest, most = max(map(len, rows)), context_length(model.config)
         if most and longest >= most:
             raise ValueError(f"A prompt has {longest} tokens, but the model's context is {most}. Shorten it.")
@@ -87,31 +88,38 @@ class Setup:
         }
         ids = torch.tensor([[pad] * (longest - len(row)) + row for row in rows])
         mask = torch.tensor([[0] * (longest - len(row)) + [1] * len(row) for row in rows])
-        max_new_tokens = min(max_new_tokens, most - longest) if most else max_new_tokens
-        folder = weights_folder(self.model)
+        if encoder:  # Its positions count from the first column, so the padding goes last.
+            ids, mask = (
+                torch.stack([x.roll(len(row)) for x, row in zip(both, rows, strict=True)])
+                for both in (ids, mask)
+            )
+        start = 1 if encoder else longest  # A decoder with an encoder begins from one token.
+        max_new_tokens = min(max_new_tokens, most - start) if most else max_new_tokens
+        folder = None if is_converted(model) else weights_folder(self.model)
         stream = TextStream(tokenizer, write, stops)
         watch = stream if write or stops else Stopwatch()
         with self._program(
-            model if folder else load_model(self.model, dtype=model.dtype), weights=folder
+            model if folder else load_model(self.model, dtype=model.dtype, encoder=True), weights=folder
         ) as program:
-            if timed := longest >= _TIMED_PROMPT:
-                program._reserve_generation(len(rows), longest, longest + max_new_tokens)
+            length = start + max_new_tokens
+            timed = longest >= _TIMED_PROMPT and program._reserve_generation(len(rows), longest, length)
             tokens = program.generate(
                 ids,
                 mask,
                 max_new_tokens=max_new_tokens,
+                num_beams=1,
                 eos_token_id=sorted(ends) or None,
                 pad_token_id=pad,
                 streamer=watch,
                 stopping_criteria=[stream] if stops else None,
                 **sampling,
             )
-        new = tokens[:, longest:].tolist()
+        new = tokens[:, start:].tolist()
         counts = [next((i + 1 for i, token in enumerate(row) if token in ends), len(row)) for row in new]
         if stops:
             counts = [min(count, reply.count) for count, reply in zip(counts, stream.replies, strict=True)]
         texts = [
-            before_stop(continuation(tokenizer, row[-4:], more[:n]), stops)
+            before_stop(continuation(tokenizer, [] if encoder else row[-4:], more[:n]), stops)
             for row, more, n in zip(rows, new, counts, strict=True)
         ]
         speed, read = watch.steps_per_second * sum(counts) / max(counts), sum(map(len, rows))
@@ -128,7 +136,7 @@ class Generated:
     prompt_tokens_per_second: float | None
 
 
-def _encode(tokenizer: Any, prompt: str, chat: bool, system: str | None) -> list[int]:
+def _encode(tokenizer: Any, prompt: str, chat: bool, system: str | None, encoder: bool) -> list[int]:
     plain, messages = PretrainedTokenizer(tokenizer), [{"role": "user", "content": prompt}]
     if chat and tokenizer.chat_template:
         text = plain.render(Chat(messages), invite_reply=True)
@@ -144,7 +152,7 @@ def _encode(tokenizer: Any, prompt: str, chat: bool, system: str | None) -> list
         raise ValueError(
             "--system needs a chat template, and this model has none. Put its text in the prompt."
         )
-    tokens = plain.start + plain.encode([prompt])[0] or plain.end
+    tokens = tokenizer(prompt).input_ids if encoder else plain.start + plain.encode([prompt])[0] or plain.end
     if not tokens:
         raise ValueError("A prompt is empty, and this model has no token to start from. Give it some text.")
     return tokens

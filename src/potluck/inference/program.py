@@ -1,6 +1,5 @@
 """A model on its devices: traced once, and scheduled for each shape of input on its first use."""
 
-import contextlib
 import functools
 import inspect
 import warnings
@@ -16,7 +15,7 @@ from potluck.compiler.planning.plan import Plan
 from potluck.compiler.trace.captures import Captures
 from potluck.compiler.trace.forward import Signature
 from potluck.compiler.trace.tree_spec import flatten
-from potluck.errors import NotForTheEngine
+from potluck.errors import Error, NotForTheEngine
 from potluck.inference.batch_dims import batch_axes
 from potluck.inference.general import GeneralPath
 from potluck.inference.generation import Generator
@@ -73,16 +72,28 @@ class Program:
         if (length := self._generator.max_length if length is None else length) is None:
             raise ValueError("plan_generation needs a length, since this program has no max_length.")
         check_counts(batch_size=batch_size, length=length)
-        return self._generator.plan(batch_size, length)
+        try:
+            return self._generator.plan(batch_size, length)
+        except NotForTheEngine as refusal:
+            raise Error(
+                f"This model generates on the general path, whose steps cannot be planned ahead: {refusal}. "
+                "program.plan gives the plan of a call."
+            ) from None
 
     def reserve(self, *args: Any, **kwargs: Any) -> Plan:
         """Trace, upload and allocate for calls of this shape, ahead of the first."""
         return self._session.use(lambda: self._plan(args, kwargs, reserve=True))
 
-    def _reserve_generation(self, batch: int, prompt: int, length: int) -> None:
-        """Trace, upload and allocate ahead of `generate`, so that a caller can time the prompt alone."""
-        with contextlib.suppress(NotForTheEngine):
+    def _reserve_generation(self, batch: int, prompt: int, length: int) -> bool:
+        """Trace, upload and allocate ahead of `generate`, so that a caller can time the prompt alone.
+
+        It is false for a model of the general path, which prepares nothing ahead.
+        """
+        try:
             self._session.use(lambda: self._generator.reserve(batch, prompt, length), alone=True)
+        except NotForTheEngine:
+            return False
+        return True
 
     def generate(
         self,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from potluck.errors import NotForTheEngine
-from potluck.models.pretrained import context_length, import_transformers
+from potluck.models.pretrained import context_length, has_window, import_transformers
 
 _LONGEST = 1 << 20  # The context of a model that states none.
 
@@ -40,6 +40,9 @@ class DecodingStep(torch.nn.Module):
         if not self._cache_name or "position_ids" not in accepted:
             raise NotForTheEngine("it takes no position_ids, or no cache of keys and values")
         self.model, self.context = model, context_length(model.config) or _LONGEST
+        self.has_window = (
+            has_window(model.config) and model.config.get_text_config().sliding_window < self.context
+        )
         self._rotaries = [module for module in model.modules() if _follows_length(module)]
         self.frequencies = torch.nn.ModuleList(tables := list(map(_Frequencies, self._rotaries)))
         # Where a request grows past one of these lengths, all of its keys change.
@@ -77,6 +80,10 @@ def without_adapters(model: Any) -> Any:
 
 
 def _cache(past: int) -> Any:
+    class NoLayers(list[Any]):
+        def __getitem__(self, _: Any) -> Any:
+            raise NotForTheEngine("its cache holds more than keys and values")
+
     class Zeros(import_transformers().DynamicCache):  # type: ignore[misc]
         def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, ...]:
             return tuple(
@@ -89,7 +96,9 @@ def _cache(past: int) -> Any:
         def get_mask_sizes(self, query_length: int, *_: Any, **__: Any) -> tuple[int, int]:
             return past + query_length, 0
 
-    return Zeros()
+    cache = Zeros()
+    cache.layers = NoLayers()
+    return cache
 
 
 def _follows_length(module: torch.nn.Module) -> bool:

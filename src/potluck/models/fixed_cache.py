@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from potluck.models.pretrained import context_length, import_transformers
+from potluck.models.pretrained import context_length, has_window, import_transformers
 
 _FEWEST_SLOTS = 128
 
@@ -82,8 +82,10 @@ def _can_be_fixed(model: Any, cache: Any) -> bool:
     kinds = import_transformers().cache_utils
     if type(cache) is not kinds.DynamicCache or not getattr(model, "_can_compile_fullgraph", False):
         return False
+    # A sliding layer forgets its first keys, so the model's mask must hide their slots.
+    known = (kinds.DynamicLayer, *[kinds.DynamicSlidingWindowLayer] * has_window(model.config))
     return bool(cache.layers) and all(
-        type(layer) in (kinds.DynamicLayer, kinds.DynamicSlidingWindowLayer)
+        type(layer) in known
         and not getattr(layer, "record_past", False)
         and layer.get_seq_length() == cache.get_seq_length() > 0
         and layer.keys.ndim == layer.values.ndim == 4

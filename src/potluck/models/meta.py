@@ -7,15 +7,15 @@ from typing import Any
 import torch
 
 from potluck import torch_private
-from potluck.models.pretrained import import_transformers, load_config, opening
+from potluck.models.pretrained import auto_class, import_transformers, load_config, opening
 
 
 def meta_model(name: str, dtype: torch.dtype | None = None) -> Any:
-    """A causal language model from its configuration alone. With no dtype it has its stored one."""
-    config, transformers = load_config(name), import_transformers()
+    """A language model from its configuration alone. With no dtype it has its stored one."""
+    config, transformers = load_config(name, encoder=True), import_transformers()
     with opening("model", name), torch.device("meta"):
         dtype = dtype or config.dtype or torch.float32
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+        model = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
     try:
         model.generation_config = transformers.GenerationConfig.from_pretrained(name)
     except OSError:
@@ -38,6 +38,14 @@ def weights_folder(name: str) -> Path | None:
             if found is not None:
                 get_checkpoint_shard_files(name, found)
     return None if found is None else Path(found).parent
+
+
+def is_converted(model: Any) -> bool:
+    """Whether transformers may make its tensors from others as it loads, as it stacks a mixture's experts."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming
+
+    return not all(isinstance(rule, WeightRenaming) for rule in get_model_conversion_mapping(model))
 
 
 def model_names(model: Any, stored: Iterable[str]) -> dict[str, str]:

@@ -44,8 +44,11 @@ def register_unpickled_models() -> None:
         dict.setdefault(modeling._CAN_RECORD_REGISTRY, str(kind), kind._can_record_outputs)
 
 
-def load_config(name: str) -> Any:
-    """The configuration of a causal language model, given its folder or its name on the Hugging Face Hub."""
+def load_config(name: str, *, encoder: bool = False) -> Any:
+    """The configuration of a causal language model, given its folder or its name on the Hugging Face Hub.
+
+    With `encoder`, a model that reads its prompt with an encoder, as T5 does, will do too.
+    """
     path = Path(name)
     if path.is_dir():
         if not (path / "config.json").is_file():
@@ -57,7 +60,10 @@ def load_config(name: str) -> Any:
     transformers = import_transformers()
     with opening("model", name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+    known = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if config.is_encoder_decoder:
+        known = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING if encoder else ()
+    if type(config) not in known:
         raise Error(
             f"{name} is a {config.model_type} model, not a causal language model. "
             "Choose one that predicts the next token, such as GPT-2, Llama or Qwen."
@@ -68,11 +74,19 @@ def load_config(name: str) -> Any:
     return config
 
 
-def load_model(name: str, *, dtype: torch.dtype | str = torch.float32) -> Any:
+def auto_class(config: Any) -> Any:
+    """What builds the model of a configuration from `load_config`."""
+    transformers = import_transformers()
+    return (
+        transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    )
+
+
+def load_model(name: str, *, dtype: torch.dtype | str = torch.float32, encoder: bool = False) -> Any:
     """A causal language model on the CPU, in eval mode. `dtype="auto"` keeps the stored one."""
-    config = load_config(name)
+    config = load_config(name, encoder=encoder)
     with opening("model", name):
-        model, report = import_transformers().AutoModelForCausalLM.from_pretrained(
+        model, report = auto_class(config).from_pretrained(
             name,
             config=config,
             dtype=dtype,
@@ -104,6 +118,14 @@ def context_length(config: Any) -> int | None:
     text = config.get_text_config()
     limits = (getattr(text, key, None) for key in ("max_position_embeddings", "max_seq_len"))
     return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+
+
+def has_window(config: Any) -> bool:
+    """Whether the family has sliding windows, and this model uses one. Another family ignores the setting."""
+    text = config.get_text_config()
+    kinds = getattr(text, "layer_types", None) or ["sliding_attention"]
+    window = text.sliding_window if hasattr(type(text), "sliding_window") else None
+    return bool(window) and "sliding_attention" in kinds
 
 
 def save_model(model: Any, folder: Path, ends: Sequence[int] = ()) -> None:

@@ -39,15 +39,17 @@ class TracedInputs(NamedTuple):
     picks: Any  # [picks]: the tokens whose logits are wanted.
 
 
-def with_caches(graph: Graph, context: int, halves: bool) -> Graph:
+def with_caches(graph: Graph, context: int, halves: bool, has_window: bool) -> Graph:
     """Raises `NotForTheEngine` for any other attention.
 
     `context` is the most tokens that a request has. With `halves`, attention in fp32 becomes fp16.
+    `has_window` says that the model's own cache forgets old keys, which some mask must then hide too.
     """
     inputs = TracedInputs(*graph.inputs)
     (past,), (builder, new) = inputs.past.shape, begin_copy(graph)
     window = functools.cache(lambda mask: _window(graph, mask, context))
     caches: dict[Value, Value] = {}
+    windows = set()
 
     def written(fresh: Value) -> Value:
         if fresh not in caches:
@@ -66,6 +68,7 @@ def with_caches(graph: Graph, context: int, halves: bool) -> Graph:
         if key and value and mask and query.shape[::2] == inputs.tokens.shape:
             scale, softcap = op.arguments["scale"], op.arguments.get("softcap", 0.0)
             scale = query.shape[3] ** -0.5 if scale is None else float(scale)
+            windows.add(window(mask))
             spans = _within(builder, inputs.spans, window(mask))
             dtype = torch.float16 if halves and out.dtype == torch.float32 else out.dtype
             query, key, value = (builder.cast(x, dtype) for x in (query, key, value))
@@ -73,6 +76,8 @@ def with_caches(graph: Graph, context: int, halves: bool) -> Graph:
             new[out] = builder.cast(builder.one(PAGED_ATTENTION, arguments, out.shape, dtype), out.dtype)
     if not caches:
         raise NotForTheEngine("its attention is not a plain softmax over cached keys and values")
+    if has_window and windows == {None}:
+        raise NotForTheEngine("its sliding window is in its cache, and not in its mask")
     paged = builder.graph(graph.inputs, [new[value] for value in graph.outputs])
     _check_tokens_apart(paged)
     return paged
