@@ -14,8 +14,11 @@ from torch.utils.checkpoint import checkpoint
 from training import families
 
 import potluck
+from potluck.training.draws.sites import MicroBatch
 
 pytestmark = pytest.mark.filterwarnings("error:This run may depend", "ignore:.* runs on the host")
+# Workers and Vulkan take long to start, so only `make test-families` tries everything on them.
+EVERY = os.environ.get("POTLUCK_SWEEP") == "all"
 WIDTH = 4  # It is also the batch's size and the longest sample's length, so that no shape tells them apart.
 
 
@@ -127,12 +130,14 @@ def test_micro_batches_and_their_padding_change_no_draw(noise):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 @pytest.mark.usefixtures("driver")
-def test_vulkan_draws_what_the_cpu_does():
-    model = Noisy(*NOISES.values())
-    options = {"steps": 1, "eval_data": sequences()[:3], "optimizer": lambda p: torch.optim.SGD(p, lr=1e-3)}
-    result = on_sequences(model, devices="vulkan:0", micro_batch_size=3, **options)
+@pytest.mark.parametrize("divided", [False, True] if EVERY else [False])
+def test_vulkan_draws_what_the_cpu_does(divided):
+    model, options = Noisy(*NOISES.values()), {"steps": 1, "eval_data": sequences() if divided else None}
+    options["optimizer"] = lambda parameters: torch.optim.SGD(parameters, lr=1e-3)
+    result = on_sequences(model, devices="vulkan:0", micro_batch_size=3 if divided else None, **options)
     assert_same(result, expected := on_sequences(model, **options), model)
-    assert result.eval_history[-1].loss == pytest.approx(expected.eval_history[-1].loss, rel=1e-4)
+    ours, theirs = ([record.loss for record in each.eval_history] for each in (result, expected))
+    assert ours == pytest.approx(theirs, rel=1e-4) and bool(ours) == divided
 
 
 @pytest.mark.gpu
@@ -192,6 +197,31 @@ def test_a_place_has_its_own_masks_whatever_the_batch_size():
     rows = masks.flatten(0, 1).double()
     assert abs(rows.mean() - 0.75) < 0.007  # five standard deviations, as below
     assert torch.corrcoef(rows).fill_diagonal_(0).abs().max() < 5 / 2000**0.5
+
+
+def test_a_places_seed_is_its_own_however_the_stream_is_cut():
+    def seeds(start, stop):
+        return MicroBatch(None, range(start, stop), (0, "step")).sample_seeds()
+
+    whole = seeds(0, 5000)
+    assert torch.equal(torch.cat([seeds(start, start + 625) for start in range(0, 5000, 625)]), whole)
+    flips = ((whole[1:] ^ whole[:-1])[:, None] >> torch.arange(64) & 1).float().mean(0)
+    assert (flips - 0.5).abs().max() < 0.04  # Neighbours differ in each bit half of the time.
+
+
+@pytest.mark.slow
+def test_shared_batch_norm_and_dropout_train_alike_on_workers():
+    model, data = (
+        nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1)),
+        torch.randn(8, 4),
+    )
+    options = {"batch_size": 5, "steps": 3, "optimizer": sgd, "shuffle": False}
+    one, two = (
+        train(model, data, lambda model, x: model(x).square().mean(), **options | layout)
+        for layout in ({}, {"devices": "cpu,cpu", "shares": [4, 1]})
+    )
+    assert_same(two, one, model)
+    torch.testing.assert_close(two.model.state_dict(), one.model.state_dict())
 
 
 def test_finding_the_batch_axis_leaves_no_trace_in_buffers():
@@ -306,12 +336,10 @@ LAYOUTS = {
 
 
 def cases():
-    """Workers and Vulkan take long to start, so only `make test-families` tries every model on them."""
-    every = os.environ.get("POTLUCK_SWEEP") == "all"
     for name in MODELS:
         yield pytest.param(name, "cuda", marks=pytest.mark.gpu)
         for layout in "micro", "workers", "vulkan":
-            if every or layout == "micro" or (name, layout) in {("encoder", "workers"), ("gpt2", "vulkan")}:
+            if EVERY or layout == "micro" or (name, layout) in {("encoder", "workers"), ("gpt2", "vulkan")}:
                 yield name, layout
 
 

@@ -7,6 +7,7 @@ order to repeat a forward pass, thus repeats the draws too.
 
 import functools
 import threading
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -109,7 +110,14 @@ class EagerDraws(Interceptor):
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Any:
-        if not (query.is_cuda and _fuses(query, key, value, mask, enable_gqa)):
+        if not query.is_cuda or query.dtype == torch.float64:  # torch has no fused kernel for these either.
+            return NotImplemented
+        if not _fuses(query, key, value, mask, enable_gqa):
+            warnings.warn(
+                f"Attention with dropout is slower on {query.device}, and keeps all of its weights, if its "
+                "mask is learned or it has not four axes. To avoid that, turn its dropout off.",
+                stacklevel=1,
+            )
             return NotImplemented
         if (seeds := self.keys(scores_size(query, key), query.device)).dim() > 1:  # The batch is not first.
             torch.default_generator.manual_seed(torch.initial_seed() - 1)  # Gives the ordinal back.
@@ -138,7 +146,6 @@ def _fuses(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, group
         and query.shape[0] == key.shape[0]
         and key.shape[:3] == value.shape[:3]
         and (query.shape[1] == key.shape[1] or (grouped and query.shape[1] % key.shape[1] == 0))
-        and query.dtype != torch.float64
         and (mask is None or not mask.requires_grad)
     )
 

@@ -1,11 +1,11 @@
 """Which samples a draw belongs to. A shape cannot tell, so that is remembered for each place in the code."""
 
+import functools
 import os
 import sys
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from potluck.training.samples import SampleStream
 # A "shared" draw has no batch axis. An "untied" one changes with the batch, but not sample by sample.
 Tie = BatchAxis | Literal["shared", "untied"]
 
-_MOST_DRAWS = 1 << 24
+_MOST_DRAWS, _PAGE = 1 << 24, 1024
 _BY_GENERATOR = "from `random`, `np.random`, `torch.compile`'s code or an operation such as `torch.randperm`"
 
 _TORCH, _POTLUCK = (
@@ -50,12 +50,20 @@ class MicroBatch:
         return derive_seed(*self.key, self.step) - 2**63
 
     def sample_seeds(self) -> Tensor:
-        """One int64 for each sample: SplitMix64 of its place."""
-        words = np.arange(self.places.start, self.places.stop, dtype=np.uint64)
-        words = words * np.uint64(0x9E3779B97F4A7C15) + np.uint64(derive_seed(*self.key))
-        for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
-            words = (words ^ words >> np.uint64(shift)) * np.uint64(factor)
-        return torch.from_numpy((words ^ words >> np.uint64(31)).view(np.int64))
+        """One int64 for each sample. They are made for many steps at a time, which is quicker."""
+        page, first = divmod(self.places.start, _PAGE)
+        stop = first + len(self.places)
+        return _seeds(self.key, page * _PAGE, (stop // _PAGE + 1) * _PAGE)[first:stop]
+
+
+@functools.lru_cache(16)
+def _seeds(key: tuple[int | str, ...], first: int, count: int) -> Tensor:
+    """SplitMix64 of consecutive places."""
+    words = np.arange(first, first + count, dtype=np.uint64)
+    words = words * np.uint64(0x9E3779B97F4A7C15) + np.uint64(derive_seed(*key))
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
+        words = (words ^ words >> np.uint64(shift)) * np.uint64(factor)
+    return torch.from_numpy((words ^ words >> np.uint64(31)).view(np.int64))
 
 
 def still_seeded(first_seed: int) -> bool:
@@ -66,23 +74,23 @@ def still_seeded(first_seed: int) -> bool:
 class Site(NamedTuple):
     """The lines of the model that make a draw, the innermost first, and the draw's number of axes."""
 
-    lines: tuple[tuple[CodeType, int], ...]
+    lines: tuple[tuple[str, int], ...]  # files and numbers
     rank: int
 
     def __str__(self) -> str:
-        return ", called at ".join(f"{code.co_filename}:{line}" for code, line in self.lines) or "loss_fn"
+        return ", called at ".join(f"{file}:{line}" for file, line in self.lines) or "loss_fn"
 
 
 def site_here(rank: int) -> Site:
     """Frames of torch's dispatch and of potluck are left out, since a trace has others than an eager call."""
-    lines: list[tuple[CodeType, int]] = []
+    lines: list[tuple[str, int]] = []
     frame: FrameType | None = sys._getframe(1)
     while frame and len(lines) < _DEPTH and (code := frame.f_code) is not call_loss_fn.__code__:
         file = code.co_filename
         if not file.startswith((_TORCH, _POTLUCK)) or (
             file.startswith(_LAYERS) and not file.endswith("module.py")
         ):
-            lines.append((code, frame.f_lineno))
+            lines.append((file, frame.f_lineno))
         frame = frame.f_back
     return Site(tuple(lines), rank)
 
@@ -118,7 +126,7 @@ class SampleDraws(Draws):
     def __init__(self, seed: Tensor, seeds: Tensor, sites: Sites) -> None:
         super().__init__(seed)
         self.seeds, self.sites = seeds, sites
-        self._visits: Counter[Site] = Counter()
+        self._visits: dict[Site, int] = {}
         self._found: dict[tuple[int, int], tuple[Site, Tie]] = {}  # by ordinal and rank, for recomputation
 
     def locate(self, ordinal: int, size: Sequence[int]) -> tuple[Tensor, BatchAxis]:
@@ -140,8 +148,8 @@ class SampleDraws(Draws):
             if (ties := self.sites.ties.get(site)) is None:
                 self.sites.new.add(site)
                 return "untied"
-            self._found[ordinal, len(size)] = site, ties[self._visits[site] % len(ties)]
-            self._visits[site] += 1
+            visit = self._visits[site] = self._visits.get(site, -1) + 1
+            self._found[ordinal, len(size)] = site, ties[visit % len(ties)]
         site, tie = self._found[ordinal, len(size)]
         if isinstance(tie, BatchAxis) and size[tie.axis] % (self.seeds.shape[0] * abs(tie.runs)) != 0:
             tie = "untied"
