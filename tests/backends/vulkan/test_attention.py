@@ -1,13 +1,17 @@
 """potluck's attention operations on Vulkan, against their references."""
 
 import dataclasses
+import itertools
 import random
+import shutil
 
 import pytest
 import torch
-from backends.vulkan.harness import assert_matches, compare, execute, rand, record, shaders
+from backends.vulkan.harness import assert_matches, compare, execute, marked, needs, rand, record, shaders
+from backends.vulkan.test_limits import DEVICES, shared_bytes
 
 from potluck.backends.vulkan.compiler import lowering
+from potluck.devices.vulkan.adapters import Limits
 from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD, PAGE, PAGED_ATTENTION
 
 slow = pytest.mark.slow
@@ -220,3 +224,91 @@ def test_random_cases(vulkan, shader, seed):
     rng = random.Random(f"{shader} {seed}")
     dtype = rng.choice([torch.float16, torch.bfloat16, *[torch.float32] * 2 * (shader == "attention")])
     random_case(rng).check(vulkan, dtype, **limits_for(vulkan, shader))
+
+
+def causal_step(query, key, grad, spans):
+    operands = (query, key, key, None, spans, 0.1, 0.0, None, 0.0)
+    result, normalizer = ATTENTION(*operands)
+    return result, *ATTENTION_BACKWARD(grad, result, normalizer, *operands)
+
+
+def step_inputs(batch, length, depth=64, dtype=torch.float16):
+    shapes = [(batch, heads, length, depth) for heads in (8, 2, 8)]
+    spans = torch.empty(1, length, 2, dtype=torch.int32, device="meta")
+    return [*(torch.empty(shape, dtype=dtype, device="meta") for shape in shapes), spans]
+
+
+def engine_inputs(rows, tokens, pages, depth=64, dtype=torch.float16):
+    shapes = [(1, rows * tokens, 16, depth), (1, 2, pages * PAGE, depth), (1, 2, pages * PAGE, depth)]
+    tables = [(rows, pages), (rows * tokens, 2)]
+    return [
+        *(torch.empty(shape, dtype=dtype, device="meta") for shape in shapes),
+        *(torch.empty(shape, dtype=torch.int32, device="meta") for shape in tables),
+    ]
+
+
+def lower(function, inputs, limits, other=None):
+    """With the sizes that differ in the `other` inputs as `Varying`."""
+    split = record(function, inputs, limits)[0]
+    return lowering.lower(marked(split, record(function, other, limits)[0]) if other else split, limits)
+
+
+def kernels(lowered):
+    return {dispatch.kernel for level in lowered.code.levels for dispatch in level}
+
+
+def test_memory_is_linear_in_the_length():
+    short, long = (
+        sum(each.nbytes for each in lower(causal_step, step_inputs(1, length), Limits()).temporaries)
+        for length in (2048, 16384)
+    )
+    assert long == 8 * short
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs", "shapes"),
+    [
+        (causal_step, step_inputs, [(7, 1001), (2, 40), (3, 128), (9, 4096)]),
+        (paged, engine_inputs, [(7, 1, 101), (2, 1, 4), (3, 1, 64), (64, 1, 2048)]),
+        (paged, engine_inputs, [(7, 48, 101), (2, 16, 4), (3, 32, 64), (128, 64, 2048)]),
+    ],
+)
+def test_new_lengths_batches_and_caches_need_no_new_kernel(function, inputs, shapes):
+    other, *others = (inputs(*shape) for shape in shapes)
+    first, *later = (kernels(lower(function, each, DEVICES["NVIDIA"], other)) for each in others)
+    assert later == [first] * len(later)
+
+
+@slow
+@pytest.mark.parametrize("name", DEVICES)
+def test_heads_of_any_width_keep_within_a_devices_limits(name):
+    needs(shutil.which("spirv-dis"), "spirv-dis")
+    found = set()
+    for depth, dtype in itertools.product([3, 64, 80, 128, 256, 512], [torch.float32, torch.bfloat16]):
+        for cooperative in {DEVICES[name].cooperative, None}:
+            limits = dataclasses.replace(DEVICES[name], cooperative=cooperative, fp16_arithmetic=True)
+            found |= kernels(lower(causal_step, step_inputs(1, 100, depth, dtype), limits))
+        found |= kernels(lower(paged, engine_inputs(1, 1, 40, depth, dtype), limits))
+    for kernel in found:
+        assert kernel.threads <= limits.threads and kernel.threads % limits.subgroup == 0
+        assert shared_bytes(kernel, limits.subgroup) <= limits.shared_bytes, kernel
+
+
+@pytest.mark.parametrize("queries", [1, 5])
+def test_the_normalizer_is_given_though_the_result_is_not_read(vulkan, queries):
+    def function(query, key):
+        return ATTENTION(query, key, key, None, None, 0.5, 0.0, None, 0.0)[1]
+
+    assert shaders(compare(vulkan, function, rand(1, 2, queries, 4), rand(1, 1, 6, 4))) == ["attention"]
+
+
+def test_an_epilogue_gives_way_to_the_kernels_own_operands(vulkan):
+    """Five operands leave a program seven places, and this one has eight inputs with the result."""
+
+    def function(query, mask, spans, *others):
+        result, normalizer = ATTENTION(query, query, query, mask, spans, 0.5, 0.0, None, 0.0)
+        return sum(others, result), normalizer
+
+    spans = torch.tensor([[[0, 1], [0, 2], [1, 3]]], dtype=torch.int32)
+    others = [rand(1, 2, 3, 4, seed=seed) for seed in range(1, 8)]
+    compare(vulkan, function, rand(1, 2, 3, 4), rand(1, 1, 3, 3), spans, *others)

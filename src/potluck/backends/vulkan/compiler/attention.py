@@ -96,7 +96,8 @@ class Attention:
     step: Pass | None = Pass.FORWARD  # None is the forward pass of one query.
 
     def with_second(self, normalizer: View) -> "Attention":
-        return replace(self, operands=(*self.operands, normalizer), names=(*self.names, "NORMALIZER"))
+        column = normalizer.restride((*normalizer.shape, 1), (*normalizer.strides, 0))
+        return replace(self, operands=(*self.operands, column), names=(*self.names, "NORMALIZER"))
 
     @cached_property
     def views(self) -> dict[str, View]:
@@ -139,10 +140,10 @@ class Attention:
         """The threads and constants of attention_decoding.comp."""
         lanes = min(power_of_two(ceil_div(max(self.depths), word)), limits.subgroup)
         held = ceil_div(max(self.depths), word * lanes) * word  # Of each row, by each thread.
-        most = 1 if limits.software and held > 8 else min(max(64 // held, 1), 8)
+        line = 16 * ceil_div(self.depths[1], 4) + 8  # The shared bytes of a row's sums in one subgroup.
+        most = max(min(64 // held, limits.shared_bytes // (2 * line), 8), 1)
         rows = ceil_div(self.sharing, ceil_div(self.sharing, most))
         threads = fitting_threads(2 * limits.subgroup if limits.software else 256, limits)
-        line = 16 * ceil_div(self.depths[1], 4) + 8
         while (
             threads > limits.subgroup and threads // limits.subgroup * rows * line >= limits.shared_bytes // 2
         ):

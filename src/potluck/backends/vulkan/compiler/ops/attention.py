@@ -124,8 +124,7 @@ def attention(
     # Only the tiled shaders give the normalizer. For one query they run only if something reads it.
     tiled = _kernel(operands, out.shape, out.dtype, **options)
     result = (_forward(operands, out.dtype, **options) if query.shape[2] == 1 else tiled).swap(1, 2)
-    normalizer = node("second", [tiled], (*out.shape[:3], 1), torch.float32)
-    return result, normalizer.reshape(out.shape[:3])
+    return result, node("second", [tiled], out.shape[:3], torch.float32)
 
 
 @rule("potluck.attention_backward")
