@@ -166,8 +166,10 @@ class Case:
         lowered = lowering.lower(record(function, inputs, limits)[0], limits)
         exact = function(*(x.double() if x.is_floating_point() else x for x in inputs))
         tolerance = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 1.6e-2}[dtype]
-        for actual, expected in zip(execute(vulkan, lowered, inputs), exact, strict=False):
+        first, second = (execute(vulkan, lowered, inputs) for _ in range(2))
+        for actual, again, expected in zip(first, second, exact, strict=False):
             assert_matches(actual.double(), expected, tolerance)
+            assert torch.equal(actual, again)
         return lowered
 
 
@@ -224,6 +226,19 @@ def test_random_cases(vulkan, shader, seed):
     rng = random.Random(f"{shader} {seed}")
     dtype = rng.choice([torch.float16, torch.bfloat16, *[torch.float32] * 2 * (shader == "attention")])
     random_case(rng).check(vulkan, dtype, **limits_for(vulkan, shader))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(16))
+def test_random_steps_over_a_paged_cache(vulkan, seed):
+    rng = random.Random(seed)
+    tokens, window = rng.choice([1, 1, 1, 16, 32, 64]), rng.choice([100, 5000, 5000])
+    starts = [rng.choice([0, 63, 500, rng.randrange(3000)]) for _ in range(rng.choice([1, 3, 20]))]
+    spans = [[(max(end - window, 0), end) for end in range(at + 1, at + 1 + tokens)] for at in starts]
+    shared, depth = rng.choice([1, 2]), rng.choice([64, 80, 128, 256])
+    dtype = rng.choice([torch.float32, torch.float16, torch.bfloat16])
+    inputs = paged_inputs(spans, shared * rng.choice([1, 4, 7, 12]), shared, depth, depth, dtype)
+    compare(vulkan, paged, *inputs, mark=marked)
 
 
 def causal_step(query, key, grad, spans):

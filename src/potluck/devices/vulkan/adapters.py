@@ -38,6 +38,7 @@ class Limits:
     cooperative: tuple[int, int, int] | None = None  # M, N and K of a subgroup's fp16 matrices.
     cooperative_bf16: bool = False  # Matrices of that shape also take bf16. Both kinds sum in fp32.
     software: bool = False
+    least_subgroup: int | None = None  # Where a kernel may ask for a smaller size than `subgroup`.
 
 
 @dataclass(frozen=True)
@@ -223,8 +224,15 @@ def _describe(call: Commands, handle: int, use_matrices: bool) -> Adapter:
     shapes = _matrix_shapes(call, handle) if has_matrices and use_matrices else {}
     cooperative = max(shapes.get(vk.VK_COMPONENT_TYPE_FLOAT16_KHR, ()), default=None)
     bf16_shapes = shapes.get(vk.VK_COMPONENT_TYPE_BFLOAT16_KHR, ())
+    # Where the size is left to the driver, it may launch subgroups that are only partly filled.
+    fixes_subgroup = bool(
+        size_range.minSubgroupSize < size_range.maxSubgroupSize
+        and size_range.requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT
+        and sizes.computeFullSubgroups
+    )
     limits = Limits(
         subgroup=p11.subgroupSize,
+        least_subgroup=size_range.minSubgroupSize if fixes_subgroup else None,
         threads=min(basic.limits.maxComputeWorkGroupInvocations, basic.limits.maxComputeWorkGroupSize[0]),
         shared_bytes=basic.limits.maxComputeSharedMemorySize,
         groups=min(*basic.limits.maxComputeWorkGroupCount, 1 << 20),
@@ -233,12 +241,6 @@ def _describe(call: Commands, handle: int, use_matrices: bool) -> Adapter:
         cooperative=cooperative,
         cooperative_bf16=bool(bf16.shaderBFloat16CooperativeMatrix) and cooperative in bf16_shapes,
         software=kind == "software",
-    )
-    # Where the size is left to the driver, it may launch subgroups that are only partly filled.
-    fixes_subgroup = bool(
-        size_range.minSubgroupSize < size_range.maxSubgroupSize
-        and size_range.requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT
-        and sizes.computeFullSubgroups
     )
     driver = f"{p12.driverName.decode(errors='replace')} {p12.driverInfo.decode(errors='replace')}".strip()
     lacks = tuple(need for need, met in needs.items() if not met)

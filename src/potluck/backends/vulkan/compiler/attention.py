@@ -72,6 +72,16 @@ def cooperative_tiling(depths: tuple[int, int], subgroups: int, tile: int, limit
     )
 
 
+def _room(limits: Limits) -> int:
+    """How many elements of its queries a thread can keep in registers, and as many sums.
+
+    Vulkan does not say, but the subgroup's size tells Intel's GPUs and AMD's older ones from the rest.
+    """
+    if limits.software or limits.subgroup > 32:
+        return 32
+    return 64 if limits.subgroup == 32 else 16
+
+
 def parts_of(batch: int, heads: int, keys: int) -> int:
     """Into how many parts one query's keys may be divided, to fill a large GPU. `heads` are the keys'."""
     if keys <= _SHORT and type(keys) is not Varying:
@@ -122,7 +132,21 @@ class Attention:
         """Whether it needs the scores' gradient, which takes a third product."""
         return self.step in (Pass.OF_QUERIES, Pass.OF_KEYS)
 
+    @property
+    def is_narrow(self) -> bool:
+        return self.narrow and all(self.views[n].dtype.itemsize == 2 for n in _FACTORS if n in self.views)
+
+    def is_cooperative(self, limits: Limits) -> bool:
+        if not (limits.cooperative and self.is_narrow and max(self.depths) <= 256):
+            return False
+        m, n, k = limits.cooperative
+        spills = (limits.least_subgroup or limits.subgroup) <= 16 and not limits.software  # As on Intel's.
+        return n <= k and m * n >= limits.subgroup and not spills
+
     def launch(self, program: ShaderProgram, limits: Limits) -> Dispatch:
+        if self.step is None or not self.is_cooperative(limits):
+            # A small subgroup has more registers for each thread on Intel, and cheaper shuffles on AMD.
+            limits = replace(limits, subgroup=limits.least_subgroup or limits.subgroup)
         return self.decoding(program, limits) if self.step is None else self.tiled(program, limits)
 
     def decoding(self, program: ShaderProgram, limits: Limits) -> Dispatch:
@@ -141,17 +165,24 @@ class Attention:
         lanes = min(power_of_two(ceil_div(max(self.depths), word)), limits.subgroup)
         held = ceil_div(max(self.depths), word * lanes) * word  # Of each row, by each thread.
         line = 16 * ceil_div(self.depths[1], 4) + 8  # The shared bytes of a row's sums in one subgroup.
-        most = max(min(64 // held, limits.shared_bytes // (2 * line), 8), 1)
+        most = max(min(max(_room(limits), 32) // held, limits.shared_bytes // (2 * line), 8), 1)
         rows = ceil_div(self.sharing, ceil_div(self.sharing, most))
         threads = fitting_threads(2 * limits.subgroup if limits.software else 256, limits)
         while (
             threads > limits.subgroup and threads // limits.subgroup * rows * line >= limits.shared_bytes // 2
         ):
             threads //= 2
-        loads = 1 if limits.software else max((4 if rows <= 4 else 2) * word // held, 1)
+        loads = 1 if limits.software else max(_room(limits) // (16 if rows <= 4 else 32) * word // held, 1)
         whole = max(4 * loads * threads // lanes, 256) if "PARTIAL" in self.views else 0x7FFFFFFF
         by_head = rows > 1 and "PARTIAL" in self.views and not limits.software
-        return threads, {"ROWS": rows, "LANES": lanes, "LOADS": loads, "WHOLE": whole, "BY_HEAD": by_head}
+        return threads, {
+            "ROWS": rows,
+            "LANES": lanes,
+            "LOADS": loads,
+            "WHOLE": whole,
+            "SUBGROUP": limits.subgroup,
+            "BY_HEAD": by_head,
+        }
 
     def tiled(self, program: ShaderProgram, limits: Limits) -> Dispatch:
         assert self.step is not None
@@ -171,6 +202,7 @@ class Attention:
             "TILE_WORDS": tiling.tile_words,
             "PADDING": bool(mask and not any(mask.strides[1:3])),
             "DROPOUT": float(self.dropout),
+            "SUBGROUP": limits.subgroup,
             **tiling.constants,
         }
         rows = self.keys if self.step >= Pass.OF_KEYS else queries * self.sharing
@@ -183,28 +215,32 @@ class Attention:
     def tilings(self, limits: Limits) -> Iterator[Tiling]:
         """The best first. The last fits any device."""
         depths, depth = self.depths, max(self.depths)
-        narrow = self.narrow and all(self.views[n].dtype.itemsize == 2 for n in _FACTORS if n in self.views)
-        if narrow and limits.cooperative and depth <= 256:
-            m, n, k = limits.cooperative
+        if limits.cooperative and self.is_cooperative(limits):
+            m, _, k = limits.cooperative
             # NVIDIA runs only as many workgroups on a core as fit in 48 KiB together: two small or one large.
             shapes = [(64, 64)] if depth <= 64 else [(128, 64 if depth <= 128 else 32)]
             if limits.software:  # Lavapipe takes a subgroup's barrier for the whole workgroup's.
                 shapes = [(m, k)]
-            if n <= k and m * n >= limits.subgroup:
-                for own, tile in [*shapes, (64, 32), (64, 16)]:
-                    yield cooperative_tiling(depths, own // m, tile, limits)
-        packed = narrow and limits.fp16_arithmetic and depth <= 128  # Longer sums would round too much.
+            for own, tile in [*shapes, (64, 32), (64, 16)]:
+                yield cooperative_tiling(depths, own // m, tile, limits)
+        packed = (
+            self.is_narrow and limits.fp16_arithmetic and depth <= 128
+        )  # Longer sums would round too much.
         word, threads = (
             8 if packed else 4,
             fitting_threads(32 if limits.software and depth <= 64 else 128, limits),
         )
+        room = _room(limits) // 2 if self.of_scores and not limits.software else _room(limits)
+        # The most scores of each row that a thread holds.
+        across = 1 if limits.software else 2 if _room(limits) < 64 else 8 if packed else 4
         for tile in (32, 16, 8, 4, 2):
             lanes = min(power_of_two(ceil_div(depth, 16)), limits.subgroup, tile)
             elements = ceil_div(depth, word * lanes) * word  # Of each row, in each thread.
-            held = max(min((32 if self.of_scores or limits.software else 64) // elements, 4), 1)
-            across = 1 if limits.software else 8 if packed else 4  # The scores of each row, in each thread.
+            held = max(min(room // elements, 4), 1)
             if tile // lanes <= across or tile == 2:
-                yield lanes_tiling(depths, packed, threads, lanes, held, tile, 1 if limits.software else 4)
+                yield lanes_tiling(
+                    depths, packed, threads, lanes, held, tile, 8 if limits.subgroup >= 32 else 1
+                )
 
     def slots(self, *names: str) -> tuple[int, ...]:
         return tuple(operand_slot(self.names.index(name)) for name in names if name in self.views)

@@ -131,7 +131,7 @@ class Pipelines:
     def _stage(self, kernel: Kernel, module: int) -> Any:
         """The module with the kernel's specialization constants."""
         adapter, ids = self._device.adapter, shipped(kernel.shader).constant_ids
-        subgroup = adapter.limits.subgroup
+        subgroup = int(dict(kernel.constants).get("SUBGROUP", adapter.limits.subgroup))
         values: dict[int, float] = {ids[name]: value for name, value in kernel.constants}
         values |= {_WORKGROUP_SIZE_ID: kernel.threads, ids["THREADS"]: kernel.threads}
         if "SUBGROUP" in ids:
