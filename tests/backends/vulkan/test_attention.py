@@ -60,13 +60,13 @@ def paged(query, *rest, softcap=0.0):
 
 
 DECODING = {  # Heads, key heads, depth, value depth, dtype.
-    "usual": (8, 2, 64, 64, torch.float16),
     "odd": (3, 1, 10, 7, torch.float32),
+    "usual": (8, 2, 64, 64, torch.float16),
     "many heads to a key": (11, 1, 16, 24, torch.bfloat16),
 }
 
 
-@pytest.mark.parametrize("case", ["usual", *(pytest.param(case, marks=slow) for case in list(DECODING)[1:])])
+@pytest.mark.parametrize("case", ["odd", *(pytest.param(case, marks=slow) for case in list(DECODING)[1:])])
 def test_decoding_reads_only_its_span_whether_short_or_in_parts(vulkan, case):
     spans = [[(0, 1)], [(0, 0)], [(3, 70)], [(0, 257)], [(130, 900)], [(9, 2)]]
     lowered = compare(vulkan, paged, *paged_inputs(spans, *DECODING[case]))
