@@ -11,13 +11,15 @@ if TYPE_CHECKING:
     from potluck.inference.api import schedule, shard
     from potluck.optim.adamw import AdamW4bit
     from potluck.training.api import train
+    from potluck.weights.api import quantize
 
 __version__ = "0.1.0"
-__all__ = ["AdamW4bit", "Device", "Error", "list_devices", "schedule", "shard", "train"]
+__all__ = ["AdamW4bit", "Device", "Error", "list_devices", "quantize", "schedule", "shard", "train"]
 
 # Loaded on first use, so that `import potluck` and `potluck --help` do not wait for torch.
 _HOMES = {
     "list_devices": "potluck.devices.listing",
+    "quantize": "potluck.weights.api",
     "schedule": "potluck.inference.api",
     "shard": "potluck.inference.api",
     "train": "potluck.training.api",

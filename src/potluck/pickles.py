@@ -24,6 +24,7 @@ HOMES = {
     "Site": ("peers.roster", None),
     **dict.fromkeys(("PlannedSplit", "Copy", "Fallback"), ("compiler.planning.plan", "graph.plan")),
     "restore_error": ("errors", None),
+    "restore_quantized": ("weights.quantized", None),
 }
 # Internal errors of release 0.1.0. Each loads as a potluck.Error that is also of this built-in class.
 _ERRORS = {

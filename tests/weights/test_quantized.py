@@ -100,3 +100,21 @@ def test_programs_keep_the_blocks_and_give_the_unpacked_models_results(kind, rep
     copies = len(replica) if kind == "mixtral" else 1  # Experts as small as these go to every device.
     assert sum(held) < 1.15 * copies * blocks_bytes(model)
     assert min(held) > 0.25 * blocks_bytes(model)
+
+
+def test_a_state_dict_goes_through_torchs_files_and_stays_quantized(tmp_path):
+    (model, dense), other = small("gpt2"), small("gpt2")[1]
+    torch.save(model.share_memory().state_dict(), tmp_path / "weights.pt")
+    other.load_state_dict(torch.load(tmp_path / "weights.pt"), assign=True)
+    assert b"potluck.weights" not in (tmp_path / "weights.pt").read_bytes()  # Modules may move.
+    assert isinstance(other.transformer.h[0].mlp.c_fc.weight, QuantizedTensor)
+    assert_same(eager(other, **text()).logits, eager(dense, **text()).logits)
+
+
+@pytest.mark.filterwarnings("ignore:TypedStorage")
+def test_what_cannot_take_a_quantized_model_names_the_remedy(tmp_path):
+    model = small("llama")[0]
+    with pytest.raises(potluck.Error, match=r"potluck\.save"):
+        model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"is quantized.*potluck\.save"):
+        potluck.train(model, [text()], steps=1, devices="cpu")

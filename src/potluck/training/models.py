@@ -12,6 +12,7 @@ from torch import nn
 
 from potluck import torch_private
 from potluck.training.randomness import preserved_randomness, reseed
+from potluck.weights.quantized import QuantizedTensor
 
 
 def own_model(model: nn.Module | Callable[[], nn.Module], seed: int) -> nn.Module:
@@ -33,6 +34,11 @@ def own_model(model: nn.Module | Callable[[], nn.Module], seed: int) -> nn.Modul
             raise ValueError(f"{name} has no shape yet. Call the model once on a batch, then train it.")
         if parameter.is_meta:
             raise ValueError(f"{name} is on the meta device, so it has no values to train. Load its weights.")
+        if isinstance(parameter, QuantizedTensor):
+            raise ValueError(
+                f"{name} is quantized, and potluck.train does not take such a model. Train the one that it "
+                "was made from, or write it to a folder with potluck.save, which unpacks it, and train that."
+            )
     if not trainable(model):
         raise ValueError("The model has no parameter with requires_grad=True, so there is nothing to train.")
     # A function's model is copied too, since the function may hand out modules that the caller keeps.

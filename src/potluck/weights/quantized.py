@@ -6,6 +6,7 @@ operation gets a dequantized copy. Nothing can write to it.
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from potluck.weights.formats import FORMATS
 from potluck.weights.operations import DEQUANTIZE, QUANTIZED_LINEAR
 
 _PIECE = 1 << 22  # Elements that the backward pass holds unpacked at once.
+_GROUPED = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")
 _READ_ONLY = (
     "A quantized weight cannot be changed in place, as merging an adapter would. To merge one, write the "
     "model with potluck.save. To train all the weights, start from a model that is not quantized."
@@ -39,6 +41,17 @@ class _ReadOnly(Tensor):
         array = self.dequantize().numpy(force=force)
         array.flags.writeable = False
         return array
+
+    def storage(self) -> Any:
+        """safetensors asks for it, once it has found that `untyped_storage` has no memory."""
+        raise Error(
+            "A quantized weight has no storage of plain numbers, which safetensors and save_pretrained need. "
+            "Write a language model with potluck.save, and any other with torch.save."
+        )
+
+    def share_memory_(self) -> Any:
+        """Nothing writes to it, so a process's copy is as good. torch would read memory that is not there."""
+        return self
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -150,7 +163,7 @@ class QuantizedTensor(_ReadOnly):
 
     def __reduce_ex__(self, _: Any) -> Any:
         arguments = (self.blocks, self.format, tuple(self.shape), self.dtype, self.exact, self.flipped)
-        return _rebuilt, (isinstance(self, torch.nn.Parameter), *arguments)
+        return restore_quantized, (isinstance(self, torch.nn.Parameter), *arguments)
 
     def __deepcopy__(self, _: Any) -> Tensor:
         """Shares the blocks, which never change."""
@@ -166,16 +179,22 @@ class QuantizedTensor(_ReadOnly):
         return QuantizedTensor(inner["blocks"], rest[0], shape, *rest[1:])
 
 
-def _rebuilt(is_parameter: bool, *arguments: Any) -> Tensor:
+def restore_quantized(is_parameter: bool, *arguments: Any) -> Tensor:
     tensor = QuantizedTensor(*arguments)
     return torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
+
+
+# Saved files name it so, and `torch.load` may call it.
+restore_quantized.__module__ = "potluck"
+torch.serialization.add_safe_globals([restore_quantized])
 
 
 def _swapped(sizes: Sequence[int]) -> tuple[int, ...]:
     return (*sizes[:-2], sizes[-1], sizes[-2])
 
 
-def _without_unpacking(func: Any, args: Sequence[Any], named: dict[str, Any]) -> Tensor | None:
+def _without_unpacking(func: Any, args: Sequence[Any], named: dict[str, Any]) -> Any:
+    """The result, or None if the operation needs a dequantized copy."""
     if func in (aten.mm.default, aten.addmm.default):
         *bias, x, matrix = args
         if (
@@ -185,6 +204,15 @@ def _without_unpacking(func: Any, args: Sequence[Any], named: dict[str, Any]) ->
         ):
             return None
         return _product(x, matrix) + bias[0] if bias else _product(x, matrix)
+    if func is aten.bmm.default and len(args[0]):  # Each row's own expert may be on either side.
+        a, b = args
+        if isinstance(a, QuantizedTensor) and not isinstance(b, _ReadOnly):
+            return torch.stack([_product(x.T, matrix.t()).T for matrix, x in zip(a, b, strict=True)])
+        if isinstance(b, QuantizedTensor) and not isinstance(a, _ReadOnly):
+            return torch.stack([_product(x, matrix) for x, matrix in zip(a, b, strict=True)])
+    if func.name() in _GROUPED and isinstance(args[1], QuantizedTensor):
+        plain = (args[0].ndim, args[1].ndim) == (2, 3) and not (named.keys() & {"bias", "out_dtype"})
+        return _grouped_product(args[0], args[1], named["offs"].tolist()) if plain else None
     weight = args[0]
     if not isinstance(weight, QuantizedTensor):
         return None
@@ -197,6 +225,8 @@ def _without_unpacking(func: Any, args: Sequence[Any], named: dict[str, Any]) ->
         func is aten.transpose.int and {axis % weight.ndim for axis in args[1:]} == last
     ):
         return weight._with(shape=_swapped(weight.shape), flipped=not weight.flipped)
+    if func is aten.unbind.int and weight.ndim > 2 and named.get("dim", 0) == 0:
+        return [weight._with(blocks=each, shape=weight.shape[1:]) for each in weight.rows()]
     if func is aten.select.int and weight.ndim > 2 and args[1] == 0:
         return weight._with(blocks=weight.rows()[args[2]], shape=weight.shape[1:])
     if func is aten.index.Tensor and weight.ndim > 2 and len(args[1]) == 1:
@@ -217,3 +247,13 @@ def _product(x: Tensor, matrix: QuantizedTensor) -> Tensor:
     for part, piece in zip(x.split(step, 1), rows.split(step), strict=True):
         y.addmm_(part.to(wide), DEQUANTIZE(piece, matrix.format, wide))
     return y.to(x.dtype)
+
+
+def _grouped_product(x: Tensor, stack: QuantizedTensor, ends: list[int]) -> Tensor:
+    """Each run of rows goes through its own expert. One that has no rows is not read."""
+    y = x.new_zeros(len(x), stack.shape[2])
+    for expert, (start, end) in enumerate(pairwise([0, *ends])):
+        if end > start:
+            matrix = stack._with(blocks=stack.rows()[expert], shape=stack.shape[1:])
+            y[start:end] = _product(x[start:end], matrix)
+    return y
