@@ -23,6 +23,8 @@ def test_every_row_is_measured_beside_its_rival():
     for case in (
         "cubed, fp32",
         "cubed, fp16",
+        "cubed, bf16",
+        "no matrix units",
         "matrix-vector",
         "dispatches: 1",
         "replaying",

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,9 @@ from potluck.bench.harness.timing import Call, medians, rival_device, timer, wai
 from potluck.errors import Error
 from potluck.ir.ops import Op, Value, aten
 from potluck.runtime.tensors import allocate_bytes, free_tensors
+
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 1.6e-2}  # Of the largest result.
+_HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,7 @@ class _Bench:
             split.replay()
             found, expected = self.backend.download(split.regions[output], output)(), eager(*tensors)
             error = (found.to(self.rival) - expected).abs().max() / expected.abs().max()
-            if not error <= (1e-4 if expected.dtype == torch.float32 else 4e-3):
+            if not error <= _TOLERANCES[expected.dtype]:
                 raise Error(f"{ops[-1].name} on {self.backend.id} is off by {error:.2g}. Try a newer driver.")
             return self.race(split.replay, lambda: eager(*tensors)), split.dispatches
 
@@ -115,13 +118,28 @@ class _Bench:
         return self.kernel([x, weight], [op], torch.nn.functional.linear)[0]
 
     def products(self) -> Iterator[Row]:
-        n = self.sizes.matrix
-        for name, dtype, target in (("fp32", torch.float32, 0.75), ("fp16", torch.float16, 0.43)):
-            seconds = self.product(n, n, dtype)
-            yield self.row(f"matmul, {n} cubed, {name}", "GFLOP/s", 2e-9 * n**3, seconds, target)
+        n, limits = self.sizes.matrix, self.backend.limits
+        case, work = f"matmul, {n} cubed", 2e-9 * n**3
+        single = self.product(n, n, torch.float32)
+        yield self.row(f"{case}, fp32", "GFLOP/s", work, single, 0.75)
+        if limits.cooperative:
+            for name, dtype in _HALVES.items():
+                yield self.row(f"{case}, {name}", "GFLOP/s", work, self.product(n, n, dtype), 0.43)
+            yield self.few_rows("16 rows", 16, "fp16", None)
+        # Where the device has matrix units, this is what POTLUCK_VULKAN_COOPERATIVE=0 gives.
+        self.backend.limits = replace(limits, cooperative=None, cooperative_bf16=False)
+        for name, dtype in _HALVES.items():  # Only in fp32 does torch do without matrix units too.
+            seconds = [self.product(n, n, dtype)[0], single[1]]
+            yield self.row(f"{case}, {name}, no matrix units, against fp32", "GFLOP/s", work, seconds, 0.85)
+        yield self.few_rows("8 rows, no matrix units", 8, "fp16", None)
+        self.backend.limits = limits
+        for name in _HALVES:
+            yield self.few_rows("matrix-vector", 1, name, 0.9)
+
+    def few_rows(self, case: str, m: int, half: str, target: float | None) -> Row:
         n = self.sizes.weight
-        seconds = self.product(1, n, torch.float16)
-        yield self.row(f"matrix-vector, {n} squared, fp16", "GB/s", 2e-9 * n**2, seconds, 0.9)
+        seconds = self.product(m, n, _HALVES[half])
+        return self.row(f"{case}, {n} squared, {half}", "GB/s", 2e-9 * n**2, seconds, target)
 
     def elementwise(self) -> Iterator[Row]:
         a, b, total, gap, result = (Value("v", (self.sizes.elements,), torch.float32) for _ in range(5))

@@ -90,6 +90,7 @@ def shared_bytes(kernel, subgroup):
         "UDiv": lambda a, b: a // b,
         "IEqual": lambda a, b: a == b,
         "UGreaterThan": lambda a, b: a > b,
+        "LogicalAnd": lambda a, b: a and b,
         "Select": lambda which, a, b: a if which else b,
     }
 
@@ -102,8 +103,8 @@ def shared_bytes(kernel, subgroup):
                 return operations[operation](*map(value, arguments))
             case ["Constant" | "SpecConstant", _, number]:
                 return int(number)
-            case ["SpecConstantTrue" | "SpecConstantFalse" as kind, _]:
-                return kind == "SpecConstantTrue"
+            case ["SpecConstantTrue" | "SpecConstantFalse" | "ConstantTrue" | "ConstantFalse" as kind, _]:
+                return kind.endswith("True")
             case ["TypeInt" | "TypeFloat", bits, *_]:
                 return int(bits) // 8
             case ["TypeVector", element, count]:

@@ -11,7 +11,7 @@ from potluck.devices.vulkan.api import Commands, chain, create, enumerate_all, s
 from potluck.errors import Error
 
 VULKAN_1_2, VULKAN_1_3 = 1 << 22 | 2 << 12, 1 << 22 | 3 << 12
-NVIDIA = 0x10DE
+NVIDIA, _INTEL = 0x10DE, 0x8086
 INSTALL = (
     "Install the Vulkan loader and your GPU's driver: on Debian or Ubuntu, libvulkan1, and "
     "mesa-vulkan-drivers (AMD, Intel) or NVIDIA's own driver."
@@ -37,6 +37,7 @@ class Limits:
     fp16_arithmetic: bool = False
     cooperative: tuple[int, int, int] | None = None  # M, N and K of a subgroup's fp16 matrices.
     cooperative_bf16: bool = False  # Matrices of that shape also take bf16. Both kinds sum in fp32.
+    few_registers: bool = False  # For each thread. Vulkan does not say, so this goes by the vendor.
     software: bool = False
     least_subgroup: int | None = None  # Where a kernel may ask for a smaller size than `subgroup`.
 
@@ -240,6 +241,7 @@ def _describe(call: Commands, handle: int, use_matrices: bool) -> Adapter:
         fp16_arithmetic=bool(v12.shaderFloat16),
         cooperative=cooperative,
         cooperative_bf16=bool(bf16.shaderBFloat16CooperativeMatrix) and cooperative in bf16_shapes,
+        few_registers=basic.vendorID == _INTEL,
         software=kind == "software",
     )
     driver = f"{p12.driverName.decode(errors='replace')} {p12.driverInfo.decode(errors='replace')}".strip()

@@ -15,8 +15,9 @@ from potluck.backends.vulkan.compiler.views import View
 from potluck.devices.vulkan.adapters import Limits
 from potluck.ir.sizes import Varying
 
-_ENOUGH_GROUPS = 100  # To occupy a large GPU. Vulkan does not say how many cores a device has.
-_LARGEST = 128, 128, 32, 64, 64  # The arguments of `cooperative_tiling` for a large product.
+_CORES = 132  # Of a large GPU, which tiles are chosen to fill. Vulkan does not say how many a device has.
+_HALVES = torch.float16, torch.bfloat16
+_ALWAYS_ALONG_K = {"matvec": "A", "matmul_packed": "AB"}  # Operands that a shader reads so in any layout.
 
 
 class Tiling(NamedTuple):
@@ -28,9 +29,8 @@ class Tiling(NamedTuple):
     constants: Mapping[str, int]
     shared_bytes: int = 0
 
-    @property
-    def specialization(self) -> dict[str, int]:
-        return {"TILE_M": self.m, "TILE_N": self.n, "TILE_K": self.k, **self.constants}
+    def fits(self, limits: Limits) -> bool:
+        return self.threads <= limits.threads and self.shared_bytes <= limits.shared_bytes
 
 
 def plain_tiling(m: int, n: int, k: int, quads_m: int, quads_n: int) -> Tiling:
@@ -38,16 +38,10 @@ def plain_tiling(m: int, n: int, k: int, quads_m: int, quads_n: int) -> Tiling:
     return Tiling("matmul", threads, m, n, k, {"QUADS_M": quads_m, "QUADS_N": quads_n}, 8 * k * (m + n + 4))
 
 
-def cooperative_tiling(m: int, n: int, k: int, own_m: int, own_n: int, limits: Limits) -> Tiling:
-    """Each subgroup sums `own_m` by `own_n` of the tile."""
-    assert limits.cooperative
-    block_m, block_n, block_k = limits.cooperative
-    threads = m * n // (own_m * own_n) * limits.subgroup
-    shared = 2 * sum(max(rows * (k + 8), k * (rows + 8)) for rows in (m, n))
-    shared = max(shared, threads // limits.subgroup * block_m * (4 * own_n + 16))
-    constants = {"BLOCKS_M": own_m // block_m, "BLOCKS_N": own_n // block_n}
-    constants |= {"BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": block_k}
-    return Tiling("matmul_cooperative", threads, m, n, k, constants, shared)
+def packed_tiling(m: int, n: int, quads_m: int, quads_n: int, ahead: bool) -> Tiling:
+    """The shader needs a thread for each row of either operand's tile."""
+    constants = {"QUADS_M": quads_m, "QUADS_N": quads_n, "AHEAD": ahead}
+    return Tiling("matmul_packed", m + n, m, n, 32, constants, (2 * 32 + 4) * (m + n))
 
 
 def parts_of(m: int, n: int, k: int, half: bool) -> int:
@@ -55,7 +49,7 @@ def parts_of(m: int, n: int, k: int, half: bool) -> int:
 
     Whether it is cut does not depend on the length, so the kernels do not. Above four, the number does.
     """
-    wanted = power_of_two(ceil_div(384 if half else 768, ceil_div(m, 128) * ceil_div(n, 128)))
+    wanted = power_of_two(ceil_div(256 if half else 768, ceil_div(m, 128) * ceil_div(n, 128)))
     return wanted if wanted <= 4 else Varying(max(2, min(wanted, k // 512)))
 
 
@@ -70,6 +64,8 @@ class Product:
     windows: Mapping[str, int] = field(default_factory=dict)  # A convolution's constants in matrices.glsl.
     image: Mapping[str, int] = field(default_factory=dict)  # A convolution's sizes there.
     parts: int = 1  # Above 1, K is `Varying` and there is no batch: C[part, m, n] sums one part of K.
+    # A 16-bit product was asked for. Operands that are only stored in 16 bits keep fp32's precision.
+    half: bool = False
 
     @cached_property
     def sizes(self) -> tuple[int, int, int, int]:
@@ -84,12 +80,16 @@ class Product:
         return Varying in map(type, self.sizes)
 
     def launch(self, program: ShaderProgram, limits: Limits) -> Dispatch:
+        best, *others = (self.dispatch(program, tiling) for tiling in self.tilings(limits))
+        return replace(best, alternatives=tuple(other.kernel for other in others))
+
+    def dispatch(self, program: ShaderProgram, tiling: Tiling) -> Dispatch:
         batch, m, n, k = self.sizes
-        tiling, *others = self.tilings(limits)
-        constants = {**tiling.specialization, **self.windows}
+        constants = {"TILE_M": tiling.m, "TILE_N": tiling.n, "TILE_K": tiling.k}
+        constants |= {**tiling.constants, **self.windows}
         sizes = {"N": n, "K": k, "INNER_BATCH": self.operands[0].shape[1], **self.image}
         for side, (name, view) in enumerate(zip("AB", self.operands, strict=True)):
-            along_k = self.along_k(side) or (side == 0 and tiling.shader == "matvec")
+            along_k = self.along_k(side) or name in _ALWAYS_ALONG_K.get(tiling.shader, "")
             constants[f"{name}_TYPE"], constants[f"{name}_ALONG_K"] = TYPES[view.dtype], along_k
             sizes[f"{name}_RUN"] = view.run(3 if along_k else 2)
             for axis, stride in zip(["OUTER", "INNER", "ROW", "DEPTH"], view.strides, strict=True):
@@ -97,14 +97,8 @@ class Product:
         if self.parts > 1:
             sizes |= {"INNER_BATCH": self.parts, "ALL_K": Varying(self.operands[0].shape[3])}
             sizes |= {f"{name}_INNER": k * sizes[f"{name}_DEPTH"] for name in "AB"}
-        if tiling.shader == "matmul_cooperative":
-            runs, overhangs = (sizes["A_RUN"], sizes["B_RUN"]), (m % tiling.m, n % tiling.n, k % tiling.k)
-            aligned = runs == (8, 8) and not (self.windows or tiling.threads % 32)
-            fixed = Varying not in map(type, overhangs)
-            constants["WHOLE"] = fixed and aligned and not any(overhangs)
-            sizes["ALIGNED"] = Varying(aligned) if Varying in map(type, runs) else aligned and not fixed
-        singly = tiling.shader == "matvec" and self.along_k(1)
-        dispatch = program.launch(
+        singly = tiling.shader == "matvec" and tiling.n < 4 * tiling.threads // tiling.constants["MEMBERS"]
+        return program.launch(
             tiling.shader,
             constants,
             sizes,
@@ -115,14 +109,6 @@ class Product:
             count=m,
             flops=2 * batch * m * n * k,
         )
-        if not others:
-            return dispatch
-        kernel, given = dispatch.kernel, dict(dispatch.kernel.constants)
-        alternatives = [
-            kernel._replace(threads=other.threads, constants=tuple((given | other.specialization).items()))
-            for other in others
-        ]
-        return replace(dispatch, alternatives=tuple(alternatives))
 
     def along_k(self, side: int) -> bool:
         return not (side == 1 and self.windows) and self.operands[side].strides[2] != 1
@@ -131,25 +117,33 @@ class Product:
         batch, m, n, _ = self.sizes
         return batch * ceil_div(m, tiling.m) * ceil_div(n, tiling.n)
 
+    def cooperative_shader(self, limits: Limits) -> str | None:
+        """The shader for the device's matrix units, if they can take these operands."""
+        a, b = (view.dtype for view in self.operands)
+        if not limits.cooperative or a != b or a not in _HALVES:
+            return None
+        if a == torch.bfloat16 and limits.cooperative_bf16:
+            return "matmul_cooperative_bf16"
+        return "matmul_cooperative" if a == torch.float16 or self.half else None
+
     def tilings(self, limits: Limits) -> list[Tiling]:
         """The best tiling, and then on a GPU, any that other `Varying` sizes would choose.
 
         The best has the largest tiles that still make enough workgroups, and are not mostly empty.
         """
         batch, m, n, _ = self.sizes
-        cooperative = limits.cooperative and all(view.dtype == torch.float16 for view in self.operands)
+        cooperative = self.cooperative_shader(limits)
         ahead = not limits.software and Varying in map(type, (batch, m, n))
-        if m <= (most := 4 if cooperative else 8) and not self.windows:
+        if m <= (16 if cooperative else 8) and not self.windows:
             if type(m) is not Varying:
-                return [self.vector_tiling(m, limits)]
-            own = power_of_two(m)
-            others = [rows for rows in (2, 4, 8) if ahead and rows <= most and rows != own]
-            return [self.vector_tiling(rows, limits) for rows in (own, *others)]
-        offered = self.cooperative_tilings(limits) if cooperative else self.plain_tilings(limits)
-        *larger, smallest = (
-            t for t in offered if t.threads <= limits.threads and t.shared_bytes <= limits.shared_bytes
-        )
-        enough = 4 if limits.software else _ENOUGH_GROUPS
+                return [self.few_rows_tiling(m, limits)]
+            others = [rows for rows in (2, 4, 8) if ahead]
+            best, *rest = (self.few_rows_tiling(rows, limits) for rows in (power_of_two(m), *others))
+            return [best, *(tiling for tiling in rest if tiling != best)]
+        offered = self.cooperative_tilings(limits) if cooperative else self.arithmetic_tilings(limits)
+        *larger, smallest = (tiling for tiling in offered if tiling.fits(limits))
+        # On matrix units, small tiles are so much slower that large ones win with half the cores idle.
+        enough = 4 if limits.software else _CORES // 2 + 1 if cooperative else _CORES * 3 // 4
         any_m, any_n = (max(size, 128) if type(size) is Varying else size for size in (m, n))
         if limits.software and self.varies:  # Compiling small tiles would cost a CPU more than they save.
             enough, m, n = 0, any_m, any_n
@@ -157,50 +151,109 @@ class Product:
         possible = [*(t for t in larger if t.m < 2 * any_m and t.n < 2 * any_n), smallest] if ahead else []
         return [best, *(t for t in possible if t is not best)]
 
-    def plain_tilings(self, limits: Limits) -> Iterator[Tiling]:
-        # On a CPU, large tiles save loads but take a second to compile, so only large products get them.
-        if not limits.software:
-            yield plain_tiling(128, 128, 8, 2, 2)
-        elif math.prod(self.sizes) >= 1 << 26:
-            yield plain_tiling(128, 128, 4, 4, 4)
-        elif self.sizes[1] <= 16 and type(self.sizes[1]) is not Varying:
-            yield plain_tiling(16, 128, 4, 4, 2)
-        yield plain_tiling(64, 64, 16, 2, 1)
-        yield plain_tiling(32, 32, 8 if limits.software else 16, 1, 1)
+    def few_rows_tiling(self, m: int, limits: Limits) -> Tiling:
+        if m > 4 and self.cooperative_shader(limits):
+            return self.long_tiling(16, 512, limits)
+        return self.vector_tiling(m, limits)
+
+    def arithmetic_tilings(self, limits: Limits) -> Iterator[Tiling]:
+        """Without matrix units, from the largest tiles down."""
+        a, b = self.operands
+        roomy = not (limits.software or limits.few_registers)
+        halves = roomy and self.half and a.dtype == b.dtype in _HALVES and not self.windows
+        if halves and limits.fp16_arithmetic:
+            # Loading ahead takes too many registers for single elements, or large tiles on wide subgroups.
+            yield packed_tiling(128, 128, 2, 2, ahead=self.in_words and limits.subgroup <= 32)
+            yield packed_tiling(64, 64, 2, 1, ahead=self.in_words)
+        else:
+            # On a CPU, large tiles save loads but take a second to compile, so only large products get them.
+            if not limits.software:
+                yield plain_tiling(128, 128, 8, 2, 2)
+            elif math.prod(self.sizes) >= 1 << 26:
+                yield plain_tiling(128, 128, 4, 4, 4)
+            elif self.sizes[1] <= 16 and type(self.sizes[1]) is not Varying:
+                yield plain_tiling(16, 128, 4, 4, 2)
+            yield plain_tiling(64, 64, 16, 2, 1)
+        k = self.sizes[3]
+        if halves and self.in_words and type(k) is not Varying and k >= 512:
+            yield self.vector_tiling(8, limits)  # Its threads divide K too, so few rows still fill a GPU.
+        else:
+            yield plain_tiling(32, 32, 8 if limits.software else 16, 1, 1)
 
     def cooperative_tilings(self, limits: Limits) -> Iterator[Tiling]:
-        """Small tiles wait on memory once for each step along K, so their steps are as long as will fit."""
-        batch, m, n, k = self.sizes
-        alone = batch * ceil_div(m, 32) * ceil_div(n, 32) <= _ENOUGH_GROUPS * 4 // 3  # A core for each group.
-        longest = 128 if type(k) is Varying else min(max(k, 64), 256 if alone and not self.varies else 128)
-        steps = [step for step in (256, 128, 64) if step <= longest]
-        small = [cooperative_tiling(32, 32, step, 16, 16, limits) for step in steps]
-        yield cooperative_tiling(*_LARGEST, limits)
-        medium = cooperative_tiling(64, 64, 64, 32, 32, limits)
-        few = self.varies or self.groups(medium) < 4 * _ENOUGH_GROUPS
-        yield medium if few else cooperative_tiling(64, 64, 32, 32, 32, limits)
-        yield next((tiling for tiling in small if tiling.shared_bytes <= limits.shared_bytes), small[-1])
+        """On matrix units, from the largest tiles down."""
+        k = self.sizes[3]
+        long = type(k) is Varying or k >= 512
+
+        def tiling(side: int, step: int, doubled: bool) -> Tiling:
+            """A doubled step has twice the subgroups too, so that one workgroup keeps a core busy."""
+            double = self.cooperative_tiling(side, 2 * step, side // 2, 2, limits)
+            if doubled and double.fits(limits):
+                return double
+            return self.cooperative_tiling(side, step, side // 2, 1, limits)
+
+        # Along K, 32 elements are only half a line of the cache. Across K, the shorter step is the faster.
+        yield tiling(128, 32, doubled=long and self.along_k(0) and self.along_k(1))
+        yield tiling(64, 64, doubled=long)
+        yield self.long_tiling(32, 256, limits)
+
+    def long_tiling(self, side: int, longest: int, limits: Limits) -> Tiling:
+        """A small tile waits on memory once for each step along K, so its steps are as long as will fit.
+
+        Where there are more tiles than cores, shorter steps leave room for a second workgroup on each.
+        """
+        _, _, n, k = self.sizes
+        longest //= 2 if type(n) is Varying or n > side * _CORES else 1
+        wanted = 128 if type(k) is Varying else max(k, 64)
+        tilings = [
+            self.cooperative_tiling(side, step, side, step * side // 1024, limits)
+            for step in (512, 256, 128, 64)
+            if step <= min(longest, wanted)
+        ]
+        return next((tiling for tiling in tilings if tiling.fits(limits)), tilings[-1])
+
+    def cooperative_tiling(self, side: int, k: int, own: int, slices: int, limits: Limits) -> Tiling:
+        """Tiles are square. A subgroup sums `own` by `own` of one, over one of so many `slices` of its K."""
+        shader = self.cooperative_shader(limits)
+        assert shader and limits.cooperative
+        block_m, block_n, block_k = limits.cooperative
+        subgroups = (side // own) ** 2 * slices
+        tiles = sum(2 * side * k + 16 * (side if self.along_k(operand) else k) for operand in (0, 1))
+        spills, scales = subgroups * block_m * (4 * own + 16), 16 * side + 4
+        constants = {"BLOCKS_M": own // block_m, "BLOCKS_N": own // block_n, "SLICES": slices}
+        constants |= {"BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": block_k}
+        threads = subgroups * limits.subgroup
+        return Tiling(shader, threads, side, side, k, constants, max(tiles, spills) + scales)
+
+    @property
+    def in_words(self) -> bool:
+        """Whether both operands can be read eight elements at a time along K, at any of their sizes."""
+        runs = [view.run(3) for view in self.operands]
+        return all(run == 8 and type(run) is not Varying for run in runs)
 
     def vector_tiling(self, m: int, limits: Limits) -> Tiling:
-        """For up to `m` rows. A size that varies counts as a usual one."""
+        """For `m` rows at a time. A size that varies counts as a usual one."""
         batch, _, n, k = self.sizes
         batch, n, k = (
             usual if type(size) is Varying else size for size, usual in [(batch, 8), (n, 512), (k, 512)]
         )
         if self.along_k(1):
-            threads, loads = fitting_threads(128, limits), 2
-            runs = [view.run(3) for view in self.operands]
-            run = 8 if all(each == 8 and type(each) is not Varying for each in runs) else 4
-            # Many short-lived threads keep more loads in flight than a few long-lived ones.
-            wanted = 32 if limits.software or m > 1 else max(32, power_of_two(k // run // loads + 1) // 2)
-            few = 0 if limits.software else power_of_two(ceil_div(32768, batch * n))
-            members = max(min(max(wanted, few), threads, power_of_two(ceil_div(k, run))), power_of_two(m))
-            columns = threads // members
+            threads, run = fitting_threads(128, limits), 8 if self.in_words else 4
+            if limits.software:
+                columns, loads, wanted = 1, 1, 32
+            elif m > 1 and limits.few_registers:
+                columns, loads, wanted = 1, 2, ceil_div(1 << 15, batch * n)
+            elif m == 1:  # Many short-lived threads keep more loads in flight than a few long-lived ones.
+                columns, loads = 1, 2
+                wanted = max(power_of_two(k // run // loads + 1) // 2, ceil_div(1 << 15, batch * n))
+            else:  # Each member costs a share in summing every result, so more rows take fewer.
+                columns, loads = 4, 1
+                wanted = max(k // (16 * power_of_two(m)), (1 << 19) // (power_of_two(m) * batch * n))
+            members = min(power_of_two(max(wanted, 32)), threads, power_of_two(ceil_div(k, run)))
+            members = max(members, power_of_two(m))
         else:
             threads, run, loads = fitting_threads(256, limits), 1, max(1, 4 // power_of_two(m // 2))
-            members = threads // (4 if batch * n < 4096 else 16)
-            columns = threads // members * 4
+            columns, members = 4, threads // (4 if batch * n < 4096 else 16)
         unroll = min(1 if limits.software else loads, ceil_div(k, members * run))
-        return Tiling(
-            "matvec", threads, m, columns, unroll * members * run, {"MEMBERS": members, "UNROLL": unroll}
-        )
+        constants = {"MEMBERS": members, "UNROLL": unroll}
+        return Tiling("matvec", threads, m, threads // members * columns, unroll * members * run, constants)

@@ -33,7 +33,7 @@ void fetch(uint k, bool padded) {
     [[unroll]] for (uint i = 0; i < LOADS_A + LOADS_B; i++) {
         uint side = i < LOADS_A ? A : B;
         uvec2 at = place(side, i);
-        staged[i] = load_matrix4(side, (side == A ? first_m : first_n) + at.x, k + at.y, run_of(side) >= 4, padded);
+        staged[i] = load_matrix4(side, first_row(side) + at.x, k + at.y, run_of(side) >= 4, padded);
     }
 }
 
@@ -50,16 +50,6 @@ void publish(uint stage) {
     }
     barrier();
 }
-
-// A block's rows shift through its first, so that the program is compiled a quarter as often.
-#define FINISH(width) \
-    [[dont_unroll]] for (uint row = 0; row < 4; row++) { \
-        [[unroll]] for (uint block = 0; block < QUADS_M * QUADS_N; block++) { \
-            uint i = block / QUADS_N, j = block % QUADS_N, first = i * 4 * QUADS_N + j; \
-            finish_row4(first_m + (i * THREADS_M + quad_m) * 4 + row, first_n + (j * THREADS_N + quad_n) * 4, sums[first], width); \
-            [[unroll]] for (uint next = 1; next < 4; next++) sums[first + (next - 1) * QUADS_N] = sums[first + next * QUADS_N]; \
-        } \
-    }
 
 void main() {
     if (group_index() >= groups) return;
@@ -87,5 +77,5 @@ void main() {
         publish(~tile & 1);
     }
 
-    if (WIDTH == 4) FINISH(4) else FINISH(1)
+    if (WIDTH == 4) FINISH_QUADS(4) else FINISH_QUADS(1)
 }

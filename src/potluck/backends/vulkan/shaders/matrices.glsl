@@ -37,6 +37,7 @@ SIZE(uint, OUTPUT_WIDTH_INVERSE, 261);
 
 const uint A = 0, B = 1;
 #define RAGGED_K (VARIES(K_CODE) || K % TILE_K != 0)  // The last tile may overhang.
+#define WHOLE_N (!VARIES(N_CODE) && N % TILE_N == 0)  // No tile overhangs N.
 uint TILES_K = (K + TILE_K - 1) / TILE_K;
 
 uint batch, first_m, first_n;
@@ -60,6 +61,8 @@ void locate_tile() {
 }
 
 bool along_k(uint side) { return side == A ? A_ALONG_K : B_ALONG_K; }
+uint type_of(uint side) { return side == A ? A_TYPE : B_TYPE; }
+uint first_row(uint side) { return side == A ? first_m : first_n; }
 uint rows_of(uint side) { return side == A ? count : N; }
 int matrix_offset(uint side, uint row, uint k) {
     return side == A ? int(row) * A_ROW + int(k) * A_DEPTH : int(row) * B_ROW + int(k) * B_DEPTH;
@@ -78,19 +81,64 @@ float load_window(uint n, uint k) {
 
 uint run_of(uint side) { return side == A ? A_RUN : B_RUN; }
 
-// Four elements along the side's own axis, in one load if `wide`. Rows past the end repeat earlier ones.
+// Where to load `run` elements in place of those at `row`: rows past the end repeat earlier ones.
+uint existing_row(uint side, uint row, uint run) {
+    return side == B && WHOLE_N ? row : min(row, rows_of(side) - (along_k(side) ? 1 : run));
+}
+
+// Four elements along the side's own axis, in one load if `wide`.
 // Elements past K are 0 where `padded`. Otherwise they mean nothing, and the loads need no branch.
 vec4 load_matrix4(uint side, uint row, uint k, bool wide, bool padded) {
     if (side == B && WINDOWS) return vec4(load_window(row, k), load_window(row + 1, k), load_window(row + 2, k), load_window(row + 3, k));
     if (RAGGED_K && padded && k >= K) return vec4(0);
     if (RAGGED_K && !padded) k = min(k, K - (wide && along_k(side) ? 4 : 1));
-    uint type = side == A ? A_TYPE : B_TYPE;
-    row = min(row, rows_of(side) - (wide && !along_k(side) ? 4 : 1));
+    uint type = type_of(side);
+    row = existing_row(side, row, wide ? 4 : 1);
     if (wide) return load_float4(matrix_base[side], type, matrix_offset(side, row, k));
     int stride = along_k(side) ? matrix_offset(side, 0, 1) : matrix_offset(side, 1, 0);
     return gather_float4(matrix_base[side], type, matrix_offset(side, row, k), stride, along_k(side) ? K - k : rows_of(side) - row);
 }
 
+layout(buffer_reference, std430, buffer_reference_align = 16) readonly buffer OperandWord { uvec4 value; };
+
+// A word is eight 16-bit elements along the side's own axis, which are aligned and end within K.
+uint64_t word_address(uint side, uint row, uint k) {
+    return element(matrix_base[side], type_of(side), matrix_offset(side, existing_row(side, row, 8), k));
+}
+uvec4 load_word(uint64_t at) { return OperandWord(at).value; }
+
+// The inverse of `decode_pairs`. A driver may round either way.
+uvec2 encode_pairs(uint type, vec4 x) {
+    if (type == F16) return uvec2(packHalf2x16(x.xy), packHalf2x16(x.zw));
+    return floatBitsToUint(x.xz) >> 16 | (floatBitsToUint(x.yw) & 0xFFFF0000u);
+}
+
+// The bits of eight 16-bit elements that are aligned in runs of `run`. Those past K are 0.
+uvec4 load_matrix8(uint side, uint row, uint k, uint run) {
+    if (run == 8) return RAGGED_K && k >= K ? uvec4(0) : load_word(word_address(side, row, k));
+    vec4 low = load_matrix4(side, row, k, run == 4, true);
+    vec4 high = load_matrix4(side, row + (along_k(side) ? 0 : 4), k + (along_k(side) ? 4 : 0), run == 4, true);
+    return uvec4(encode_pairs(type_of(side), low), encode_pairs(type_of(side), high));
+}
+
+// Calls `function(X, k, run)` with a constant run. One that varies is tested once for many loads, so that they overlap.
+#define WITH_RUN(function, X, k) { if (X##_RUN == 8) function(X, k, 8); else function(X, k, VARIES(X##_RUN_CODE) ? 1 : X##_RUN); }
+
+// The base-2 logarithm, rounded down, and its inverse for powers from -126 to 127. Both are exact.
+int exponent_of(float magnitude) { return (floatBitsToInt(magnitude) >> 23) - 127; }
+vec4 powers_of_two(ivec4 powers) { return intBitsToFloat(powers + 127 << 23); }
+
 void finish_row4(uint m, uint n, vec4 sums, uint width) {
     if (m < count && n < N) finish4((batch * count + m) * N + n, sums, N - n, width);
 }
+
+// The end of a kernel whose threads each sum QUADS_M by QUADS_N blocks of 4 by 4.
+// A block's rows shift through its first, so that the program is compiled a quarter as often.
+#define FINISH_QUADS(width) \
+    [[dont_unroll]] for (uint row = 0; row < 4; row++) { \
+        [[unroll]] for (uint block = 0; block < QUADS_M * QUADS_N; block++) { \
+            uint i = block / QUADS_N, j = block % QUADS_N, first = i * 4 * QUADS_N + j; \
+            finish_row4(first_m + (i * THREADS_M + quad_m) * 4 + row, first_n + (j * THREADS_N + quad_n) * 4, sums[first], width); \
+            [[unroll]] for (uint next = 1; next < 4; next++) sums[first + (next - 1) * QUADS_N] = sums[first + next * QUADS_N]; \
+        } \
+    }

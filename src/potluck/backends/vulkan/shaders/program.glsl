@@ -48,9 +48,14 @@ void write_one(const uint type, const uint offset, const Number x) {
     store_bits(element(address[OUTPUT], type, int(offset)), size_of(type), encode(type, x));
 }
 
+// A kernel may define this, to store wide results later than they are made.
+#ifndef STORE_FOUR
+#define STORE_FOUR store_bits4
+#endif
+
 void write_four(const uint type, const uint offset, const Number x, const Number y, const Number z, const Number w) {
     uvec4 bits = uvec4(encode(type, x).x, encode(type, y).x, encode(type, z).x, encode(type, w).x);
-    store_bits4(element(address[OUTPUT], type, int(offset)), size_of(type), bits);
+    STORE_FOUR(element(address[OUTPUT], type, int(offset)), size_of(type), bits);
 }
 
 void write_at(const uint type, const uint offset, const Number x, const Number target) {

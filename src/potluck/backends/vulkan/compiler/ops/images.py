@@ -73,7 +73,8 @@ def convolution(
             windows |= {f"{name}_{key}": pair[axis] for key, pair in pairs.items()}
         image_strides = (image.strides[0], image.strides[1] * channels, 0, image.strides[1])
         patches = View(image.storage, image.dtype, (batch, groups, area, depth), image_strides, image.offset)
-        return Product((weights.expand((batch, groups, filters, depth)), patches), windows, sizes)
+        operands = weights.expand((batch, groups, filters, depth)), patches
+        return Product(operands, windows, sizes, half=x.dtype.itemsize == 2)
 
     y = node("kernel", [weight.reshape([groups, filters, depth]), x], shape, out.dtype, kernel)
     return y + bias.reshape([shape[1], 1, 1]) if bias else y

@@ -22,13 +22,13 @@ def product(a: Node, b: Node, dtype: torch.dtype) -> Node:
     if b.shape[-2] == 1:  # The matrix-vector kernel wants the vector first.
         a, b = b, a
     *batch, m, k = a.shape
-    n, parts = b.shape[-2], 1
+    n, parts, half = b.shape[-2], 1, a.dtype.itemsize == b.dtype.itemsize == 2
     if type(k) is Varying and Varying not in (type(m), type(n)) and math.prod(batch) == 1:
-        parts = parts_of(m, n, k, a.dtype == b.dtype == torch.float16)
+        parts = parts_of(m, n, k, half)
 
     def kernel(*operands: View) -> Product:
         left, right = (view.expand((1,) * (4 - len(view.shape)) + view.shape) for view in operands)
-        return Product((left, right), parts=parts)
+        return Product((left, right), parts=parts, half=half)
 
     if parts == 1:
         return node("kernel", [a, b], shape, dtype, kernel)
