@@ -2,6 +2,7 @@
 
 import pkgutil
 import sys
+import warnings
 from importlib import import_module
 from types import ModuleType
 
@@ -25,6 +26,7 @@ def _group(summary: str, package: ModuleType) -> typer.Typer:
 def main() -> None:
     app = _group("Train and run PyTorch models on whatever devices you have.", commands)
     app.add_typer(_group("Measure potluck beside its rivals.", benchmarks), name="bench")
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {printable(str(message))}\n"
     try:
         app(prog_name="potluck")
     except (Error, ValueError, OSError) as error:
