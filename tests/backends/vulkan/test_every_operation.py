@@ -7,6 +7,7 @@ from backends.vulkan.harness import compare, rand, record
 
 from potluck.backends.vulkan.compiler.ops import RULES, gradients
 from potluck.devices.vulkan.adapters import Limits
+from potluck.ir.experts import EXPERT_LINEAR
 from potluck.ir.ops import IN_PLACE, aten
 from potluck.ir.sampling import SAMPLE
 
@@ -82,6 +83,7 @@ def products(x, y, n, i):
     return (
         *matrices,
         *batched,
+        EXPERT_LINEAR(flat[:5], weight.expand(3, 3, 7) * i[:, None, None], n.flatten()[:5]),
         F.scaled_dot_product_attention(x, y, y),
         F.conv2d(image, weight[None, None]),
         *pools,

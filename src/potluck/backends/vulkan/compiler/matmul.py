@@ -66,6 +66,7 @@ class Product:
     parts: int = 1  # Above 1, K is `Varying` and there is no batch: C[part, m, n] sums one part of K.
     # A 16-bit product was asked for. Operands that are only stored in 16 bits keep fp32's precision.
     half: bool = False
+    picks: View | None = None  # For each i, which of B's i it takes. Past the last, C[i] is not written.
 
     @cached_property
     def sizes(self) -> tuple[int, int, int, int]:
@@ -94,6 +95,9 @@ class Product:
             sizes[f"{name}_RUN"] = view.run(3 if along_k else 2)
             for axis, stride in zip(["OUTER", "INNER", "ROW", "DEPTH"], view.strides, strict=True):
                 sizes[f"{name}_{axis}"] = stride
+        if picks := self.picks:
+            constants |= {"PICKED_FROM": self.operands[1].shape[0], "PICK_TYPE": TYPES[picks.dtype]}
+            constants["PICK_STRIDE"] = picks.strides[0]
         if self.parts > 1:
             sizes |= {"INNER_BATCH": self.parts, "ALL_K": Varying(self.operands[0].shape[3])}
             sizes |= {f"{name}_INNER": k * sizes[f"{name}_DEPTH"] for name in "AB"}
@@ -102,7 +106,7 @@ class Product:
             tiling.shader,
             constants,
             sizes,
-            self.operands,
+            (*self.operands, picks) if picks else self.operands,
             threads=tiling.threads,
             width=1 if singly else program.width(n, type(n) is Varying),
             groups=self.groups(tiling),

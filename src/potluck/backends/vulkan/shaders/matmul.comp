@@ -52,8 +52,7 @@ void publish(uint stage) {
 }
 
 void main() {
-    if (group_index() >= groups) return;
-    locate_tile();
+    if (!locate_tile()) return;
     // 32 neighbours cover 4 by 8 blocks, which needs the fewest reads of shared memory.
     uint thread = gl_LocalInvocationIndex;
     uint quad_m = thread / 8 % THREADS_M, quad_n = thread / 8 / THREADS_M * 8 + thread % 8;

@@ -139,8 +139,7 @@ void store_held(Held result) {
 }
 
 void main() {
-    if (group_index() >= groups) return;
-    locate_tile();
+    if (!locate_tile()) return;
     slice = SLICES > 1 ? gl_SubgroupID / SUBGROUPS : 0;
     own = gl_SubgroupID - slice * SUBGROUPS;
     own_m = own % SUBGROUPS_M * BLOCKS_M * BLOCK_M;

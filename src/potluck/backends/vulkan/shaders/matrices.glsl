@@ -21,6 +21,11 @@ layout(constant_id = 215) const uint TILE_K = 16;
 MATRIX(A, 220)
 MATRIX(B, 230)
 
+// With PICKED_FROM matrices of B, a list says which each batch takes. Past the last, the batch is left out.
+layout(constant_id = 262) const uint PICKED_FROM = 0;
+layout(constant_id = 263) const uint PICK_TYPE = I64;
+layout(constant_id = 264) const int PICK_STRIDE = 1;
+
 layout(constant_id = 240) const bool WINDOWS = false;  // Then B_DEPTH is the stride of a channel.
 #define IMAGE_AXIS(X, id) \
     SIZE(int, X##_SIZE, id); \
@@ -44,7 +49,9 @@ uint batch, first_m, first_n;
 uint64_t matrix_base[2];
 
 // Finds this workgroup's tile. Tiles go in bands of 8 rows, so that those that run together share the cache.
-void locate_tile() {
+// It is false if there is none.
+bool locate_tile() {
+    if (group_index() >= groups) return false;
     uint tiles_m = (count + TILE_M - 1) / TILE_M, tiles_n = (N + TILE_N - 1) / TILE_N;
     uint tile = group_index() % (tiles_m * tiles_n);
     batch = group_index() / (tiles_m * tiles_n);
@@ -57,7 +64,9 @@ void locate_tile() {
         TILES_K = (K + TILE_K - 1) / TILE_K;
     }
     matrix_base[A] = element(address[OPERANDS], A_TYPE, outer * A_OUTER + inner * A_INNER);
+    if (PICKED_FROM > 0) outer = int(Word(element(address[OPERANDS + 2], PICK_TYPE, outer * PICK_STRIDE)).value);
     matrix_base[B] = element(address[OPERANDS + 1], B_TYPE, outer * B_OUTER + inner * B_INNER);
+    return PICKED_FROM == 0 || uint(outer) < PICKED_FROM;
 }
 
 bool along_k(uint side) { return side == A ? A_ALONG_K : B_ALONG_K; }

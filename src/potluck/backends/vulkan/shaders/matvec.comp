@@ -29,8 +29,7 @@ void load_run(uint side, uint row, uint k, out vec4 low, out vec4 high) {
 }
 
 void main() {
-    if (group_index() >= groups) return;
-    locate_tile();
+    if (!locate_tile()) return;
     uint thread = thread_index(), member = thread / SPACING % MEMBERS;
     uint n = first_n + (B_ALONG_K ? thread / MEMBERS : thread % TEAMS) * COLUMNS;
 

@@ -3,6 +3,7 @@
 from potluck.backends.vulkan.compiler.ops import (
     arithmetic,
     attention,
+    experts,
     gradients,
     images,
     indexing,
@@ -17,6 +18,7 @@ __all__ = [
     "RULES",
     "arithmetic",
     "attention",
+    "experts",
     "gradients",
     "has_rule",
     "images",
