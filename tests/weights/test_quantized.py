@@ -51,6 +51,21 @@ def test_autograd_keeps_no_unpacked_weight():
     assert [type(x) for x in kept] == [QuantizedTensor]
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_strided_inputs_and_parts_of_a_weight_read_the_blocks(mode, monkeypatch):
+    torch.manual_seed(0)
+    layers, results = with_random_blocks(torch.nn.Linear(64, 96), ["Q4_0"]), []
+    monkeypatch.setattr(QuantizedTensor, "dequantize", None)
+    x = torch.randn(2, 3, 5, 64, requires_grad=True)
+    for layer in layers:
+        with mode():
+            parts = [*layer.weight.chunk(3), *layer.weight.split([32, 64])]
+            ys = [layer(x.transpose(0, 2)), layer(x[0].transpose(0, 1)), *(x @ part.T for part in parts)]
+        gradients = [torch.autograd.grad(y.sin().sum(), x) for y in ys if mode is torch.enable_grad]
+        results.append([[y.detach() for y in ys], gradients])
+    assert_same(*results)
+
+
 def test_rows_in_another_order_are_a_view():
     blocks = random_blocks("Q8_0", 8, 32)
     tensor = QuantizedTensor(blocks.view(2, 2, 2, -1).transpose(1, 2), "Q8_0", (8, 32))

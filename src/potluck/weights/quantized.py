@@ -20,6 +20,7 @@ from potluck.weights.operations import DEQUANTIZE, QUANTIZED_LINEAR
 
 _PIECE = 1 << 22  # Elements that the backward pass holds unpacked at once.
 _GROUPED = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")
+_SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
 _READ_ONLY = (
     "A quantized weight cannot be changed in place, as merging an adapter would. To merge one, write the "
     "model with potluck.save. To train all the weights, start from a model that is not quantized."
@@ -209,6 +210,9 @@ def _without_unpacking(func: Any, args: Sequence[Any], named: dict[str, Any]) ->
         if isinstance(a, QuantizedTensor) and not isinstance(b, _ReadOnly):
             return torch.stack([_product(x.T, matrix.t()).T for matrix, x in zip(a, b, strict=True)])
         if isinstance(b, QuantizedTensor) and not isinstance(a, _ReadOnly):
+            if b.blocks.stride(0) == 0 and b.blocks.shape[:-2] == (len(b),):  # One matrix, repeated.
+                matrix = b._with(blocks=b.blocks[0], shape=b.shape[1:])
+                return _product(a.flatten(0, 1), matrix).unflatten(0, a.shape[:2])
             return torch.stack([_product(x, matrix) for x, matrix in zip(a, b, strict=True)])
     if func.name() in _GROUPED and isinstance(args[1], QuantizedTensor):
         plain = (args[0].ndim, args[1].ndim) == (2, 3) and not (named.keys() & {"bias", "out_dtype"})
@@ -220,11 +224,18 @@ def _without_unpacking(func: Any, args: Sequence[Any], named: dict[str, Any]) ->
         return weight._with()
     if func is aten._to_copy.default and (dtype := named.get("dtype") or weight.dtype).is_floating_point:
         return weight._with(blocks=weight.blocks.to(named.get("device") or weight.device), dtype=dtype)
-    last = {weight.ndim - 2, weight.ndim - 1}
-    if func is aten.t.default or (
-        func is aten.transpose.int and {axis % weight.ndim for axis in args[1:]} == last
-    ):
+    if _swaps_last_axes(func, args):
         return weight._with(shape=_swapped(weight.shape), flipped=not weight.flipped)
+    # For an input that is not contiguous, `linear` repeats the weight and multiplies in a batch.
+    if func in (aten.expand.default, aten.view.default) and tuple(args[1][-2:]) == weight.shape[-2:]:
+        rows = weight.rows()
+        blocks = (rows.expand if func is aten.expand.default else rows.reshape)(
+            *args[1][:-2], *rows.shape[-2:]
+        )
+        return weight._with(blocks=blocks, shape=(*blocks.shape[:-2], *weight.shape[-2:]))
+    if func in _SPLITS and named.get("dim", 0) == 0 and not weight.flipped:
+        parts = func(weight.rows(), args[1])
+        return [weight._with(blocks=each, shape=(len(each), *weight.shape[1:])) for each in parts]
     if func is aten.unbind.int and weight.ndim > 2 and named.get("dim", 0) == 0:
         return [weight._with(blocks=each, shape=weight.shape[1:]) for each in weight.rows()]
     if func is aten.select.int and weight.ndim > 2 and args[1] == 0:
@@ -235,6 +246,15 @@ def _without_unpacking(func: Any, args: Sequence[Any], named: dict[str, Any]) ->
     if func is aten.embedding.default and not weight.flipped:
         return DEQUANTIZE(aten.embedding(weight.rows(), args[1]), weight.format, weight.dtype)
     return None
+
+
+def _swaps_last_axes(func: Any, args: Sequence[Any]) -> bool:
+    rank = args[0].ndim
+    if func is aten.permute.default:
+        return tuple(axis % rank for axis in args[1]) == _swapped(range(rank))
+    if func is aten.transpose.int:
+        return {axis % rank for axis in args[1:]} == {rank - 2, rank - 1}
+    return func is aten.t.default
 
 
 def _product(x: Tensor, matrix: QuantizedTensor) -> Tensor:

@@ -215,7 +215,7 @@ def _looked_up(places: Tensor, levels: tuple[int, ...], codes: bool) -> Tensor:
 @cache
 def _table(levels: tuple[int, ...], codes: bool, device: torch.device) -> Tensor:
     values = torch.tensor(levels, dtype=torch.float32, device=device)
-    middles = torch.arange(min(levels) + 0.25, max(levels) + 0.5, 0.5, device=device)
+    middles = torch.arange(min(levels) + 0.25, max(levels) + 0.5, 0.5, dtype=torch.float32, device=device)
     nearest = (middles[:, None] - values).abs().argmin(1)
     return nearest.float() if codes else values[nearest]
 
