@@ -57,3 +57,17 @@ def cases(vocabulary, dtype=torch.float32, rows=None, seed=0):
     seeds = torch.randint(-(2**63), 2**63 - 1, (len(chosen),), generator=generator)
     scores, settings = zip(*chosen, strict=True)
     return torch.stack(scores).to(dtype), torch.tensor(settings, dtype=torch.float32), seeds
+
+
+def penalty_case(vocabulary, dtype, listed=1100):
+    """Arguments of `penalize`. One row's latest token is in its table, and another's is not."""
+    torch.manual_seed(vocabulary)
+    tokens = torch.stack([torch.randperm(vocabulary)[:listed] for _ in range(3)])
+    latest = torch.stack([tokens[0, 0], tokens[1, -1], tokens[2, 5]])
+    tokens[1:, -50:] = vocabulary
+    amounts = torch.stack(
+        [torch.randint(3, (3, listed)) + torch.randint(2, (3, listed)) / 4, torch.randn(3, listed)], 1
+    )
+    amounts[2, 1, 7] = -torch.inf
+    penalties = torch.tensor([[1.3, 0.5, 0.2, 1.0], [0.8, -0.4, 0.1, 1.0], [2.0, 0.3, 0.0, 0.25]])
+    return torch.randn(3, vocabulary).to(dtype), latest, penalties, tokens, amounts

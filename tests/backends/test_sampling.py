@@ -6,11 +6,12 @@ import sys
 
 import pytest
 import torch
-from backends.sampling_cases import cases
+from backends.sampling_cases import cases, penalty_case
+from backends.vulkan.harness import needs
 
 import potluck
 from potluck.backends.torch import cpu_sampling
-from potluck.ir import sampling
+from potluck.ir import penalties, sampling
 
 SIZES = [(1, torch.float32, 20), (1031, torch.float16, None), (8192, torch.float32, 60)]
 LARGE = [(128256, torch.bfloat16), (262145, torch.float32)]
@@ -27,9 +28,11 @@ def test_the_cpus_tokens_are_the_references(vocabulary, dtype, rows):
 def test_tritons_tokens_are_the_references_in_the_interpreter():
     script = """
 import torch
-from backends.sampling_cases import cases
-from potluck.backends.torch.triton_sampling import sample
-from potluck.ir import sampling
+from backends.sampling_cases import cases, penalty_case
+from potluck.backends.torch.triton_sampling import penalize, sample
+from potluck.ir import penalties, sampling
+inputs = penalty_case(2500, torch.float16)
+torch.testing.assert_close(*penalize(*inputs), penalties.penalize(*inputs))
 for inputs in cases(1, rows=4), cases(1000, torch.float16, 30), cases(9001, torch.bfloat16, 6):
     torch.testing.assert_close(*sample(*inputs), sampling.sample(*inputs))
 """
@@ -66,6 +69,16 @@ def test_a_program_samples_without_a_sort(device):
     names = {event.name for event in profile.events()}
     assert "aten::sort" not in names and names & {"aten::topk", "_pick"}
     torch.testing.assert_close(tokens, [sampling.sample(*inputs) for inputs in batches])
+
+
+@pytest.mark.parametrize("device", ["vulkan:0", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@pytest.mark.slow
+def test_a_devices_penalties_are_the_references(device):
+    needs(any(found.id == device for found in potluck.list_devices()), device)
+    inputs = penalty_case(2500, torch.float16)
+    with potluck.schedule(lambda *inputs: penalties.PENALIZE(*inputs), devices=device) as program:
+        assert not program.plan(*inputs).fallbacks
+        torch.testing.assert_close(program(*inputs), penalties.penalize(*inputs))
 
 
 def test_a_rows_token_does_not_depend_on_the_other_rows():

@@ -69,6 +69,7 @@ NAMES += ["SpeechSeq2Seq/whisper"]
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_models_that_the_engine_does_not_take_give_their_own_tokens_and_scores(name, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # Or Whisper's convolutions would round.
     traces = counting(monkeypatch, captures, "capture")
     with potluck.schedule(build(name), device) as program:
         assert_generates_alike(program, build(name), prompts(name), new=12, **SCORES)

@@ -18,6 +18,7 @@ from potluck.errors import Error
 from potluck.ir.attention import ATTENTION, PAGED_ATTENTION
 from potluck.ir.experts import EXPERT_LINEAR
 from potluck.ir.ops import Op, Value, aten, blocks_in, values_in
+from potluck.ir.penalties import PENALIZE
 from potluck.ir.sampling import SAMPLE
 from potluck.ir.sizes import Varying
 
@@ -40,6 +41,10 @@ def rotate_and_store(*arguments: Any, **options: Any) -> Any:
 
 def sample(*arguments: Any, **options: Any) -> Any:
     return import_module("potluck.backends.torch.triton_sampling").sample(*arguments, **options)
+
+
+def penalize(*arguments: Any, **options: Any) -> Any:
+    return import_module("potluck.backends.torch.triton_sampling").penalize(*arguments, **options)
 
 
 def expert_linear(*arguments: Any, **options: Any) -> Any:
@@ -163,6 +168,8 @@ class _Patterns:
     def fused(self, op: Op) -> Op | None:
         if op.target is SAMPLE and op.outputs[0].numel:
             return replace(op, target=sample)
+        if op.target is PENALIZE:
+            return replace(op, target=penalize)
         if op.target is EXPERT_LINEAR and op.outputs[0].dtype in DTYPES and op.outputs[0].numel:
             return replace(op, target=expert_linear)
         if op.target is aten.index_copy_.default:

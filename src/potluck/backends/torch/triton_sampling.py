@@ -1,6 +1,7 @@
 # ruff: noqa: ANN001, ANN202
 # mypy: allow-untyped-defs
-"""`sample` in two launches: many programs summarize blocks of scores, then one picks each row's token.
+"""`penalize` and `sample`, in two launches each. To sample, many programs summarize blocks of scores, and
+then one picks each row's token.
 
 ir/sampling.py explains the method. A summary is four fp32 numbers: the block's highest score (+inf if one is
 NaN), the bits of the first token that has it, and the score and the noise of the block's winner. That is the
@@ -221,3 +222,35 @@ def sample(scores: Tensor, settings: Tensor, seeds: Tensor, out: Tensor | None =
     sizes = span, max(_TILE // span, 1), triton.next_power_of_2(count)
     _pick[(rows,)](*inputs, summaries, places, tokens, vocabulary, *sizes, num_warps=_WARPS)
     return [tokens]
+
+
+@triton.jit(do_not_specialize=["listed"])
+def _penalize(
+    scores, latest, penalties, tokens, amounts, y, size, listed, LISTED: tl.constexpr, BLOCK: tl.constexpr
+):
+    """Every token as if it had no count and no bias, or with `LISTED`, those that have."""
+    row, places = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    token, counts, bias = places, tl.zeros((BLOCK,), tl.float32), 0.0
+    if LISTED:
+        inside = places < listed
+        token = tl.load(tokens + row * listed + places, inside, size).to(tl.int32)
+        counts = tl.load(amounts + 2 * row * listed + places, inside, 0.0)
+        bias = tl.load(amounts + (2 * row + 1) * listed + places, inside, 0.0)
+    penalties += 4 * row
+    counts += tl.where(token == tl.load(latest + row), tl.load(penalties + 3), 0.0)
+    score, repetition = (
+        tl.load(scores + row * size + token, token < size).to(tl.float32) + bias,
+        tl.load(penalties),
+    )
+    score = tl.where(counts > 0, tl.where(score < 0, score * repetition, score / repetition), score)
+    score -= tl.floor(counts) * tl.load(penalties + 2) + tl.where(counts >= 1, tl.load(penalties + 1), 0.0)
+    tl.store(y + row * size + token, score, token < size)
+
+
+def penalize(*given: Tensor, out: Tensor | None = None) -> list[Tensor]:
+    scores, _, _, tokens, _ = inputs = [x.contiguous() for x in given]
+    (rows, size), listed = scores.shape, tokens.shape[1]
+    y = torch.empty_like(scores, dtype=torch.float32) if out is None else out
+    for count, only_listed in ((size, False), (listed, True)):
+        _penalize[triton.cdiv(count, _SUMMARIZED), rows](*inputs, y, size, listed, only_listed, _SUMMARIZED)
+    return [y]
