@@ -20,6 +20,7 @@ from transformers import AutoConfig, AutoTokenizer, GemmaTokenizer, LlamaTokeniz
 
 from potluck.errors import Error
 from potluck.models.gguf.tokenizer import end_tokens, read_tokenizer, tokenizer_metadata
+from potluck.models.gguf.tokenizer_reader import merges_by_score
 from potluck.models.gguf.tokenizer_splits import PRE_TOKENIZERS
 from potluck.models.streamers import TextStream
 
@@ -200,6 +201,26 @@ def test_sentencepiece_with_tied_runs_of_spaces_and_user_defined_tokens(prefix, 
     same_ids(metadata, (read_tokenizer(metadata), texts))
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_merges_are_every_cut_of_a_token_into_two_by_score(seed):
+    choose = random.Random(seed)
+    words = ("".join(choose.choices("ab\0▁🎉", k=choose.randint(1, 6))) for _ in range(5**seed))
+    scores = {word: float(choose.randint(-50, 0)) for word in words}
+    cuts = [(t[:i], t[i:]) for t in scores for i in range(len(t)) if t[:i] in scores and t[i:] in scores]
+    cuts.sort(key=lambda cut: (-scores["".join(cut)], -len(cut[0])))
+    assert merges_by_score(list(scores), list(scores.values())) == cuts
+
+
+def test_a_start_and_an_end_token_are_added_as_the_file_says(same_ids):
+    metadata = changed("llama 2", add_bos_token=False, add_eos_token=True)
+    tokenizer = read_tokenizer(metadata)
+    assert tokenizer.encode("") == [2]
+    del tokenizer.gguf_metadata
+    assert tokenizer_metadata(tokenizer, 2560, [2])[KEY + "add_eos_token"] is True
+    metadata = changed("qwen2", add_bos_token=True, bos_token_id=4)
+    same_ids(metadata, (read_tokenizer(metadata), ["a b"]))
+
+
 @pytest.mark.hub
 @pytest.mark.slow
 @pytest.mark.parametrize(
@@ -258,6 +279,7 @@ def test_decoding_gives_the_text_back_whole_and_as_a_stream(kind):
         assert "".join(pieces) == (" " if kind == "llama 2" else "") + text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "family"),
     [
@@ -366,7 +388,7 @@ def with_token(kind, **options):
     return tokenizer
 
 
-def without_last_merge(kind, **options):
+def with_fewer_merges(kind, **options):
     vocab, merges = trained(kind != "llama 2")
     return altered(kind, model=models.BPE(vocab, merges[:-300], **options))
 
@@ -377,6 +399,7 @@ def without_last_merge(kind, **options):
         (object, "has no tokenizer.json"),
         (lambda: altered("gpt-2", model=models.WordPiece(trained(True)[0])), "WordPiece"),
         (lambda: altered("gpt-2", model=models.BPE(*trained(True), dropout=0.1)), "no dropout"),
+        (lambda: altered("gpt-2", model=models.BPE(trained(True)[0], [])), "no merges"),
         (lambda: altered("gpt-2", normalizer=normalizers.Lowercase()), "no Lowercase normalizer"),
         (lambda: altered("gpt-2", pre_tokenizer=pre.ByteLevel(add_prefix_space=True)), "with the step"),
         (lambda: byte_level(split(WORDS, r"\p{N}{1,2}")), "no pre-tokenizer"),
@@ -384,8 +407,8 @@ def without_last_merge(kind, **options):
         (lambda: altered("llama 2", normalizer=None, pre_tokenizer=pre.Metaspace()), "does not prepare"),
         (lambda: with_token("gpt-2", lstrip=True), "beside '<new>'"),
         (lambda: with_token("llama 2", rstrip=True), "beside '<new>'"),
-        (lambda: without_last_merge("gpt-2", ignore_merges=True), "would give other ids"),
-        (lambda: without_last_merge("llama 2", byte_fallback=True), "would give other ids"),
+        (lambda: with_fewer_merges("gpt-2", ignore_merges=True), "would give other ids"),
+        (lambda: with_fewer_merges("llama 2", byte_fallback=True), "would give other ids"),
         (
             lambda: altered("gpt-2", post_processor=processors.BertProcessing(("<|end|>", 5), ("<s>", 1))),
             "other tokens around",
@@ -402,6 +425,7 @@ def test_what_llama_cpp_would_tokenize_otherwise_is_refused(make, message):
     [
         (KINDS["qwen2"], "NFC"),
         (KINDS["tekken"], "combining marks"),
+        (KINDS["phi-3"], "only ASCII white space"),
         (lambda: of_class(LlamaTokenizer), "adds a space after every special token"),
         (lambda: with_token("dbrx", lstrip=True, rstrip=True), "keeps the white space"),
     ],

@@ -2,8 +2,9 @@
 
 import warnings
 from collections.abc import Sequence
-from itertools import groupby
 from typing import Any
+
+import numpy as np
 
 from potluck.models.gguf.tokenizer_vocabulary import KEY, ROLES, SPACE, Vocabulary, damaged
 from potluck.models.pretrained import import_transformers
@@ -62,7 +63,7 @@ def _make_sentencepiece(backend: Any, vocabulary: Vocabulary) -> None:
     from tokenizers import decoders, models, normalizers
 
     unknown = vocabulary.tokens[vocabulary.roles["unknown"]] if "unknown" in vocabulary.roles else None
-    merges = _merges_by_score(vocabulary)
+    merges = merges_by_score(vocabulary.tokens, _scores(vocabulary))
     backend.model = models.BPE(vocabulary.ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     spell: list[Any] = [normalizers.Replace(" ", SPACE)]
     read = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
@@ -73,31 +74,48 @@ def _make_sentencepiece(backend: Any, vocabulary: Vocabulary) -> None:
     backend.normalizer, backend.decoder = normalizers.Sequence(spell), decoders.Sequence(read)
 
 
-def _merges_by_score(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+def _scores(vocabulary: Vocabulary) -> list[float]:
+    scored = zip(vocabulary.tokens, vocabulary.scores, strict=True)
+    if len({score for token, score in scored if token not in vocabulary.added}) != 1:
+        return vocabulary.scores
+    warnings.warn(
+        "The GGUF file's tokens all have one score, so they are merged in the order of their ids, and "
+        "llama.cpp may give other ids. Convert the model again to restore the scores.",
+        stacklevel=2,
+    )
+    return [-float(i) for i in range(len(vocabulary.tokens))]
+
+
+def merges_by_score(tokens: list[str], scores: list[float]) -> list[tuple[str, str]]:
     """SentencePiece joins the two neighbours that make the best token, so every cut of a token is a merge.
 
     Among equal scores it takes the leftmost pair, which ranks cannot say. Tokens tie where they are runs of
     one character, and there putting the longer left part first does the same: a run grows from its start.
     """
-    tokens, ids, scores = vocabulary.tokens, vocabulary.ids, vocabulary.scores
-    if (
-        len({score for token, score in zip(tokens, scores, strict=True) if token not in vocabulary.added})
-        == 1
-    ):
-        warnings.warn(
-            "The GGUF file's tokens all have one score, so they are merged in the order of their ids, and "
-            "llama.cpp may give other ids. Convert the model again to restore the scores.",
-            stacklevel=2,
-        )
-        scores = [-float(i) for i in range(len(tokens))]
-    merges = []
-    best_first = sorted(range(len(tokens)), key=scores.__getitem__, reverse=True)
-    for _, group in groupby(best_first, key=scores.__getitem__):
-        tied = [
-            (left, right)
-            for token in map(tokens.__getitem__, group)
-            for cut in range(1, len(token))
-            if (right := token[cut:]) in ids and (left := token[:cut]) in ids
-        ]
-        merges += sorted(tied, key=lambda pair: -len(pair[0]))
-    return merges
+    characters = np.frombuffer("".join(tokens).encode("utf-32-le"), np.uint32)
+    lengths = np.fromiter(map(len, tokens), np.int64)
+    owner = np.repeat(np.arange(len(tokens)), lengths)
+    # The tokens on either side of a cut after each character.
+    left = _prefix_tokens(characters, lengths)[:-1]
+    right = _prefix_tokens(characters[::-1], lengths[::-1])[::-1][1:]
+    cuts = np.flatnonzero((left >= 0) & (right >= 0) & (owner[:-1] == owner[1:]))
+    cuts = cuts[np.lexsort((-lengths[left[cuts]], -np.array(scores)[owner[cuts]]))]
+    texts = np.array(tokens, dtype=object)
+    return list(zip(texts[left[cuts]], texts[::-1][right[cuts]], strict=True))
+
+
+def _prefix_tokens(characters: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """For each character of tokens laid end to end: which token spells its own up to there, or -1.
+
+    A large vocabulary has millions of prefixes, so they are compared as 64-bit hashes, all at once.
+    """
+    ends = np.cumsum(lengths)
+    starts = np.repeat(ends - lengths, lengths)
+    factors = np.random.default_rng(0).integers(2**64, size=lengths.max(), dtype=np.uint64)
+    terms = (characters + 1) * factors[np.arange(len(characters)) - starts]
+    sums = np.cumsum(terms)
+    hashes = sums - (sums - terms)[starts]
+    order = np.argsort(hashes[ends - 1])
+    known = hashes[ends - 1][order]
+    nearest = np.searchsorted(known[:-1], hashes)
+    return np.where(known[nearest] == hashes, order[nearest], -1)

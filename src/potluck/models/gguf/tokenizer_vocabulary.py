@@ -169,7 +169,7 @@ def _value(metadata: Mapping[str, Any], key: str, kind: type, default: Any) -> A
 
 def _list(metadata: Mapping[str, Any], name: str, kinds: set[type], length: int | None = None) -> list[Any]:
     values = _value(metadata, KEY + name, list, None)
-    if values is None:
+    if not values:
         raise damaged(f"{KEY}{name} is missing")
     if strange := set(map(type, values)) - kinds:
         raise damaged(f"{KEY}{name} holds values of type {strange.pop().__name__}")

@@ -49,17 +49,18 @@ def describe(tokenizer: Any, source: Mapping[str, Any] | None, size: int, ends: 
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise _refusal(f"{type(tokenizer).__name__} has no tokenizer.json")
     spec = _spec(tokenizer)
-    if source and _spec(build_tokenizer(read_vocabulary(source))) == spec:
+    if source and _spec(build_tokenizer(original := read_vocabulary(source))) == spec:
         metadata = dict(source)
         _fit(metadata, size)
-        _describe_roles(metadata, tokenizer, ends)
+        _additions(tokenizer)  # A token that is put around texts must still have its role.
+        _describe_roles(metadata, tokenizer, ends, original.roles)
         return metadata
 
     metadata, differences = _describe_steps(spec)
     _describe_tokens(metadata, spec)
     differences += _fit(metadata, size)
-    _describe_additions(metadata, tokenizer)
-    _describe_roles(metadata, tokenizer, ends)
+    metadata[KEY + "add_bos_token"], metadata[KEY + "add_eos_token"] = _additions(tokenizer)
+    _describe_roles(metadata, tokenizer, ends, {})
     differences += _describe_stripping(metadata, spec)
     written = read_vocabulary(metadata)
     if promoted := written.added.keys() - {token["content"] for token in spec["added_tokens"]}:
@@ -115,6 +116,8 @@ def _describe_byte_level(spec: Spec) -> tuple[Spec, list[str]]:
         differences.append("splits words otherwise at combining marks and at changes of case outside ASCII")
         spec["pre_tokenizer"] = json.loads(byte_level_splitter(PRE_TOKENIZERS[name].patterns).__getstate__())
     merges = [" ".join(pair) for pair in spec["model"]["merges"]]
+    if not merges:
+        raise _refusal("it has no merges, which llama.cpp needs")
     return {KEY + "model": "gpt2", KEY + "pre": name, KEY + "merges": merges}, differences
 
 
@@ -204,18 +207,18 @@ def _fit(metadata: Spec, size: int) -> list[str]:
     return [f"will not know {tokens[size]!r}, for which the model has no embedding"] if tokens[size:] else []
 
 
-def _describe_additions(metadata: Spec, tokenizer: Any) -> None:
-    """Find what is put around a text by trying: the tokenizer's own flags may not say."""
+def _additions(tokenizer: Any) -> tuple[bool, bool]:
+    """Whether a text gets bos_token before it and eos_token after it. The tokenizer's flags may not say."""
     bare, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
     add_bos = whole[:1] == [tokenizer.bos_token_id]
     add_eos = whole[-1:] == [tokenizer.eos_token_id]
     if whole[add_bos : len(whole) - add_eos] != bare:
         raise _refusal("it puts other tokens around a text than its bos_token and eos_token")
-    metadata[KEY + "add_bos_token"], metadata[KEY + "add_eos_token"] = add_bos, add_eos
+    return add_bos, add_eos
 
 
-def _describe_roles(metadata: Spec, tokenizer: Any, ends: Sequence[int]) -> None:
-    """Set the keys for named tokens, end tokens and chat templates, where they do not yet say the same."""
+def _describe_roles(metadata: Spec, tokenizer: Any, ends: Sequence[int], said: Mapping[str, int]) -> None:
+    """Set the keys for named tokens, end tokens and chat templates, but for the roles already `said`."""
     size = len(metadata[KEY + "tokens"])
     named = {role: getattr(tokenizer, f"{name}_token_id") for name, role in ROLES.items()}
     if named["eos"] is None:
@@ -225,10 +228,8 @@ def _describe_roles(metadata: Spec, tokenizer: Any, ends: Sequence[int]) -> None
     for token in (*named.values(), *ends):
         if token is not None and not 0 <= token < size:
             raise _refusal(f"the special token {token} is not among the model's {size}")
-    defaults = read_vocabulary(metadata | {KEY + "add_bos_token": False, KEY + "add_eos_token": False}).roles
-    read_from_file = hasattr(tokenizer, "gguf_metadata")
     for role, token in named.items():
-        if token is not None and not (read_from_file and defaults.get(role) == token):
+        if token is not None and token != said.get(role):
             metadata[f"{KEY}{role}_token_id"] = token
 
     templates = tokenizer.chat_template or {}
