@@ -140,8 +140,7 @@ class Attention:
         if not (limits.cooperative and self.is_narrow and max(self.depths) <= 256):
             return False
         m, n, k = limits.cooperative
-        spills = (limits.least_subgroup or limits.subgroup) <= 16 and not limits.software  # As on Intel's.
-        return n <= k and m * n >= limits.subgroup and not spills
+        return n <= k and m * n >= limits.subgroup and not limits.few_registers
 
     def launch(self, program: ShaderProgram, limits: Limits) -> Dispatch:
         if self.step is None or not self.is_cooperative(limits):
