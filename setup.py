@@ -24,6 +24,7 @@ setup(
         kernel("potluck.optim.kernels._adamw"),
         kernel("potluck.peers.algorithm._exchange"),
         kernel("potluck.training.draws._uniform"),
+        kernel("potluck.weights.kernels._blocks"),
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

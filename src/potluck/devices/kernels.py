@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ from potluck import torch_private
 from potluck.errors import Error
 
 _OLDEST_NVIDIA = (7, 0)  # The compute capability of Volta, the oldest that the Triton kernels compile for.
+_SOFT_PAUSE = 1  # OpenMP's omp_pause_soft.
 
 
 def load_c_kernel(module: str) -> ctypes.CDLL:
@@ -33,7 +35,11 @@ def load_c_kernel(module: str) -> ctypes.CDLL:
 @functools.cache
 def _openmp() -> Any:
     """The call that runs a function on torch's OpenMP threads, if any. Our own would compete with those."""
-    fork = getattr(ctypes.CDLL(torch_private.native_library()), "GOMP_parallel", None)
+    library = ctypes.CDLL(torch_private.native_library())
+    if pause := getattr(library, "omp_pause_resource_all", None):
+        # A forked child would wait forever for its parent's threads. They start again when next needed.
+        os.register_at_fork(before=lambda: pause(_SOFT_PAUSE))
+    fork = getattr(library, "GOMP_parallel", None)
     if fork is not None:
         fork.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
         fork.restype = None

@@ -13,11 +13,21 @@ _LIBRARY = torch.library.Library("potluck", "FRAGMENT")
 REFERENCES: dict[Any, Callable[..., Any]] = {}
 
 
-def define(schema: str, reference: Callable[..., Any], fake: Callable[..., Any] | None = None) -> Any:
-    """The operation `potluck::NAME`, named as its reference is. `fake` finds its results' shapes sooner."""
+def define(
+    schema: str,
+    reference: Callable[..., Any],
+    fake: Callable[..., Any] | None = None,
+    cpu: Callable[..., Any] | None = None,
+) -> Any:
+    """The operation `potluck::NAME`, named as its reference is. `fake` finds its results' shapes sooner.
+
+    `cpu` runs in the reference's place on the CPU.
+    """
     name = reference.__name__
     _LIBRARY.define(name + schema)
     _LIBRARY.impl(name, reference, "CompositeExplicitAutograd")
+    if cpu:
+        _LIBRARY.impl(name, cpu, "CPU")
     torch.library.register_fake(f"potluck::{name}", fake or reference, lib=_LIBRARY)
     target = getattr(torch.ops.potluck, name).default
     REFERENCES[target] = reference

@@ -4,11 +4,16 @@ Unless a product is `exact`, a kernel may round its input to 16 bits, or to 8 bi
 elements. Sums are in fp32 either way.
 """
 
+import functools
+import warnings
+
 import torch
 from torch import Tensor
 
+from potluck.errors import Error
 from potluck.ir.library import define
 from potluck.weights.formats import FORMATS
+from potluck.weights.kernels import cpu
 
 _PIECE = 1 << 22  # Elements that a reference holds unpacked at once.
 
@@ -37,6 +42,21 @@ def quantized_expert_linear(x: Tensor, blocks: Tensor, experts: Tensor, format: 
     return y
 
 
+@functools.cache
+def has_cpu_kernels() -> bool:
+    try:
+        cpu.instruction_sets()
+    except Error as error:
+        warnings.warn(f"Quantized weights are many times slower on the CPU: {error}", stacklevel=2)
+        return False
+    return True
+
+
+def reference_workspace(rows: int, columns: int) -> int:
+    """The bytes that a reference holds while it unpacks a piece of such a weight."""
+    return 20 * min(rows * columns, max(_PIECE, columns))
+
+
 def _in_pieces(blocks: Tensor, format: str) -> list[Tensor]:
     rows = blocks.reshape(-1, blocks.shape[-1])
     return list(rows.split(max(1, _PIECE // FORMATS[format].columns(blocks.shape[-1]))))
@@ -48,11 +68,13 @@ DEQUANTIZE = define(
     lambda blocks, format, dtype: blocks.new_empty(
         *blocks.shape[:-1], FORMATS[format].columns(blocks.shape[-1]), dtype=dtype
     ),
+    cpu=lambda *arguments: (cpu.dequantize if has_cpu_kernels() else dequantize)(*arguments),
 )
 QUANTIZED_LINEAR = define(
     "(Tensor x, Tensor blocks, Tensor? bias, str format, bool exact) -> Tensor",
     quantized_linear,
     lambda x, blocks, *_: x.new_empty(*x.shape[:-1], blocks.shape[0]),
+    cpu=lambda *arguments: (cpu.quantized_linear if has_cpu_kernels() else quantized_linear)(*arguments),
 )
 QUANTIZED_EXPERT_LINEAR = define(
     "(Tensor x, Tensor blocks, Tensor experts, str format, bool exact) -> Tensor",

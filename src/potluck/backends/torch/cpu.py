@@ -1,5 +1,6 @@
 """The CPU, through torch. It runs every operation, and copies nothing that it can share."""
 
+import math
 import platform
 from collections.abc import Callable, Mapping, Sequence
 
@@ -12,6 +13,15 @@ from potluck.backends.torch.fusion import with_fewer_calls
 from potluck.backends.torch.memory import borrowed_outputs, is_view, peak_bytes, plain_attention_bytes
 from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD, PAGE, PAGED_ATTENTION
 from potluck.ir.ops import Op, Value, unrolled
+from potluck.weights.formats import FORMATS
+from potluck.weights.kernels import cpu as kernels
+from potluck.weights.operations import (
+    DEQUANTIZE,
+    QUANTIZED_EXPERT_LINEAR,
+    QUANTIZED_LINEAR,
+    has_cpu_kernels,
+    reference_workspace,
+)
 
 
 class CpuBackend(Backend):
@@ -60,6 +70,8 @@ class CpuBackend(Backend):
 
 
 def _workspace_bytes(op: Op) -> int:
+    if op.target in (DEQUANTIZE, QUANTIZED_LINEAR, QUANTIZED_EXPERT_LINEAR):
+        return _quantized_bytes(op)
     if op.target is PAGED_ATTENTION:  # One row's keys and values, if their pages are scattered.
         _, keys, values, pages = op.args[:4]
         return (keys.nbytes + values.nbytes) * min(pages.shape[1] * PAGE, keys.shape[2]) // keys.shape[2]
@@ -67,6 +79,19 @@ def _workspace_bytes(op: Op) -> int:
         return 0
     queries, in_runs = op.arguments["query"].shape[2], op.target is ATTENTION and not op.arguments["dropout"]
     return plain_attention_bytes(op, min(queries, cpu_attention.RUN) if in_runs else queries)
+
+
+def _quantized_bytes(op: Op) -> int:
+    (out,), blocks = op.outputs, op.arguments["blocks"]
+    rows, columns = math.prod(out.shape[:-1]), FORMATS[op.arguments["format"]].columns(blocks.shape[-1])
+    # An expert's rows are gathered, and its results scattered.
+    moved = op.args[0].nbytes + out.nbytes if op.target is QUANTIZED_EXPERT_LINEAR else 0
+    if not has_cpu_kernels():
+        results = 0 if op.target is DEQUANTIZE else 4 * rows * columns + 8 * out.numel
+        return moved + out.nbytes + results + reference_workspace(math.prod(blocks.shape[:-1]), columns)
+    if op.target is DEQUANTIZE:
+        return kernels.dequantize_workspace(rows, columns, out.dtype)
+    return moved + kernels.linear_workspace(rows, columns, out.shape[-1], out.dtype, op.arguments["exact"])
 
 
 class _Call(Replay):

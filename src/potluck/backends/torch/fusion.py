@@ -21,6 +21,8 @@ from potluck.ir.ops import Op, Value, aten, blocks_in, values_in
 from potluck.ir.penalties import PENALIZE
 from potluck.ir.sampling import SAMPLE
 from potluck.ir.sizes import Varying
+from potluck.weights.kernels.cpu import quantized_linear
+from potluck.weights.operations import QUANTIZED_LINEAR, has_cpu_kernels
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _SMALL = 8192  # Elements.
@@ -122,8 +124,14 @@ def with_fewer_calls(split: Split) -> Split:
             op = replace(op, target=cpu_attention.paged_attention)
         elif op.target is SAMPLE:
             op = replace(op, target=cpu_sampling.sample)
+        elif op.target is QUANTIZED_LINEAR and has_cpu_kernels():
+            op = replace(op, target=_quantized_linear)
         ops.append(op)
     return replace(split, ops=tuple(_needed(ops, split)))
+
+
+def _quantized_linear(*arguments: Any) -> list[torch.Tensor]:
+    return [quantized_linear(*arguments)]
 
 
 def _only_reshapes(op: Op) -> bool:
