@@ -10,6 +10,7 @@ from potluck.devices.vulkan.adapters import Limits
 from potluck.ir.experts import EXPERT_LINEAR
 from potluck.ir.ops import IN_PLACE, aten
 from potluck.ir.sampling import SAMPLE
+from potluck.weights.operations import DEQUANTIZE, QUANTIZED_EXPERT_LINEAR, QUANTIZED_LINEAR
 
 # Each makes a [batch, 5, 7] view of a [7, 11, 7] tensor.
 LAYOUTS = {
@@ -135,5 +136,6 @@ def test_no_rule_is_left_out():
     splits = [record(on("strided", family), INPUTS, Limits())[0] for family in FAMILIES]
     covered = {op.name for split in splits for op in split.ops} | set(map(str, IN_PLACE))
     forward = {name for name, rule in RULES.items() if getattr(rule, "__module__", "") != gradients.__name__}
+    covered |= set(map(str, (DEQUANTIZE, QUANTIZED_LINEAR, QUANTIZED_EXPERT_LINEAR)))  # In test_quantized.py.
     missing = sorted(name for name in forward - covered if "backward" not in name)
     assert not missing, " ".join(missing)

@@ -89,6 +89,7 @@ def shared_bytes(kernel, subgroup):
         "IMul": lambda a, b: a * b,
         "UDiv": lambda a, b: a // b,
         "IEqual": lambda a, b: a == b,
+        "ULessThan": lambda a, b: a < b,
         "UGreaterThan": lambda a, b: a > b,
         "LogicalAnd": lambda a, b: a and b,
         "Select": lambda which, a, b: a if which else b,

@@ -11,6 +11,7 @@ from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD, PAGE, PAGED_ATTE
 from potluck.ir.builder import VIEWS
 from potluck.ir.experts import EXPERT_LINEAR
 from potluck.ir.ops import IN_PLACE, Block, Op
+from potluck.weights.operations import QUANTIZED_EXPERT_LINEAR
 
 _UNKNOWN = 1e-3  # Seconds, for a custom operation.
 _LOOKUPS = {"embedding", "index", "index_select", "gather"}
@@ -44,8 +45,8 @@ def seconds(op: Op, rates: Rates) -> float:
         moved = 2 * op.inputs[-1].nbytes
     elif torch_private.op_name(op.target) in _LOOKUPS:
         moved = 2 * op.outputs[0].nbytes
-    elif op.target is EXPERT_LINEAR:
-        x, weight, _ = op.args
+    elif op.target in (EXPERT_LINEAR, QUANTIZED_EXPERT_LINEAR):
+        x, weight = op.args[:2]
         moved = weight.nbytes * min(x.shape[0], weight.shape[0]) // weight.shape[0]
     else:
         moved = sum(value.nbytes for value in (*op.inputs, *op.outputs))

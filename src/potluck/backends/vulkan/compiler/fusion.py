@@ -8,11 +8,13 @@ or attention waits likewise, as a storage's `producer`, and takes the term that 
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from potluck.backends.vulkan.compiler import kernels
 from potluck.backends.vulkan.compiler.dispatch import CODES, OWN_OPERANDS, Dispatch
 from potluck.backends.vulkan.compiler.nodes import Node
 from potluck.backends.vulkan.compiler.program import ShaderProgram
+from potluck.backends.vulkan.compiler.quantized import UnpackedProduct
 from potluck.backends.vulkan.compiler.terms import (
     FETCH,
     INPUT,
@@ -83,6 +85,7 @@ class _Fusion:
         self.outputs, self.limits = outputs, limits
         self.terms: dict[Node, Term] = {}  # Of the nodes that something will still read.
         self.dispatches: list[Dispatch] = []
+        self.unpacked = Storage(0)  # Quantized weights take turns in it, so it alone is their scratch.
         self.seconds: dict[Node, Node] = {}  # For a kernel, its second result, if that is needed.
         self.promised: dict[
             Node, tuple[View, View]
@@ -173,6 +176,10 @@ class _Fusion:
         for arg in node.args:
             self.write(arg, home)
         return Term.load(home)
+
+    def on_dense(self, node: Node) -> Term:
+        """The argument, for a kernel that takes no strides."""
+        return Term.load(self.store(node.args[0], dense=True))
 
     def on_dispatch(self, node: Node) -> Term:
         """For a kernel with no epilogue. `detail` launches it, from dense arguments and the result's view."""
@@ -309,11 +316,13 @@ class _Fusion:
             if view.storage and (producer := view.storage.producer):
                 view.storage.producer = None
                 whole = View.dense(view.storage, view.dtype, (view.storage.nbytes // view.dtype.itemsize,))
-                self.dispatches.append(
-                    producer.launch(
-                        ShaderProgram(Term((Step(CODES["OP_GIVEN"]),), whole.shape), whole, 0), self.limits
-                    )
-                )
+                self.launch(producer, ShaderProgram(Term((Step(CODES["OP_GIVEN"]),), whole.shape), whole, 0))
+
+    def launch(self, producer: Any, epilogue: ShaderProgram) -> None:
+        if isinstance(producer, UnpackedProduct):
+            unpacking, producer = producer.prepare(self.unpacked, self.limits)
+            self.dispatches.append(unpacking)
+        self.dispatches.append(producer.launch(epilogue, self.limits))
 
     def emit(self, program: ShaderProgram) -> None:
         term = program.term
@@ -334,9 +343,7 @@ class _Fusion:
                     steps=(*term.steps[:index], Step(CODES["OP_GIVEN"]), *term.steps[index + 1 :])
                 )
                 self.produce(term.views)
-                self.dispatches.append(
-                    storage.producer.launch(replace(program, term=term).permute(order), self.limits)
-                )
+                self.launch(storage.producer, replace(program, term=term).permute(order))
                 return
         self.produce(term.views)
         self.dispatches.append(
