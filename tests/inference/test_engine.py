@@ -94,6 +94,19 @@ def test_a_prompt_goes_in_by_smaller_chunks_where_memory_is_short():
         assert program.plan_generation(1, 504).peak_bytes[0] <= limit
 
 
+@pytest.mark.slow
+def test_the_cache_gives_up_spare_pages_for_a_prompt_and_a_refusal_spoils_no_later_call():
+    tokens = prompt(130)
+    with potluck.schedule(llama(), devices="cpu") as roomy:
+        steps = roomy._generator.engine._sized([4], [1])
+        limit = steps.compiled(steps.decoding).describe(roomy._session.machine).peak_bytes[0] + 1000
+    with potluck.schedule(llama(), devices="cpu", memory=limit) as program:
+        with pytest.raises(potluck.Error, match="does not fit"):
+            program.generate(prompt(250), max_new_tokens=2)
+        assert program._generator.engine.steps.pages == [5]
+        assert torch.equal(reading(program, tokens, max_new_tokens=2)[0], greedy(llama(), tokens, 2))
+
+
 def test_a_seed_gives_a_prompt_the_same_text_in_any_company(program):
     prompts, options = text(3, 9), {"max_new_tokens": 12, **SAMPLED}
     together = program.generate(**prompts, seed=1, **options)
@@ -250,3 +263,34 @@ def test_requests_that_come_and_go_in_a_small_cache_get_the_tokens_that_they_wou
     for request in requests:
         given = torch.tensor([request.tokens[: request.prompt]])
         assert request.tokens == greedy(model, given, request.limit - request.prompt)[0].tolist()
+
+
+def test_a_prompt_shares_no_page_that_a_later_part_of_its_step_completes(program):
+    short, found = program.generate(prompt(60, 8), max_new_tokens=4, eos_token_id=None), []
+    longer = torch.cat([short, prompt(5)], 1)
+    ids = torch.cat([torch.nn.functional.pad(short, (5, 0)), longer])
+    noting = [lambda _, scores: found.append(scores) or scores]
+    program.generate(ids, (ids > 0).long(), max_new_tokens=1, logits_processor=noting)
+    torch.testing.assert_close(found[0][1], llama()(longer).logits[0, -1], rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"eos_token_id": [-1, VOCABULARY], "pad_token_id": 0, "min_new_tokens": 3},
+        {"suppress_tokens": [-1, 140, VOCABULARY]},
+        {"sequence_bias": [[[7], float("inf")]]},
+        {"assistant_model": None},
+    ],
+)
+@pytest.mark.filterwarnings("error:generate takes the general path")
+def test_odd_options_mean_what_they_do_to_transformers(program, options):
+    found, expected = (each.generate(prompt(5), max_new_tokens=4, **options) for each in (program, llama()))
+    assert torch.equal(found, expected)
+
+
+@pytest.mark.slow
+def test_a_prompt_that_transformers_takes_for_padding_gets_its_tokens(program):
+    tokens, options = torch.tensor([[0, 0, 0], [5, 6, 0]]), {"max_new_tokens": 2, "pad_token_id": 0}
+    with pytest.warns(UserWarning, match="ends in the padding token"):
+        assert torch.equal(program.generate(tokens, **options), llama().generate(tokens, **options))

@@ -32,6 +32,7 @@ class Engine:
         self._pools: list[PagePool] = []
         self._leased: set[Request] = set()
         self._chunk = LARGEST_CHUNK
+        self._least: tuple[list[int], list[int]] = [], []  # The pages and rows that were last asked for.
 
     def make_room(self, requests: Sequence[Request], length: int | None = None) -> None:
         """A cache for all of these at once, of `length` tokens each if that is given. None may be running.
@@ -42,7 +43,7 @@ class Engine:
         for request in requests:
             needs[request.replica] += pages_for(length or request.limit)
             rows[request.replica] += 1
-        old = self.steps
+        old, self._least = self.steps, (needs, rows)
         if old and all(need < size or not need for need, size in zip(needs, old.pages, strict=True)):
             return
         roomy = [need and max(_FEWEST_PAGES, power_of_two(need)) for need in needs]
@@ -52,10 +53,14 @@ class Engine:
             steps = self._sized(needs if length else roomy, rows)
         except DoesNotFit:
             steps = self._sized(needs, rows)
-        saved, self.steps = None, None
+        self._change_to(steps, keeping=bool(old) and any(map(self._known, requests)))
+
+    def _change_to(self, steps: Steps, keeping: bool) -> None:
+        """Another size of cache. With `keeping`, a larger one gets what the old one holds."""
+        old, saved, self.steps = self.steps, None, None
         if old:
             grows = all(map(int.__le__, old.pages, steps.pages))
-            if grows and old.intact() and any(map(self._known, requests)):
+            if keeping and grows and old.intact():
                 saved = old.save()
             old.close()
         if saved and steps.restore(saved):
@@ -135,9 +140,13 @@ class Engine:
             except DoesNotFit:
                 shapes = [shape_of(pieces) for pieces in works[0] if pieces]
                 largest = min(self._chunk, max(shape.rows * shape.row_length for shape in shapes))
-                if largest <= _SMALLEST_CHUNK:
+                if largest > _SMALLEST_CHUNK:
+                    self._chunk = largest // 2
+                elif sum(self.steps.pages) > sum(need + 1 for need in self._least[0]):
+                    self._change_to(self._sized(*self._least), keeping=False)
+                else:
+                    self._chunk = LARGEST_CHUNK  # Smaller requests may follow.
                     raise
-                self._chunk = largest // 2
             self.forget()
 
     def _schedule(self, requests: Sequence[Request]) -> tuple[Work, Work]:
@@ -160,9 +169,15 @@ class Engine:
                 used[replica] += _in_rows(count, least=1)
             if count > 0 and request.lease:
                 piece = Piece(request, request.computed, request.computed + count)
-                (singles if request.length - request.computed == 1 else prompts)[replica].append(piece)
+                single = request.length - request.computed == 1
+                (singles if single else prompts)[replica].append(piece)
                 request.computed += count
-                request.lease.record(request.tokens, min(request.computed, len(request.tokens)))
+                if not single:
+                    _record(request)
+        # Single tokens run after the prompts, so none of these may find them in the cache.
+        for pieces in singles:
+            for piece in pieces:
+                _record(piece.request)
         return prompts, singles
 
     def _admit(self, request: Request) -> bool:
@@ -226,8 +241,13 @@ def _receive(request: Request, token: int, scores: torch.Tensor | None) -> None:
         request.overflowed = True
     else:
         request.tokens.append(token)
-        if request.lease:
-            request.lease.record(request.tokens, min(request.computed, len(request.tokens)))
+        _record(request)
+
+
+def _record(request: Request) -> None:
+    """Let later requests find its computed tokens, as far as the host knows them."""
+    if request.lease:
+        request.lease.record(request.tokens, min(request.computed, len(request.tokens)))
 
 
 def _in_rows(count: int, least: int = 2) -> int:

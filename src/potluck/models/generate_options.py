@@ -39,6 +39,9 @@ def read_options(model: Any, input_ids: Any, attention_mask: Any, options: dict[
     transformers, options = import_transformers(), dict(options)
     _check_prompt(model, input_ids, attention_mask)
     tokenizer, stops = options.pop("tokenizer", None), options.pop("stop_strings", None)
+    configs = options.get("generation_config"), model.generation_config
+    if configured := next((each.stop_strings for each in configs if each and each.stop_strings), None):
+        stops, options["stop_strings"] = stops or configured, None
     if stops is not None:
         if tokenizer is None:
             raise ValueError("stop_strings needs the model's tokenizer. Give tokenizer= too.")
@@ -53,7 +56,9 @@ def read_options(model: Any, input_ids: Any, attention_mask: Any, options: dict[
         known = {*inspect.signature(base.forward).parameters, *inspect.signature(base.generate).parameters}
         if wrong := [key for key in unknown if key not in {*known, "past_key_values"}]:
             raise TypeError(f"generate takes the options of transformers' GenerationConfig, not {wrong[0]}.")
-        raise NotForTheEngine(f"it is given {unknown[0]}")
+        if given := [key for key in unknown if options.pop(key) is not None]:
+            raise NotForTheEngine(f"it is given {given[0]}")
+    vocabulary = range(model.config.get_text_config().vocab_size)
     found: list[Options] = []
 
     def instead_of_decoding(
@@ -69,8 +74,10 @@ def read_options(model: Any, input_ids: Any, attention_mask: Any, options: dict[
             raise NotForTheEngine(f"it is asked for {mode.replace('_', ' ')}")
         if config.return_dict_in_generate:
             raise NotForTheEngine("it is asked for more than the tokens")
+        if mask is not None and not mask[:, -1].all():  # Without a mask, transformers guesses one.
+            raise NotForTheEngine("a prompt ends in the padding token, and no attention_mask is given")
         sampling, processors = _divided(
-            logits_processor, options.get("logits_processor") or (), tokens.shape[1]
+            logits_processor, options.get("logits_processor") or (), tokens.shape[1], vocabulary
         )
         plain = (transformers.MaxLengthCriteria, transformers.EosTokenCriteria)
         own, ends = options.get("stopping_criteria") or (), config._eos_token_tensor
@@ -80,7 +87,7 @@ def read_options(model: Any, input_ids: Any, attention_mask: Any, options: dict[
                 prompts=tokens,
                 mask=torch.ones_like(tokens, dtype=torch.bool) if mask is None else mask.bool(),
                 new_tokens=config.max_length - tokens.shape[1],
-                ends=frozenset(() if ends is None else ends.tolist()),
+                ends=frozenset(() if ends is None else (end for end in ends.tolist() if end in vocabulary)),
                 pad=None if ends is None else int(config._pad_token_tensor),
                 sampling={"temperature": float(bool(config.do_sample))} | sampling,
                 processors=transformers.LogitsProcessorList(processors),
@@ -99,12 +106,16 @@ def read_options(model: Any, input_ids: Any, attention_mask: Any, options: dict[
     return found[0]
 
 
-def _divided(processors: Sequence[Any], own: Sequence[Any], width: int) -> tuple[dict[str, Any], list[Any]]:
+def _divided(
+    processors: Sequence[Any], own: Sequence[Any], width: int, vocabulary: range
+) -> tuple[dict[str, Any], list[Any]]:
     """The settings that stand for the first processors, and the other processors. `own` are the user's."""
     settings: dict[str, Any] = {}
     names = ["" if each in own else type(each).__name__ for each in processors]
     for i, (name, each) in enumerate(zip(names, processors, strict=True)):
-        if name == "SequenceBiasLogitsProcessor" and all(len(ids) == 1 for ids in each.sequence_bias):
+        if name == "SequenceBiasLogitsProcessor" and all(
+            len(ids) == 1 and bias < math.inf for ids, bias in each.sequence_bias.items()
+        ):
             settings["logit_bias"] = {int(token): bias for (token,), bias in each.sequence_bias.items()}
         elif name == "RepetitionPenaltyLogitsProcessor":
             settings["repetition_penalty"] = each.penalty
@@ -112,7 +123,7 @@ def _divided(processors: Sequence[Any], own: Sequence[Any], width: int) -> tuple
             least = each.min_new_tokens if "New" in name else each.min_length - width
             settings["min_new_tokens"] = max(least, settings.get("min_new_tokens", 0))
         elif name == "SuppressTokensLogitsProcessor":
-            hidden = dict.fromkeys(each.suppress_tokens.tolist(), -math.inf)
+            hidden = {token: -math.inf for token in each.suppress_tokens.tolist() if token in vocabulary}
             settings["logit_bias"] = settings.get("logit_bias", {}) | hidden
         elif all(later in _WARPERS for later in names[i:]):
             settings[_WARPERS[name]] = getattr(each, _WARPERS[name])
