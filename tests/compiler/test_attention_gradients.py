@@ -2,11 +2,12 @@
 
 import contextlib
 import copy
+import functools
 
 import pytest
 import torch
 import transformers
-from compiler.test_attention import GROUPED, language_model
+from compiler.test_attention import GROUPED, Spelled, language_model, run
 from compiler.test_masks import is_square
 from torch import nn
 from torch.nn import functional
@@ -20,7 +21,7 @@ from potluck.compiler.trace.capture import capture
 from potluck.compiler.trace.gradients import Gradients
 from potluck.compiler.trace.tree_spec import flatten
 from potluck.compiler.training import fuse_step
-from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD
+from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD, attention
 from potluck.ir.graph import Weight
 from potluck.ir.symbols import Binding, specialize
 from potluck.weights.sources import Sources
@@ -38,8 +39,10 @@ def fused_step(model, loss_fn, batch, random=True):
     tensors, spec = flatten(batch)
     captured = capture(subject, spec, tensors, {})
     graph = fuse_step(specialize(captured.graph, Binding({})))
-    run = compile_split(Split(graph.ops, (*graph.inputs, *graph.weights), graph.outputs), torch.device("cpu"))
-    loss, *gradients = run(
+    step = compile_split(
+        Split(graph.ops, (*graph.inputs, *graph.weights), graph.outputs), torch.device("cpu")
+    )
+    loss, *gradients = step(
         *tensors, torch.tensor(SEED), *(weight.load() for weight in graph.weights.values())
     )
     with same_draws(SEED) if random else contextlib.nullcontext():
@@ -166,11 +169,43 @@ def test_attention_is_fused_unless_more_than_its_gradients_is_asked_of_it(name):
     assert counts(ops) == [int(name in FUSED)] * 2
 
 
-def test_a_query_that_sees_no_key_gives_zeros_and_no_gradient():
+def test_a_query_that_sees_no_key_under_booleans_gives_zeros_and_no_gradient():
     def loss_fn(m, mask):
         return grouped(m.q, m.k, m.v, attn_mask=mask).square().sum()
 
-    seen = torch.ones(5, 5).tril(-1).bool()
-    model, hiding = Attends(None), torch.where(seen, 0.0, torch.finfo().min)
-    # The trace gets the numbers, and the plain loop the booleans.
-    fused_step(model, lambda m, mask: loss_fn(m, mask if m is model else seen), hiding)
+    fused_step(Attends(None), loss_fn, torch.ones(5, 5).tril(-1).bool())
+
+
+def future():
+    return torch.ones(5, 5).triu(1).bool()
+
+
+LOWEST = torch.finfo().min
+# Each hides keys of some scores, given where the padding is.
+HIDING = {
+    "spans": lambda scores, padding: scores.masked_fill(future() | padding, LOWEST),
+    "padding alone": lambda scores, padding: scores.masked_fill(padding, LOWEST),
+    "any mask": lambda scores, padding: scores.masked_fill(future() ^ padding, LOWEST),
+    "two terms": lambda scores, padding: scores.masked_fill(padding, -1e9).masked_fill(future(), -torch.inf),
+}
+
+
+def hiding(name, q, k, v, padding):
+    k, v = (x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for x in (k, v))
+    return HIDING[name](q @ k.mT, padding[:, None, None]).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("name", HIDING)
+@pytest.mark.parametrize("padded", [(2, 5), (0, 1)])
+def test_a_query_whose_keys_a_finite_number_hides_gets_their_mean_and_its_gradient(name, padded):
+    torch.manual_seed(0)
+    model = Attends(lambda m, padding: hiding(name, m.q, m.k, m.v, padding))
+    padding = torch.arange(5) < torch.tensor(padded)[:, None]
+    assert counts(fused_step(model, lambda model, x: model(x), padding)) == [1, 1]
+    run(Spelled(functools.partial(hiding, name)), model.q.data, model.k.data, model.v.data, padding)
+
+
+def test_the_reference_gives_the_mean_to_a_row_that_a_finite_number_hides():
+    query, key, value = torch.randn(3, 1, 2, 5, 4)
+    result, _ = attention(query, key, value, torch.full((1, 1, 5, 5), LOWEST), None, 1.0, 0.0, None, 0.0)
+    torch.testing.assert_close(result, value.mean(2, keepdim=True).expand_as(result))

@@ -121,7 +121,9 @@ def _masked(scores: Tensor, mask: Tensor | None, spans: Tensor | None) -> Tensor
 
 
 def _weights(scores: Tensor, normalizer: Tensor) -> Tensor:
-    return (scores - torch.where(normalizer == -torch.inf, 0, normalizer)[..., None]).exp()
+    weights = (scores - torch.where(normalizer == -torch.inf, 0, normalizer)[..., None]).exp()
+    # If a huge number hides all of a row, its normalizer has lost the logarithm to rounding.
+    return weights / weights.sum(-1, keepdim=True).clamp(min=1)
 
 
 def _dropped(x: Tensor, seeds: Tensor | None, dropout: float) -> Tensor:

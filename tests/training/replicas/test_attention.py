@@ -2,11 +2,13 @@
 
 import pytest
 import torch
-from compiler.test_attention_gradients import LENGTH, MODELS, Attends, counts, grouped
+from compiler.test_attention import language_model
+from compiler.test_attention_gradients import LENGTH, MODELS, Attends, counts, grouped, hiding
 from compiler.test_masks import is_square
 from training.replicas.against_autograd import Pair, check
 from training.replicas.architectures import own_loss
 
+import potluck
 from potluck.ir.ops import unrolled
 
 pytestmark = pytest.mark.slow
@@ -40,3 +42,18 @@ def test_in_mixed_precision_attention_neither_overflows_nor_underflows():
     torch.manual_seed(0)
     sizes = torch.tensor([(1, 1, 1, 1), (1e-9, 1e9, 1e8, 1e-12), (1e6, 1e-6, 1e-9, 1e12)])
     check(Attends(None), loss_fn, *sizes, seed=5, precision="bf16", tolerance=5e-3)
+
+
+@pytest.mark.parametrize("name", ["spans", pytest.param("two terms", marks=pytest.mark.gpu)])
+def test_a_query_whose_keys_a_finite_number_hides_gets_their_mean(name):
+    torch.manual_seed(0)
+    model = Attends(lambda m, padding: hiding(name, m.q, m.k, m.v, padding))
+    check(model, lambda model, x: model(x), torch.arange(5) < torch.tensor([[2], [5]]))
+
+
+@pytest.mark.filterwarnings("error:A label that follows padding")
+def test_eager_attention_warns_of_a_label_that_padding_predicts():
+    tokens = torch.arange(3, 8)
+    sample = {"input_ids": tokens, "attention_mask": tokens > 4, "labels": tokens.where(tokens > 4, -100)}
+    with pytest.raises(UserWarning, match="A label that follows padding"):
+        potluck.train(language_model("gemma2"), [sample], own_loss, devices="vulkan:0", batch_size=1, steps=1)

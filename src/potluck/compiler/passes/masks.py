@@ -92,7 +92,7 @@ def with_spans(graph: Graph, training: bool = False) -> Graph:
     """Each mask that can be proved to be spans and padding becomes those.
 
     A model that hides keys by a very negative number gives the mean of all values to a query that sees none.
-    That is kept, except in `training`, where such a query gives zeros, as it does under a mask of booleans.
+    That is kept. So a mask stays whole if several of its terms hide keys, when the mean is of only some.
     """
     if not any(map(_mask_of, graph.ops)):
         return graph
@@ -123,15 +123,55 @@ def _mask_of(op: Op) -> Value | None:
 
 
 def _training(builder: Builder, op: Op, found: Structure | None) -> tuple[Value, ...]:
-    mask, spans = (
-        (_key_mask(builder, found, -math.inf), found.spans) if found else (op.arguments["mask"], None)
-    )
+    """The mask hides keys by -inf. Beside a huge number, a log-sum-exp could not tell the weights again."""
+    query, value, mask, spans = (op.arguments[name] for name in ("query", "value", "mask", "spans"))
+    seeing = blind = None
+    if found and found.finite <= 1:
+        mask, spans = _beside_spans(builder, found, query.dtype), found.spans
+        seeing = _sees_a_key(builder, spans, found.real) if found.finite and spans else None
     if mask and mask.dtype != torch.bool:
-        # Beside so large a number, a row's log-sum-exp could not tell the backward pass its weights.
         hidden = apply(builder, aten.le.Scalar, mask, hiding_limit(mask.dtype), dtype=torch.bool)
-        mask = apply(builder, aten.where.self, hidden, full(builder, _SCALAR, -math.inf, mask.dtype), mask)
-    arguments = op.arguments | {"mask": mask, "spans": spans}
-    return builder.emit(op.target, tuple(arguments.values()), {}, [(v.shape, v.dtype) for v in op.outputs])
+        finite, mask = mask, _filled(builder, mask, hidden, -math.inf)
+        if not spans:
+            # A query of zeros weighs alike the keys that are hidden least.
+            blind, least = _wholly_hidden(builder, finite)
+            mask, query = _filled(builder, mask, least, 0.0), _filled(builder, query, blind, 0.0)
+    arguments = op.arguments | {"query": query, "mask": mask, "spans": spans}
+    first, *rest = builder.emit(
+        op.target, tuple(arguments.values()), {}, [(v.shape, v.dtype) for v in op.outputs]
+    )
+    if op.target is ATTENTION_BACKWARD and blind:
+        first = _filled(builder, first, blind, 0.0)
+    elif op.target is ATTENTION_BACKWARD and seeing:
+        rest[1] = apply(builder, aten.add.Tensor, rest[1], _through_mean(builder, op.args[0], seeing, value))
+    elif seeing:
+        first = apply(builder, aten.where.self, seeing, first, _mean_value(builder, value, query.shape[1]))
+    return first, *rest
+
+
+def _filled(builder: Builder, x: Value, where: Value, number: float) -> Value:
+    return apply(builder, aten.where.self, where, full(builder, _SCALAR, number, x.dtype), x)
+
+
+def _wholly_hidden(builder: Builder, mask: Value) -> tuple[Value, Value]:
+    """The rows whose highest number hides its key but is finite, and the places where they have it."""
+
+    def test(target: object, *arguments: object) -> Value:
+        return apply(builder, target, *arguments, dtype=torch.bool)
+
+    top = builder.one(aten.amax.default, (mask, [3], True), (*mask.shape[:3], 1), mask.dtype)
+    low, finite = test(aten.le.Scalar, top, hiding_limit(mask.dtype)), test(aten.gt.Scalar, top, -math.inf)
+    rows = test(aten.logical_and.default, low, finite)
+    return rows, test(aten.logical_and.default, rows, test(aten.eq.Tensor, mask, top))
+
+
+def _through_mean(builder: Builder, grad: Value, seeing: Value, value: Value) -> Value:
+    """Each value's gradient from the queries that see no key."""
+    batch, groups, keys, depth = value.shape
+    grad = apply(builder, aten.where.self, seeing, full(builder, _SCALAR, 0.0, grad.dtype), grad)
+    grad = builder.view(grad, (batch, groups, grad.shape[1] // groups * grad.shape[2], depth))
+    total = builder.one(aten.sum.dim_IntList, (grad, [2], True), (batch, groups, 1, depth), grad.dtype)
+    return apply(builder, aten.div.Tensor, total, keys)
 
 
 def _inference(builder: Builder, op: Op, found: Structure) -> tuple[Value, ...] | None:
@@ -140,10 +180,7 @@ def _inference(builder: Builder, op: Op, found: Structure) -> tuple[Value, ...] 
     query, key, value = op.args[:3]
     scale, softcap = op.arguments["scale"], op.arguments.get("softcap", 0.0)
     scale = query.shape[3] ** -0.5 if scale is None else float(scale)
-    if found.finite and not found.spans:
-        mask = _key_mask(builder, found, torch.finfo(query.dtype).min, query.dtype)
-    else:
-        mask = _key_mask(builder, found, -math.inf)
+    mask = _beside_spans(builder, found, query.dtype)
     if not (found.spans or softcap) and op.target is _IN_TORCH:
         return (attend_in_torch(builder, query, key, value, mask, scale),)
     result, normalizer = attend(builder, query, key, value, mask, found.spans, scale, softcap, None, 0.0)
@@ -153,14 +190,14 @@ def _inference(builder: Builder, op: Op, found: Structure) -> tuple[Value, ...] 
     return (result, normalizer)[: len(op.outputs)]
 
 
-def _key_mask(
-    builder: Builder, found: Structure, fill: float, dtype: torch.dtype | None = None
-) -> Value | None:
-    """Booleans, unless there is a bias or a `dtype`. Then padding gets `fill`."""
-    seen = found.bias or (dtype and full(builder, _SCALAR, 0.0, dtype))
+def _beside_spans(builder: Builder, found: Structure, dtype: torch.dtype) -> Value | None:
+    """Padding and bias. It is booleans, unless there is a bias, or a finite number is all that hides keys."""
+    finite = found.finite and not found.spans
+    seen = found.bias or (full(builder, _SCALAR, 0.0, dtype) if finite else None)
     if not (found.real and seen):
         return found.real or found.bias
-    return apply(builder, aten.where.self, found.real, seen, full(builder, _SCALAR, fill, seen.dtype))
+    fill = full(builder, _SCALAR, torch.finfo(dtype).min if finite else -math.inf, seen.dtype)
+    return apply(builder, aten.where.self, found.real, seen, fill)
 
 
 def _sees_a_key(builder: Builder, spans: Value, real: Value | None) -> Value:

@@ -29,7 +29,7 @@ class Structure(NamedTuple):
     spans: Value | None  # As `potluck.attention` takes them.
     real: Value | None  # True for the keys that are no padding. It and `bias` have one row for all queries.
     bias: Value | None
-    finite: int  # How many of the mask's terms hide a key by a very negative number, and not by -inf.
+    finite: int  # How many of the mask's terms hide keys, or 0 if all of them do so by -inf.
 
 
 class _Term(NamedTuple):
@@ -85,7 +85,7 @@ class _Proof:
         self._stops: list[Value] = []
         self._real: list[Value] = []
         self._biases: list[Value] = []
-        self._finite = 0
+        self._fills: list[float | None] = []  # Of the terms that hide keys.
         self._comparisons: list[tuple[_Term, str, _Term]] = []  # What depends on the key comes first.
         self._counting: dict[_Term, _Term] = {}  # What rises by 1 over the keys seen, and it at the query.
 
@@ -102,7 +102,8 @@ class _Proof:
             functools.reduce(functools.partial(self._apply, target), values) if values else None
             for target, values in ((aten.logical_and.default, self._real), (aten.add.Tensor, self._biases))
         )
-        return Structure(self._spans() if self._firsts or self._stops else None, real, bias, self._finite)
+        finite = len(self._fills) * any(fill != -math.inf for fill in self._fills)
+        return Structure(self._spans() if self._firsts or self._stops else None, real, bias, finite)
 
     def _spans(self) -> Value:
         builder, keys = self._builder, self._constant(self._sizes[_KEYS])
@@ -139,7 +140,7 @@ class _Proof:
     def _hides(self, fill: float | None, term: _Term) -> bool:
         dtype = term.item.dtype
         hides = fill is not None and dtype.is_floating_point and fill <= spelled.hiding_limit(dtype)
-        self._finite += hides and fill != -math.inf
+        self._fills += [fill] * hides
         return hides
 
     def _holds(self, term: _Term, wanted: bool) -> None:

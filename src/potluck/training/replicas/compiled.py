@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from potluck import torch_private
+from potluck.data.store import IGNORED
 from potluck.errors import Error
 from potluck.optim.adamw import AdamW4bit
 from potluck.training.draws.sites import MicroBatch, SampleDraws
@@ -57,6 +58,8 @@ class CompiledReplica(Replica):
         self._summed: list[tuple[Any, int]] = []  # the micro-batches in the device's gradients, and seeds
         self._unit = 1  # the samples whose mean has a weight of 1 in the sums
         self._divisor = 1.0
+        # Until it has been said, the batches of a model with eager attention are searched for left padding.
+        self._eager_attention = getattr(getattr(model, "config", None), "_attn_implementation", "") == "eager"
         self._copied = False  # whether the buffers were copied before this step
 
     @property
@@ -66,6 +69,14 @@ class CompiledReplica(Replica):
     def _loss(self, batch: Any, piece: MicroBatch, first_seed: int) -> Loss:
         if self._mirrored:
             self._upload_changes()
+        if self._eager_attention and _scores_padding(batch):
+            self._eager_attention = False
+            warnings.warn(
+                "A label that follows padding on the left is scored. With eager attention that prediction "
+                "sees the whole text, and its gradient on Vulkan is not torch's. Pad on the right, or give "
+                f"each text's first token the label {IGNORED}.",
+                stacklevel=2,
+            )
         if isinstance(self.loss_fn, LabelLoss):
             batch = self.loss_fn.for_capture(self.model, batch)
         seed, samples, training = piece.step_seed(), len(piece.places), torch.is_grad_enabled()
@@ -233,6 +244,18 @@ class _Objective:
         if not isinstance(count, torch.Tensor):
             count = torch.scalar_tensor(count, dtype=torch.float32, device="cpu")
         return value, value.detach(), count.reshape(())
+
+
+def _scores_padding(batch: Any) -> bool:
+    """Whether a language model predicts a label from a position that has only padding before it."""
+    mask, labels = (
+        map(batch.get, ("attention_mask", "labels")) if isinstance(batch, Mapping) else (None, None)
+    )
+    if not (
+        torch.is_tensor(mask) and torch.is_tensor(labels) and mask.dim() == 2 and mask.shape == labels.shape
+    ):
+        return False
+    return bool(((mask.cumsum(1) == 0)[:, :-1] & (labels[:, 1:] != IGNORED)).any())
 
 
 def _has_shader(optimizer: Optimizer) -> bool:
