@@ -1,5 +1,7 @@
 """Before a divided run trains, its first batch's loss is compared with the undivided one."""
 
+from collections import Counter, deque
+
 import pytest
 import torch
 from backends.vulkan.conftest import driver  # noqa: F401
@@ -126,6 +128,7 @@ class Restless(nn.Linear):
     def __init__(self):
         super().__init__(4, 2)
         self.calls, self.log, self.loose = 0, [], torch.zeros(1)
+        self.counts, self.history = Counter(a=2), {"losses": deque()}
         self.table, self.norm = (
             nn.Embedding(3, 4, max_norm=0.1),
             nn.InstanceNorm1d(1, track_running_stats=True),
@@ -135,6 +138,8 @@ class Restless(nn.Linear):
     def forward(self, x):
         self.calls += 1
         self.log.append(1)
+        self.counts["a"] += 1
+        self.history["losses"].append(1)
         self.loose += 1
         self.unsaved[0] = 1
         self.weight.data = self.weight.data * 2
@@ -150,6 +155,7 @@ def test_a_trial_leaves_the_model_as_it_was(training):
         model(toy.points().tensors[0])
         assert model.calls == 1 and not model.training
     assert (model.calls, model.log, model.loose, model.unsaved) == (0, [], 0, 0)
+    assert (model.counts, model.history) == (twin.counts, twin.history)
     assert all(module.training for module in model.modules()) and not model._forward_hooks
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
 

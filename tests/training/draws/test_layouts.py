@@ -230,6 +230,16 @@ def test_finding_the_batch_axis_leaves_no_trace_in_buffers():
     assert result.model[1].num_batches_tracked == 3
 
 
+def test_finding_the_batch_axis_leaves_no_trace_in_attributes():
+    def loss_fn(model, x):
+        model.sizes.append(len(x))
+        return model(x).square().mean()
+
+    model = nn.Sequential(nn.Linear(2, 2), nn.Dropout())
+    model.sizes = []
+    assert train(model, list(torch.ones(4, 2)), loss_fn).model.sizes == [4, 4]
+
+
 def test_a_loss_that_seeds_torchs_generator_gets_the_numbers_that_it_chose():
     drawn = []
 

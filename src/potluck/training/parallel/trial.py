@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
@@ -20,6 +21,7 @@ from potluck.training.randomness import preserved_randomness
 from potluck.training.replicas.buffer_copies import BufferCopies
 
 _TOKENS = 16
+_NESTING = 3  # As deep as a module's dict of lists.
 _SETTERS = {"__set__", "__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "pow"))}
 
 
@@ -54,7 +56,7 @@ class Trial(TorchFunctionMode):
         model, self.largest = self._model, 0
         with ExitStack() as stack:
             stack.enter_context(preserved_randomness(next(model.parameters()).device))
-            stack.enter_context(_attributes_kept(model))
+            stack.callback(note_attributes(model))
             stack.enter_context(self._tensors_kept())
             stack.enter_context(torch.no_grad())
             for module in model.modules():
@@ -131,23 +133,26 @@ def _address(tensor: Tensor) -> int:
     return 0
 
 
-@contextmanager
-def _attributes_kept(model: nn.Module) -> Iterator[None]:
-    """Put back each module's attributes, and what its lists, dicts and sets hold, such as its hooks."""
-    tables = [vars(module) for module in model.modules()]
-    inner = [value for table in tables for value in table.values() if isinstance(value, list | dict | set)]
-    kept: list[tuple[Any, Any]] = [(each, _contents(each)) for each in (*tables, *inner)]
-    try:
-        yield
-    finally:
+def note_attributes(model: nn.Module) -> Callable[[], None]:
+    """What it returns puts back each module's attributes, and what its containers hold, such as hooks."""
+    level: list[Any] = [vars(module) for module in model.modules()]
+    kept: list[tuple[Any, list[Any]]] = []
+    for _ in range(_NESTING):
+        found = [(each, _contents(each)) for each in level]
+        level = [x for _, contents in found for x in contents if isinstance(x, list | dict | set | deque)]
+        kept += found
+
+    def restore() -> None:
         for container, contents in kept:
             if list(map(id, _contents(container))) == list(map(id, contents)):
                 continue
             container.clear()
             if isinstance(container, dict):
-                container.update(zip(contents[::2], contents[1::2], strict=True))
+                container.update(dict(zip(contents[::2], contents[1::2], strict=True)))
             else:
-                (container.extend if isinstance(container, list) else container.update)(contents)
+                (container.update if isinstance(container, set) else container.extend)(contents)
+
+    return restore
 
 
 def _contents(container: Any) -> list[Any]:
