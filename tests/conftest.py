@@ -47,7 +47,7 @@ def llama_cpp():
         (pytest.fail if required else pytest.skip)("needs llama.cpp's programs on PATH")
 
     def run(*command, input=""):
-        variables = {"LLAMA_ARG_THREADS": "1", "MKL_NUM_THREADS": "1", "GGML_DISABLE_VULKAN": "1"}
+        variables = {"LLAMA_ARG_THREADS": "1", "OMP_THREAD_LIMIT": "1", "GGML_DISABLE_VULKAN": "1"}
         ended = subprocess.run(
             list(map(str, command)), input=input.encode(), capture_output=True, env=os.environ | variables
         )

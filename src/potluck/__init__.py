@@ -9,17 +9,32 @@ from potluck.errors import Error
 if TYPE_CHECKING:
     from potluck.devices.listing import Device, list_devices
     from potluck.inference.api import schedule, shard
+    from potluck.models.loading import load
+    from potluck.models.saving import save
     from potluck.optim.adamw import AdamW4bit
     from potluck.training.api import train
     from potluck.weights.api import quantize
 
 __version__ = "0.1.0"
-__all__ = ["AdamW4bit", "Device", "Error", "list_devices", "quantize", "schedule", "shard", "train"]
+__all__ = [
+    "AdamW4bit",
+    "Device",
+    "Error",
+    "list_devices",
+    "load",
+    "quantize",
+    "save",
+    "schedule",
+    "shard",
+    "train",
+]
 
 # Loaded on first use, so that `import potluck` and `potluck --help` do not wait for torch.
 _HOMES = {
     "list_devices": "potluck.devices.listing",
+    "load": "potluck.models.loading",
     "quantize": "potluck.weights.api",
+    "save": "potluck.models.saving",
     "schedule": "potluck.inference.api",
     "shard": "potluck.inference.api",
     "train": "potluck.training.api",

@@ -4,7 +4,9 @@ from typing import Annotated
 
 import typer
 
-Model = Annotated[str, typer.Option(help="A model's folder, or its name on the Hugging Face Hub.")]
+Model = Annotated[
+    str, typer.Option(help="A Hugging Face folder or name, a GGUF file, or owner/repo:TYPE on the Hub.")
+]
 Devices = Annotated[str | None, typer.Option(help='Devices to put whole layers on, such as "vulkan:0,cpu".')]
 Replicas = Annotated[
     str | None,
@@ -12,4 +14,13 @@ Replicas = Annotated[
 ]
 Shares = Annotated[str | None, typer.Option(help='How a group divides the weights, such as "3,1".')]
 Memory = Annotated[str | None, typer.Option(help='A limit for every device, or for each: "300MiB,none".')]
-Dtype = Annotated[str, typer.Option(help="fp32, fp16 or bf16. auto is fp32 on CPUs, and else as stored.")]
+Dtype = Annotated[
+    str,
+    typer.Option(
+        help="fp32, fp16 or bf16. auto is fp32 on CPUs, and else as stored. "
+        "Quantized products may round their inputs unless it is fp32."
+    ),
+]
+Quantize = Annotated[
+    str | None, typer.Option(metavar="TYPE", help="Quantize the model as it opens, such as q4_k_m.")
+]

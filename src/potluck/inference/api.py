@@ -16,6 +16,7 @@ from potluck.inference.options import Limit
 from potluck.inference.program import Program
 from potluck.inference.stored_weights import sources_for
 from potluck.runtime.session import Session
+from potluck.weights.dtypes import check_dtype
 from potluck.weights.sources import WeightFiles
 
 
@@ -44,7 +45,7 @@ def schedule(
     options.check_model(model, max_batch, max_length)
     if not isinstance(parallel, bool):
         raise TypeError(f"parallel must be True or False, not {parallel!r}.")
-    ids, cast = resolve_devices(devices, vulkan=True), options.check_dtype(dtype)
+    ids, cast = resolve_devices(devices, vulkan=True), check_dtype(dtype)
     limits = options.memory_limits(memory, len(ids))
     layout = WholeOperations(options.check_placement(placement, model, ids), parallel)
     sources, machine = sources_for(model, weights, cast), Machine(ids, limits)
@@ -80,7 +81,7 @@ def shard(
     """
     options.check_model(model, max_batch, max_length)
     check_batch_dims(batch_dims)
-    cast = options.check_dtype(dtype)
+    cast = check_dtype(dtype)
     groups, limits = options.replica_groups(replicas, devices, memory, options.stored_bytes(model, cast))
     ids = [device for group in groups for device in group]
     positions = iter(range(len(ids)))

@@ -15,13 +15,6 @@ from potluck.weights.quantized import QuantizedTensor
 Limit = int | str | None
 _HEADROOM = 0.8  # With replicas="auto", the part of a device's memory that weights may take.
 _LARGEST_GROUP = 62  # Owners are bits of an int64.
-DTYPES = {
-    "float32": torch.float32,
-    "float16": torch.float16,
-    "bfloat16": torch.bfloat16,
-    "float64": torch.float64,
-}
-DTYPES |= {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 def check_model(model: Any, max_batch: Any, max_length: Any) -> None:
@@ -38,16 +31,6 @@ def check_counts(**counts: Any) -> None:
             raise TypeError(f"{name} must be a whole number, not {count!r}.")
         if count is not None and count < 1:
             raise ValueError(f"{name} must be 1 or more, not {count}.")
-
-
-def check_dtype(dtype: Any) -> torch.dtype | None:
-    if dtype is None or dtype in list(DTYPES.values()):
-        return dtype
-    if isinstance(dtype, str) and dtype in DTYPES:
-        return DTYPES[dtype]
-    raise (ValueError if isinstance(dtype, str | torch.dtype) else TypeError)(
-        f"dtype must be float32, float16, bfloat16 or float64, not {dtype!r}."
-    )
 
 
 def memory_limits(memory: Any, devices: int) -> list[int | None]:

@@ -10,11 +10,14 @@ from potluck.compiler.planning.plan import Plan
 from potluck.data.records import Chat
 from potluck.devices.listing import resolve_devices
 from potluck.inference.api import schedule, shard
-from potluck.inference.options import check_dtype
 from potluck.inference.program import Program
+from potluck.models.gguf.sources import gguf_file
+from potluck.models.loading import assembled, open_source, with_mix
 from potluck.models.meta import is_converted, meta_model, weights_folder
 from potluck.models.pretrained import PretrainedTokenizer, context_length, load_model, load_tokenizer
 from potluck.models.streamers import Stopwatch, TextStream, before_stop, continuation
+from potluck.weights.dtypes import check_dtype
+from potluck.weights.mixes import check_mix
 
 DEFAULT_CONTEXT = 2048
 _TIMED_PROMPT = 32  # The time of fewer tokens says nothing of a speed.
@@ -30,6 +33,7 @@ class Setup:
     shares: str | None = None
     memory: str | None = None
     dtype: str = "auto"
+    quantize: str | None = None
 
     def _dtype(self) -> torch.dtype | None:
         """For "auto": float32 if all devices are CPUs, which are slow at 16 bits, and else as stored."""
@@ -38,6 +42,17 @@ class Setup:
         named = self.replicas if self.replicas not in (None, "auto") else self.devices
         ids = resolve_devices((named or "auto").replace("+", ","), vulkan=True)
         return torch.float32 if set(ids) == {"cpu"} else None
+
+    def _opened(self) -> tuple[Any, Any] | None:
+        """The model and tokenizer, if it is a GGUF file or is to be quantized. Others stay in their files."""
+        dtype, mix = self._dtype(), None if self.quantize is None else check_mix(self.quantize)
+        if (path := gguf_file(self.model)) is None and mix is None:
+            return None
+        contents, tokenizer = open_source(str(path or self.model))
+        contents = with_mix(contents, mix) if mix else contents
+        return assembled(
+            contents, None if self.dtype == "auto" and contents.is_quantized else dtype
+        ), tokenizer
 
     def _program(self, model: Any, **options: Any) -> Program:
         devices = self.devices or "auto"
@@ -50,8 +65,8 @@ class Setup:
         )
 
     def plan(self, batch: int, context: int | None) -> tuple[Plan, int]:
-        """One decoding step's plan, from the configuration alone, and the context that it is for."""
-        model = meta_model(self.model, self._dtype())
+        """One decoding step's plan, and the context that it is for. A folder's weights are not needed."""
+        model = opened[0] if (opened := self._opened()) else meta_model(self.model, self._dtype())
         most = context_length(model.config)
         context = context or min(most or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
         if most and context > most:
@@ -71,7 +86,8 @@ class Setup:
         **sampling: Any,
     ) -> "Generated":
         """With `write`, the first prompt's text streams to it. Generation ends where the context does."""
-        model, tokenizer = meta_model(self.model, self._dtype()), load_tokenizer(self.model)
+        opened = self._opened()
+        model, tokenizer = opened or (meta_model(self.model, self._dtype()), load_tokenizer(self.model))
         encoder = model.config.is_encoder_decoder
         rows = [_encode(tokenizer, prompt, chat, system, encoder) for prompt in prompts]
         longest, most = max(map(len, rows)), context_length(model.config)
@@ -95,11 +111,12 @@ class Setup:
             )
         start = 1 if encoder else longest  # A decoder with an encoder begins from one token.
         max_new_tokens = min(max_new_tokens, most - start) if most else max_new_tokens
-        folder = None if is_converted(model) else weights_folder(self.model)
+        folder = None if opened or is_converted(model) else weights_folder(self.model)
         stream = TextStream(tokenizer, write, stops)
         watch = stream if write or stops else Stopwatch()
         with self._program(
-            model if folder else load_model(self.model, dtype=model.dtype, encoder=True), weights=folder
+            model if folder or opened else load_model(self.model, dtype=model.dtype, encoder=True),
+            weights=folder,
         ) as program:
             length = start + max_new_tokens
             timed = longest >= _TIMED_PROMPT and program._reserve_generation(len(rows), longest, length)

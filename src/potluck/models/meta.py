@@ -1,5 +1,6 @@
 """transformers models on the meta device: building one, and finding its weights without loading them."""
 
+import copy
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,21 @@ from potluck.models.pretrained import auto_class, import_transformers, load_conf
 def meta_model(name: str, dtype: torch.dtype | None = None) -> Any:
     """A language model from its configuration alone. With no dtype it has its stored one."""
     config, transformers = load_config(name, encoder=True), import_transformers()
-    with opening("model", name), torch.device("meta"):
-        dtype = dtype or config.dtype or torch.float32
-        model = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
+    with opening("model", name):
+        model = skeleton(config, dtype or config.dtype or torch.float32)
     try:
         model.generation_config = transformers.GenerationConfig.from_pretrained(name)
     except OSError:
         model.generation_config = transformers.GenerationConfig.from_model_config(config)
-    return model.eval()
+    return model
+
+
+def skeleton(config: Any, dtype: torch.dtype = torch.float32) -> Any:
+    """In eval mode, with a copy of the configuration."""
+    with torch.device("meta"):
+        return (
+            auto_class(config).from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=False).eval()
+        )
 
 
 def weights_folder(name: str) -> Path | None:

@@ -53,6 +53,8 @@ def load_config(name: str, *, encoder: bool = False) -> Any:
     if path.is_dir():
         if not (path / "config.json").is_file():
             raise Error(f"{name} has no config.json. Give the folder that save_pretrained wrote.")
+    elif path.suffix.lower() == ".gguf":  # `potluck.load` never comes here with one.
+        raise Error(f'This takes a Hugging Face folder. Make one with "potluck convert {name} FOLDER".')
     elif path.exists():
         raise Error(f"{name} is a file. Give the model's folder, which holds config.json and the weights.")
     elif not _HUB_NAME.fullmatch(name):
@@ -69,7 +71,10 @@ def load_config(name: str, *, encoder: bool = False) -> Any:
             "Choose one that predicts the next token, such as GPT-2, Llama or Qwen."
         )
     if getattr(config, "quantization_config", None):
-        raise Error(f"{name} has quantized weights. Give the model that it was made from.")
+        raise Error(
+            f"{name} has quantized weights of a kind that potluck does not read. Give the model that it "
+            "was made from, or a GGUF file of it."
+        )
     _forget_code(config)
     return config
 
@@ -134,16 +139,20 @@ def save_model(model: Any, folder: Path, ends: Sequence[int] = ()) -> None:
     own = [own] if isinstance(own, int) else list(own or [])
     if missing := [token for token in dict.fromkeys(ends) if token not in own]:
         model.generation_config.eos_token_id = own + missing
-    # transformers loads sampling settings that it then refuses to save, which would lose a trained model.
-    try:
-        model.generation_config.validate(strict=True)
-    except ValueError:
-        tokens = {f"{kind}_token_id" for kind in ("bos", "eos", "pad")}
-        kept = {key: getattr(model.generation_config, key) for key in tokens}
-        valid = {key: value for key, value in kept.items() if not isinstance(value, int) or value >= 0}
-        model.generation_config = import_transformers().GenerationConfig(**valid)
+    model.generation_config = savable_generation_config(model.generation_config)
     with waiting_for("saving the model"), _quiet():
         model.save_pretrained(folder)
+
+
+def savable_generation_config(settings: Any) -> Any:
+    """transformers loads sampling settings that it then refuses to save, which would lose a trained model."""
+    try:
+        settings.validate(strict=True)
+    except ValueError:
+        kept = {key: getattr(settings, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+        valid = {key: value for key, value in kept.items() if not isinstance(value, int) or value >= 0}
+        return import_transformers().GenerationConfig(**valid)
+    return settings
 
 
 class PretrainedTokenizer:
@@ -246,6 +255,7 @@ def opening(what: str, name: str) -> Iterator[None]:
             raise Error(refusal) from error
         reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         remedy = "Check the folder's files" if Path(name).is_dir() else "Check the name and the connection"
+        remedy = "Download or make it again" if Path(name).is_file() else remedy
         raise Error(f"Could not open the {what} {name}: {reason}. {remedy}.") from error
 
 

@@ -126,6 +126,9 @@ def _bytes(start: int) -> Field:
 _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _FOUR_BIT_FLOATS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # Doubled.
 
+# The types that have no blocks, by llama.cpp's names.
+FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
 FORMATS = {
     each.name: each
     for each in (

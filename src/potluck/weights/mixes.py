@@ -3,9 +3,7 @@
 import re
 from typing import NamedTuple
 
-from potluck.weights.formats import FORMATS
-
-FLOATS = ("F32", "F16", "BF16")
+from potluck.weights.formats import FLOATS, FORMATS
 
 # The format of most of a mix's tensors.
 MIXES = {

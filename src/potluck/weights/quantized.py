@@ -15,7 +15,7 @@ from torch import Tensor
 from potluck import torch_private
 from potluck.errors import Error
 from potluck.ir.ops import aten
-from potluck.weights.formats import FORMATS
+from potluck.weights.formats import FLOATS, FORMATS
 from potluck.weights.operations import DEQUANTIZE, QUANTIZED_LINEAR
 
 _PIECE = 1 << 22  # Elements that the backward pass holds unpacked at once.
@@ -105,7 +105,7 @@ class QuantizedTensor(_ReadOnly):
 
     `blocks` is uint8, with a row of blocks along its last axis. Its other axes may be split further than the
     shape's, so that rows in another order are a view of a mapped file. Unless `exact`, products without
-    gradients may round their inputs.
+    gradients may round their inputs. A `format` of FLOATS keeps a 16-bit matrix narrow in a wider model.
     """
 
     blocks: Tensor
@@ -123,9 +123,12 @@ class QuantizedTensor(_ReadOnly):
         flipped: bool = False,
     ) -> "QuantizedTensor":
         *stack, rows, columns = _swapped(shape) if flipped else shape
-        if columns % FORMATS[format].size or blocks.numel() != math.prod(stack) * rows * FORMATS[
-            format
-        ].row_bytes(columns):
+        size, nbytes = (
+            (1, FLOATS[format].itemsize)
+            if format in FLOATS
+            else (FORMATS[format].size, FORMATS[format].nbytes)
+        )
+        if columns % size or blocks.numel() != math.prod(stack) * rows * columns // size * nbytes:
             raise ValueError(f"{blocks.numel()} bytes of {format} do not hold a tensor of {list(shape)}.")
         strides = torch.empty(*stack, rows, columns, device="meta").stride()
         self = torch_private.wrapper_subclass(
@@ -143,8 +146,21 @@ class QuantizedTensor(_ReadOnly):
         return self.blocks.reshape(*(_swapped(self.shape) if self.flipped else self.shape)[:-1], -1)
 
     def dequantize(self) -> Tensor:
-        dense = DEQUANTIZE(self.rows(), self.format, self.dtype)
+        dense = unpacked(self.rows(), self.format, self.dtype)
         return dense.mT if self.flipped else dense
+
+    def stored(self) -> Tensor:
+        """For a format of FLOATS: an ordinary tensor of that dtype, on the same memory if possible."""
+        numbers = self.rows().view(FLOATS[self.format])
+        return numbers.mT if self.flipped else numbers
+
+    def _of_stack(self, index: Any) -> "QuantizedTensor":
+        """`self[index]`, which copies none of the other matrices."""
+        stack = self.blocks if len(self.blocks) == len(self) else self.rows()
+        blocks = stack[index]
+        return self._with(
+            blocks=blocks, shape=(*blocks.shape[: blocks.ndim - stack.ndim + 1], *self.shape[1:])
+        )
 
     def _with(self, **changes: Any) -> "QuantizedTensor":
         own = ("blocks", "format", "shape", "dtype", "exact", "flipped")
@@ -178,6 +194,14 @@ class QuantizedTensor(_ReadOnly):
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], rest: Any, shape: Any, _: Any) -> Tensor:
         return QuantizedTensor(inner["blocks"], rest[0], shape, *rest[1:])
+
+
+def unpacked(rows: Tensor, format: str, dtype: torch.dtype) -> Tensor:
+    return (
+        rows.view(FLOATS[format]).to(dtype, copy=True)
+        if format in FLOATS
+        else DEQUANTIZE(rows, format, dtype)
+    )
 
 
 def restore_quantized(is_parameter: bool, *arguments: Any) -> Tensor:
@@ -237,14 +261,13 @@ def _without_unpacking(func: Any, args: Sequence[Any], named: dict[str, Any]) ->
         parts = func(weight.rows(), args[1])
         return [weight._with(blocks=each, shape=(len(each), *weight.shape[1:])) for each in parts]
     if func is aten.unbind.int and weight.ndim > 2 and named.get("dim", 0) == 0:
-        return [weight._with(blocks=each, shape=weight.shape[1:]) for each in weight.rows()]
+        return [weight._of_stack(index) for index in range(len(weight))]
     if func is aten.select.int and weight.ndim > 2 and args[1] == 0:
-        return weight._with(blocks=weight.rows()[args[2]], shape=weight.shape[1:])
+        return weight._of_stack(args[2])
     if func is aten.index.Tensor and weight.ndim > 2 and len(args[1]) == 1:
-        blocks = weight.rows()[args[1][0]]
-        return weight._with(blocks=blocks, shape=(*blocks.shape[:-2], *weight.shape[-2:]))
+        return weight._of_stack(args[1][0])
     if func is aten.embedding.default and not weight.flipped:
-        return DEQUANTIZE(aten.embedding(weight.rows(), args[1]), weight.format, weight.dtype)
+        return unpacked(aten.embedding(weight.rows(), args[1]), weight.format, weight.dtype)
     return None
 
 
@@ -259,13 +282,16 @@ def _swaps_last_axes(func: Any, args: Sequence[Any]) -> bool:
 
 def _product(x: Tensor, matrix: QuantizedTensor) -> Tensor:
     rows = matrix.rows()
+    if matrix.flipped and matrix.format in FLOATS:
+        pieces = rows.split(max(1, _PIECE // len(matrix)))
+        return torch.cat([x @ unpacked(piece, matrix.format, x.dtype).T for piece in pieces], 1)
     if matrix.flipped:
         return QUANTIZED_LINEAR(x, rows, None, matrix.format, matrix.exact or torch.is_grad_enabled())
     # The sum runs across the rows of blocks, as in a linear layer's backward pass.
     step, wide = max(1, _PIECE // matrix.shape[1]), torch.promote_types(x.dtype, torch.float32)
     y = x.new_zeros(len(x), matrix.shape[1], dtype=wide)
     for part, piece in zip(x.split(step, 1), rows.split(step), strict=True):
-        y.addmm_(part.to(wide), DEQUANTIZE(piece, matrix.format, wide))
+        y.addmm_(part.to(wide), unpacked(piece, matrix.format, wide))
     return y.to(x.dtype)
 
 
@@ -274,6 +300,5 @@ def _grouped_product(x: Tensor, stack: QuantizedTensor, ends: list[int]) -> Tens
     y = x.new_zeros(len(x), stack.shape[2])
     for expert, (start, end) in enumerate(pairwise([0, *ends])):
         if end > start:
-            matrix = stack._with(blocks=stack.rows()[expert], shape=stack.shape[1:])
-            y[start:end] = _product(x[start:end], matrix)
+            y[start:end] = _product(x[start:end], stack._of_stack(expert))
     return y

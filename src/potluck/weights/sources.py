@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from potluck.errors import Error
 from potluck.ir.graph import Quantized, Source
+from potluck.weights.formats import FLOATS
 from potluck.weights.quantized import QuantizedTensor
 
 WeightFiles = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -33,7 +34,8 @@ class Sources:
         key: Any
         if isinstance(tensor, QuantizedTensor):
             quantized = Quantized(tensor.format, tensor.flipped, tensor.exact or self._exact, tensor.rows)
-            return self._known.setdefault(id(tensor), Source(name, tensor, quantized=quantized))
+            read = tensor.stored if tensor.format in FLOATS else None
+            return self._known.setdefault(id(tensor), Source(name, tensor, read, quantized))
         if read or tensor.is_meta:
             key, read = id(tensor), read or partial(_no_data, name)
         elif literal and tensor.nbytes <= _LITERAL:

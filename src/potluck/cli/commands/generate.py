@@ -37,6 +37,7 @@ def generate(
     shares: flags.Shares = None,
     memory: flags.Memory = None,
     dtype: flags.Dtype = "auto",
+    quantize: flags.Quantize = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to add to a prompt.")] = 128,
     stop: Annotated[
         list[str] | None, typer.Option(metavar="TEXT", help="End before this text. It may be repeated.")
@@ -113,7 +114,7 @@ def generate(
             print(printable(text), end="", flush=True)
 
         torch.seed() if seed is None else torch.manual_seed(seed)
-        result = Setup(model, devices, replicas, shares, memory, dtype).generate(
+        result = Setup(model, devices, replicas, shares, memory, dtype, quantize).generate(
             texts,
             chat=chat,
             system=system,

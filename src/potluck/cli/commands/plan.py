@@ -21,13 +21,16 @@ def plan(
     shares: flags.Shares = None,
     memory: flags.Memory = None,
     dtype: flags.Dtype = "auto",
+    quantize: flags.Quantize = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Prompts at a time.")] = 1,
     context: Annotated[
         int | None, typer.Option(min=1, help="Tokens in a prompt and its answer. The model's, up to 2048.")
     ] = None,
     json: JsonFlag = False,
 ) -> None:
-    """Show what each device would hold to generate text, and how fast. No weights are fetched.
+    """Show what each device would hold to generate text, and how fast.
+
+    No weights are fetched, unless the model is a GGUF file or is to be quantized.
 
     \b
     Examples:
@@ -40,7 +43,9 @@ def plan(
 
     try:
         with waiting_for("planning"):
-            found, context = Setup(model, devices, replicas, shares, memory, dtype).plan(batch_size, context)
+            found, context = Setup(model, devices, replicas, shares, memory, dtype, quantize).plan(
+                batch_size, context
+            )
     except DoesNotFit as error:
         if not json:
             say(f"The closest layout of {model}:\n\n{error.plan.table()}\n")

@@ -9,7 +9,7 @@ from potluck.ir.builder import Builder
 from potluck.ir.experts import EXPERT_LINEAR
 from potluck.ir.graph import Graph, Source, Weight
 from potluck.ir.ops import Op, Value, aten
-from potluck.weights.formats import FORMATS
+from potluck.weights.formats import FLOATS, FORMATS
 from potluck.weights.operations import DEQUANTIZE, QUANTIZED_EXPERT_LINEAR, QUANTIZED_LINEAR
 
 
@@ -48,6 +48,13 @@ def _on_blocks(
 ) -> Value | None:
     assert isinstance(weight.source, Source) and weight.source.quantized
     form, flipped, exact, _ = weight.source.quantized
+    if form in FLOATS:
+        if op.target is not aten.embedding.default:
+            return None
+        table, out = builder.weight(replace(weight, dtype=FLOATS[form])), op.outputs[0]
+        return builder.cast(
+            builder.one(op.target, (table, new[op.args[1]]), out.shape, table.dtype), out.dtype
+        )
     if weight.transposed != flipped or any(axis == len(value.shape) - 1 for axis, _ in weight.cuts):
         return None
     shape = (*value.shape[:-1], FORMATS[form].row_bytes(value.shape[-1]))
@@ -71,6 +78,8 @@ def _on_blocks(
 def _unpacked(builder: Builder, weight: Weight) -> Value:
     assert isinstance(weight.source, Source) and weight.source.quantized
     form, flipped, _, _ = weight.source.quantized
+    if form in FLOATS:
+        return builder.cast(builder.weight(replace(weight, dtype=FLOATS[form])), weight.dtype)
     rank, shape = len(weight.shape), weight.source.tensor.shape
     swap = [*range(rank - 2), rank - 1, rank - 2]
     *leading, columns = [shape[axis] for axis in swap] if flipped else shape
