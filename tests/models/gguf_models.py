@@ -25,6 +25,19 @@ CASES = {
         {"rope_parameters": _LLAMA3 | {"factor": 32.0, _ORIGINAL: 8192}, "max_position_embeddings": 1 << 17},
     ),
     "llama3, unusual": ("llama", {"rope_parameters": _LLAMA3 | {"factor": 8.0, _ORIGINAL: 64}}),
+    "llama, long rope": (
+        "llama",
+        {
+            "head_dim": 24,
+            "rope_parameters": {
+                "rope_type": "longrope",
+                "rope_theta": 1e4,
+                "factor": 2.0,
+                _ORIGINAL: 256,
+                **_FACTORS,
+            },
+        },
+    ),
     "mistral": (
         "mistral",
         {

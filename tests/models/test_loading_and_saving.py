@@ -15,10 +15,12 @@ import peft
 import pytest
 import torch
 import transformers
+from backends.vulkan.harness import needs
 from inference.test_commands import command  # noqa: F401
 from models.gguf_models import CASES, distance, logits, rewrite, text, tiny, tokenizer
 
 import potluck
+from potluck.devices.vulkan.adapters import adapters
 from potluck.models import saving
 from potluck.weights import gguf
 
@@ -77,7 +79,11 @@ def test_gemma_in_f16_computes_in_fp32(saved):
 @pytest.mark.filterwarnings("error:generate takes the general path")
 @pytest.mark.parametrize(
     ("case", "kind"),
-    [(case, "q4_0") for case in CASES if case not in ("gemma3, six layers", "mistral", "llama", "qwen3")]
+    [
+        (case, "q4_0")
+        for case in CASES
+        if case not in ("gemma3, six layers", "llama, long rope", "mistral", "llama", "qwen3")
+    ]
     + [(case, "f16") for case in ("llama", "gpt2", "mixtral")],
 )
 def test_the_engine_generates_what_the_model_does(case, kind, saved):
@@ -87,6 +93,19 @@ def test_the_engine_generates_what_the_model_does(case, kind, saved):
         assert program.generate(**options).tolist() == model.generate(**options).tolist()
         held = sum(program.plan_generation(1, 64).weight_bytes)
     assert held < 1.1 * sum(getattr(each, "blocks", each).nbytes for each in model.parameters())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["llama", "gpt2"])
+def test_vulkan_runs_a_file_that_has_blocks_and_sixteen_bits(case, saved):
+    needs(adapters(), "a Vulkan driver")
+    stored = gguf.read(saved(tiny(case), "f16", "b.gguf"))[1]
+    halves = {name: (*each[:2], each.rows()) for name, each in stored.items() if "ffn" not in name}
+    rewrite(path := saved(tiny(case), "q4_0"), tensors=halves)
+    model, ids = potluck.load(path, torch.float32)[0], tokenizer()(text(40), return_tensors="pt").input_ids
+    with potluck.schedule(model, "vulkan:0") as program:
+        assert distance(program(ids).logits[0], logits(model)) < 1e-4
+        assert not program.plan(ids).fallbacks
 
 
 @pytest.mark.parametrize("case", ["llama", "mixtral", "qwen3_moe", "gpt2"])
@@ -173,6 +192,8 @@ _VECTOR = ("F32", (128,), torch.ones(128))
         ({"llama.block_count": 1}, {}, "has a tensor blk.1."),
         ({"llama.feed_forward_length": 1 << 30}, {}, r"ffn_gate.weight in .* is \[128, 128\]"),
         ({}, {"blk.1.ffn_up.weight": None}, "lacks the tensor blk.1.ffn_up.weight"),
+        ({"tokenizer.ggml.tokens": ["a"] * 321}, {}, "321 tokens"),
+        ({"llama.attention.key_length": 31}, {}, "key_length = 31"),
         ({}, {"output.bias": _VECTOR}, "has a tensor output.bias"),
         ({"llama.rope.scaling.factor": None}, {"rope_freqs.weight": _VECTOR}, "rope_freqs.weight"),
         ({}, {"output_norm.weight": ("I32", *_VECTOR[1:])}, "type I32"),
@@ -212,6 +233,38 @@ def test_a_model_that_llama_cpp_would_run_otherwise_is_refused(case, changes, ca
     with pytest.raises(potluck.Error, match=cause):
         saved(tiny(case, **changes))
     assert not any(tmp_path.iterdir())
+
+
+def test_gemma_with_vision_is_written_as_its_language_model(saved, tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=tiny("gemma3").config.to_dict(),
+        vision_config=sizes | {"image_size": 32},
+        mm_tokens_per_image=4,
+    )
+    model = transformers.Gemma3ForConditionalGeneration(config).eval()
+    for each in (model, tokenizer()):
+        each.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="language model alone"):
+        paths = saved(model), saving.convert(str(tmp_path), tmp_path / "b.gguf")
+    assert all(distance(logits(potluck.load(path)[0]), logits(model)) < 1e-5 for path in paths)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["mixtral", "gemma3", "phi3", "gpt2"])
+def test_any_value_of_a_key_gives_an_error_of_ours_or_a_model_that_runs(case, saved):
+    path, refused = saved(tiny(case, 64), "q8_0"), 0
+    whole, metadata = path.read_bytes(), gguf.read(path)[0]
+    for key in (key for key in metadata if not key.startswith("tokenizer.")):
+        for value in (0, 3, 1 << 31, -1.5, "x", [1]):
+            path.write_bytes(whole)
+            if key != "general.architecture":
+                rewrite(path, {key: value})
+            try:
+                logits(potluck.load(path)[0], 2)
+            except potluck.Error:
+                refused += 1
+    assert refused > 20
 
 
 def test_a_window_that_llama_cpp_lacks_becomes_the_files_context(saved):

@@ -65,8 +65,8 @@ def contents_of(model: Any) -> Contents:
         raise TypeError(
             f"The model must be a transformers causal language model, not a {type(base).__name__}."
         )
-    tensors, seen = {}, set()
-    for name, (tensor, merge) in merged_tensors(model).items():
+    named, tensors, seen = merged_tensors(model), {}, set()
+    for name, (tensor, merge) in named.items():
         if tensor.is_meta:
             raise Error(
                 f"{name} is on the meta device, so it has no numbers. Open the model with potluck.load."
@@ -78,10 +78,8 @@ def contents_of(model: Any) -> Contents:
             seen.add(id(tensor))
             tensors[name] = LazyTensor(kind, tuple(tensor.shape), tensor.detach)
     config = copy.deepcopy(base.config)
-    if "lm_head.weight" in tensors:
-        config.tie_word_embeddings = False
-    elif hasattr(base, "lm_head") and base.get_output_embeddings() is base.lm_head:
-        config.tie_word_embeddings = True
+    for each in (config, config.get_text_config()):  # An adapter on one of two tied tensors parts them.
+        each.tie_word_embeddings = len(tensors) < len(named)
     return Contents(config, base.generation_config, tensors)
 
 

@@ -76,6 +76,8 @@ def read_configuration(
         raise Error(
             f"{keys.subject} counts {layers} layers, but lacks their tensors. Download or make it again."
         )
+    if head < 1 or (architecture.ropes and head % 2):
+        raise keys.refusal("attention.key_length", head)
     if heads % kv_heads:
         raise keys.refusal("attention.head_count_kv", kv_heads)
     if fields.get("num_experts_per_tok", 0) > fields.get(architecture.keys.get("expert_count", ""), 0):
@@ -93,6 +95,8 @@ def read_configuration(
         if architecture.window_rope:
             own = {"rope_type": "default", "rope_theta": keys.take("rope.freq_base_swa", float, 1e4)}
             fields["rope_parameters"] = {"full_attention": rope, "sliding_attention": own}
+        else:
+            keys.expect("rope.freq_base_swa", rope["rope_theta"])
     if architecture.window_period:
         period = keys.take("attention.sliding_window_pattern", int, architecture.window_period)
         slides = [fields["sliding_window"] and (layer + 1) % period for layer in range(layers)]

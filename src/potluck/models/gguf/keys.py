@@ -16,6 +16,7 @@ _NEUTRAL = {
     "expert_count": (0,),
     "expert_used_count": (0,),
     "expert_shared_count": (0,),
+    "expert_shared_feed_forward_length": (0,),
     "expert_group_count": (0, 1),
     "expert_group_used_count": (0, 1),
     "expert_gating_func": (1,),
@@ -50,8 +51,8 @@ class Keys:
             raise self.refusal(key, value)
         return float(str(np.float32(value))) if kind is float else value  # 1e-05, not 9.999999747e-06.
 
-    def expect(self, key: str, value: int) -> None:
-        if (found := self.take(key, int, value)) != value:
+    def expect(self, key: str, value: float) -> None:
+        if (found := self.take(key, type(value), value)) != value:
             raise self.refusal(key, found)
 
     def finish(self) -> None:

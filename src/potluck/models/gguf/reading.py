@@ -33,6 +33,10 @@ def read_model(path: Path) -> tuple[Contents, dict[str, Any]]:
     metadata, stored = gguf.read(path)
     architecture = architecture_of_file(str(path), metadata)
     vocabulary = _tensor(path, stored, "token_embd.weight").shape[0]
+    if isinstance(tokens := metadata.get("tokenizer.ggml.tokens"), list) and len(tokens) != vocabulary:
+        raise Error(
+            f"{path} has {len(tokens)} tokens, but {vocabulary} embeddings. Download or make it again."
+        )
     types = _types(path, stored)
     tables = {name: _decoded(stored.pop(name)) for name in TABLES if name in stored and architecture.ropes}
     with opening("model", str(path)):

@@ -65,7 +65,7 @@ def _from_tables(
     assert short is not None and long is not None
     if DIVISORS in tables and louder == 1:
         llama3 = {"rope_type": "llama3", "factor": long.max().item(), **_LLAMA3}
-        if torch.allclose(long, _llama3_divisors(llama3, theta, rotated), rtol=1e-5):
+        if torch.allclose(long, _llama3_divisors(llama3, theta, rotated), rtol=1e-4):
             return llama3
     # Long rope takes any divisors.
     return {

@@ -1,5 +1,7 @@
 """Write a model's contents as a GGUF file. All that can be refused is refused before a weight is read."""
 
+import copy
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +20,8 @@ from potluck.weights.recoding import encoded
 
 
 def write_model(contents: Contents, tokenizer: Any, path: Path, mix: str | None) -> None:
+    if has_vision := contents.config.model_type == "gemma3":
+        contents = _language_model(contents)
     config, architecture = contents.config, architecture_of_model(contents.config)
     places: dict[str, Place] = {}
     for name, tensor in contents.tensors.items():
@@ -52,8 +56,24 @@ def write_model(contents: Contents, tokenizer: Any, path: Path, mix: str | None)
                 rows = place.file_order(encoded(tensor.mT if place.flipped else tensor, types[name]))
                 yield from rows.chunk(len(place.names), 1)
 
+    if has_vision:
+        warnings.warn(
+            f"{path} gets the language model alone, without the part that reads images.", stacklevel=2
+        )
     path.parent.mkdir(parents=True, exist_ok=True)
     gguf.write(path, metadata, listed, tensors())
+
+
+def _language_model(contents: Contents) -> Contents:
+    tensors = {
+        name.replace("model.language_model.", "model."): each
+        for name, each in contents.tensors.items()
+        if name.startswith(("model.language_model.", "lm_head."))
+    }
+    config = copy.deepcopy(contents.config.text_config)
+    config.tie_word_embeddings = "lm_head.weight" not in tensors
+    config.final_logit_softcapping = None  # The class with vision does not apply it.
+    return contents._replace(config=config, tensors=tensors)
 
 
 def _misfit(tensor: str, architecture: str) -> Error:
