@@ -294,3 +294,22 @@ def test_a_prompt_that_transformers_takes_for_padding_gets_its_tokens(program):
     tokens, options = torch.tensor([[0, 0, 0], [5, 6, 0]]), {"max_new_tokens": 2, "pad_token_id": 0}
     with pytest.warns(UserWarning, match="ends in the padding token"):
         assert torch.equal(program.generate(tokens, **options), llama().generate(tokens, **options))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"pad_token_id": 9}, {"min_length": 8, "eos_token_id": 5, "sequence_bias": [[[5], 50.0]]}],
+    ids=["plain", "a guessed mask", "a length that counts the prompt"],
+)
+def test_options_that_are_repeated_apply_to_each_calls_own_prompt(options):
+    model = copy.deepcopy(llama())
+    with potluck.schedule(model, "cpu") as program:
+        for ids, new, penalty in (
+            ([4, 6, 7], 7, 1.0),
+            ([9, 9, 8, 3], 6, 1.0),
+            ([8] * 6, 9, 1.0),
+            ([8] * 6, 9, 0.3),
+        ):
+            model.generation_config.repetition_penalty = penalty
+            given = {"inputs": torch.tensor([ids]), "max_new_tokens": new, **options}
+            assert program.generate(**given).tolist() == model.generate(**given).tolist()

@@ -21,7 +21,7 @@ from potluck.inference.requests import Request
 from potluck.inference.sampling import Sampling, check_logit_bias, check_seed, mixed_seed
 from potluck.ir.sampling import NO_TOKEN, SAMPLE
 from potluck.models.decoding import DecodingStep, check_length
-from potluck.models.generate_options import Options, read_options
+from potluck.models.generate_options import Options, OptionsReader
 from potluck.runtime.session import Session
 
 OWN_OPTIONS = ("seed", "presence_penalty", "frequency_penalty", "logit_bias")  # Which transformers lacks.
@@ -33,6 +33,7 @@ class Generator:
     ) -> None:
         self.model, self._compiler, self._session = model, compiler, session
         self.max_batch, self.max_length = max_batch, max_length
+        self._options = OptionsReader(model)
         self._refusal: str | None = None
         self._interrupted = False  # Whether a call stopped halfway, when the cache's records may be wrong.
 
@@ -69,7 +70,7 @@ class Generator:
         def work() -> Tensor:
             _ = self._step  # Refuses a model that cannot generate, before its options are read.
             own = {name: value for name in OWN_OPTIONS if (value := given.pop(name, None)) is not None}
-            options = read_options(self.model, input_ids, attention_mask, given)
+            options = self._options.read(input_ids, attention_mask, given)
             batch, prompt = options.prompts.shape
             new = options.new_tokens
             self.check(batch, prompt + new, f"The prompt's {prompt} tokens and {new} new ones")

@@ -4,7 +4,8 @@ import inspect
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from types import NoneType
 from typing import Any
 
 import torch
@@ -35,9 +36,40 @@ class Options:
     criteria: Any  # Beyond the length and `ends`.
 
 
-def read_options(model: Any, input_ids: Any, attention_mask: Any, options: dict[str, Any]) -> Options:
+class OptionsReader:
+    """transformers takes milliseconds to read options, so those that a chat repeats are read once."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._latest: tuple[str, Options] | None = None  # Only if it would be the same for other prompts.
+
+    def read(self, input_ids: Any, mask: Any, options: dict[str, Any]) -> Options:
+        _check_prompt(self._model, input_ids, mask)
+        config, new = vars(self._model.generation_config), options.get("max_new_tokens")
+        if not (type(new) is int and new > 0 and all(map(_is_plain, options.values()))):
+            return _read(self._model, input_ids, mask, options)
+        key, prompts = repr([options | {"max_new_tokens": 1}, config]), input_ids.cpu().long()
+        pad = options.get("pad_token_id", config.get("pad_token_id"))
+        guesses_mask = mask is None and pad is not None and bool((prompts == pad).any())
+        if self._latest and self._latest[0] == key and not guesses_mask:
+            mask = torch.ones_like(prompts) if mask is None else mask.cpu()
+            return replace(self._latest[1], prompts=prompts, mask=mask.bool(), new_tokens=new)
+        found = _read(self._model, input_ids, mask, options)
+        by_length = (config | options).get("min_length") or (config | options).get("min_new_tokens")
+        if not (by_length or found.processors or found.criteria) and found.prompts.shape == prompts.shape:
+            self._latest = key, found
+        return found
+
+
+def _is_plain(option: Any) -> bool:
+    """Whether its `repr` says all of it."""
+    return (
+        all(map(_is_plain, option)) if type(option) is list else type(option) in (int, float, bool, NoneType)
+    )
+
+
+def _read(model: Any, input_ids: Tensor, attention_mask: Any, options: dict[str, Any]) -> Options:
     transformers, options = import_transformers(), dict(options)
-    _check_prompt(model, input_ids, attention_mask)
     tokenizer, stops = options.pop("tokenizer", None), options.pop("stop_strings", None)
     configs = options.get("generation_config"), model.generation_config
     if configured := next((each.stop_strings for each in configs if each and each.stop_strings), None):
