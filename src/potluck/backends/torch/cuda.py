@@ -4,7 +4,6 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import cast
 
 import torch
@@ -14,6 +13,7 @@ from potluck.backends.interface import Backend, InTurn, Lowering, Region, Replay
 from potluck.backends.torch.codegen import compile_split, written_in_place
 from potluck.backends.torch.cuda_attention import has_kernel_for, workspace_bytes
 from potluck.backends.torch.cuda_graphs import Pool, Recording
+from potluck.backends.torch.cuda_quantized import scratch_bytes
 from potluck.backends.torch.fusion import fuse, has_triton
 from potluck.backends.torch.memory import is_view, peak_bytes
 from potluck.devices.kernels import warm_triton
@@ -55,7 +55,11 @@ class CudaBackend(Backend):
             fused = split
         steps = sum(not is_view(op) for op in unrolled(fused.ops))
         downloads = sum(value.nbytes for value in split.outputs)
-        peak = peak_bytes(fused, partial(workspace_bytes, device=self.torch_device), written_in_place(fused))
+        peak = peak_bytes(
+            fused,
+            lambda op: workspace_bytes(op, self.torch_device) + scratch_bytes(op),
+            written_in_place(fused),
+        )
         return Lowering(split, steps, (), peak + downloads, fused)
 
     def allocate(self, nbytes: int) -> torch.Tensor:

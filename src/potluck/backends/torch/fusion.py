@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from potluck.backends.blocks import FEW_ROWS
 from potluck.backends.interface import Split
 from potluck.backends.torch import cpu_attention, cpu_sampling
+from potluck.backends.torch.cuda_quantized import KERNELS, quantized_matvec
 from potluck.backends.torch.memory import is_view
 from potluck.devices.kernels import require_triton
 from potluck.errors import Error
@@ -25,6 +27,7 @@ from potluck.weights.kernels.cpu import quantized_linear
 from potluck.weights.operations import QUANTIZED_LINEAR, has_cpu_kernels
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_LINEARS = (aten.linear.default, QUANTIZED_LINEAR)
 _SMALL = 8192  # Elements.
 _SIBLINGS = 3  # Linear layers, or jobs, in one launch.
 
@@ -182,12 +185,17 @@ class _Patterns:
             return replace(op, target=expert_linear)
         if op.target is aten.index_copy_.default:
             return self._store(op)
-        if op.target not in (aten.linear.default, aten.add.Tensor, aten.mul.Tensor):
+        if op.target in KERNELS and op.outputs[0].dtype in DTYPES and op.outputs[0].numel:
+            return self._arithmetic(op) or replace(op, target=KERNELS[op.target])
+        return self._arithmetic(op)
+
+    def _arithmetic(self, op: Op) -> Op | None:
+        if op.target not in (*_LINEARS, aten.add.Tensor, aten.mul.Tensor):
             return None
         (out,), found = op.outputs, None
         if op.kwargs or out.dtype not in DTYPES or not 0 < out.numel < 2**30:
             return None
-        if op.target is aten.linear.default:
+        if op.target in _LINEARS:
             found = self._matvec([op], None)
         elif len(op.args) == 2 and [value.shape for value in op.inputs] == [out.shape] * 2:
             rules: dict[Any, list[Any]] = {
@@ -200,7 +208,8 @@ class _Patterns:
             return None
         new = (_Jobs if found[0] is rotate_and_store else Op)(found[0], found[1:], {}, op.outputs, op.module)
         # A fused operation reads its inputs later than they were read, so a write must not come between.
-        sound = all(v.dtype == out.dtype and v not in self._written for v in new.inputs)
+        dtypes = (out.dtype, torch.uint8) if new.target is quantized_matvec else (out.dtype,)
+        sound = all(v.dtype in dtypes and v not in self._written for v in new.inputs)
         return new if sound else None
 
     def _made(self, value: Any, target: Any, shared: bool = False) -> Op | None:
@@ -212,13 +221,21 @@ class _Patterns:
             else None
         )
 
+    def _linear(self, value: Any) -> Op | None:
+        return self._made(value, aten.linear.default) or self._made(value, QUANTIZED_LINEAR)
+
     def _matvec(self, linears: list[Op], residual: Value | None) -> tuple[Any, ...] | None:
-        x = linears[0].args[0]
-        layers = [(op.arguments["weight"], op.arguments["bias"]) for op in linears]
-        if not 0 < x.numel == x.shape[-1] or any(op.args[0] is not x for op in linears):
+        x, target = linears[0].args[0], linears[0].target
+        kernel, rows, parts = (
+            (quantized_matvec, FEW_ROWS, 3) if target is QUANTIZED_LINEAR else (matvec, 1, 2)
+        )
+        layers = [tuple(op.arguments.values())[1 : 1 + parts] for op in linears]  # Weight, bias and format.
+        if not 0 < x.numel <= rows * x.shape[-1]:
+            return None
+        if any(op.args[0] is not x or op.target is not target for op in linears):
             return None
         if any(
-            len(weight.shape) != 2 or (bias and bias.shape != weight.shape[:1]) for weight, bias in layers
+            len(weight.shape) != 2 or (bias and bias.shape != weight.shape[:1]) for weight, bias, *_ in layers
         ):
             return None
         norm = None
@@ -226,15 +243,15 @@ class _Patterns:
             source, _, scale, eps = made.arguments.values()
             if scale and scale.shape == x.shape[-1:] and eps is not None:
                 x, norm = source, (scale, eps)
-        return matvec, x, norm, layers, len(layers) > 1, residual
+        return kernel, x, norm, layers, len(layers) > 1, residual
 
     def _residual(self, residual: Value, y: Value) -> tuple[Any, ...] | None:
-        linear = self._made(y, aten.linear.default)
+        linear = self._linear(y)
         return self._matvec([linear], residual) if linear else None
 
     def _gated(self, gate: Value, up: Value) -> tuple[Any, ...] | None:
         silu = self._made(gate, aten.silu.default)
-        first, second = (self._made(y, aten.linear.default) for y in (silu and silu.args[0], up))
+        first, second = (self._linear(y) for y in (silu and silu.args[0], up))
         return self._matvec([first, second], None) if first and second else None
 
     def _silu_times(self, gate: Value, up: Value) -> tuple[Any, ...] | None:
@@ -305,14 +322,15 @@ def _with_siblings_together(ops: list[Op], given: set[Value]) -> tuple[Op, ...]:
     merged: list[Op] = []
     first: dict[Any, int] = {}
     for op in ops:
-        if op.target is matvec and op.args[3:] == (False, None) and given.issuperset(values_in(op.args[2])):
+        plain = op.target in (matvec, quantized_matvec) and op.args[3:] == (False, None)
+        if plain and given.issuperset(values_in(op.args[2])):
             x, norm, layers, *rest = op.args
-            if (x, norm) in first and len((earlier := merged[first[x, norm]]).outputs) < _SIBLINGS:
+            if (key := (op.target, x, norm)) in first and len(
+                (earlier := merged[first[key]]).outputs
+            ) < _SIBLINGS:
                 arguments = (x, norm, earlier.args[2] + layers, *rest)
-                merged[first[x, norm]] = replace(
-                    earlier, args=arguments, outputs=earlier.outputs + op.outputs
-                )
+                merged[first[key]] = replace(earlier, args=arguments, outputs=earlier.outputs + op.outputs)
                 continue
-            first[x, norm] = len(merged)
+            first[key] = len(merged)
         merged.append(op)
     return tuple(merged)

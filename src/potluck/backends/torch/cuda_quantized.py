@@ -1,0 +1,59 @@
+"""What planning needs to know of `triton_quantized`, without importing Triton."""
+
+import math
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from potluck.backends.blocks import FEW_ROWS_AN_EXPERT, outputs_at_once
+from potluck.ir.ops import Op
+from potluck.weights.operations import DEQUANTIZE, QUANTIZED_EXPERT_LINEAR, QUANTIZED_LINEAR
+
+_MODULE = "potluck.backends.torch.triton_quantized"
+_REFERENCE_BYTES = 96 << 20  # A reference holds about six tensors of 2^22 numbers.
+
+
+def quantized_matvec(*arguments: Any, **options: Any) -> Any:
+    return import_module(_MODULE).matvec(*arguments, **options)
+
+
+def dequantize(*arguments: Any, **options: Any) -> Any:
+    return import_module(_MODULE).dequantize(*arguments, **options)
+
+
+def quantized_linear(*arguments: Any, **options: Any) -> Any:
+    return import_module(_MODULE).quantized_linear(*arguments, **options)
+
+
+def quantized_expert_linear(*arguments: Any, **options: Any) -> Any:
+    return import_module(_MODULE).quantized_expert_linear(*arguments, **options)
+
+
+KERNELS = {
+    DEQUANTIZE: dequantize,
+    QUANTIZED_LINEAR: quantized_linear,
+    QUANTIZED_EXPERT_LINEAR: quantized_expert_linear,
+}
+
+
+def unpacked_dtype(dtype: torch.dtype, exact: bool) -> torch.dtype:
+    """What an input of `dtype` is multiplied in, where it has many rows."""
+    return torch.float16 if dtype == torch.float32 and not exact else dtype
+
+
+def scratch_bytes(op: Op) -> int:
+    """What an operation on blocks holds while it runs, beside its inputs and outputs. 0 for any other."""
+    if op.target in KERNELS:  # Its reference runs.
+        return _REFERENCE_BYTES + 2 * op.outputs[0].nbytes
+    if op.target not in (quantized_linear, quantized_expert_linear):
+        return 0
+    x, blocks, _, _, exact = op.args
+    (*stack, outputs, _), (*leading, width) = blocks.shape, x.shape
+    rows, count, size = math.prod(leading), math.prod(stack), unpacked_dtype(x.dtype, exact).itemsize
+    if stack and rows <= FEW_ROWS_AN_EXPERT * count:
+        return 0
+    step = outputs_at_once(outputs, count * width * size)
+    rounded = rows * width * size if size < x.dtype.itemsize else 0
+    numbers = 48 * rows  # A row's unit, and sorting the rows by expert.
+    return count * step * width * size + rounded + rows * step * x.dtype.itemsize + numbers
