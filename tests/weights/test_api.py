@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from inference.tiny_models import assert_same, eager, llama, text
+from models.gguf_models import tiny, tokenizer
 from torch import nn
 
 import potluck
@@ -225,3 +226,13 @@ def spoilt():
 def test_bad_input_gets_a_clear_error(make, type, message):
     with pytest.raises((TypeError, ValueError), match=message):
         potluck.quantize(make(), type)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["llama", "gpt2", "mixtral"])
+def test_a_language_model_gets_the_weights_of_its_file(case, tmp_path):
+    model = tiny(case, 256)
+    potluck.save(model, tokenizer(), tmp_path / "model.gguf", quantize="q4_k_m")
+    ours, stored = potluck.quantize(model, "q4_k_m"), potluck.load(tmp_path / "model.gguf", torch.float32)[0]
+    assert formats(ours) == formats(stored) and "Q6_K" in formats(ours).values()
+    assert_same(eager(ours, **text()).logits, eager(stored, **text()).logits)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from potluck.weights.formats import FORMATS
 from potluck.weights.mixes import MIXES, check_mix, format_for
 from potluck.weights.quantized import QuantizedTensor
-from potluck.weights.quantizers import encode
+from potluck.weights.recoding import encoded
 from potluck.weights.roles import Matrix, matrices
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -78,7 +78,7 @@ def _bytes_per_number(format: str) -> float:
 def _quantized(matrix: Matrix, format: str) -> nn.Parameter:
     weight = matrix.tensor.detach()
     try:
-        blocks = encode(weight.mT if matrix.flipped else weight, format)
+        blocks = encoded(weight.mT if matrix.flipped else weight, format).to(weight.device)
     except ValueError as error:
         raise ValueError(f"{matrix.name}: {error}") from None
     exact = weight.dtype.itemsize >= 4
