@@ -140,6 +140,14 @@ def hooked(m, _):
     return weights @ m.v
 
 
+def both_ways(m, x, depth, early):
+    """The weights also mix the queries' side, as a gradient of the values would."""
+    with torch.no_grad():
+        weights = (m.q[:, :2] @ m.k.mT).softmax(-1)
+        products = [lambda: weights @ m.v.sin(), lambda: weights.mT @ m.k[..., :depth]]
+        return m.v.sum() + sum(product().sum() for product in products[:: -1 if early else 1])
+
+
 def lowest(x):
     return torch.where(x[0, :, :5] + torch.eye(5) * 9 > 0, 0.0, torch.finfo().min)
 
@@ -158,6 +166,8 @@ PLAIN = {
     "learned mask": lambda m, _: grouped(m.q, m.k, m.v, attn_mask=m.layer.in_proj_weight[:5, :5]),
     "second derivative": slope,
     "hook": hooked,
+    "transposed first": lambda m, x: m.q * both_ways(m, x, 4, early=True),
+    "transposed, of another depth": lambda m, x: m.q * both_ways(m, x, 3, early=False),
 }
 
 
@@ -187,6 +197,8 @@ HIDING = {
     "padding alone": lambda scores, padding: scores.masked_fill(padding, LOWEST),
     "any mask": lambda scores, padding: scores.masked_fill(future() ^ padding, LOWEST),
     "two terms": lambda scores, padding: scores.masked_fill(padding, -1e9).masked_fill(future(), -torch.inf),
+    "two fills": lambda scores, padding: scores.masked_fill(padding, -1e9).masked_fill(future(), -1e9),
+    "unequal fills": lambda scores, padding: scores.masked_fill(padding, -1e9).masked_fill(future(), LOWEST),
 }
 
 

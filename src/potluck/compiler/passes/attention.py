@@ -59,11 +59,11 @@ def fuse_attention(graph: Graph, training: bool = False) -> Graph:
     if not any(op.target in SOFTMAXES for op in graph.ops):
         return graph
     makers = {value: op for op in graph.ops for value in op.outputs}
-    read_by, uses = readers(graph.ops), {}
+    read_by, order, uses = readers(graph.ops), {op: i for i, op in enumerate(graph.ops)}, {}
     for op in graph.ops:
         for grouped in (True, False) if op.target in PRODUCTS[:2] else ():
             attention = _attention(makers, op, grouped)
-            found = attention and _uses(makers, read_by, attention, op, graph.outputs)
+            found = attention and _uses(makers, read_by, attention, op, graph.outputs, order)
             if attention and found and (training or (len(found) == 1 and not attention.dropout)):
                 uses.update(found)
                 break
@@ -129,7 +129,12 @@ def _attention(makers: Makers, last: Op, grouped: bool) -> _Attention | None:
 
 
 def _uses(
-    makers: Makers, read_by: Mapping[Value, list[Op]], found: _Attention, last: Op, outputs: tuple[Value, ...]
+    makers: Makers,
+    read_by: Mapping[Value, list[Op]],
+    found: _Attention,
+    last: Op,
+    outputs: tuple[Value, ...],
+    order: Mapping[Op, int],
 ) -> dict[Value, _Use] | None:
     """What the fused operations would give. None if that would leave a reader of the scores or weights."""
     uses = {last.outputs[0]: _Use(found, found.weights.number * found.kept * found.operands[_VALUE].number)}
@@ -143,7 +148,11 @@ def _uses(
             if op.target not in PRODUCTS:
                 waiting += op.outputs
                 continue
-            use = _gradient(makers, found, op) if op.target is aten.bmm.default else None
+            # A gradient comes after the result. That of the values is as deep as they are.
+            later = op.target is aten.bmm.default and order[op] > order[last]
+            use = _gradient(makers, found, op) if later else None
+            if use and use.of == _VALUE and op.outputs[0].shape[-1] != last.outputs[0].shape[-1]:
+                return None
             summed = use and _over_repeats(makers, read_by, use, op.outputs[0])
             if not summed:
                 return None
@@ -243,7 +252,7 @@ def _times(builder: Builder, x: Value, number: float) -> Value:
 def _mask(
     builder: Builder, new: Mapping[Value, Value], found: _Attention, dtype: torch.dtype
 ) -> Value | None:
-    """All that is added to the scores. A key that a choice hides gets the lowest number, or -inf."""
+    """All that is added to the scores. A key that a choice hides gets a huge negative number, or -inf."""
 
     def four_axes(x: Value) -> Value:
         if len(x.shape) == 3 and x.shape[0] != 1 and x.shape[0] == math.prod(found.shape[:2]):
@@ -251,9 +260,12 @@ def _mask(
         return builder.view(new[x], (1,) * (4 - len(x.shape)) + x.shape)
 
     terms = [_times(builder, builder.cast(four_axes(x), dtype), times) for x, times in found.scores.biases]
-    for choice in found.scores.choices:
+    chosen = full(builder, (1, 1, 1, 1), 0.0, dtype)
+    for choice in found.scores.choices:  # A later one replaces what an earlier one has filled in.
+        fill = min(choice.fill, spelled.hiding_limit(dtype))
+        fill = fill if fill == -math.inf else max(fill, torch.finfo(dtype).min)
+        branches = chosen, full(builder, (1, 1, 1, 1), fill, dtype)
         condition = four_axes(choice.condition)
-        fill = -math.inf if choice.fill == -math.inf else torch.finfo(dtype).min
-        branches = [full(builder, (1, 1, 1, 1), number, dtype) for number in (0.0, fill)]
-        terms.append(apply(builder, aten.where.self, condition, *branches[:: 1 if choice.when else -1]))
+        chosen = apply(builder, aten.where.self, condition, *branches[:: 1 if choice.when else -1])
+    terms += [chosen] * bool(found.scores.choices)
     return functools.reduce(functools.partial(apply, builder, aten.add.Tensor), terms) if terms else None
