@@ -12,6 +12,8 @@ import numpy as np
 
 from potluck.ir.attention import PAGE
 
+_TRIED = 64  # The latest pages that a lease may take a part of. Trying all takes a large batch too long.
+
 
 @dataclass(eq=False)
 class _Page:
@@ -111,7 +113,9 @@ class PagePool:
             if not whole:
                 break
             pages.append(page := whole[-1])
-        spare = {child: _common(child.tokens, wanted) for child in page.children if _is_spare(child)}
+        spare = {
+            child: _common(child.tokens, wanted) for child in page.children[-_TRIED:] if _is_spare(child)
+        }
         best = max(spare, key=spare.__getitem__, default=None)
         # Taking a page over loses the rest of it, which is another chat's if only the first tokens agree.
         if best and 2 * spare[best] >= len(best.tokens):
