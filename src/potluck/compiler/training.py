@@ -37,6 +37,7 @@ def step_graph(
     gradients: Sequence[Weight],
     adding: Collection[Weight],
     halves: bool,
+    fuses_attention: bool,
 ) -> Graph:
     """A graph that writes to `gradients`, or adds to those in `adding`. `halves` rounds operands to fp16."""
     example = Binding(capture.shapes.examples)
@@ -45,9 +46,15 @@ def step_graph(
         graph = narrow_products(graph, halves, lambda op: machine.supports(example.op(op), 0))
         return storing_gradients(recompute(graph, capture.typical), gradients, adding)
 
-    options = ("step", tuple((weight.source.name, weight in adding) for weight in gradients), halves)
+    options = (
+        "step",
+        tuple((weight.source.name, weight in adding) for weight in gradients),
+        halves,
+        fuses_attention,
+    )
+    before = fuse_step if fuses_attention else simplify_backward
     graph = compile_graph(
-        capture, binding, machine, options, before=fuse_step, after=passes, sized=tile_products
+        capture, binding, machine, options, before=before, after=passes, sized=tile_products
     )
     _check_sizes(graph, machine.backends[0])
     return graph

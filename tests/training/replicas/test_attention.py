@@ -51,9 +51,17 @@ def test_a_query_whose_keys_a_finite_number_hides_gets_their_mean(name):
     check(model, lambda model, x: model(x), torch.arange(5) < torch.tensor([[2], [5]]))
 
 
-@pytest.mark.filterwarnings("error:A label that follows padding")
-def test_eager_attention_warns_of_a_label_that_padding_predicts():
-    tokens = torch.arange(3, 8)
+def test_a_label_that_padding_predicts_has_torchs_gradient_and_a_warning():
+    tokens, model = torch.arange(3, 8), language_model("gemma2")
     sample = {"input_ids": tokens, "attention_mask": tokens > 4, "labels": tokens.where(tokens > 4, -100)}
-    with pytest.raises(UserWarning, match="A label that follows padding"):
-        potluck.train(language_model("gemma2"), [sample], own_loss, devices="vulkan:0", batch_size=1, steps=1)
+
+    def change(device):
+        options = {"batch_size": 1, "steps": 1, "optimizer": lambda p: torch.optim.SGD(p, lr=1.0)}
+        trained = potluck.train(model, [sample], own_loss, devices=device, verbose=False, **options).model
+        pairs = zip(trained.parameters(), model.parameters(), strict=True)
+        return torch.cat([(new - old).flatten() for new, old in pairs])
+
+    with pytest.warns(UserWarning, match="A label that follows padding"):
+        found = change("vulkan:0")
+    expected = change("cpu")
+    assert (found - expected).norm() < 1e-4 * expected.norm()

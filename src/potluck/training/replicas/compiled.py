@@ -58,7 +58,6 @@ class CompiledReplica(Replica):
         self._summed: list[tuple[Any, int]] = []  # the micro-batches in the device's gradients, and seeds
         self._unit = 1  # the samples whose mean has a weight of 1 in the sums
         self._divisor = 1.0
-        # Until it has been said, the batches of a model with eager attention are searched for left padding.
         self._eager_attention = getattr(getattr(model, "config", None), "_attn_implementation", "") == "eager"
         self._copied = False  # whether the buffers were copied before this step
 
@@ -69,12 +68,13 @@ class CompiledReplica(Replica):
     def _loss(self, batch: Any, piece: MicroBatch, first_seed: int) -> Loss:
         if self._mirrored:
             self._upload_changes()
-        if self._eager_attention and _scores_padding(batch):
-            self._eager_attention = False
+        if self._eager_attention and self._device_model.fuses_attention and _scores_padding(batch):
+            # Autograd gives such a query's scores a gradient, although all are hidden. Fused kernels do not.
+            self._device_model.fuses_attention = False
             warnings.warn(
                 "A label that follows padding on the left is scored. With eager attention that prediction "
-                "sees the whole text, and its gradient on Vulkan is not torch's. Pad on the right, or give "
-                f"each text's first token the label {IGNORED}.",
+                "sees the whole text, so attention is not fused, which takes more time and memory. Pad on "
+                f"the right, or give each text's first token the label {IGNORED}.",
                 stacklevel=2,
             )
         if isinstance(self.loss_fn, LabelLoss):

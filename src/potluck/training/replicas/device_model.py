@@ -57,6 +57,7 @@ class DeviceModel:
                     'model.float() does, or train on "cpu" or "cuda:N".'
                 )
         self.fallbacks: set[str] = set()  # The operations that have run on the CPU.
+        self.fuses_attention = True
         self.written_buffers: set[Tensor] = set()
         self.captures, self._sources = Captures(), Sources()
         self._model, self._modules = model, list(model.modules())
@@ -112,7 +113,7 @@ class DeviceModel:
     ) -> _CompiledStep:
         shapes = tuple([(tensor.shape, tensor.dtype) for tensor in tensors])
         traced = (function, tuple([module.training for module in self._modules]), gradients)
-        rest = (traced, shapes, precision, self._holding if gradients else None)
+        rest = (traced, shapes, precision, self.fuses_attention, self._holding if gradients else None)
         if step := self.session.known((spec, rest)):
             return step
         used = spec if function in self._reading_text else without_text(spec)
@@ -139,7 +140,7 @@ class DeviceModel:
         (reached, changed), machine = captured.signature, self.session.machine
         targets, adding = [self._gradients[i] for i in reached], {self._gradients[i] for i in self._holding}
         with plainly():
-            graph = step_graph(captured, binding, machine, targets, adding, halves)
+            graph = step_graph(captured, binding, machine, targets, adding, halves, self.fuses_attention)
             slots = self._staging.slots(graph)
             schedule = schedule_step(graph, machine, [slots.results, *changed], slots.inputs)
         self.fallbacks.update(op.name for op in schedule.fallbacks)
