@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from array import array
 from functools import cache
 
 import torch
@@ -14,7 +15,7 @@ from potluck.weights.formats import FORMATS
 CHUNK, _CHUNK_BYTES, _TILE_ROWS = 256, 384, 4
 _INSTRUCTION_SETS = ("portable", "AVX2", "AVX-512 VNNI")
 _ROUND, _ROUNDED_PRODUCT, _EXACT_PRODUCT, _DEQUANTIZE = range(4)
-_Job = ctypes.c_int64 * 12
+_TASK, _NEXT = 0, -1  # Places in a Job, whose members are all of 64 bits.
 
 _NUMBERS = {name: number for number, name in enumerate(FORMATS)}
 _WORTH_A_THREAD = 1 << 17  # Elements of the weight. One of x costs about eight.
@@ -74,8 +75,7 @@ def quantized_linear(x: Tensor, blocks: Tensor, bias: Tensor | None, format: str
         _run(_EXACT_PRODUCT, blocks, format, columns, y, x.data_ptr(), rows)
     else:
         rounded = blocks.new_empty(_rounded_bytes(rows, columns))
-        for task in (_ROUND, _ROUNDED_PRODUCT):
-            _run(task, blocks, format, columns, y, x.data_ptr(), rows, rounded.data_ptr())
+        _run(_ROUNDED_PRODUCT, blocks, format, columns, y, x.data_ptr(), rows, rounded.data_ptr())
     if bias is not None:
         y += bias
     return y if y.dtype == dtype else y.to(dtype)
@@ -127,8 +127,12 @@ def _run(
 ) -> None:
     if blocks.stride(1) != 1:
         blocks = blocks.contiguous()
-    outputs = blocks.shape[0]
+    outputs, work = blocks.shape[0], _library().potluck_work
     weight = _NUMBERS[format], blocks.data_ptr(), blocks.stride(0), outputs, columns
-    job = _Job(task, len(instruction_sets()) - 1, *weight, y.data_ptr(), x, rows, rounded)
-    work = rows * columns * (8 if task == _ROUND else outputs)
-    on_torchs_threads(_library().potluck_work, ctypes.addressof(job), work // _WORTH_A_THREAD)
+    job = array("q", (task, len(instruction_sets()) - 1, *weight, y.data_ptr(), x, rows, rounded, 0))
+    address = job.buffer_info()[0]
+    if task == _ROUNDED_PRODUCT:
+        job[_TASK] = _ROUND
+        on_torchs_threads(work, address, 8 * rows * columns // _WORTH_A_THREAD)
+        job[_TASK], job[_NEXT] = task, 0
+    on_torchs_threads(work, address, rows * columns * outputs // _WORTH_A_THREAD)

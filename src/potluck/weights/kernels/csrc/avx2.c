@@ -22,7 +22,7 @@ INLINE vf muladd(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vb load_runs(const uint8_t *from, const int32_t *at) { return (vb)two_runs(from, at); }
 INLINE vb look_up(vb table, vb index) { return (vb)_mm256_shuffle_epi8((__m256i)table, (__m256i)index); }
 INLINE vf spread(gf x, vi index) { return _mm256_permutevar8x32_ps(x, (__m256i)index); }
-INLINE vi widen_bytes(const int8_t *from) { return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)from)); }
+INLINE vi widen_bytes(const int8_t *from) { return (vi)_mm256_cvtepi8_epi32(_mm_loadu_si64(from)); }
 INLINE vi finish_sums(vi sums) { return (vi)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
 
 INLINE vi add_products(vi sums, vb weights, vb x, int is_signed) {

@@ -60,5 +60,6 @@ void potluck_work_avx512(Job *job);
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
 
 #endif

@@ -1,7 +1,7 @@
 /* Reading a chunk of any format. All of it is inlined for a constant Format, so that its loops and branches
  * are gone, and a few loads, shifts and masks remain. */
 
-enum { AHEAD = 2048 }; /* bytes to prefetch by: the processor's own prefetching stops at each page */
+enum { AHEAD = 4096 }; /* bytes to prefetch by: the processor's own prefetching stops at each page */
 
 /* Products take levels less the lowest, since x86 multiplies unsigned bytes by signed ones. Where two such
  * products could overflow a sum, they take the levels themselves. */
@@ -9,6 +9,10 @@ INLINE int stays_signed(const Format *f) { return SUMS_IN_16_BITS && f->highest 
 INLINE int lift(const Format *f) { return stays_signed(f) ? 0 : -f->lowest; }
 INLINE int chunk_bytes(const Format *f) { return CHUNK / f->size * f->nbytes; }
 INLINE int at_least_0(int x) { return x < 0 ? 0 : x; }
+
+INLINE void prefetch(const uint8_t *from, int bytes) {
+    for (int line = 0; line < bytes; line += 64) __builtin_prefetch(from + line);
+}
 
 /* The levels of the chunk's `v`th vector of elements, plus `added`. */
 INLINE vb read_levels(const Format *f, const uint8_t *chunk, int v, int added) {
@@ -73,7 +77,8 @@ INLINE gf lifted_offsets(const Format *f, const uint8_t *chunk, int first, gf sc
 }
 
 INLINE void unpack(const Format *f, const uint8_t *restrict chunk, Chunk *restrict to) {
-    UNROLLED for (int v = 0; v < CHUNK / WIDTH; v++) STORE(to->bytes + v * WIDTH, read_levels(f, chunk, v, lift(f)));
+    UNROLLED for (int v = 0; v < CHUNK / WIDTH; v++)
+        STORE(to->bytes + v * WIDTH, read_levels(f, chunk, v, lift(f)));
     UNROLLED for (int g = 0; g < CHUNK / f->group; g += GROUP_LANES) {
         gf scales = read_scales(f, chunk, g);
         STORE(to->factors + g, scales);
@@ -97,32 +102,41 @@ INLINE void decode(const Format *f, const uint8_t *restrict chunk, float *restri
         }
 }
 
-/* Lanes whose total is a dot product. */
-typedef struct {
-    vf products[2];
-    gf offsets;
-} Sums;
+/* Adds halves, so that few additions wait for another. */
+INLINE float total(vf x, gf more) {
+    float lanes[LANES];
+    STORE(lanes, x);
+    UNROLLED for (int i = 0; i < LANES; i += GROUP_LANES) more += LOAD(gf, lanes + i);
+    float sum = (more[0] + more[2]) + (more[1] + more[3]);
+    UNROLLED for (int i = 4; i < GROUP_LANES; i += 4)
+        sum += (more[i] + more[i + 2]) + (more[i + 1] + more[i + 3]);
+    return sum;
+}
 
-/* Adds the product of some chunks with one row of x, whose chunks lie `step` apart. */
-INLINE void add_dot(const Format *f, const uint8_t *chunk, int64_t count, const Chunk *x, int64_t step, Sums *to) {
-    Sums sums = *to;
+/* The product of a row of the weight with a row of x, whose chunks lie `step` apart. After its `whole`
+ * chunks, the weight's row may have one more at `rest`. */
+INLINE float dot(const Format *f, const uint8_t *chunk, int64_t whole, const uint8_t *rest, const Chunk *x,
+                 int64_t step) {
+    vf products[2] = {0};
+    gf offsets = {0};
     int vectors = GROUP_LANES * f->group / WIDTH;
-    for (; count--; chunk += chunk_bytes(f), x += step) {
-        UNROLLED for (int line = 0; line < chunk_bytes(f); line += 64) __builtin_prefetch(chunk + AHEAD + line);
+    for (int64_t c = 0; c < whole + (rest != NULL); c++, chunk += chunk_bytes(f), x += step) {
+        prefetch(chunk + AHEAD, chunk_bytes(f));
+        if (f->size < CHUNK && c == whole) chunk = rest;
         UNROLLED for (int g = 0; g < CHUNK / f->group; g += GROUP_LANES) {
             gf scales = read_scales(f, chunk, g), both = scales * LOAD(gf, x->factors + g);
             if (f->offset_sign || lift(f)) {
                 gf totals = LOAD(gf, x->factors + CHUNK / f->group + g);
-                sums.offsets = group_muladd(lifted_offsets(f, chunk, g, scales), totals, sums.offsets);
+                offsets = group_muladd(lifted_offsets(f, chunk, g, scales), totals, offsets);
             }
             UNROLLED for (int own = 0; own < vectors; own++) {
                 int v = g / GROUP_LANES * vectors + own;
-                vb levels = read_levels(f, chunk, v, lift(f));
-                vi whole = finish_sums(add_products((vi){0}, levels, LOAD(vb, x->bytes + v * WIDTH), stays_signed(f)));
+                vb levels = read_levels(f, chunk, v, lift(f)), bytes = LOAD(vb, x->bytes + v * WIDTH);
+                vi sums = finish_sums(add_products((vi){0}, levels, bytes, stays_signed(f)));
                 vf scale = spread(both, EACH_LANE(vi, (own * WIDTH + 4 * i) / f->group));
-                sums.products[v % 2] = muladd(to_float(whole), scale, sums.products[v % 2]);
+                products[v % 2] = muladd(to_float(sums), scale, products[v % 2]);
             }
         }
     }
-    *to = sums;
+    return total(products[0] + products[1], offsets);
 }

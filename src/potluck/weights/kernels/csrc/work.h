@@ -1,7 +1,7 @@
 /* The tasks, for whichever instruction set includes this file. */
 #include "formats.h"
 #include "unpack.h"
-/* tiles.h needs unpack.h. */
+
 #include "tiles.h"
 
 enum {
@@ -14,20 +14,21 @@ typedef struct {
     const Format *format;
     void (*unpack)(const uint8_t *, Chunk *);
     void (*decode)(const uint8_t *, float *);
-    void (*add_dot)(const uint8_t *, int64_t, const Chunk *, int64_t, Sums *);
-    void (*add_tiles)(Panel, const Chunk *, int64_t, vf (*)[TILE_VECTORS]);
+    float (*dot)(const uint8_t *, int64_t, const uint8_t *, const Chunk *, int64_t);
+    void (*add_tiles)(Panel, const Chunk *, int64_t, Outputs *);
 } Kernels;
 
 #define SPECIALISE(F) \
     static void unpack_##F(const uint8_t *chunk, Chunk *to) { unpack(&F, chunk, to); } \
     static void decode_##F(const uint8_t *chunk, float *to) { decode(&F, chunk, to); } \
-    static void add_dot_##F(const uint8_t *chunk, int64_t count, const Chunk *x, int64_t step, Sums *to) { \
-        add_dot(&F, chunk, count, x, step, to); \
+    static float dot_##F(const uint8_t *row, int64_t whole, const uint8_t *rest, const Chunk *x, \
+                         int64_t step) { \
+        return dot(&F, row, whole, rest, x, step); \
     } \
-    static void add_tiles_##F(Panel panel, const Chunk *x, int64_t rows, vf (*y)[TILE_VECTORS]) { \
+    static void add_tiles_##F(Panel panel, const Chunk *x, int64_t rows, Outputs *y) { \
         add_tiles(&F, panel, x, rows, y); \
     }
-#define ENTRY(F) {&F, unpack_##F, decode_##F, add_dot_##F, add_tiles_##F},
+#define ENTRY(F) {&F, unpack_##F, decode_##F, dot_##F, add_tiles_##F},
 EACH_FORMAT(SPECIALISE)
 static const Kernels KERNELS[] = {EACH_FORMAT(ENTRY)};
 
@@ -47,25 +48,15 @@ INLINE const uint8_t *chunk_at(Reader *reader, int64_t row, int64_t chunk) {
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t round_up(int64_t x, int64_t multiple) { return (x + multiple - 1) / multiple * multiple; }
 
-/* Adds halves, so that few additions wait for another. */
-INLINE float total(vf x, gf more) {
-    float lanes[LANES];
-    STORE(lanes, x);
-    UNROLLED for (int i = 0; i < LANES; i += GROUP_LANES) more += LOAD(gf, lanes + i);
-    float sum = (more[0] + more[2]) + (more[1] + more[3]);
-    UNROLLED for (int i = 4; i < GROUP_LANES; i += 4) sum += (more[i] + more[i + 2]) + (more[i + 1] + more[i + 3]);
-    return sum;
-}
-
 /* 32 elements to 8 bits. Returns their scale, which is not finite if one of them is not. */
 INLINE float round_32(const float *restrict x, int8_t *restrict to) {
     int32_t top = 0; /* Magnitudes' bits are in the magnitudes' order, with NaN last. */
-    _Pragma("GCC unroll 1") for (int i = 0; i < 32; i++) {
+    ROLLED for (int i = 0; i < 32; i++) {
         int32_t magnitude = LOAD(int32_t, x + i) & INT32_MAX;
         top = magnitude > top ? magnitude : top;
     }
     float largest = LOAD(float, &top), inverse = largest > 0x1p-120f ? 127 / largest : 0;
-    _Pragma("GCC unroll 1") for (int i = 0; i < 32; i++) {
+    ROLLED for (int i = 0; i < 32; i++) {
         float shifted = x[i] * inverse + 0x1.8p23f; /* The nearest integer is now in the low bits. */
         to[i] = (int8_t)LOAD(int32_t, &shifted);
     }
@@ -81,7 +72,7 @@ static void round_row(const Job *job, const Reader *reader, int group, int64_t r
             float scale = round_32(job->x + row * job->columns + chunk * CHUNK + start, to->bytes + start);
             int halves[2] = {0};
             for (int half = 0; half < 2; half++)
-                _Pragma("GCC unroll 1") for (int i = 0; i < 16; i++) halves[half] += to->bytes[start + 16 * half + i];
+                ROLLED for (int i = 0; i < 16; i++) halves[half] += to->bytes[start + 16 * half + i];
             if (group == 32) {
                 to->factors[start / 32] = scale;
                 to->factors[8 + start / 32] = scale * (halves[0] + halves[1]);
@@ -96,19 +87,17 @@ static void round_row(const Job *job, const Reader *reader, int group, int64_t r
 static void rounded_dots(const Job *job, const Kernels *kernels, Reader *reader, int64_t output) {
     int64_t step = round_up(job->rows, TILE_ROWS), whole = reader->whole;
     const uint8_t *rest = reader->rest_bytes ? chunk_at(reader, output, whole) : NULL;
-    for (int64_t row = 0; row < job->rows; row++) {
-        Sums sums = {0};
-        kernels->add_dot(job->blocks + output * job->stride, whole, job->rounded + row, step, &sums);
-        if (rest) kernels->add_dot(rest, 1, job->rounded + whole * step + row, step, &sums);
-        job->y[row * job->outputs + output] = total(sums.products[0] + sums.products[1], sums.offsets);
-    }
+    const uint8_t *from = job->blocks + output * job->stride;
+    for (int64_t row = 0; row < job->rows; row++)
+        job->y[row * job->outputs + output] = kernels->dot(from, whole, rest, job->rounded + row, step);
 }
 
 static void rounded_panel(const Job *job, const Kernels *kernels, Reader *reader, int64_t first) {
     int64_t outputs = least(PANEL, job->outputs - first), padded = round_up(job->rows, TILE_ROWS);
+    const uint8_t *next_panel = job->blocks + (first + PANEL) * job->stride;
     Chunk unpacked[PANEL] __attribute__((aligned(64)));
     Panel panel;
-    vf y[BAND][TILE_VECTORS];
+    Outputs y[BAND];
     memset(unpacked + outputs, 0, (PANEL - outputs) * sizeof *unpacked);
     for (int64_t top = 0; top < padded; top += BAND) {
         int64_t rows = least(BAND, padded - top);
@@ -116,8 +105,7 @@ static void rounded_panel(const Job *job, const Kernels *kernels, Reader *reader
         for (int64_t chunk = 0; chunk < reader->chunks; chunk++) {
             for (int64_t i = 0; i < outputs; i++) {
                 /* The next panel is fetched in the order in which it lies, a share at each turn. */
-                const uint8_t *ahead = job->blocks + (first + PANEL) * job->stride + (chunk * PANEL + i) * reader->chunk_bytes;
-                for (int line = 0; line < reader->chunk_bytes; line += 64) __builtin_prefetch(ahead + line, 0, 2);
+                prefetch(next_panel + (chunk * PANEL + i) * reader->chunk_bytes, reader->chunk_bytes);
                 kernels->unpack(chunk_at(reader, first + i, chunk), unpacked + i);
             }
             transpose(unpacked, FACTORS + 2 * CHUNK / kernels->format->group, panel);
@@ -136,19 +124,22 @@ static void exact_dots(const Job *job, const Kernels *kernels, Reader *reader, i
         vf sums[ROWS];
         for (int64_t chunk = 0; chunk < reader->chunks; chunk++) {
             const uint8_t *from = chunk_at(reader, output, chunk);
-            for (int line = 0; line < reader->chunk_bytes; line += 64) __builtin_prefetch(from + AHEAD + line);
+            prefetch(from + AHEAD, reader->chunk_bytes);
             kernels->decode(from, weights);
             int64_t count = least(CHUNK, job->columns - chunk * CHUNK);
             for (int64_t row = 0; row < rows; row++) {
                 const float *x = job->x + (top + row) * job->columns + chunk * CHUNK;
                 vf parts[2] = {0};
                 for (int64_t start = 0; start < count; start += 32)
-                    UNROLLED for (int i = 0; i < 32; i += LANES)
-                        parts[i / LANES % 2] = muladd(LOAD(vf, weights + start + i), LOAD(vf, x + start + i), parts[i / LANES % 2]);
+                    UNROLLED for (int i = 0; i < 32; i += LANES) {
+                        vf *part = parts + i / LANES % 2;
+                        *part = muladd(LOAD(vf, weights + start + i), LOAD(vf, x + start + i), *part);
+                    }
                 sums[row] = chunk ? sums[row] + (parts[0] + parts[1]) : parts[0] + parts[1];
             }
         }
-        for (int64_t row = 0; row < rows; row++) job->y[(top + row) * job->outputs + output] = total(sums[row], (gf){0});
+        for (int64_t row = 0; row < rows; row++)
+            job->y[(top + row) * job->outputs + output] = total(sums[row], (gf){0});
     }
 }
 
