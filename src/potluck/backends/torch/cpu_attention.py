@@ -49,27 +49,19 @@ def paged_attention(
     query: Tensor, keys: Tensor, values: Tensor, pages: Tensor, spans: Tensor, scale: float, softcap: float
 ) -> list[Tensor]:
     """Neighbouring pages are read in place, and others are gathered."""
-    (_, heads, tokens, depth), tables, bounds = query.shape, pages.numpy(), spans.numpy()
+    (_, heads, tokens, _), tables = query.shape, pages.numpy()
+    if tokens == len(tables) and not softcap:
+        return [_decoding(query, keys, values, tables, spans.tolist(), scale)]
+    bounds = spans.numpy()
     result, length = query.new_zeros(1, tokens, heads, values.shape[3]).transpose(1, 2), tokens // len(tables)
     for row, table in enumerate(tables):
         own = slice(row * length, (row + 1) * length)
         if not len(seeing := bounds[own][bounds[own, 0] < bounds[own, 1]]):
             continue
         first, stop = int(seeing[:, 0].min()), int(seeing[:, 1].max())
-        used = table[first // PAGE : (stop - 1) // PAGE + 1]
-        slots: slice | Tensor = slice(start := int(used[0]) * PAGE + first % PAGE, start + stop - first)
         # Unless the spans leave a gap between them, every slot from `first` to `stop` is seen.
         gaps = len(seeing) > 1 and (np.sort(seeing[:, 0])[1:] > np.sort(seeing[:, 1])[:-1]).any()
-        if len(used) > 1 and (np.diff(used) != 1).any():
-            places = np.arange(first, stop)
-            slots = torch.from_numpy(table[places // PAGE].astype(np.int64) * PAGE + places % PAGE)
-        key, value = keys[:, :, slots], values[:, :, slots]
-        if length == 1 and not softcap:
-            # The heads of a group become the rows of one query, so its keys are read once.
-            rows = query[0, :, row].reshape(1, key.shape[1], -1, depth)
-            found = torch.nn.functional.scaled_dot_product_attention(rows, key, value, scale=scale)
-            result[0, :, row] = found.reshape(heads, -1)
-            continue
+        key, value = _read(keys, values, table, first, stop)
         within = (spans[None, own] - first).clamp(min=0)
         if gaps:
             every = torch.arange(stop - first, device="cpu")
@@ -77,6 +69,36 @@ def paged_attention(
             key, value = key.masked_fill(unseen, 0), value.masked_fill(unseen, 0)
         (result[:, :, own],) = attention(query[:, :, own], key, value, None, within, scale, softcap)
     return [result]
+
+
+def _decoding(
+    query: Tensor, keys: Tensor, values: Tensor, tables: np.ndarray, spans: list[list[int]], scale: float
+) -> Tensor:
+    """Rows of one token, in as few calls as can be: a short row costs what calling costs."""
+    (_, heads, tokens, depth), groups, value_depth = query.shape, keys.shape[1], values.shape[3]
+    results = []
+    for row, (first, stop) in enumerate(spans):
+        if first >= stop:
+            results.append(query.new_zeros(1, groups, heads // groups, value_depth))
+            continue
+        # The heads of a group become the rows of one query, so its keys are read once.
+        rows = (query if tokens == 1 else query.select(2, row)).reshape(1, groups, -1, depth)
+        key, value = _read(keys, values, tables[row], first, stop)
+        results.append(torch.nn.functional.scaled_dot_product_attention(rows, key, value, scale=scale))
+    if tokens == 1:
+        return results[0].reshape(1, heads, 1, value_depth)
+    return torch.cat(results).reshape(1, tokens, heads, value_depth).transpose(1, 2)
+
+
+def _read(keys: Tensor, values: Tensor, table: np.ndarray, first: int, stop: int) -> tuple[Tensor, Tensor]:
+    """A row's keys and values at those positions."""
+    used = table[first // PAGE : (stop - 1) // PAGE + 1].tolist()
+    if used == list(range(used[0], used[0] + len(used))):
+        start = used[0] * PAGE + first % PAGE
+        return keys.narrow(2, start, stop - first), values.narrow(2, start, stop - first)
+    places = np.arange(first, stop)
+    slots = torch.from_numpy(table[places // PAGE].astype(np.int64) * PAGE + places % PAGE)
+    return keys[:, :, slots], values[:, :, slots]
 
 
 def _capped(
