@@ -49,3 +49,13 @@ def test_vulkans_rows_stand_beside_llama_cpp_or_say_how_to_get_it(monkeypatch):
     assert [row["rival"] for row in rows] == ["llama.cpp" * installed] * 4 + ["greedy"] * 2
     assert rows[4]["theirs"] == rows[2]["ours"] > 0
     assert ("Install llama.cpp" in ended.stderr) != installed
+
+
+@pytest.mark.slow
+def test_both_sides_run_one_quantized_file_on_the_cpu(llama_cpp):
+    ended = bench("--device cpu --rows quantized")
+    assert ended.returncode == 0, ended.stderr
+    rows = json.loads(ended.stdout)
+    cases = ["a prompt of 2", "a prompt of 16", "decoding", "decoding after 16"]
+    assert [row["case"] for row in rows] == [f"tiny, {case}, Q4_K_M" for case in cases]
+    assert all(row["rival"] == "llama.cpp" and min(row["ours"], row["theirs"]) > 0 for row in rows)

@@ -1,5 +1,6 @@
 """llama.cpp as a rival: a GGUF file of a Llama with random weights, and what `llama-bench` makes of it."""
 
+import functools
 import json
 import os
 import re
@@ -12,12 +13,17 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from potluck import list_devices
 from potluck.bench.harness.models import LLAMAS
 from potluck.errors import Error
+from potluck.weights.formats import FORMATS
+from potluck.weights.mixes import MixFacts, format_for
+from potluck.weights.quantizers import encode
 
 NO_MATRICES = {"GGML_VK_DISABLE_COOPMAT": "1", "GGML_VK_DISABLE_COOPMAT2": "1"}
+_QUANTIZED_RUN = 256 * 1021  # A prime number of blocks, so that neighbouring rows differ.
 
 
 def find(program: Path | None) -> str:
@@ -33,25 +39,32 @@ def find(program: Path | None) -> str:
     return found
 
 
-def device_name(program: str, device: str) -> str:
-    """What llama.cpp calls one of our Vulkan devices. Identical cards are taken to be in the same order."""
-    names = {found.id: found.name for found in list_devices() if found.kind == "vulkan"}
+def device_flags(program: str, device: str) -> list[str]:
+    """Those that put llama.cpp on one of our devices. Identical cards are taken to be in the same order.
+
+    A build without CUDA reaches a CUDA device through Vulkan.
+    """
+    if device == "cpu":
+        return ["-dev", "none", "-ngl", "0", "-t", str(torch.get_num_threads())]
+    kind, listed = device.partition(":")[0], _run([program, "--list-devices"], {})
+    names = {found.id: found.name for found in list_devices() if found.kind == kind}
     twins = [other for other, name in names.items() if name == names[device]]
-    theirs = re.findall(rf"(Vulkan\d+): {re.escape(names[device])} \(", _run([program, "--list-devices"], {}))
-    if len(theirs) < len(twins):
-        raise Error(f"`{program} --list-devices` does not show the {names[device]} as a Vulkan device.")
-    return theirs[twins.index(device)]
+    for backend in ("Vulkan",) if kind == "vulkan" else ("CUDA", "ROCm", "Vulkan"):
+        if len(theirs := re.findall(rf"({backend}\d+): {re.escape(names[device])} \(", listed)) >= len(twins):
+            return ["-dev", theirs[twins.index(device)]]
+    raise Error(f"`{program} --list-devices` does not show the {names[device]} as a Vulkan device.")
 
 
-def write_model(name: str, path: Path, short: bool = False) -> None:
-    """One of `LLAMAS` in f16, with no tokenizer. Every matrix is a window on one run of random numbers.
+def write_model(name: str, path: Path, short: bool = False, mix: str | None = None) -> None:
+    """One of `LLAMAS` in f16 or a `mix`, with made-up words. Every matrix repeats one run of random numbers.
 
     A `short` one has two layers and few tokens, which is enough to make a driver compile the same shaders.
     """
     (vocabulary, width, inner, layers, heads), key_heads = LLAMAS[name]
     if short:
-        vocabulary, layers = inner, 2
-    writer = import_module("gguf").GGUFWriter(path, "llama")
+        vocabulary, layers = min(vocabulary, max(inner, 512)), 2
+    gguf = import_module("gguf")
+    writer = gguf.GGUFWriter(path, "llama")
     writer.add_vocab_size(vocabulary)
     writer.add_context_length(1 << 17)
     writer.add_embedding_length(width)
@@ -61,7 +74,12 @@ def write_model(name: str, path: Path, short: bool = False) -> None:
     writer.add_head_count_kv(key_heads)
     writer.add_rope_dimension_count(width // heads)
     writer.add_layer_norm_rms_eps(1e-5)
-    writer.add_tokenizer_model("none")
+    words = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([*words, *(f"w{i}w" for i in range(len(words), vocabulary))])
+    writer.add_token_scores([-float(i) for i in range(vocabulary)])
+    kinds = [gguf.TokenType.UNKNOWN] + 2 * [gguf.TokenType.CONTROL] + 256 * [gguf.TokenType.BYTE]
+    writer.add_token_types(kinds + [gguf.TokenType.NORMAL] * (vocabulary - len(kinds)))
 
     keys = width // heads * key_heads
     layer = {"attn_q": (width, width), "attn_k": (keys, width), "attn_v": (keys, width)}
@@ -72,9 +90,20 @@ def write_model(name: str, path: Path, short: bool = False) -> None:
     )
     matrices |= {f"blk.{i}.{key}": shape for i in range(layers) for key, shape in layer.items()}
     run = np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(np.float16)
-    numbers = np.resize(run, vocabulary * width)
+    facts = MixFacts(layers, heads, key_heads, experts=0, tied="output" not in matrices)
+
+    @functools.cache
+    def repeated(form: str) -> np.ndarray:
+        if form == "F16":
+            return np.resize(run, vocabulary * width)
+        blocks = encode(torch.from_numpy(run[:_QUANTIZED_RUN]).float()[None], form)
+        return np.resize(blocks.numpy(), FORMATS[form].row_bytes(vocabulary * width))
+
     for key, (rows, columns) in matrices.items():
-        writer.add_tensor(f"{key}.weight", numbers[: rows * columns].reshape(rows, columns))
+        form = format_for(mix, f"{key}.weight", columns, facts) if mix else "F16"
+        length = columns if form == "F16" else FORMATS[form].row_bytes(columns)
+        data = repeated(form)[: rows * length].reshape(rows, length)
+        writer.add_tensor(f"{key}.weight", data, raw_dtype=gguf.GGMLQuantizationType[form])
     for key in ["output", *(f"blk.{i}.{part}" for i in range(layers) for part in ("attn", "ffn"))]:
         writer.add_tensor(f"{key}_norm.weight", np.ones(width, np.float32))
     writer.write_header_to_file()

@@ -1,4 +1,4 @@
-"""Prompts and decoding at batch 1: beside a rival, sampled, in bf16, and with no cooperative matrices."""
+"""Prompts and decoding at batch 1: beside a rival, sampled, in bf16, quantized, and with no matrix units."""
 
 import itertools
 import logging
@@ -10,17 +10,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from potluck.bench.generation import llama_cpp
-from potluck.bench.generation.trials import EAGER, Request, Trial
+from potluck.bench.generation.trials import EAGER, MIX, Request, Trial
 from potluck.bench.harness.processes import run_fresh
 from potluck.bench.harness.rows import Row
 from potluck.errors import Error
 
-GROUPS = ("rivals", "sampling", "bf16", "no-matrices")
+GROUPS = ("rivals", "sampling", "bf16", "no-matrices", "quantized")
 _NO_MATRICES = {"POTLUCK_VULKAN_COOPERATIVE": "0"}
 _FRESH = 32  # Tokens before decoding that is not at depth.
 _SAMPLING = {
     "top-k 50 and top-p 0.9": {"temperature": 0.8, "top_k": 50, "top_p": 0.9},
     "top-p 0.9": {"temperature": 0.8, "top_k": 0, "top_p": 0.9},
+}
+_QUANTIZED_TARGETS = {  # In the order of `Benchmark._greedy`.
+    "cpu": (0.7, 0.7, 0.8, None),
+    "vulkan": (1, 1, 1.1, 1.1),
+    "cuda": (None, None, 1.3, None),
+    "no matrices": (0.9, 0.9, 0.9, 0.9),
 }
 
 Speeds = Mapping[str, float]  # By case.
@@ -38,34 +44,42 @@ class Benchmark:
         trials = [trial for model in models for device in devices for trial in self._trials(model, device)]
         if not trials:
             raise ValueError("Only Vulkan devices have rows with no matrices. Name one with --device.")
-        rivalled = [t for t in trials if t.device.startswith("vulkan") and self._has_rival(t)]
-        commands = self._llama_commands({trial.device for trial in rivalled})
-        rivalled = [trial for trial in rivalled if trial.device in commands]
         with tempfile.TemporaryDirectory(prefix="potluck-") as folder:
-            files = {trial.model: Path(folder, f"{trial.model}.gguf") for trial in rivalled}
+            trials = [replace(trial, folder=Path(folder)) for trial in trials]
+            quantized = [trial for trial in trials if MIX in trial.sides]
+            rivalled = [
+                t for t in trials if t in quantized or (t.device.startswith("vulkan") and self._has_rival(t))
+            ]
+            commands = self._llama_commands({trial.device for trial in rivalled})
+            rivalled = [trial for trial in rivalled if trial.device in commands]
+            writers = {trial.file(): trial for trial in (*rivalled, *quantized)}.values()
 
-            def rehearse_llama(trial: Trial, number: int) -> None:
-                llama_cpp.write_model(trial.model, path := Path(folder, f"{number}.gguf"), short=True)
+            def write(trial: Trial, short: bool = False) -> None:
+                llama_cpp.write_model(
+                    trial.model, trial.file(short), short, MIX if trial in quantized else None
+                )
+
+            def rehearse_llama(trial: Trial) -> None:
                 with suppress(Error):  # The timed run reports it.
-                    self._llama(trial, commands[trial.device], path)
+                    self._llama(trial, commands[trial.device], trial.file(short=True))
 
             def prepare_llama() -> None:
                 with ThreadPoolExecutor() as threads:
-                    rehearsed = threads.map(rehearse_llama, rivalled, itertools.count())
-                    list(
-                        itertools.chain(threads.map(llama_cpp.write_model, files, files.values()), rehearsed)
-                    )
+                    rehearsed = threads.map(rehearse_llama, [t for t in rivalled if t.device != "cpu"])
+                    list(itertools.chain(threads.map(write, writers), rehearsed))
 
+            for trial in writers:
+                write(trial, short=True)
             jobs = [(trial.measure, {} if trial.matrices else _NO_MATRICES) for trial in trials]
             results = run_fresh(jobs, [trial.rehearse for trial in trials], prepare_llama)
             for trial, sides in zip(trials, results, strict=True):
                 rival, theirs = EAGER, dict(sides.get(EAGER, {}))
                 if trial in rivalled:
                     try:
-                        rival, theirs = (
-                            "llama.cpp",
-                            self._llama(trial, commands[trial.device], files[trial.model]),
-                        )
+                        command = commands[trial.device]
+                        theirs = self._llama(trial, command, trial.file())
+                        detour = trial.device.startswith("cuda") and command[-1].startswith("Vulkan")
+                        rival = "llama.cpp on Vulkan" if detour else "llama.cpp"
                     except Error as error:
                         _go_on_without_llama(trial.device, error)
                 yield from self._rows(trial, sides, rival, theirs)
@@ -97,13 +111,17 @@ class Benchmark:
             yield Trial(model, device, True, sides, self.rounds)
         if "no-matrices" in self.groups and device.startswith("vulkan"):
             yield Trial(model, device, False, {"fp16": greedy}, self.rounds)
+        if "quantized" in self.groups:
+            yield Trial(model, device, True, {MIX: greedy}, self.rounds)
+            if "no-matrices" in self.groups and device.startswith("vulkan"):
+                yield Trial(model, device, False, {MIX: greedy}, self.rounds)
 
     def _llama_commands(self, devices: Collection[str]) -> dict[str, list[str]]:
         commands = {}
         for device in devices:
             try:
                 program = llama_cpp.find(self.llama_bench)
-                commands[device] = [program, "-dev", llama_cpp.device_name(program, device)]
+                commands[device] = [program, *llama_cpp.device_flags(program, device)]
             except Error as error:
                 if self.llama_bench:
                     raise
@@ -121,7 +139,14 @@ class Benchmark:
             alone = Row(f"{trial.model}, {case}", "tokens/s", ours, device=trial.device)
             return replace(alone, rival=rival, theirs=theirs, target=target) if theirs else alone
 
-        fp16, kind = sides["fp16"], trial.device.partition(":")[0]
+        kind = trial.device.partition(":")[0]
+        if MIX in sides:
+            goals = _QUANTIZED_TARGETS[kind if trial.matrices else "no matrices"]
+            for (case, speed), goal in zip(sides[MIX].items(), goals, strict=True):
+                named = f"{case}, {MIX}" if trial.matrices else f"{case}, {MIX}, no matrices"
+                yield row(named, speed, rival, theirs.get(case), goal)
+            return
+        fp16 = sides["fp16"]
         targets = {"vulkan": (1, 1, None, 1.15), "cuda": (None, 1, None, None)}.get(kind, [None] * 4)
         for case, target in zip(self._greedy, targets, strict=True) if self._has_rival(trial) else ():
             if trial.matrices:

@@ -5,16 +5,18 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from potluck import schedule
+from potluck import load, schedule
 from potluck.bench.harness.models import random_model
 from potluck.bench.harness.timing import medians, rival_device
 from potluck.models.streamers import Stopwatch
 
 EAGER = "eager transformers"
+MIX = "Q4_K_M"
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
@@ -31,8 +33,13 @@ class Trial:
     model: str
     device: str
     matrices: bool  # Whether Vulkan may use cooperative matrices.
-    sides: Mapping[str, Mapping[str, Request]]  # For "fp16", "bf16" or `EAGER`, its requests by their cases.
+    sides: Mapping[str, Mapping[str, Request]]  # For "fp16", "bf16", `MIX` or `EAGER`, requests by case.
     rounds: int
+    folder: Path | None = None  # With the model's files, which the side `MIX` opens.
+
+    def file(self, short: bool = False) -> Path:
+        assert self.folder
+        return self.folder / f"{self.model}-{MIX if MIX in self.sides else 'F16'}{'-short' * short}.gguf"
 
     def rehearse(self) -> None:
         """Import and compile what `measure` needs, on the first layers alone. Trials do this all at once."""
@@ -53,7 +60,11 @@ class Trial:
         length = max(request.prompt + request.tokens for request in requests)
         home = rival_device(self.device) or "cpu"
         dtype = _DTYPES.get(side, torch.float16)
-        model = random_model(self.model, dtype, home, max_position_embeddings=length, **sizes)
+        if side == MIX:
+            model = load(self.file(short=bool(sizes)))[0]
+            model.generation_config.eos_token_id = None
+        else:
+            model = random_model(self.model, dtype, home, max_position_embeddings=length, **sizes)
         if side == EAGER:
             return medians(*(partial(_speed, model, each, home) for each in requests), rounds=rounds)
         with schedule(model, devices=self.device, max_batch=1, max_length=length) as program:

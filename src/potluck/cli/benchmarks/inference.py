@@ -47,15 +47,18 @@ def generate(
       sampling     sampled decoding beside greedy
       bf16         prompts and decoding beside fp16's
       no-matrices  as rivals, with Vulkan's cooperative matrices off on both sides
+      quantized    prompts and decoding of one Q4_K_M file, beside llama.cpp on any device
       layouts      decoding beside transformers, as two shards, and a plan's memory beside the real
 
-    For llama.cpp, each model is written to a temporary file, of 15 GiB for the 8b.
+    For llama.cpp, each model is written to a temporary file, of 15 GiB for the 8b. For the CPU,
+    build llama.cpp on this machine: conda-forge's uses no AVX, and is many times slower.
 
     \b
     Examples:
       potluck bench generate --device cpu --tokens 32
       potluck bench generate --device vulkan:0,cuda:0 --model 1b,8b
       potluck bench generate --device vulkan:0 --model 1b --rows rivals,sampling
+      potluck bench generate --device cpu --model 1b --rows quantized --depth 512
     """
     from potluck.bench.generation import layouts, speeds
     from potluck.bench.harness.models import LLAMAS
