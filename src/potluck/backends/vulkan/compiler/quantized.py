@@ -77,6 +77,8 @@ class QuantizedMatvec:
 
     def launch(self, program: ShaderProgram, limits: Limits) -> Dispatch:
         m = self.operands[0].shape[0]
+        if limits.few_registers:  # A small subgroup has more of them for each thread.
+            limits = replace(limits, subgroup=limits.least_subgroup or limits.subgroup)
         if len(self.operands) > 2 or (m == 1 and type(m) is not Varying):
             return self.dispatch(program, 1, limits)
         if limits.software:  # One kernel for every length.
@@ -95,7 +97,7 @@ class QuantizedMatvec:
         members = min(power_of_two(max(4, min(wanted, k // (4 * words * stacked)))), threads)
         constants = _block_constants(self.format, blocks, words)
         constants |= {"N": n, "K": k, "TILE_M": rows, "COLUMNS": columns, "MEMBERS": members}
-        constants["A_TYPE"] = TYPES[x.dtype]
+        constants |= {"A_TYPE": TYPES[x.dtype], "SUBGROUP": limits.subgroup}
         if experts:
             constants |= {"EXPERTS": blocks.shape[0], "EXPERT_TYPE": TYPES[experts[0].dtype]}
         return program.launch(
