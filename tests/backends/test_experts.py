@@ -41,7 +41,7 @@ def test_the_reference_reads_only_the_chosen_matrices(seed):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("seed", range(4 if INTERPRETING else 8))
 def test_tritons_kernels_give_the_product(seed, dtype, monkeypatch):
-    from potluck.backends.torch.triton_experts import expert_linear
+    from potluck.backends.torch.triton.experts import expert_linear
 
     if INTERPRETING:
         mend_interpreter(monkeypatch)
@@ -60,7 +60,7 @@ def test_tritons_kernels_give_the_product_in_the_interpreter():
 
 @pytest.mark.slow
 def test_tritons_kernels_compile_for_a_card(monkeypatch):
-    from potluck.backends.torch.triton_experts import expert_linear
+    from potluck.backends.torch.triton.experts import expert_linear
 
     built = compile_only(monkeypatch, ("cuda", 90, 32))
     for seed in (0, 3):

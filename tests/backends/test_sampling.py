@@ -29,7 +29,7 @@ def test_tritons_tokens_are_the_references_in_the_interpreter():
     script = """
 import torch
 from backends.sampling_cases import cases, penalty_case
-from potluck.backends.torch.triton_sampling import penalize, sample
+from potluck.backends.torch.triton.sampling import penalize, sample
 from potluck.ir import penalties, sampling
 inputs = penalty_case(2500, torch.float16)
 torch.testing.assert_close(*penalize(*inputs), penalties.penalize(*inputs))
@@ -44,7 +44,7 @@ for inputs in cases(1, rows=4), cases(1000, torch.float16, 30), cases(9001, torc
 @pytest.mark.gpu
 @pytest.mark.parametrize(("vocabulary", "dtype"), [SIZES[1][:2], *LARGE])
 def test_tritons_tokens_are_the_references_in_a_cuda_graph(vocabulary, dtype):
-    from potluck.backends.torch.triton_sampling import sample
+    from potluck.backends.torch.triton.sampling import sample
 
     inputs, graph = [x.cuda() for x in cases(vocabulary, dtype, seed=1)], torch.cuda.CUDAGraph()
     sample(*inputs)

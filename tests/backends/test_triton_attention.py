@@ -26,7 +26,7 @@ def kernels(monkeypatch):
     """The forward, backward and paged operations."""
     if not INTERPRETED:
         return ATTENTION, ATTENTION_BACKWARD, PAGED_ATTENTION
-    from potluck.backends.torch import triton_attention as launch
+    from potluck.backends.torch.triton import attention as launch
 
     mend_interpreter(monkeypatch)
     return launch.attention, launch.attention_backward, launch.paged_attention
@@ -172,7 +172,7 @@ def test_the_kernels_pass_those_tests_in_the_interpreter():
 
 def launch_all(monkeypatch, target, shared_kib, name, dtype, lengths=(0,)):
     """The kernels that a case compiles on a card with so much shared memory."""
-    from potluck.backends.torch import triton_attention as launch
+    from potluck.backends.torch.triton import attention as launch
 
     built = compile_only(monkeypatch, target)
     card = launch.Card(shared_kib << 10, target[0] == "cuda" and target[1] >= 80)

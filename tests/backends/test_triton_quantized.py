@@ -83,7 +83,7 @@ def test_kernels_unpack_every_format_to_the_bit_and_multiply_a_row(name):
 @pytest.mark.parametrize(("rows", "dtype"), list(zip([1, 3, 16], DTYPES, strict=False)), ids=str)
 def test_kernels_take_the_norm_the_gate_and_the_residual(rows, dtype, monkeypatch):
     if INTERPRETING:  # Its time goes by the number of blocks.
-        monkeypatch.setattr("potluck.backends.torch.triton_quantized._OUTPUTS", 64)
+        monkeypatch.setattr("potluck.backends.torch.triton.quantized._OUTPUTS", 64)
     check(feed_forward, *feed_forward_operands(rows, dtype), kernels=2)
 
 
@@ -146,7 +146,7 @@ def test_all_of_them_in_the_interpreter():
 
 @pytest.mark.slow
 def test_they_compile_for_a_card_with_wide_loads_and_once_for_all_lengths(monkeypatch):
-    from potluck.backends.torch import triton_quantized
+    from potluck.backends.torch.triton import quantized as triton_quantized
 
     built = compile_only(monkeypatch, ("cuda", 90, 32))
     for rows in (2, 3, 16):

@@ -7,8 +7,8 @@ from torch.nn import functional
 
 from potluck.backends.interface import Split
 from potluck.backends.torch.codegen import compile_split
-from potluck.compiler.passes.backward import simplify_backward
-from potluck.compiler.passes.magnitudes import Magnitudes
+from potluck.compiler.passes.training.backward import simplify_backward
+from potluck.compiler.passes.training.magnitudes import Magnitudes
 from potluck.compiler.trace.capture import capture
 from potluck.compiler.trace.gradients import Gradients
 from potluck.compiler.trace.tree_spec import flatten

@@ -10,8 +10,8 @@ import transformers
 from inference.tiny_models import VOCABULARY, llama, text, weight_bytes
 
 import potluck
-from potluck.inference.requests import Request
-from potluck.inference.sampling import Sampling
+from potluck.inference.generation.requests import Request
+from potluck.inference.generation.sampling import Sampling
 
 SAMPLED = {"do_sample": True, "temperature": 1.5, "top_k": 40, "top_p": 0.95, "eos_token_id": None}
 

@@ -13,7 +13,7 @@ from training import families
 import potluck
 from potluck.compiler import inference as compiler
 from potluck.compiler.trace import captures
-from potluck.inference import stateful
+from potluck.inference.generation import stateful
 
 pytestmark = pytest.mark.filterwarnings("ignore:generate takes the general path")
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from potluck.inference.kv_cache import PagePool
+from potluck.inference.generation.kv_cache import PagePool
 from potluck.ir.attention import PAGE
 
 

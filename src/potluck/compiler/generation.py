@@ -8,7 +8,7 @@ import torch
 
 from potluck.compiler.compile import compile_graph, compiling
 from potluck.compiler.inference import Compiler
-from potluck.compiler.passes.caches import TracedInputs, with_caches
+from potluck.compiler.passes.attention.caches import TracedInputs, with_caches
 from potluck.compiler.passes.decompose import decompose
 from potluck.compiler.passes.picking import picking
 from potluck.compiler.passes.quantized import rounds_activations

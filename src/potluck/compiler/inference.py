@@ -8,7 +8,12 @@ from typing import Any
 import torch
 
 from potluck.compiler.compile import compile_graph, unchanged
-from potluck.compiler.passes.masks import fixed_masks, masked_in_torch, with_spans, without_plain_masks
+from potluck.compiler.passes.attention.masks import (
+    fixed_masks,
+    masked_in_torch,
+    with_spans,
+    without_plain_masks,
+)
 from potluck.compiler.passes.resident import with_resident_inputs
 from potluck.compiler.passes.simplify import simplify
 from potluck.compiler.planning.layouts import BatchAxes, CompiledGraph, Layout

@@ -4,12 +4,12 @@ from collections.abc import Collection, Mapping, Sequence
 
 from potluck.backends.interface import Backend
 from potluck.compiler.compile import compile_graph
-from potluck.compiler.passes.attention import fuse_attention
-from potluck.compiler.passes.backward import simplify_backward
-from potluck.compiler.passes.masks import with_spans
-from potluck.compiler.passes.products import narrow_products, tile_products
-from potluck.compiler.passes.recompute import recompute
-from potluck.compiler.passes.stores import (
+from potluck.compiler.passes.attention.fuse import fuse_attention
+from potluck.compiler.passes.attention.masks import with_spans
+from potluck.compiler.passes.training.backward import simplify_backward
+from potluck.compiler.passes.training.products import narrow_products, tile_products
+from potluck.compiler.passes.training.recompute import recompute
+from potluck.compiler.passes.training.stores import (
     fetching_for_the_host,
     storing_gradients,
     storing_outputs,

@@ -1,1 +1,1 @@
-"""Programs: shapes, replicas and generation."""
+"""`schedule`, `shard` and the programs that they make. Start at `api.py`, then `program.py`."""

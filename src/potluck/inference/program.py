@@ -17,8 +17,8 @@ from potluck.compiler.trace.forward import Signature
 from potluck.compiler.trace.tree_spec import flatten
 from potluck.errors import Error, NotForTheEngine
 from potluck.inference.batch_dims import batch_axes
-from potluck.inference.general import GeneralPath
-from potluck.inference.generation import Generator
+from potluck.inference.generation.general import GeneralPath
+from potluck.inference.generation.generator import Generator
 from potluck.inference.options import check_counts
 from potluck.models.pretrained import context_length
 from potluck.runtime.session import Session

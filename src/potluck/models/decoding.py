@@ -18,7 +18,7 @@ _LONGEST = 1 << 20  # The context of a model that states none.
 class DecodingStep(torch.nn.Module):
     """The logits of some tokens that follow others, whose keys and values are zeros in the trace.
 
-    The model makes its own masks. `compiler/passes/caches.py` finds what they are, and puts in a real cache.
+    The model makes its own masks. The compiler finds what they are, and puts in a real cache.
     """
 
     def __init__(self, model: Any) -> None:

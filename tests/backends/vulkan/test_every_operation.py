@@ -7,6 +7,7 @@ from backends.vulkan.harness import compare, rand, record
 
 from potluck.backends.vulkan.compiler.ops import RULES, gradients
 from potluck.devices.vulkan.adapters import Limits
+from potluck.ir.attention import ATTENTION, PAGED_ATTENTION
 from potluck.ir.experts import EXPERT_LINEAR
 from potluck.ir.ops import IN_PLACE, aten
 from potluck.ir.sampling import SAMPLE
@@ -137,5 +138,6 @@ def test_no_rule_is_left_out():
     covered = {op.name for split in splits for op in split.ops} | set(map(str, IN_PLACE))
     forward = {name for name, rule in RULES.items() if getattr(rule, "__module__", "") != gradients.__name__}
     covered |= set(map(str, (DEQUANTIZE, QUANTIZED_LINEAR, QUANTIZED_EXPERT_LINEAR)))  # In test_quantized.py.
+    covered |= set(map(str, (ATTENTION, PAGED_ATTENTION)))  # In test_attention.py.
     missing = sorted(name for name in forward - covered if "backward" not in name)
     assert not missing, " ".join(missing)

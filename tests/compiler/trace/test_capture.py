@@ -15,7 +15,7 @@ from potluck.backends.interface import Split
 from potluck.backends.torch.codegen import compile_split
 from potluck.backends.vulkan.compiler.lowering import lower, supports
 from potluck.compiler.passes.decompose import decompose
-from potluck.compiler.passes.recompute import recompute
+from potluck.compiler.passes.training.recompute import recompute
 from potluck.compiler.trace.captures import Captures
 from potluck.compiler.trace.gradients import Gradients
 from potluck.compiler.trace.tree_spec import flatten

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from training.replicas.against_autograd import Pair, check
 
-from potluck.compiler.passes import products
+from potluck.compiler.passes.training import products
 
 
 @pytest.fixture(autouse=True)

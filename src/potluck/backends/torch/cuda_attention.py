@@ -93,7 +93,7 @@ def _register(target: Any, name: str, fallback: Callable[..., Any], query_at: in
                 )
         elif has_triton(query.device):
             with torch.cuda.device(query.device):
-                return getattr(import_module("potluck.backends.torch.triton_attention"), name)(*arguments)
+                return getattr(import_module("potluck.backends.torch.triton.attention"), name)(*arguments)
         return fallback(*arguments)
 
     torch.library.register_kernel(target, "cuda", run)

@@ -1,4 +1,4 @@
-"""What planning needs to know of `triton_quantized`, without importing Triton."""
+"""What planning needs to know of `triton.quantized`, without importing Triton."""
 
 import math
 from importlib import import_module
@@ -10,7 +10,7 @@ from potluck.backends.blocks import FEW_ROWS_AN_EXPERT, outputs_at_once
 from potluck.ir.ops import Op
 from potluck.weights.operations import DEQUANTIZE, QUANTIZED_EXPERT_LINEAR, QUANTIZED_LINEAR
 
-_MODULE = "potluck.backends.torch.triton_quantized"
+_MODULE = "potluck.backends.torch.triton.quantized"
 _REFERENCE_BYTES = 96 << 20  # A reference holds about six tensors of 2^22 numbers.
 
 

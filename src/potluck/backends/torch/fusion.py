@@ -1,4 +1,4 @@
-"""Replace runs of a split's operations with fewer: those of `triton_kernels`, or on the CPU, torch's."""
+"""Replace runs of a split's operations with fewer: those of `triton.layers`, or on the CPU, torch's."""
 
 import functools
 import warnings
@@ -33,27 +33,27 @@ _SIBLINGS = 3  # Linear layers, or jobs, in one launch.
 
 
 def matvec(*arguments: Any, **options: Any) -> Any:
-    return import_module("potluck.backends.torch.triton_kernels").matvec(*arguments, **options)
+    return import_module("potluck.backends.torch.triton.layers").matvec(*arguments, **options)
 
 
 def silu_times(*arguments: Any, **options: Any) -> Any:
-    return import_module("potluck.backends.torch.triton_kernels").silu_times(*arguments, **options)
+    return import_module("potluck.backends.torch.triton.layers").silu_times(*arguments, **options)
 
 
 def rotate_and_store(*arguments: Any, **options: Any) -> Any:
-    return import_module("potluck.backends.torch.triton_kernels").rotate_and_store(*arguments, **options)
+    return import_module("potluck.backends.torch.triton.layers").rotate_and_store(*arguments, **options)
 
 
 def sample(*arguments: Any, **options: Any) -> Any:
-    return import_module("potluck.backends.torch.triton_sampling").sample(*arguments, **options)
+    return import_module("potluck.backends.torch.triton.sampling").sample(*arguments, **options)
 
 
 def penalize(*arguments: Any, **options: Any) -> Any:
-    return import_module("potluck.backends.torch.triton_sampling").penalize(*arguments, **options)
+    return import_module("potluck.backends.torch.triton.sampling").penalize(*arguments, **options)
 
 
 def expert_linear(*arguments: Any, **options: Any) -> Any:
-    return import_module("potluck.backends.torch.triton_experts").expert_linear(*arguments, **options)
+    return import_module("potluck.backends.torch.triton.experts").expert_linear(*arguments, **options)
 
 
 class _Job(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from potluck.compiler.passes.attention import fuse_attention
+from potluck.compiler.passes.attention.fuse import fuse_attention
 from potluck.compiler.passes.experts import fuse_experts
 from potluck.ir.builder import Builder, begin_copy
 from potluck.ir.graph import Graph, readers

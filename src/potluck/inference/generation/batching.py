@@ -9,9 +9,17 @@ from potluck.compiler.generation import StepCompiler
 from potluck.compiler.planning.layouts import CompiledGraph
 from potluck.compiler.planning.plan import Plan
 from potluck.compiler.planning.schedule import DoesNotFit
-from potluck.inference.kv_cache import PagePool, pages_for
-from potluck.inference.requests import ROW, Piece, Request, pack, power_of_two, shape_of, step_shape
-from potluck.inference.steps import Steps
+from potluck.inference.generation.kv_cache import PagePool, pages_for
+from potluck.inference.generation.requests import (
+    ROW,
+    Piece,
+    Request,
+    pack,
+    power_of_two,
+    shape_of,
+    step_shape,
+)
+from potluck.inference.generation.steps import Steps
 from potluck.ir.sampling import NO_TOKEN
 from potluck.runtime.session import Session
 

@@ -1,4 +1,4 @@
-"""The operations of `potluck.ir.attention`, as launches of the kernels in `triton_tiles`.
+"""The operations of `potluck.ir.attention`, as launches of the kernels in `triton.tiles`.
 
 No kernel is compiled for a length, and nothing waits for the device, so a CUDA graph can record any call.
 Results are laid out by token and then by head, as the linear layer that follows attention reads them.
@@ -13,9 +13,9 @@ import torch
 import triton
 from torch import Tensor
 
-from potluck.backends.torch import triton_tiles as kernels
 from potluck.backends.torch.cuda_attention import BLOCKS, PARTS
-from potluck.backends.torch.triton_vectors import strided
+from potluck.backends.torch.triton import tiles as kernels
+from potluck.backends.torch.triton.vectors import strided
 from potluck.ir.attention import PAGE
 
 _ARRIVED: dict[torch.cuda.Stream | None, Tensor] = {}

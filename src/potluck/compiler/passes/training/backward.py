@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from potluck.compiler.passes.structure import apply, full
+from potluck.compiler.passes.attention.structure import apply, full
 from potluck.ir.builder import Builder, begin_copy
 from potluck.ir.graph import Graph
 from potluck.ir.ops import Op, Value, aten

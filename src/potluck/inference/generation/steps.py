@@ -11,7 +11,7 @@ from potluck.compiler.planning.layouts import CompiledGraph, Layout
 from potluck.compiler.planning.place import Homes
 from potluck.compiler.planning.schedule import DoesNotFit
 from potluck.errors import Error
-from potluck.inference.requests import step_shape
+from potluck.inference.generation.requests import step_shape
 from potluck.ir.graph import Weight
 from potluck.runtime.session import Session
 from potluck.runtime.tensors import DeviceTensor, download, upload

@@ -11,9 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from potluck.backends.blocks import FEW_ROWS_AN_EXPERT, layout_of, outputs_at_once
-from potluck.backends.torch import triton_experts
 from potluck.backends.torch.cuda_quantized import unpacked_dtype
-from potluck.backends.torch.triton_blocks import first_column, unpack
+from potluck.backends.torch.triton import experts as triton_experts
+from potluck.backends.torch.triton.blocks import first_column, unpack
 from potluck.weights.formats import FORMATS
 
 # A matvec's tile. Each thread takes one strip at a time, of all of the tile's rows of the weight.
@@ -169,7 +169,7 @@ def matvec(
     experts: Tensor | None = None,
     out: Tensor | None = None,
 ) -> list[Tensor]:
-    """As `triton_kernels.matvec`, for a few rows. A layer is its blocks, its bias and its format."""
+    """As `triton.layers.matvec`, for a few rows. A layer is its blocks, its bias and its format."""
     width, counts = x.shape[-1], tuple(blocks.shape[-2] for blocks, _, _ in layers)
     made = counts[: 1 if gated else 3]
     results = [x.new_empty(*x.shape[:-1], count) for count in made] if out is None else [out]

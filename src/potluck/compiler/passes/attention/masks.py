@@ -14,9 +14,9 @@ import torch
 
 from potluck.backends.interface import Split
 from potluck.backends.torch.codegen import compile_split
-from potluck.compiler.passes.attention import attend, attend_in_torch
-from potluck.compiler.passes.spelled import hiding_limit
-from potluck.compiler.passes.structure import Structure, apply, full, structure
+from potluck.compiler.passes.attention.fuse import attend, attend_in_torch
+from potluck.compiler.passes.attention.spelled import hiding_limit
+from potluck.compiler.passes.attention.structure import Structure, apply, full, structure
 from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD
 from potluck.ir.builder import Builder, begin_copy
 from potluck.ir.graph import Graph, is_random, prune

@@ -18,8 +18,8 @@ from potluck import torch_private
 from potluck.compiler.inference import Compiler
 from potluck.compiler.trace.forward import Forward
 from potluck.errors import CaptureError
-from potluck.inference.sampling import Sampling, check_logit_bias, check_seed, mixed_seed
-from potluck.inference.stateful import Function, StatefulCalls
+from potluck.inference.generation.sampling import Sampling, check_logit_bias, check_seed, mixed_seed
+from potluck.inference.generation.stateful import Function, StatefulCalls
 from potluck.ir.graph import Weight
 from potluck.models.fixed_cache import FixedCaches
 from potluck.models.pretrained import import_transformers

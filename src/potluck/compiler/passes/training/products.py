@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import torch
 
-from potluck.compiler.passes.magnitudes import Magnitude, Magnitudes
-from potluck.compiler.passes.structure import full
+from potluck.compiler.passes.attention.structure import full
+from potluck.compiler.passes.training.magnitudes import Magnitude, Magnitudes
 from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD
 from potluck.ir.builder import VIEWS, Builder, begin_copy
 from potluck.ir.graph import Graph

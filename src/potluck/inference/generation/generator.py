@@ -16,9 +16,9 @@ from potluck.compiler.inference import Compiler
 from potluck.compiler.planning.plan import Plan
 from potluck.devices.shares import divide
 from potluck.errors import Error, NotForTheEngine
-from potluck.inference.batching import Engine
-from potluck.inference.requests import Request
-from potluck.inference.sampling import Sampling, check_logit_bias, check_seed, mixed_seed
+from potluck.inference.generation.batching import Engine
+from potluck.inference.generation.requests import Request
+from potluck.inference.generation.sampling import Sampling, check_logit_bias, check_seed, mixed_seed
 from potluck.ir.sampling import NO_TOKEN, SAMPLE
 from potluck.models.decoding import DecodingStep, check_length
 from potluck.models.generate_options import Options, OptionsReader

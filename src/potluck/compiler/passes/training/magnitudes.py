@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from potluck.compiler.passes.attention import SOFTMAXES
+from potluck.compiler.passes.attention.fuse import SOFTMAXES
 from potluck.ir.builder import VIEWS, Builder
 from potluck.ir.ops import Op, Value, aten
 

@@ -19,7 +19,7 @@ from potluck.compiler.planning.schedule import Schedule
 from potluck.compiler.trace.captures import Captures
 from potluck.compiler.trace.forward import Signature
 from potluck.compiler.trace.tree_spec import flatten
-from potluck.inference.packing import Layout, Packing
+from potluck.inference.generation.packing import Layout, Packing
 from potluck.ir.graph import Source
 from potluck.runtime.session import Session
 from potluck.runtime.tensors import DeviceTensor, upload

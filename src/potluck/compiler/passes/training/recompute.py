@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from potluck.compiler.passes.attention import SOFTMAXES
+from potluck.compiler.passes.attention.fuse import SOFTMAXES
 from potluck.ir.builder import VIEWS
 from potluck.ir.graph import Graph, is_random, prune, readers
 from potluck.ir.ops import Op, Value, aten

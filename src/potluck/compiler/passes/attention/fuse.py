@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from potluck.compiler.passes import spelled
-from potluck.compiler.passes.spelled import PRODUCTS, Dropout, Makers, Scaled, Scores
-from potluck.compiler.passes.structure import apply, full
+from potluck.compiler.passes.attention import spelled
+from potluck.compiler.passes.attention.spelled import PRODUCTS, Dropout, Makers, Scaled, Scores
+from potluck.compiler.passes.attention.structure import apply, full
 from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD
 from potluck.ir.builder import Builder, begin_copy
 from potluck.ir.graph import Graph, readers

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from potluck import torch_private
-from potluck.compiler.passes import spelled
+from potluck.compiler.passes.attention import spelled
 from potluck.ir.builder import Builder
 from potluck.ir.ops import Op, Value, aten
 

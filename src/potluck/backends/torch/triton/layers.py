@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from potluck.backends.torch.triton_vectors import address, load_vectors, store_vectors, strided
+from potluck.backends.torch.triton.vectors import address, load_vectors, store_vectors, strided
 
 Tensor = torch.Tensor
 _ROWS, _COLUMNS = 2, 2048  # A matvec's tile, from a sweep on an H200.

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from potluck.compiler.generation import StepInputs, StepShape
-from potluck.inference.kv_cache import Lease
-from potluck.inference.sampling import PenaltyTable, Sampling
+from potluck.inference.generation.kv_cache import Lease
+from potluck.inference.generation.sampling import PenaltyTable, Sampling
 from potluck.ir.attention import PAGE
 
 ROW = 64  # Tokens of a prompt in one row of a step, at most.

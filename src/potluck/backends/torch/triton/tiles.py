@@ -1,6 +1,6 @@
 # ruff: noqa: ANN001, ANN201, ANN202
 # mypy: allow-untyped-defs
-"""The Triton kernels of attention, which `triton_attention` launches.
+"""The Triton kernels of attention, which `triton.attention` launches.
 
 A block holds a tile of M queries by N keys at a time, so the scores never exist whole. A tile's queries are
 pairs of a token and a head, for all the heads that share one key-value head, whose keys are thus read once.
@@ -9,7 +9,7 @@ pairs of a token and a head, for all the heads that share one key-value head, wh
 import triton
 import triton.language as tl
 
-from potluck.backends.torch.triton_vectors import address, alignment, load_vectors, padded, store_vectors
+from potluck.backends.torch.triton.vectors import address, alignment, load_vectors, padded, store_vectors
 from potluck.ir import attention, random
 
 PAGE = tl.constexpr(attention.PAGE)

@@ -1,0 +1,1 @@
+"""The passes of a training step, which `compiler/training.py` puts in order."""
