@@ -92,20 +92,23 @@ def test_the_engine_generates_what_the_model_does(case, kind, saved):
     with potluck.schedule(model, "cpu") as program:
         assert program.generate(**options).tolist() == model.generate(**options).tolist()
         held = sum(program.plan_generation(1, 64).weight_bytes)
-    assert held < 1.1 * sum(getattr(each, "blocks", each).nbytes for each in model.parameters())
+    stored = sum(getattr(each, "blocks", each).nbytes for each in model.parameters())
+    assert held == pytest.approx(4 * model.num_parameters() if kind == "f16" else stored, 0.1)
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", "vulkan:0"])
 @pytest.mark.parametrize("case", ["llama", "gpt2"])
-def test_vulkan_runs_a_file_that_has_blocks_and_sixteen_bits(case, saved):
-    needs(adapters(), "a Vulkan driver")
+def test_sixteen_bits_beside_blocks_stay_narrow_on_a_device(case, device, saved):
+    needs(device == "cpu" or adapters(), "a Vulkan driver")
     stored = gguf.read(saved(tiny(case), "f16", "b.gguf"))[1]
     halves = {name: (*each[:2], each.rows()) for name, each in stored.items() if "ffn" not in name}
     rewrite(path := saved(tiny(case), "q4_0"), tensors=halves)
     model, ids = potluck.load(path, torch.float32)[0], tokenizer()(text(40), return_tensors="pt").input_ids
-    with potluck.schedule(model, "vulkan:0") as program:
+    with potluck.schedule(model, device) as program:
         assert distance(program(ids).logits[0], logits(model)) < 1e-4
-        assert not program.plan(ids).fallbacks
+        plan = program.plan(ids)
+    assert not plan.fallbacks and sum(plan.weight_bytes) < 1.05 * path.stat().st_size
 
 
 @pytest.mark.parametrize("case", ["llama", "mixtral", "qwen3_moe", "gpt2"])

@@ -10,6 +10,7 @@ from potluck.compiler.planning.machine import capacities
 from potluck.devices.listing import DeviceRequest, resolve_devices
 from potluck.devices.shares import check_shares
 from potluck.devices.sizes import parse_size
+from potluck.weights.formats import FORMATS
 from potluck.weights.quantized import QuantizedTensor
 
 Limit = int | str | None
@@ -77,7 +78,7 @@ def stored_bytes(model: Any, dtype: torch.dtype | None) -> int:
     tensors = [*model.parameters(), *model.buffers()] if isinstance(model, torch.nn.Module) else []
 
     def size(t: torch.Tensor) -> int:
-        if isinstance(t, QuantizedTensor):
+        if isinstance(t, QuantizedTensor) and t.format in FORMATS:
             return t.blocks.nbytes
         return t.numel() * (dtype if dtype and t.is_floating_point() else t.dtype).itemsize
 

@@ -7,12 +7,16 @@ import torch
 
 from potluck.errors import Error
 from potluck.models import meta
+from potluck.weights.formats import FORMATS
+from potluck.weights.quantized import QuantizedTensor
 from potluck.weights.sources import Reader, Sources, WeightFiles, stored_tensors
 
 
 def sources_for(model: Any, weights: WeightFiles | None, dtype: torch.dtype | None) -> Sources:
     exact = dtype is not None and dtype.itemsize >= 4
-    return Sources({} if weights is None else _readers(model, weights), exact)
+    tensors = model.parameters() if isinstance(model, torch.nn.Module) else ()
+    has_blocks = any(isinstance(each, QuantizedTensor) and each.format in FORMATS for each in tensors)
+    return Sources({} if weights is None else _readers(model, weights), exact, has_blocks)
 
 
 def _readers(model: Any, weights: WeightFiles) -> dict[int, Reader]:

@@ -24,19 +24,25 @@ _LITERAL = 4096  # Constants up to this many bytes are known by content: each ca
 class Sources:
     """Gives one `Source` for one tensor, in whichever capture it is met."""
 
-    def __init__(self, readers: Mapping[int, Reader] | None = None, exact: bool = False) -> None:
+    def __init__(
+        self, readers: Mapping[int, Reader] | None = None, exact: bool = False, has_blocks: bool = True
+    ) -> None:
         self._readers = readers or {}  # By the id of the tensor that each stands in for.
         self._exact = exact  # Whether products with quantized weights must never round their inputs.
+        # Beside blocks, a 16-bit matrix stays narrow, and is cast at each use. Otherwise it is cast once.
+        self._has_blocks = has_blocks
         self._known: weakref.WeakValueDictionary[Any, Source] = weakref.WeakValueDictionary()
 
     def of(self, name: str, tensor: torch.Tensor, literal: bool = False) -> Source:
         read = self._readers.get(id(tensor))
         key: Any
-        if isinstance(tensor, QuantizedTensor):
+        if isinstance(tensor, QuantizedTensor) and tensor.format in FLOATS and not self._has_blocks:
+            key, read = id(tensor), tensor.stored
+        elif isinstance(tensor, QuantizedTensor):
             quantized = Quantized(tensor.format, tensor.flipped, tensor.exact or self._exact, tensor.rows)
-            read = tensor.stored if tensor.format in FLOATS else None
-            return self._known.setdefault(id(tensor), Source(name, tensor, read, quantized))
-        if read or tensor.is_meta:
+            key, read = id(tensor), tensor.stored if tensor.format in FLOATS else None
+            return self._known.setdefault(key, Source(name, tensor, read, quantized))
+        elif read or tensor.is_meta:
             key, read = id(tensor), read or partial(_no_data, name)
         elif literal and tensor.nbytes <= _LITERAL:
             key = (tensor.shape, tensor.dtype, repr(tensor.tolist()))
