@@ -166,7 +166,7 @@ def test_an_adapter_is_merged_into_what_is_written_or_saved_alone(case, options,
     assert distance(before, expected) > 0.1
     for path in (saved(model, "f32"), saved(model, name="folder")):
         assert distance(logits(potluck.load(path)[0]), expected) < 1e-4
-    assert distance(logits(potluck.load(saved(model, name="b.gguf"))[0]), expected) < 0.03
+    assert distance(logits(potluck.load(saved(model, name="b.gguf"), "fp32")[0]), expected) < 0.03
     assert torch.equal(logits(model), expected)
     alone = saved(model, name="adapter", merge=False)
     again = peft.PeftModel.from_pretrained(potluck.load(base, torch.float32)[0], alone)
