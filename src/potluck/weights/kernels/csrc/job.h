@@ -59,7 +59,11 @@ void potluck_work_avx2(Job *job);
 void potluck_work_avx512(Job *job);
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
+#ifdef __clang__ /* Given a count, it would unroll before inlining has made the bounds constant. */
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
+#define UNROLLED _Pragma("GCC unroll 64")
+#endif
 #define ROLLED _Pragma("GCC unroll 1")
 
 #endif

@@ -95,7 +95,7 @@ INLINE void decode(const Format *f, const uint8_t *restrict chunk, float *restri
         STORE(scales + g, read_scales(f, chunk, g));
         if (f->offset_sign) STORE(offsets + g, read_offsets(f, chunk, g));
     }
-    _Pragma("GCC unroll 2") for (int g = 0; g < CHUNK / f->group; g++)
+    for (int g = 0; g < CHUNK / f->group; g++)
         UNROLLED for (int i = 0; i < f->group; i += LANES) {
             vf values = to_float(widen_bytes(levels + g * f->group + i)) * scales[g];
             STORE(to + g * f->group + i, f->offset_sign ? values + offsets[g] : values);

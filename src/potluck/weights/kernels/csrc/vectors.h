@@ -15,7 +15,7 @@ typedef int32_t gi __attribute__((vector_size(4 * GROUP_LANES)));
 /* The vector whose lane `i` is `value`, which the compiler works out if it is constant. */
 #define EACH_LANE(type, value) ({ \
     type made = {0}; \
-    _Pragma("GCC unroll 64") for (int i = 0; i < (int)(sizeof made / sizeof made[0]); i++) made[i] = value; \
+    UNROLLED for (int i = 0; i < (int)(sizeof made / sizeof made[0]); i++) made[i] = value; \
     made; \
 })
 
