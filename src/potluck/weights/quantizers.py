@@ -94,7 +94,7 @@ class _Search:
     def __init__(self, x: Tensor, unit: Tensor, form: Format) -> None:
         self.x, self.unit, self.form = x, unit, form
         self.low, self.high = (min(form.levels), max(form.levels)) if form.levels else _limits(form.codes)
-        self.weights = _importance(x)
+        self.weights = _importance(x, form)
         self.weighted = self.weights * x
         self.sum_w, self.sum_wx = self.weights.sum(0), self.weighted.sum(0)
         self.levels, self.scratch = torch.empty_like(x), torch.empty_like(x)
@@ -197,7 +197,10 @@ class _Search:
         return _looked_up(places, self.form.levels, codes=False) if self.form.levels else places.round_()
 
 
-def _importance(x: Tensor) -> Tensor:
+def _importance(x: Tensor, form: Format) -> Tensor:
+    if form.name == "Q6_K":  # It holds output layers, whose largest elements move the logits most.
+        squares = x.square()
+        return squares.add_(0.1 * squares.mean(0) + 1e-20)
     size = x.abs()
     return size.add_(size.mean(0) + 1e-12)
 
