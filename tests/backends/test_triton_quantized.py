@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from backends.test_torch_code import split_of
 from inference.tiny_models import assert_same, eager, text
 from triton_offline import compile_only, mend_interpreter
-from weights.random_blocks import random_blocks
+from weights.random_blocks import random_blocks, references_on_the_cpu  # noqa: F401
 
 import potluck
 from potluck.backends import blocks as shared

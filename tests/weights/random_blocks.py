@@ -2,8 +2,10 @@
 
 import copy
 
+import pytest
 import torch
 
+from potluck.weights import operations
 from potluck.weights.formats import FORMATS
 from potluck.weights.quantized import QuantizedTensor
 
@@ -45,3 +47,9 @@ def with_random_blocks(model, names, exact=True):
             if id(old) in made:
                 setattr(module, key, made[id(old)][1])
     return quantized, dense
+
+
+@pytest.fixture(autouse=True)
+def references_on_the_cpu(monkeypatch):
+    """For tests that take what the CPU computes as right. Its own kernels may round activations to 8 bits."""
+    monkeypatch.setattr(operations, "has_cpu_kernels", lambda: False)

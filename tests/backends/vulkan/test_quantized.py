@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from backends.vulkan.harness import compare, needs, rand, shaders
 from backends.vulkan.test_limits import DEVICES, shared_bytes
 from inference.tiny_models import assert_same, eager, text
-from weights.random_blocks import random_blocks
+from weights.random_blocks import random_blocks, references_on_the_cpu  # noqa: F401
 from weights.test_quantized import small
 
 import potluck
