@@ -83,6 +83,9 @@ def test_a_program_works_after_ctrl_c_in_generate(device):
     model, prompt = transformers.GPT2LMHeadModel(config).eval(), torch.tensor([[1, 2, 3]])
     with potluck.schedule(model, device) as program:
         expected = program.generate(prompt, max_new_tokens=4)
+        program.generate(
+            prompt, max_new_tokens=4
+        )  # The first call to find the prompt in the cache is longer.
         assert_survives(lambda: program.generate(prompt, max_new_tokens=4), expected, 60)
 
 

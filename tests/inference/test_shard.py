@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 import potluck
 
-ATTENTION = "aten.scaled_dot_product_attention.default"
+ATTENTION = "potluck.attention.default"
 
 
 def cpus(count):

@@ -122,12 +122,13 @@ def speeds(
 ) -> list[float]:
     """Tokens a second: on each prompt, and then in decoding, fresh and at that depth."""
     # As for potluck, the first round does not count: llama.cpp's own warm-up is shorter.
-    command = [*command, "-fa", "1", "-r", str(rounds + 1), "-o", "json"]
+    command = [*command, "-fa", "1", "-r", str(rounds + 1), "-o", "jsonl"]
     reading = ["-p", ",".join(map(str, prompts)), "-n", "0"]
     decoding = ["-p", "0", "-n", str(tokens), "-d", f"0,{depth}"]
-    tests = [
-        test for flags in (reading, decoding) for test in json.loads(_run([*command, *flags], variables))
+    lines = [
+        line for flags in (reading, decoding) for line in _run([*command, *flags], variables).split("\n")
     ]
+    tests = [json.loads(line) for line in lines if line.startswith("{")]  # Vulkan's layers print there too.
     return [statistics.median(test["samples_ts"][1:]) for test in tests]
 
 
