@@ -1,5 +1,7 @@
 """Problems with known answers, and a simulation whose faults a test can script."""
 
+from typing import ClassVar
+
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -70,8 +72,11 @@ def classify(model, batch):
 class Scripted(Simulation):
     """Peers on quadratics, which fail a test rather than hang."""
 
+    opened: ClassVar[list] = []
+
     def __init__(self, topology, size, **options):
         super().__init__(peers.topology(topology, size))
+        self.opened.append(self)
         self.options = QUIET | {"optimizer": sgd(0.2), "on_step": self._note} | options
         self.records, self.turns_taken = {}, 0
 

@@ -14,6 +14,14 @@ from potluck.bench.peers.simulated import through_faults
 from potluck.peers.protocol.wire import PROTOCOL, Kind, Message, frame
 
 
+@pytest.fixture(autouse=True)
+def closed_afterwards():
+    """Left to the collector, a simulation would put torch's random state back during a later test."""
+    yield
+    while Scripted.opened:
+        Scripted.opened.pop().close()
+
+
 def assert_one_model_at_optimum(results, members, tolerance=1e-9):
     assert sorted(results) == sorted(members)
     for result in results.values():
