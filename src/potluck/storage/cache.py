@@ -29,7 +29,7 @@ def folder() -> Path:
 def code_digest() -> bytes:
     """Of potluck's own files, which an editable install changes without a new version."""
     root, digest = Path(__file__).parents[1], hashlib.sha256()
-    for layer in ("ir", "backends", "compiler"):
+    for layer in ("ir", "weights", "backends", "compiler"):
         for path in sorted(p for p in (root / layer).rglob("*") if p.suffix in (".py", ".spv", ".glsl")):
             digest.update(hashlib.sha256(path.read_bytes()).digest())
     return digest.digest()
