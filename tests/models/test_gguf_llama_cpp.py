@@ -85,13 +85,19 @@ def test_llama_quantizes_files_mean_the_same_to_both(case, llama_cpp, their_logi
     model, _ = potluck.load(small, torch.float32)
     assert any(isinstance(each, QuantizedTensor) and each.format == "Q4_K" for each in model.parameters())
     ids, theirs = their_logits(unpacked, text(300))
-    assert distance(logits(model, ids), theirs) < (2e-3 if case.startswith(("gemma", "gpt2")) else 1e-4)
+    tolerance = 2e-3 if case.startswith(("gemma", "gpt2")) else 1e-4
+    assert distance(logits(model, ids), theirs) < tolerance
 
     convert(str(plain), ours, "q4_k_m")
     kinds = [{name: each[:2] for name, each in gguf.read(path)[1].items()} for path in (ours, small)]
     assert kinds[0] == kinds[1]
+    llama_cpp("llama-quantize", "--allow-requantize", ours, unpacked, "f32", 1)
+    ids, theirs = their_logits(unpacked, text(20), 256)
+    assert distance(logits(potluck.load(ours, torch.float32)[0], ids), theirs) < tolerance
+    # Both now round their activations, which may send a token whose router is undecided to another expert.
     ids, theirs = their_logits(ours, text(20), 256)
-    assert distance(logits(potluck.load(ours)[0], ids), theirs) < 0.1
+    distances = sorted(map(distance, logits(potluck.load(ours)[0], ids), theirs))
+    assert distances[len(distances) // 2] < 0.1
 
 
 @pytest.mark.slow
