@@ -266,6 +266,7 @@ def test_the_callers_grad_modes_do_not_leak_into_later_calls():
     assert torch.is_grad_enabled()
 
 
+@pytest.mark.slow
 def test_closing_and_garbage_collection_release_threads_and_memory():
     before = set(threading.enumerate())
     program = two_branches("left", "right")

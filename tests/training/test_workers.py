@@ -150,6 +150,7 @@ def test_data_is_shared_warnings_arrive_and_a_stop_needs_no_callback(tmp_path):
     assert result.stopped and result.loss_history
 
 
+@pytest.mark.slow
 def test_an_exception_arrives_with_its_traceback_and_device(tmp_path):
     def choke_on_one(model, batch):
         if not model.training:
