@@ -273,16 +273,19 @@ def test_a_run_keeps_the_rules_for_reading_data_that_it_began_under(tmp_path, mo
         (data / name).write_text("a stitch in time saves nine")
     options = JobOptions(data=data, out=tmp_path / "old", seq_len=8, steps=1, batch_size=2, devices="cpu")
     with monkeypatch.context() as patch:
-        patch.setattr("potluck.recipes.job.RULES", 1)
+        patch.setattr("potluck.recipes.job_data.RULES", 1)
         run(options)
     marker = json.loads((options.out / "potluck.json").read_text())
     del marker["reading"]  # as release 0.1.0 wrote it
     (options.out / "potluck.json").write_text(json.dumps(marker))
     assert [run(replace(options, steps=steps)).resumed_from for steps in (2, 3)] == [1, 2]
     with prepare_job(options, Notes()) as job:
-        assert len(job.files) == 3 and job.data.store.examples
+        assert len(job.sources.corpus.files) == 3 and job.data.store.examples
     with prepare_job(replace(options, out=tmp_path / "new"), notes := Notes()) as job:
-        assert list(job.files_read()) == [f"as text: {data / 'a.txt'}", f"as JSON Lines: {data / 'a.jsonl'}"]
+        assert list(job.sources.files_read()) == [
+            f"as text: {data / 'a.txt'}",
+            f"as JSON Lines: {data / 'a.jsonl'}",
+        ]
         assert not job.data.store.examples
     assert notes == [f"Backups or descriptions, so left out: {data / 'README.md'}."]
 

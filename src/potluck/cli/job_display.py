@@ -65,14 +65,14 @@ class JobDisplay:
         used = ", ".join(f"{kernel} kernel on {device}" for device, kernel in kernels.items())
         self.note(f"Model:     {job.base.name}, {parameters:,} parameters")
         self.note(
-            f"Data:      {job.data_name}, {job.data.store.tokens:,} tokens; "
+            f"Data:      {job.sources.name}, {job.data.store.tokens:,} tokens; "
             f"{len(job.data):,} samples to train on, {held_out} held out"
         )
-        for files in job.files_read():
+        for files in job.sources.files_read():
             self.note(f"           read {files}")
         self.note(
             f"Training:  {job.schedule.steps:,} steps of {job.batch_size} samples, up to "
-            f"{job.base.seq_len} tokens each, in {job.precision} on {', '.join(job.devices)}"
+            f"{job.samples.seq_len} tokens each, in {job.precision} on {', '.join(job.devices)}"
         )
         self.note(f"Optimizer: {_OPTIMIZERS[job.options.optimizer]}, peak rate {job.schedule.peak:g}, {used}")
         self._show("Starting", 0, None, "")
