@@ -9,38 +9,52 @@ from typing import Annotated, Any
 
 import typer
 
-from potluck.recipes.options import OPTIMIZERS, PRECISIONS, JobOptions
+from potluck.recipes.options import OPTIMIZERS, PRECISIONS, JobOptions, flag
 
 # For each field of JobOptions: what stands for its value in --help, and what it means.
 _HELP = {
-    "model": ("NAME_OR_DIR", "A causal language model: its folder or its name on the Hugging Face Hub. "
+    "model": ("SOURCE", "A Hugging Face folder or name, a GGUF file, owner/repo:TYPE, or an adapter's folder. "
               "Without it, a small byte-level transformer is trained from scratch."),
     "data": ("PATH", 'A text file, JSON Lines with "text", "prompt" and "completion", or "messages", '
              "or a folder of them. Without it, Python's reference manual."),
     "encoding": ("NAME", "The encoding of every text file that is read, such as cp1252.  "
                  "[default: detected in each]"),
     "out": ("DIR", "A new folder for the model, metrics and checkpoints, or an earlier run's to resume."),
+    "lora": ("RANK", "Train a LoRA adapter of this rank, and not the weights.  "
+             "[default: 16 for a quantized model; else all the weights are trained]"),
+    "lora_alpha": ("X", "The adapter's output is scaled by this over its rank.  [default: twice the rank]"),
+    "lora_dropout": ("P", "Dropout on the adapter's input.  [default: 0]"),
+    "lora_targets": ("NAMES", "Layers to adapt, such as q_proj,v_proj.  "
+                     "[default: every linear layer but the output]"),
+    "quantize": ("TYPE", "Quantize the model as it opens, such as q4_k_m, and train an adapter over it."),
     "steps": ("N", "Train for this many steps in all."),
     "epochs": ("N", "Train for this many passes over the data.  [default: 1]"),
     "batch_size": ("N", "Samples a step, over all devices.  [default: 8; 16 without --model]"),
     "micro_batch_size": ("N", "Samples that a device computes at once. Fewer need less memory."),
     "seq_len": ("N", "Tokens a sample, at most.  [default: 256; 128 without --model]"),
     "lr": ("RATE", "The peak learning rate, which falls along a cosine to a tenth.  "
-           "[default: 1e-4; 4e-3 without --model]"),
+           "[default: 1e-4; 2e-4 with LoRA; 4e-3 without --model]"),
     "warmup_steps": ("N", "Steps until the peak rate.  [default: a tenth of the run, up to 100]"),
     "weight_decay": ("X", "AdamW's weight decay."),
     "max_norm": ("X", "Clip the gradient to this norm; 0 for no clipping."),
     "optimizer": ("NAME", f"One of {', '.join(OPTIMIZERS)}. The last is torch's, with fp32 state."),
     "devices": ("IDS", 'auto, a count, or ids such as cuda:0,cpu. "potluck devices" lists them.'),
     "shares": ("RATIO", "Each device's part of a batch, such as 3,1; auto measures their speeds."),
+    "memory": ("SIZE", "A limit for every device, or for each: 7GiB or 7GiB,none.  [default: what is free]"),
+    "recompute": ("WHEN", "Compute activations again in place of keeping them: always, never, or auto for as "
+                  "few as the memory needs."),
     "precision": ("NAME", f"One of {', '.join(PRECISIONS)}. auto is bf16 on GPUs that have it. "
                   "Weights stay in fp32."),
     "seed": ("N", "Decides the order of samples, dropout and new weights."),
     "eval_data": ("PATH", "Evaluate on this data, and train on all of --data."),
     "held_out": ("N", "Samples of --data kept for evaluation; 0 for none.  [default: 5%, up to 64]"),
     "eval_every": ("N", "Steps between evaluations.  [default: an eighth of the run, from 10 to 500]"),
+    "patience": ("N", "Stop after this many evaluations with no better loss, and keep the best weights."),
     "checkpoint_every": ("N", "Steps between checkpoints.  [default: a minute's worth or more]"),
+    "save_dtype": ("NAME", "fp32, fp16, bf16, or auto for the dtype that --model has.  [default: fp32]"),
     "plot": (None, "Draw the loss curve in loss.png."),
+    "tensorboard": (None, "Log to TensorBoard, in the folder tensorboard inside --out."),
+    "plan": (None, "Show the memory and time that the job needs, and one sample. Train and write nothing."),
 }  # fmt: skip
 
 
@@ -63,13 +77,13 @@ def with_job_flags(command: Callable[..., None]) -> Callable[..., None]:
             continue
         for field in fields(JobOptions):
             metavar, meaning = _HELP[field.name]
-            flag = typer.Option(
-                f"--{field.name.replace('_', '-')}",
+            option = typer.Option(
+                flag(field.name),
                 metavar=metavar,
                 help=meaning,
                 parser=named_path if field.type == Path | None else None,
             )
-            annotation = Annotated[field.type, flag]  # type: ignore[name-defined]
+            annotation = Annotated[field.type, option]  # type: ignore[name-defined]
             parameters.append(
                 inspect.Parameter(field.name, keyword, default=field.default, annotation=annotation)
             )
