@@ -41,6 +41,14 @@ def test_a_wrapper_has_a_shape_and_its_operations_reach_its_own_dispatch():
     assert type(-wrapper) is torch.Tensor and -wrapper
 
 
+def test_a_copy_on_write_has_the_same_address_until_it_is_written():
+    original = torch.ones(4)
+    twin = private.copy_on_write(original)
+    assert twin.sum() == 4 and private.storage_address(twin[1:]) == private.storage_address(original)
+    twin.data.add_(1)
+    assert original.sum() == 4 and private.storage_address(twin) == twin.data_ptr() != original.data_ptr()
+
+
 def test_lists_are_copied_and_scaled_in_place():
     targets = [torch.zeros(2), torch.zeros(1, dtype=torch.bfloat16)]
     private.foreach_copy_(targets, [torch.ones(2), torch.full((1,), 2.0)])

@@ -29,6 +29,8 @@ from torch.utils import _python_dispatch, _pytree
 version: Callable[[Tensor], int] = attrgetter("_version")  # counts the writes in place
 wrapper_subclass: Callable[..., Any] = Tensor._make_wrapper_subclass  # a subclass's tensor, with no memory
 no_torch_function: Any = torch._C._disabled_torch_function_impl  # leaves a subclass to `__torch_dispatch__`
+copy_on_write = torch._lazy_clone  # a clone that is made when either is written, or asked for its `data_ptr`
+storage_address: Callable[[Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]  # makes no such clone
 foreach_copy_ = torch._foreach_copy_
 foreach_div_ = torch._foreach_div_
 foreach_mul_ = torch._foreach_mul_

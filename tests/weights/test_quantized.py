@@ -131,5 +131,5 @@ def test_what_cannot_take_a_quantized_model_names_the_remedy(tmp_path):
     model = small("llama")[0]
     with pytest.raises(potluck.Error, match=r"potluck\.save"):
         model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"is quantized.*potluck\.save"):
-        potluck.train(model, [text()], steps=1, devices="cpu")
+    with pytest.raises(ValueError, match=r"is quantized.*adapter"):
+        potluck.train(model.requires_grad_(), [text()], steps=1, devices="cpu")

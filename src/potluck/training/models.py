@@ -11,12 +11,17 @@ import torch
 from torch import nn
 
 from potluck import torch_private
+from potluck.errors import Error
 from potluck.training.randomness import preserved_randomness, reseed
+from potluck.weights.mappings import Mappings
 from potluck.weights.quantized import QuantizedTensor
 
 
 def own_model(model: nn.Module | Callable[[], nn.Module], seed: int) -> nn.Module:
-    """A model to train, on the CPU: a copy of the module, or what the function builds under `seed`."""
+    """A model to train, on the CPU: a copy of the module, or what the function builds under `seed`.
+
+    Its frozen weights take no memory of their own unless they are written, on either side.
+    """
     if not isinstance(model, nn.Module):
         if not callable(model):
             raise TypeError(f"model must be an nn.Module or a function that builds one, not {model!r}.")
@@ -34,10 +39,10 @@ def own_model(model: nn.Module | Callable[[], nn.Module], seed: int) -> nn.Modul
             raise ValueError(f"{name} has no shape yet. Call the model once on a batch, then train it.")
         if parameter.is_meta:
             raise ValueError(f"{name} is on the meta device, so it has no values to train. Load its weights.")
-        if isinstance(parameter, QuantizedTensor):
+        if isinstance(parameter, QuantizedTensor) and parameter.requires_grad:
             raise ValueError(
-                f"{name} is quantized, and potluck.train does not take such a model. Train the one that it "
-                "was made from, or write it to a folder with potluck.save, which unpacks it, and train that."
+                f"{name} is quantized, so it cannot be trained, but it has requires_grad=True. Freeze it and "
+                "train an adapter, as peft.get_peft_model makes, or start from a model that is not quantized."
             )
     if not trainable(model):
         raise ValueError("The model has no parameter with requires_grad=True, so there is nothing to train.")
@@ -78,9 +83,14 @@ def _in_training_mode(model: nn.Module) -> nn.Module:
 def _host_copies(model: nn.Module) -> dict[int, object]:
     """Copies for deepcopy's memo. It would copy a GPU's weights on the GPU, and refuse computed tensors."""
     copies: dict[int, object] = {}
+    mappings = Mappings()
     for parameter in model.parameters():
-        if not parameter.is_cpu and type(parameter) is nn.Parameter:
+        if type(parameter) is not nn.Parameter:  # A quantized one's copy shares its blocks.
+            continue
+        if not parameter.is_cpu:
             copies[id(parameter)] = nn.Parameter(parameter.detach().cpu(), parameter.requires_grad)
+        elif not parameter.requires_grad and parameter.layout == torch.strided:
+            copies[id(parameter)] = nn.Parameter(mappings.private_view(parameter), requires_grad=False)
     left: list[Any] = [model]
     seen: set[int] = set()
     while left:  # A model that was called may keep its activations anywhere.
@@ -99,14 +109,35 @@ def _host_copies(model: nn.Module) -> dict[int, object]:
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
-    """`load_state_dict`, also where training has created a buffer or changed its shape."""
+    """`load_state_dict`, also where training has created a buffer or changed its shape.
+
+    Frozen weights may be left out. One that is given as it already is keeps its shared memory.
+    """
+    frozen = frozen_weights(model)
+    weights = {name: saved for name, saved in weights.items() if not _same(frozen.get(name), saved)}
     for prefix, module in model.named_modules():
         for name, buffer in torch_private.own_buffers(module).items():
             saved = weights.get(f"{prefix}.{name}" if prefix else name)
             if saved is not None and (buffer is None or buffer.shape != saved.shape):
                 device = next(model.parameters()).device
                 torch_private.own_buffers(module)[name] = saved.to(device, copy=True)
-    model.load_state_dict(torch_private.with_module_versions(weights, model))
+    missing, unknown = model.load_state_dict(torch_private.with_module_versions(weights, model), strict=False)
+    if unfit := [*(name for name in missing if name not in frozen), *unknown]:
+        raise Error(
+            f"The saved weights are of another model: only one has {', '.join(unfit[:3])}."
+        )
+
+
+def _same(weight: torch.Tensor | None, saved: Any) -> bool:
+    if weight is None or isinstance(weight, QuantizedTensor):
+        return weight is not None
+    return weight.layout == torch.strided and weight.equal(saved.to(weight.device))
+
+
+def frozen_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    """By their keys in the `state_dict`, so a tied one is here twice."""
+    state = model.state_dict(keep_vars=True)
+    return {name: x for name, x in state.items() if isinstance(x, nn.Parameter) and not x.requires_grad}
 
 
 def trainable(model: nn.Module) -> list[nn.Parameter]:

@@ -19,6 +19,7 @@ from potluck.data.store import IGNORED
 from potluck.training.models import evaluating
 from potluck.training.randomness import preserved_randomness
 from potluck.training.replicas.buffer_copies import BufferCopies
+from potluck.weights.quantized import QuantizedTensor
 
 _TOKENS = 16
 _NESTING = 3  # As deep as a module's dict of lists.
@@ -128,8 +129,10 @@ def _targets(name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
 
 
 def _address(tensor: Tensor) -> int:
+    if isinstance(tensor, QuantizedTensor):  # Nothing can write to it.
+        return 0
     with suppress(RuntimeError):  # A sparse tensor, or one inside vmap, has no memory of its own.
-        return tensor.untyped_storage().data_ptr()
+        return torch_private.storage_address(tensor)
     return 0
 
 

@@ -9,6 +9,7 @@ from torch import nn
 from potluck import torch_private
 from potluck.distributed.process_group import ProcessGroup
 from potluck.training.parallel.data_writes import DataWrites
+from potluck.weights.quantized import QuantizedTensor
 
 _SMALL_BYTES = 1 << 20  # A weight up to this size is copied in the first step, in case it is written.
 
@@ -22,13 +23,17 @@ class SharedWrites:
 
     def __init__(self, model: nn.Module, group: ProcessGroup) -> None:
         self._group = group
-        self._weights = dict(model.named_parameters()) if group.size > 1 else {}
+        self._weights = {
+            name: weight
+            for name, weight in model.named_parameters()
+            if group.size > 1 and not isinstance(weight, QuantizedTensor)
+        }
         tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
         renormed = {table.weight for table in tables if table.max_norm is not None}
         self._watched = {name for name, weight in self._weights.items() if weight in renormed}
         self._suspects = {name for name, weight in self._weights.items() if weight.nbytes <= _SMALL_BYTES}
         # It raises versions, by which `SharedBuffers` too finds what was written.
-        self._through_data = DataWrites([*model.parameters(), *model.buffers()] if group.size > 1 else [])
+        self._through_data = DataWrites([*self._weights.values(), *model.buffers()] if group.size > 1 else [])
         self._versions: dict[str, int] = {}
         self._before: dict[str, torch.Tensor] = {}
         self._warned = False
