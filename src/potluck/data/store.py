@@ -63,6 +63,11 @@ class TokenStore:
         signed = self._read("examples.bin", "<i4", *self._read("offsets.bin", "<i8", index, index + 2))
         return np.where(signed < 0, ~signed, signed)[:-1], np.where(signed < 0, IGNORED, signed)[1:]
 
+    def lengths(self) -> np.ndarray:
+        """Each sample's number of inputs."""
+        windows = np.minimum(self.text_tokens - 1 - np.arange(self.windows) * self.seq_len, self.seq_len)
+        return np.concatenate([windows, np.diff(self._read("offsets.bin", "<i8", 0, self.examples + 1)) - 1])
+
     def _read(self, name: str, dtype: str, start: int, end: int) -> np.ndarray:
         # Not a memory map: its pages would count as this process's, and a shortened file would crash it.
         size = np.dtype(dtype).itemsize
