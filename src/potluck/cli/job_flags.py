@@ -13,7 +13,7 @@ from potluck.recipes.options import OPTIMIZERS, PRECISIONS, JobOptions, flag
 
 # For each field of JobOptions: what stands for its value in --help, and what it means.
 _HELP = {
-    "model": ("SOURCE", "A Hugging Face folder or name, a GGUF file, owner/repo:TYPE, or an adapter's folder. "
+    "model": ("SOURCE", "A Hugging Face folder or name, a GGUF file, owner/repo:TYPE, or an adapter. "
               "Without it, a small byte-level transformer is trained from scratch."),
     "data": ("PATH", 'A text file, JSON Lines with "text", "prompt" and "completion", or "messages", '
              "or a folder of them. Without it, Python's reference manual."),

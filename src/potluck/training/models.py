@@ -123,9 +123,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
                 torch_private.own_buffers(module)[name] = saved.to(device, copy=True)
     missing, unknown = model.load_state_dict(torch_private.with_module_versions(weights, model), strict=False)
     if unfit := [*(name for name in missing if name not in frozen), *unknown]:
-        raise Error(
-            f"The saved weights are of another model: only one has {', '.join(unfit[:3])}."
-        )
+        raise Error(f"The saved weights are of another model: only one has {', '.join(unfit[:3])}.")
 
 
 def _same(weight: torch.Tensor | None, saved: Any) -> bool:
