@@ -72,7 +72,7 @@ def test_only_an_optimizer_without_a_shader_gets_a_note():
 
 def test_with_one_device_no_weight_gradient_or_state_crosses_in_a_step(monkeypatch):
     events = []
-    for name in vars(DeviceModel):
+    for name in dir(DeviceModel):
         if name.startswith(("upload", "download")):
             real = getattr(DeviceModel, name)
             monkeypatch.setattr(

@@ -140,6 +140,10 @@ class Backend(ABC):
         """A block of host memory that the device can use, with its bytes as `.host`. Training needs this."""
         raise NotImplementedError
 
+    def view(self, region: Region, like: Value | torch.Tensor) -> torch.Tensor:
+        """A region as a tensor on `torch_device`. Only a backend that works through torch has this."""
+        raise NotImplementedError
+
     @abstractmethod
     def free(self, block: Any) -> None:
         """Release a block, once queued work has finished. Replays bound to it are closed first."""

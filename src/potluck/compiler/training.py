@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from potluck.backends.interface import Backend
-from potluck.compiler.compile import compile_graph
+from potluck.compiler.compile import compile_graph, unchanged
 from potluck.compiler.passes.attention.fuse import fuse_attention
 from potluck.compiler.passes.attention.masks import with_spans
 from potluck.compiler.passes.training.backward import simplify_backward
@@ -18,6 +18,7 @@ from potluck.compiler.passes.training.stores import (
 from potluck.compiler.planning.machine import Machine
 from potluck.compiler.planning.schedule import DoesNotFit, Schedule, assemble
 from potluck.compiler.trace.capture import Capture
+from potluck.devices.eager import is_eager
 from potluck.devices.sizes import format_size
 from potluck.errors import OutOfMemory
 from potluck.ir.graph import Graph, Weight
@@ -41,9 +42,11 @@ def step_graph(
 ) -> Graph:
     """A graph that writes to `gradients`, or adds to those in `adding`. `halves` rounds operands to fp16."""
     example = Binding(capture.shapes.examples)
+    in_torch = is_eager(machine.ids[0])  # Its libraries choose their own tiles and operands.
 
     def passes(graph: Graph) -> Graph:
-        graph = narrow_products(graph, halves, lambda op: machine.supports(example.op(op), 0))
+        if not in_torch:
+            graph = narrow_products(graph, halves, lambda op: machine.supports(example.op(op), 0))
         return storing_gradients(recompute(graph, capture.typical), gradients, adding)
 
     options = (
@@ -54,7 +57,13 @@ def step_graph(
     )
     before = fuse_step if fuses_attention else simplify_backward
     graph = compile_graph(
-        capture, binding, machine, options, before=before, after=passes, sized=tile_products
+        capture,
+        binding,
+        machine,
+        options,
+        before=before,
+        after=passes,
+        sized=unchanged if in_torch else tile_products,
     )
     _check_sizes(graph, machine.backends[0])
     return graph

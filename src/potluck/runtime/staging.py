@@ -11,6 +11,7 @@ from torch import Tensor
 
 from potluck.backends.allocate import aligned
 from potluck.backends.interface import Region
+from potluck.devices.eager import is_eager
 from potluck.ir.graph import DeviceState, Graph, Weight, readers
 from potluck.ir.ops import Value
 from potluck.runtime.session import Session
@@ -29,13 +30,20 @@ class Slots:
 
 
 class StagingBuffer:
-    """For the first device of a session."""
+    """For the first device of a session. One that torch drives stages only the results, in its own memory."""
 
     def __init__(self, session: Session) -> None:
         self._session, self._backend = session, session.machine.backends[0]
-        self._outside, self._inside = self._backend.allocate_mapped(_BYTES), self._backend.allocate(_BYTES)
+        self._results: dict[Weight, Tensor] = {}
+        if not is_eager(self._backend.id):
+            self._outside, self._inside = (
+                self._backend.allocate_mapped(_BYTES),
+                self._backend.allocate(_BYTES),
+            )
 
     def slots(self, graph: Graph) -> Slots:
+        if is_eager(self._backend.id):
+            return self._for_results(graph.outputs[0])
         read = {*readers(graph.ops), *graph.outputs}
         tensors: dict[Weight, Tensor] = {}
         places, offset = {}, 0
@@ -49,6 +57,12 @@ class StagingBuffer:
                 tensors[places[value][0]] = memory.view(value.dtype).view(value.shape)
                 offset += aligned(value.nbytes, self._backend.alignment)
         return Slots(places.pop(graph.outputs[0])[0], places, tensors)
+
+    def _for_results(self, value: Value) -> Slots:
+        if (weight := Weight(DeviceState("results"), value.shape, value.dtype)) not in self._results:
+            (held,) = self._session.hold(0, [weight])
+            self._results[weight] = self._backend.view(held.region, value)
+        return Slots(weight, {}, self._results)
 
     def _slot(self, name: str, block: object, offset: int, value: Value) -> Weight:
         weight = Weight(DeviceState(f"{name} at {offset}"), value.shape, value.dtype)

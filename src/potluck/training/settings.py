@@ -21,8 +21,8 @@ class Parameters(list[nn.Parameter]):
     ['weight', 'bias']
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        self._named = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+    def __init__(self, model: nn.Module, stand_in: Callable[[Any], nn.Parameter] = lambda own: own) -> None:
+        self._named = [(name, stand_in(p)) for name, p in model.named_parameters() if p.requires_grad]
         super().__init__(parameter for _, parameter in self._named)
 
     def named_parameters(self) -> list[tuple[str, nn.Parameter]]:
@@ -45,6 +45,8 @@ class Settings:
     collate_fn: Callable[[list[Any]], Any] | None = None
     micro_batch_size: int | None = None
     precision: str | None = None
+    memory: Any = None
+    recompute: bool | str = "auto"
     eval_data: Any = None
     eval_every: int | None = None
     eval_first: bool = False

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from potluck.devices.eager import is_eager, typed_memory_errors
+from potluck.devices.eager import typed_memory_errors
 from potluck.distributed.process_group import HOST, LinkError, ProcessGroup
 from potluck.errors import Error
 from potluck.training.draws.sites import MicroBatch, NewSites
@@ -76,7 +76,7 @@ class TrainingStep:
         owners = assign_owners([parameter.numel() for parameter in replica.parameters], layout.speeds)
         self.owned = {index for index, owner in enumerate(owners) if owner == group.rank}
         shares_norms = self.has_norms and group.connected
-        self._norms = SharedNorms(replica.model, group, not is_eager(self._device)) if shares_norms else None
+        self._norms = SharedNorms(replica.model, group, replica.compiled) if shares_norms else None
         # Gradients leave during the backward pass, unless that could deadlock: a pending NCCL kernel can
         # stall this worker's device while another worker waits for it in a BatchNorm layer.
         overlap = not (self.has_norms and group.wire != HOST)

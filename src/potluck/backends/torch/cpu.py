@@ -49,6 +49,11 @@ class CpuBackend(Backend):
     def free(self, block: dict[Region, torch.Tensor]) -> None:
         block.clear()
 
+    def view(self, region: Region, like: Value | torch.Tensor) -> torch.Tensor:
+        if region not in region.block:
+            region.block[region] = torch.empty(like.shape, dtype=like.dtype, device="cpu")
+        return region.block[region]
+
     def bind(self, lowering: Lowering, regions: Mapping[Value, Region], scratch: Sequence[Region]) -> Replay:
         return _Call(lowering.split, regions)
 

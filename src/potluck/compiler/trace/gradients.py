@@ -50,6 +50,7 @@ class Gradients:
     weights: Mapping[int, Weight]  # Of each of the model's tensors, by its id.
     sources: Sources
     make_draws: MakeDraws = shared_draws
+    autocast: bool = False  # To bfloat16.
     wording = Wording(
         "loss_fn",
         "Keep counts as tensors, and use torch.where in the place of a branch or a boolean index. "
@@ -76,7 +77,8 @@ class Gradients:
             given = spec.fill(batch)
             stack.enter_context(rewinding(draws := self.make_draws(seed, given)))
             tape.substitutes = SUBSTITUTES | random_substitutes(draws)
-            results = self.function(self.model, given)
+            with torch.autocast("cpu", torch.bfloat16, self.autocast, cache_enabled=False):
+                results = self.function(self.model, given)
             outputs = [tape.value(torch.stack([result.detach().reshape(()).float() for result in results]))]
             gradients: Sequence[Tensor | None] = ()
             if self.parameters and results[0].requires_grad:

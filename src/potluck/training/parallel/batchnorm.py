@@ -158,6 +158,8 @@ class SharedNorms(TorchFunctionMode):
     def _pool(self, layer: int, backward: bool, values: torch.Tensor) -> torch.Tensor:
         if not self._captured:
             return self.answer(layer, backward, values)
+        if getattr(self._last, "fake_mode", None) is not getattr(values, "fake_mode", None):
+            self._last = None  # It is from a trace that was given up.
         # Each meeting reads the last one's result, so that no pass over the graph can change their order.
         self._last = _MEET(values.detach(), self._last, id(self), layer, backward)
         return self._last

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from potluck.devices.eager import is_eager, typed_memory_errors
+from potluck.devices.eager import typed_memory_errors
 from potluck.distributed.process_group import HOST, ProcessGroup
 from potluck.errors import Error
 from potluck.training.draws.sites import MicroBatch
@@ -82,7 +82,7 @@ class DivisionCheck:
     ) -> None:
         self._replica, self._stream, self._group, self._devices = replica, stream, group, devices
         self._trial = Trial(replica.model)
-        self._eager = is_eager(devices[group.rank])
+        self._eager = not replica.compiled
         self._training = False  # the mode that is being tried
         self._doubt: tuple[str, object] | None = None
         self.done = False
@@ -97,7 +97,8 @@ class DivisionCheck:
         self._replica.settings = replace(settings, precision=None)  # Its rounding would hide a difference.
         try:
             # A compiled replica's writes to weights cannot be taken back, and training mode makes more.
-            for training in (True, False) if all(map(is_eager, self._devices)) else (False,):
+            compiled = any(row[0] for row in self._group.gather([self._replica.compiled]))
+            for training in (False,) if compiled else (True, False):
                 self._training = training
                 try:
                     return self._judge(places, mine, refuse)

@@ -1,4 +1,4 @@
-"""A replica on a device that torch does not drive. The loss and its gradients are one captured graph."""
+"""A replica whose loss and gradients are one captured graph, as on every device that torch does not drive."""
 
 import math
 import warnings
@@ -13,7 +13,7 @@ from potluck import torch_private
 from potluck.data.store import IGNORED
 from potluck.errors import Error
 from potluck.optim.adamw import AdamW4bit
-from potluck.training.draws.sites import MicroBatch, SampleDraws
+from potluck.training.draws.sites import MicroBatch, SampleDraws, Sites
 from potluck.training.labels import LabelLoss
 from potluck.training.loss import Loss, LossFn, call_loss_fn, counted
 from potluck.training.parallel.batchnorm import MEETING
@@ -30,26 +30,30 @@ class CompiledReplica(Replica):
     The device sums the gradients of totals, since a step's divisor is known only once the graph has run.
     """
 
+    compiled = True
+
     def __init__(
         self, model: nn.Module, loss_fn: LossFn, settings: Settings, device: str, shared: bool, on_host: bool
     ) -> None:
-        super().__init__(model, loss_fn, settings, device)
-        if not (on_host or _has_shader(self.optimizer)):
-            on_host = True
-            hooked = " with hooks" * (type(self.optimizer) is AdamW4bit)
-            warnings.warn(
-                f"{type(self.optimizer).__name__}{hooked} runs on the host for {device}, which is slower: "
-                "gradients and weights cross in every step. The default, AdamW4bit, runs on the device.",
-                stacklevel=2,
-            )
-        self._on_host, self._mirrored = on_host, on_host or shared
-        sites = self.sites
+        sites = Sites()
         self._device_model = DeviceModel(
             model, device, lambda seed, given: SampleDraws(seed, given[2], sites)
         )
+        try:
+            super().__init__(model, loss_fn, settings, "cpu")
+        except BaseException:
+            self._device_model.close()
+            raise
+        self.sites, self._open = sites, True
+        self._on_host = on_host = self._steps_on_host(on_host)
+        self._mirrored = on_host or shared
         tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse]
         self._objective = _Objective(loss_fn, tables)
-        self._sparse = {table.weight for table in tables} if on_host else set()
+        sparse, pairs = (
+            {table.weight for table in tables},
+            zip(self._device_model.parameters, self.parameters, strict=True),
+        )
+        self._sparse = [stepped for own, stepped in pairs if on_host and own in sparse]
         self._tensors: list[torch.Tensor] = [*model.parameters(), *model.buffers()]
         self._versions = {
             id(tensor): torch_private.version(tensor) for tensor in self._tensors
@@ -60,6 +64,18 @@ class CompiledReplica(Replica):
         self._divisor = 1.0
         self._eager_attention = getattr(getattr(model, "config", None), "_attn_implementation", "") == "eager"
         self._copied = False  # whether the buffers were copied before this step
+
+    def _steps_on_host(self, asked: bool) -> bool:
+        if asked or _has_shader(self.optimizer):
+            return asked
+        hooked = " with hooks" * (type(self.optimizer) is AdamW4bit)
+        warnings.warn(
+            f"{type(self.optimizer).__name__}{hooked} runs on the host for {self._device_model.backend.id}, "
+            "which is slower: gradients and weights cross in every step. The default, AdamW4bit, runs on the "
+            "device.",
+            stacklevel=3,
+        )
+        return True
 
     @property
     def fallbacks(self) -> tuple[str, ...]:
@@ -102,16 +118,16 @@ class CompiledReplica(Replica):
 
     def _drop_last(self) -> None:
         """A mean over nothing may have put NaN into the sums, so they are made again without it."""
-        if MEETING not in self._device_model.fallbacks:
+        if MEETING not in self._device_model.on_the_cpu:
             self._device_model.clear_gradients()
             for earlier in self._summed:
                 self._run(*earlier, True)
             return
         # Through BatchNorm these samples shaped the other workers' losses, so their gradients must stay.
-        self._device_model.download_gradients()
+        self._take_gradients()
         if not all(p.grad.isfinite().all() for p in self.parameters if p.grad is not None):
             raise Error(
-                "loss_fn gave a count of 0 and a total of NaN on a Vulkan worker that shares BatchNorm's "
+                "loss_fn gave a count of 0 and a total of NaN on a compiled worker that shares BatchNorm's "
                 "statistics, and its gradient is NaN. Make the total a sum, not a mean times the count."
             )
 
@@ -126,12 +142,15 @@ class CompiledReplica(Replica):
 
     def finish_gradients(self, wait: bool) -> None:
         if self._mirrored:
-            self._device_model.download_gradients()
+            self._take_gradients()
             if gradients := [p.grad for p in self.parameters if p.grad is not None]:
                 torch_private.foreach_div_(gradients, self._divisor)
             for weight in self._sparse:
                 weight.grad = None if weight.grad is None else weight.grad.to_sparse(1)
             self._download(self._device_model.written_buffers)
+
+    def _take_gradients(self) -> None:
+        self._device_model.download_gradients()
 
     def holds_gradients(self) -> bool:
         return self._device_model.has_gradients
@@ -202,6 +221,7 @@ class CompiledReplica(Replica):
             self.optimizer.state.clear()
 
     def close(self) -> None:
+        self._open = False
         self._device_model.close()
 
     def _refresh(self) -> None:

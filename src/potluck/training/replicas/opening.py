@@ -18,13 +18,20 @@ def open_replica(
     shared: bool = False,
     on_host: bool = False,
 ) -> Replica:
-    """An eager replica where torch drives the device, and a compiled one elsewhere.
+    """An eager replica where torch drives the device and the job needs no more, and else a compiled one.
 
     With `shared`, gradients and weights pass through `parameters` in every step, for other workers. With
     `on_host` the optimizer works on those too, so the caller may change any of them in place between steps.
     """
-    if is_eager(device):
+    if not compiles(settings, device):
         return EagerReplica(model, loss_fn, settings, device)
     from potluck.training.replicas.compiled import CompiledReplica  # Importing the compiler takes seconds.
+    from potluck.training.replicas.in_torch import CompiledInTorch
 
-    return CompiledReplica(model, loss_fn, settings, device, shared, on_host)
+    kind = CompiledInTorch if is_eager(device) else CompiledReplica
+    return kind(model, loss_fn, settings, device, shared, on_host)
+
+
+def compiles(settings: Settings, device: str) -> bool:
+    """Only a graph can be computed again in parts, or held to a limit."""
+    return not is_eager(device) or settings.recompute is True or settings.memory is not None

@@ -21,7 +21,7 @@ from potluck.storage.encoding import encode
 from potluck.training.draws.sites import MicroBatch, NewSites, Sites
 from potluck.training.draws.survey import survey
 from potluck.training.loss import Loss, LossFn, compute_loss
-from potluck.training.models import evaluating, load_weights, trainable
+from potluck.training.models import evaluating, load_weights
 from potluck.training.randomness import reseed
 from potluck.training.replicas.buffer_copies import BufferCopies
 from potluck.training.samples import to_device
@@ -33,13 +33,16 @@ class Replica(ABC):
     """All that the step, the loop and evaluation ask of a device. It takes the model over.
 
     `model`, `parameters` (the trainable ones, in model order) and `optimizer` are on the torch device
-    `device`. If torch does not drive the worker's device, they are a mirror of it on the host.
+    `device`. Those of a `compiled` replica are a mirror on the host, except as `in_torch.py` says.
     """
+
+    compiled = False
 
     def __init__(self, model: nn.Module, loss_fn: LossFn, settings: Settings, device: str) -> None:
         self.device = torch_device(device)
         self.model = model.to(self.device)
-        self.parameters = trainable(model)
+        trained = self._trained()
+        self.parameters = list(trained)
         self.loss_fn, self.settings = loss_fn, settings
         self.sites = Sites()
         # Those whose gradients malloc puts on its heap: larger ones get a mapping of their own.
@@ -47,12 +50,15 @@ class Replica(ABC):
         self._unbounded = _not_finite(model)  # not finite from the start, such as a mask of -inf
         reseed(settings.seed, "optimizer", device=self.device)
         self._buffer_copies = BufferCopies(model)
-        self.optimizer = build_optimizer(Parameters(model), settings)
+        self.optimizer = build_optimizer(trained, settings)
         self._first_rates = [float(group.get("lr", 0.0)) for group in self.optimizer.param_groups]
         self.scheduler = settings.scheduler(self.optimizer) if settings.scheduler else None
         self.scheduler_error: Exception | None = None  # It ends the run, but only once the step is complete.
         if settings.scheduler and not hasattr(self.scheduler, "step"):
             raise TypeError(f"scheduler= returned a {type(self.scheduler).__name__}, not an LRScheduler.")
+
+    def _trained(self) -> Parameters:
+        return Parameters(self.model)
 
     @property
     def lr(self) -> float:

@@ -1,0 +1,184 @@
+"""A model's weights, gradients and optimizer state, on a device that runs compiled graphs."""
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from potluck.compiler.planning.machine import Machine
+from potluck.devices.eager import is_eager
+from potluck.errors import CaptureError
+from potluck.ir.graph import DeviceState, Weight
+from potluck.ir.ops import Value
+from potluck.optim.kernels.vulkan import ALIGNMENT, Places, VulkanAdamW
+from potluck.runtime.session import Session
+from potluck.runtime.tensors import DeviceTensor, download, upload
+from potluck.weights.quantized import QuantizedTensor
+from potluck.weights.sources import Sources
+
+_SHAPES = 128  # How many of the latest shapes stay ready. They share one arena.
+
+
+class DeviceWeights:
+    """The model on the host is a mirror: it gives shapes and modes, and its tensors name the device's.
+
+    Trained parameters and buffers are state on the device, and cross only when that is asked for. Frozen
+    parameters are read from the mirror, as in inference: they stay in their blocks, the session loads them
+    when a graph needs them, and again if they change.
+    """
+
+    def __init__(self, model: nn.Module, device: str) -> None:
+        self.session = Session(Machine([device], [None]), _SHAPES)
+        self.backend = self.session.machine.backends[0]
+        self.in_torch = is_eager(device)  # Then the state is torch's tensors, and any optimizer can step.
+        self.model, self.sources = model, Sources(exact=True)
+        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.weights: dict[int, Weight] = {}  # By the mirror's id.
+        self.mirrors: dict[Weight, Tensor] = {}
+        self.holding: frozenset[int] = frozenset()  # Which of `parameters` have a gradient.
+        self._on_device: dict[int, DeviceTensor] = {}  # By the mirror's id.
+        self._places: dict[frozenset[int], Places] = {}
+        self._optimizer = None if self.in_torch else VulkanAdamW(self.backend)
+        try:
+            for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+                self._check(name, tensor)
+                frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+                self._name(tensor, self.sources.of(name, tensor) if frozen else DeviceState(name))
+            self._hold([weight for weight in self.mirrors if weight.is_cache])
+            self.gradients = [
+                Weight(DeviceState(f"gradient of {weight.source.name}"), weight.shape, weight.dtype)
+                for weight in (self.weights[id(parameter)] for parameter in self.parameters)
+            ]
+            self._gradients_on_device = self.session.hold(0, self.gradients, ALIGNMENT)
+            if self.in_torch:
+                for gradient in self._gradients_on_device:
+                    self._view(gradient)  # The CPU makes a tensor when it is first viewed.
+        except BaseException:
+            self.close()
+            raise
+
+    def _check(self, name: str, tensor: Tensor) -> None:
+        if not self.backend.holds(tensor.dtype) or tensor.layout != torch.strided:
+            kind = tensor.dtype if tensor.layout == torch.strided else tensor.layout
+            raise CaptureError(
+                f"{name} is a {kind} tensor, which {self.backend.id} cannot hold. Make it dense and float32, "
+                'as model.float() does, or train on "cpu" or "cuda:N".'
+            )
+
+    def _name(self, tensor: Tensor, source: Any) -> Weight:
+        weight = self.weights[id(tensor)] = Weight(source, tuple(tensor.shape), tensor.dtype)
+        self.mirrors[weight] = tensor
+        return weight
+
+    def _hold(self, weights: list[Weight]) -> None:
+        mirrors, held = [self.mirrors[weight] for weight in weights], self.session.hold(0, weights, ALIGNMENT)
+        self._on_device |= zip(map(id, mirrors), held, strict=True)
+        upload(zip(held, (tensor.data for tensor in mirrors), strict=True))  # The CPU shares their memory.
+
+    def make_writable(self, weights: Iterable[Weight]) -> None:
+        """Turn frozen parameters that a graph writes to into state. Earlier graphs are then out of date."""
+        held = []
+        for weight in weights:
+            if isinstance(tensor := self.mirrors.pop(weight), QuantizedTensor):
+                raise CaptureError(f"The model writes to {weight.source.name}, which is quantized.")
+            held.append(self._name(tensor, DeviceState(weight.source.name)))
+        self._hold(held)
+
+    def is_state(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._on_device
+
+    def tensor_of(self, mirror: Tensor) -> Tensor:
+        """If `in_torch`: the device's own memory of a parameter or a buffer, valid until `close`."""
+        return self._view(self._on_device[id(mirror)])
+
+    def gradient_of(self, index: int) -> Tensor | None:
+        """Likewise of the gradient of one of `parameters`. The next run writes to it."""
+        return self._view(self._gradients_on_device[index]) if index in self.holding else None
+
+    def _view(self, tensor: DeviceTensor) -> Tensor:
+        return self.backend.view(tensor.region, Value("", tensor.shape, tensor.dtype))
+
+    @property
+    def has_gradients(self) -> bool:
+        return bool(self.holding)
+
+    def clear_gradients(self) -> None:
+        """Free: the next run overwrites them."""
+        self.holding = frozenset()
+
+    def download_gradients(self) -> None:
+        """Set each parameter's `grad` to a new tensor, or to None if no run has reached it."""
+        for index, parameter in enumerate(self.parameters):
+            parameter.grad = torch.empty_like(parameter) if index in self.holding else None
+        pairs = zip(self._gradients_on_device, self.parameters, strict=True)
+        self._fetch((tensor, p.grad) for tensor, p in pairs if p.grad is not None)
+
+    def upload_gradients(self) -> None:
+        given = {i: p.grad.to(p.dtype) for i, p in enumerate(self.parameters) if p.grad is not None}
+        self._send((self._gradients_on_device[index], gradient) for index, gradient in given.items())
+        self.holding = frozenset(given)
+
+    def download(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrite these parameters and buffers of the mirror. A frozen one is current already."""
+        self._fetch((self._on_device[id(tensor)], tensor) for tensor in tensors if self.is_state(tensor))
+
+    def upload(self, tensors: Iterable[Tensor]) -> None:
+        self._send((self._on_device[id(tensor)], tensor) for tensor in tensors if self.is_state(tensor))
+
+    # Where torch drives the device, these copy on the caller's stream, as an optimizer's step does.
+    def _fetch(self, pairs: Iterable[tuple[DeviceTensor, Tensor]]) -> None:
+        if not self.in_torch:
+            return download(pairs)
+        for held, tensor in pairs:
+            tensor.detach().copy_(self._view(held).detach())
+
+    def _send(self, pairs: Iterable[tuple[DeviceTensor, Tensor]]) -> None:
+        if not self.in_torch:
+            return upload(pairs)
+        for held, tensor in pairs:
+            self._view(held).copy_(tensor.detach())
+
+    def wait_for_torch(self) -> None:
+        """Before a run, which has a stream of its own."""
+        if self.backend.torch_device.type == "cuda":
+            torch.cuda.current_stream(self.backend.torch_device).synchronize()
+
+    def step(self, optimizer: Optimizer, scale: float = 1.0, max_norm: float | None = None) -> None:
+        """Unless `in_torch`: queue an `AdamW4bit`'s step, with its groups' options and the device's state."""
+        if self.holding not in self._places:
+            self._places[self.holding] = {
+                self.parameters[i]: (self._on_device[id(self.parameters[i])], self._gradients_on_device[i])
+                for i in sorted(self.holding)
+            }
+        self._shader.step(optimizer.param_groups, self._places[self.holding], scale, max_norm)
+
+    @property
+    def _shader(self) -> VulkanAdamW:
+        assert self._optimizer is not None, "torch's own optimizers step the tensors of `tensor_of`"
+        return self._optimizer
+
+    def download_state(self) -> dict[Tensor, dict[str, Any]]:
+        return self._shader.download_state()
+
+    def upload_state(self, states: Mapping[Tensor, Mapping[str, Any]]) -> None:
+        self._shader.upload_state(states)
+
+    def state_bytes(self) -> int:
+        return self._optimizer.state_bytes() if self._optimizer else 0
+
+    def device_bytes(self) -> int:
+        """Weights, gradients, optimizer state and the activations of the largest step."""
+        memory = self.session.memories[0]
+        return sum(weight.nbytes for weight in memory.tensors) + self.state_bytes() + sum(memory.arena_sizes)
+
+    def synchronize(self) -> None:
+        self.backend.synchronize()
+
+    def close(self) -> None:
+        with contextlib.closing(self.session):
+            self.wait_for_torch()
+            if self._optimizer:
+                self._optimizer.close()
