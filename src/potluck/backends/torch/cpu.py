@@ -82,8 +82,14 @@ def _workspace_bytes(op: Op) -> int:
         return (keys.nbytes + values.nbytes) * min(pages.shape[1] * PAGE, keys.shape[2]) // keys.shape[2]
     if op.target not in (ATTENTION, ATTENTION_BACKWARD):
         return 0
-    queries, in_runs = op.arguments["query"].shape[2], op.target is ATTENTION and not op.arguments["dropout"]
-    return plain_attention_bytes(op, min(queries, cpu_attention.RUN) if in_runs else queries)
+    queries = op.arguments["query"].shape[2]
+    if op.arguments["dropout"]:
+        return plain_attention_bytes(op, queries)
+    # The runs' results before they are joined, or the sums of the keys' and values' gradients.
+    gathered = 4 * sum(value.numel for value in op.outputs[op.target is ATTENTION_BACKWARD :])
+    return plain_attention_bytes(op, min(queries, cpu_attention.RUN)) + gathered * (
+        queries > cpu_attention.RUN
+    )
 
 
 def _quantized_bytes(op: Op) -> int:

@@ -1,12 +1,15 @@
-"""The results of `potluck.attention` and `paged_attention` on the CPU, a run of queries at a time.
+"""The operations of `potluck.ir.attention`, without dropout, on the CPU, a run of queries at a time.
 
 Each run reads only the keys that some span of it holds, so memory is linear in the length.
 """
+
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from potluck.ir import attention as plain
 from potluck.ir.attention import PAGE
 
 RUN = 256  # Queries.
@@ -21,8 +24,67 @@ def attention(
     scale: float,
     softcap: float,
 ) -> list[Tensor]:
-    results, keys = [], key.shape[2]
-    for start in range(0, query.shape[2], RUN):
+    results = []
+    for rows, columns, seen in _runs(query.shape[2], key.shape[2], mask, spans):
+        operands = query[:, :, rows], key[:, :, columns], value[:, :, columns]
+        if softcap:
+            results.append(_capped(*operands, seen, scale, softcap))
+        else:
+            attend = torch.nn.functional.scaled_dot_product_attention
+            results.append(attend(*operands, seen, scale=scale, enable_gqa=True))
+    return results if len(results) == 1 else [torch.cat(results, 2)]
+
+
+def attention_and_normalizer(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    spans: Tensor | None,
+    scale: float,
+    softcap: float,
+) -> list[Tensor]:
+    parts = [
+        plain.attention(
+            query[:, :, rows], key[:, :, columns], value[:, :, columns], seen, None, scale, softcap, None, 0.0
+        )
+        for rows, columns, seen in _runs(query.shape[2], key.shape[2], mask, spans)
+    ]
+    return [torch.cat(runs, 2) for runs in zip(*parts, strict=True)]
+
+
+def attention_backward(
+    grad: Tensor,
+    result: Tensor,
+    normalizer: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    spans: Tensor | None,
+    scale: float,
+    softcap: float,
+) -> list[Tensor]:
+    wide = torch.promote_types(query.dtype, torch.float32)
+    of_query, of_key, of_value = (
+        torch.empty_like(query),
+        *(torch.zeros_like(x, dtype=wide) for x in (key, value)),
+    )
+    for rows, columns, seen in _runs(query.shape[2], key.shape[2], mask, spans):
+        own = (x[:, :, rows] for x in (grad, result, normalizer, query))
+        shared = (x[:, :, columns].to(wide) for x in (key, value))
+        parts = plain.attention_backward(*own, *shared, seen, None, scale, softcap, None, 0.0)  # type: ignore[call-arg]
+        of_query[:, :, rows] = parts[0]
+        of_key[:, :, columns] += parts[1]
+        of_value[:, :, columns] += parts[2]
+    return [of_query, of_key.to(key.dtype), of_value.to(value.dtype)]
+
+
+def _runs(
+    queries: int, keys: int, mask: Tensor | None, spans: Tensor | None
+) -> Iterator[tuple[slice, slice, Tensor | None]]:
+    """Each run's queries, the keys that it may see, and its mask over those."""
+    for start in range(0, queries, RUN):
         rows, first, stop = slice(start, start + RUN), 0, keys
         seen = mask if mask is None or mask.shape[2] == 1 else mask[:, :, rows]
         if spans is not None:
@@ -36,13 +98,7 @@ def attention(
             else:
                 seen = seen.expand(-1, -1, -1, keys)[..., first:stop]
                 seen = inside & seen if seen.dtype == torch.bool else seen.where(inside, -torch.inf)
-        operands = query[:, :, rows], key[:, :, first:stop], value[:, :, first:stop]
-        if softcap:
-            results.append(_capped(*operands, seen, scale, softcap))
-        else:
-            attend = torch.nn.functional.scaled_dot_product_attention
-            results.append(attend(*operands, seen, scale=scale, enable_gqa=True))
-    return results if len(results) == 1 else [torch.cat(results, 2)]
+        yield rows, slice(first, stop), seen
 
 
 def paged_attention(

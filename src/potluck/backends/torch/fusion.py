@@ -17,7 +17,7 @@ from potluck.backends.torch.cuda_quantized import KERNELS, quantized_matvec
 from potluck.backends.torch.memory import is_view
 from potluck.devices.kernels import require_triton
 from potluck.errors import Error
-from potluck.ir.attention import ATTENTION, PAGED_ATTENTION
+from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD, PAGED_ATTENTION
 from potluck.ir.experts import EXPERT_LINEAR
 from potluck.ir.ops import Op, Value, aten, blocks_in, values_in
 from potluck.ir.penalties import PENALIZE
@@ -28,6 +28,10 @@ from potluck.weights.operations import QUANTIZED_LINEAR, has_cpu_kernels
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _LINEARS = (aten.linear.default, QUANTIZED_LINEAR)
+_IN_RUNS = {
+    ATTENTION: cpu_attention.attention_and_normalizer,
+    ATTENTION_BACKWARD: cpu_attention.attention_backward,
+}
 _SMALL = 8192  # Elements.
 _SIBLINGS = 3  # Linear layers, or jobs, in one launch.
 
@@ -123,6 +127,8 @@ def with_fewer_calls(split: Split) -> Split:
             op = replace(op, target=_rotary_by_matrix, args=fused.args[0][:3])
         elif op.target is ATTENTION and op.outputs[1] not in read and not op.arguments["dropout"]:
             op = replace(op, target=cpu_attention.attention, args=op.args[:7], outputs=op.outputs[:1])
+        elif op.target in _IN_RUNS and not op.arguments["dropout"] and all(x.numel for x in op.inputs):
+            op = replace(op, target=_IN_RUNS[op.target], args=op.args[:-2])
         elif op.target is PAGED_ATTENTION:
             op = replace(op, target=cpu_attention.paged_attention)
         elif op.target is SAMPLE:

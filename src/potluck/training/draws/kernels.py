@@ -17,7 +17,7 @@ from potluck import torch_private
 from potluck.devices.kernels import load_c_kernel, on_torchs_threads, require_triton
 from potluck.errors import Error
 from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD
-from potluck.ir.random import keyed_uniform
+from potluck.ir.random import KEYED_UNIFORM, keyed_uniform
 
 AXES = 5  # The most that the kernels take, besides the keys'.
 _WORTH_A_THREAD = 1 << 15  # elements
@@ -34,6 +34,12 @@ def uniform(keys: Tensor, size: Sequence[int]) -> Tensor:
     if numbers.numel():
         kernel(numbers, keys, (1,) * (AXES - len(rest)) + tuple(rest), None, 0.0, 0.0)
     return numbers
+
+
+# Compiled steps on these devices draw by the same kernels.
+torch.library.register_kernel(
+    KEYED_UNIFORM, ("cpu", "cuda"), lambda keys, size: uniform(keys.contiguous(), size)
+)
 
 
 def dropout(x: Tensor, keys: Tensor, p: float) -> Tensor:
