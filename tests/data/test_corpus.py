@@ -11,8 +11,9 @@ from models.tiny_models import prose
 
 from potluck import Error
 from potluck.data import corpus, files
+from potluck.data.containers.json_text import MAX_DEPTH
 from potluck.data.corpus import Passage, cut, open_corpus
-from potluck.data.records import MAX_DEPTH, MAX_MESSAGES, Chat, Completion
+from potluck.data.records import MAX_MESSAGES, Chat, Completion
 
 TEXT = "“Groß“ café, €5.\n\n  Indented line\nthe end"
 CHAT = [{"role": "user", "content": "Café?"}, {"role": "assistant", "content": "Oui"}]
@@ -93,7 +94,6 @@ BROKEN = {
     '{"text": "\\ud83d"}': "surrogate",
     '{"text": "a\0"}': "zero byte",
     '{"messages": "hi"}': "must be a list",
-    '{"messages": [{"role": "user", "content": "hi"}]}': "nothing to train on",
     '{"messages": [{"role": "robot", "content": "hi"}]}': "in message 1, the role",
     '{"messages": [{"role": "user"}]}': '"content" is missing',
     json.dumps({"messages": CHAT * MAX_MESSAGES}): "limit of 2,000 messages",
@@ -201,9 +201,3 @@ def test_backups_and_descriptions_are_read_only_when_named(tmp_path, name):
     found = open_corpus(tmp_path)
     assert [record.text for _, record in found] == ["yes"] and found.unwanted == (unwanted,)
     assert [record.text for _, record in open_corpus(unwanted)] == ["no"]
-
-
-@pytest.mark.parametrize("header", ["prompt,completion", '"id";"Text"', "id\tmessages\tsource", "text"])
-def test_a_table_of_records_is_not_taken_for_text(tmp_path, header):
-    with pytest.raises(Error, match=r"a\.csv is a table"):
-        open_corpus(written(tmp_path / "a.csv", f"{header}\r\n1,2\r\n"))

@@ -15,8 +15,9 @@ from potluck.recipes.options import OPTIMIZERS, PRECISIONS, JobOptions, flag
 _HELP = {
     "model": ("SOURCE", "A Hugging Face folder or name, a GGUF file, owner/repo:TYPE, or an adapter. "
               "Without it, a small byte-level transformer is trained from scratch."),
-    "data": ("PATH", 'A text file, JSON Lines with "text", "prompt" and "completion", or "messages", '
-             "or a folder of them. Without it, Python's reference manual."),
+    "data": ("PATH", "Text, or chats, instructions or questions and answers as JSON, CSV, TSV or Parquet: "
+             "a file, a folder, or a data set's owner/name. Without it, Python's reference manual."),
+    "columns": ("PAIRS", "The data's own names for its columns or keys, as in question=Q,answer=A."),
     "encoding": ("NAME", "The encoding of every text file that is read, such as cp1252.  "
                  "[default: detected in each]"),
     "out": ("DIR", "A new folder for the model, metrics and checkpoints, or an earlier run's to resume."),
@@ -31,7 +32,9 @@ _HELP = {
     "epochs": ("N", "Train for this many passes over the data.  [default: 1]"),
     "batch_size": ("N", "Samples a step, over all devices.  [default: 8; 16 without --model]"),
     "micro_batch_size": ("N", "Samples that a device computes at once. Fewer need less memory."),
-    "seq_len": ("N", "Tokens a sample, at most.  [default: 256; 128 without --model]"),
+    "seq_len": ("N", "Tokens a sample, at most.  "
+                "[default: with LoRA the longest example that fits; else 256, or 128 without --model]"),
+    "pack": (None, "Put several examples in a row, each attending only to itself.  [default: with LoRA]"),
     "lr": ("RATE", "The peak learning rate, which falls along a cosine to a tenth.  "
            "[default: 1e-4; 2e-4 with LoRA; 4e-3 without --model]"),
     "warmup_steps": ("N", "Steps until the peak rate.  [default: a tenth of the run, up to 100]"),
@@ -78,7 +81,7 @@ def with_job_flags(command: Callable[..., None]) -> Callable[..., None]:
         for field in fields(JobOptions):
             metavar, meaning = _HELP[field.name]
             option = typer.Option(
-                flag(field.name),
+                flag(field.name) + f"/--no-{field.name}" * (field.type == bool | None),
                 metavar=metavar,
                 help=meaning,
                 parser=named_path if field.type == Path | None else None,

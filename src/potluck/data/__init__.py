@@ -1,6 +1,7 @@
 """From files of text to batches of tokens, in constant memory.
 
-In the order in which the data flows: `files` decodes a file, `records` parses a line of JSON Lines, `corpus`
-reads a whole folder, `tokenizing` turns it into tokens with one of `tokenizers`, `store` keeps those on disk,
-and `samples` makes batches of them. Start at `corpus.py`.
+In the order in which the data flows: `sources` finds the files, `files` decodes one, and `containers/` reads
+its values. `columns` and `shapes` make `records` of those, and `corpus` reads them all. `tokenizing` turns
+them into tokens with one of `tokenizers`, `store` keeps those on disk, and `samples` and `packing` make
+batches of them. Start at `corpus.py`.
 """

@@ -2,32 +2,29 @@
 
 import hashlib
 import json
-import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from potluck.data.files import detect_encoding, read_lines, read_text
-from potluck.data.records import KEYS, Chat, Completion, Document, parse_record, weighted
+from potluck.data.columns import Columns
+from potluck.data.containers.columnar import read_columnar
+from potluck.data.containers.delimited import check_cells, read_table
+from potluck.data.containers.json_text import read_json, read_json_lines
+from potluck.data.files import read_text
+from potluck.data.records import Chat, Completion, Document, NothingToTrain
+from potluck.data.shapes import from_cells, parts_in_row, parts_of, to_record
+from potluck.data.sources import CorpusFile, Found, find_files
 from potluck.errors import Error
 
 PIECE = 1 << 14  # characters in a passage, at most: a tokenizer needs a hundred times its input in memory
-# The version of the rules for what is read. Under 1, backups, descriptions, tables and replies of weight 0
-# were trained on. A run keeps the rules that it began under.
-RULES = 2
+# The version of the rules for what is read. A run keeps the rules that it began under.
+#   1: backups, descriptions and replies of weight 0 are trained on, and all else is as under 2.
+#   2: tables are plain text, Parquet is left out, a folder has no splits, a "system" key is ignored, and
+#      tool calls go to the template as they are written.
+RULES = 3
 
-_JSON_SUFFIXES = {".jsonl", ".ndjson", ".jsonlines", ".json"}
-_JSON_START = re.compile(rf'\s*\{{(?:\s*|\s*"[^\n]*?,\s*)"(?:{"|".join(KEYS)})"\s*:', re.IGNORECASE)
-_CLUTTER = re.compile(r"\..*|.*~|__MACOSX|__pycache__|desktop\.ini|thumbs\.db", re.IGNORECASE | re.DOTALL)
-# Editors' backups, and what describes a data set.
-_NOT_DATA = re.compile(
-    r"#.*#|~\$.*|.*\.bak\.\w+|.*\.(bak|backup|orig|old|rej|(auto)?save|sw[op]|tmp|crdownload)\.?\d*"
-    r"|(readme([-_.][a-z]{2}([-_][a-z]{2})?)?|licen[cs]e(-(mit|apache|bsd|cc[-\w]*))?|copying|citation)"
-    r"(\.(md|markdown|txt|rst|rtf|html|cff|bib))?|dataset_(infos?|dict)\.json",
-    re.IGNORECASE | re.DOTALL,
-)
-_TABLE_HEADER = re.compile(rf'\s*(.*[,;\t])?[ "]*({"|".join(KEYS)})[ "]*([,;\t\n]|$)', re.IGNORECASE)
 # Where to cut a long document without changing its tokens: before the space between two words, or else
 # before a line.
 _SEAMS = (re.compile(r".*\w(?= \w)", re.DOTALL), re.compile(r".*\S\n(?=\S)", re.DOTALL))
@@ -42,81 +39,89 @@ class Passage:
     last: bool
 
 
-@dataclass(frozen=True)
-class CorpusFile:
-    """A text file, and how to read it."""
+@dataclass
+class Remarks:
+    """What reading came across, for the user to know."""
 
-    path: Path
-    encoding: str
-    json_lines: bool
+    keys: dict[tuple[tuple[str, str], ...], None] = field(
+        default_factory=dict
+    )  # each way that parts were named
+    left_out: int = 0  # records with nothing to train on
+    first_left_out: str = ""  # its place and the reason
 
 
 @dataclass(frozen=True)
 class Corpus:
     """Files that have been read through once and found sound."""
 
-    files: tuple[CorpusFile, ...]
-    skipped: tuple[Path, ...]  # in the folder, but not text
-    unwanted: tuple[Path, ...]  # in the folder, but backups or descriptions of the data
+    found: Found
+    columns: Columns
     rules: int
+    remarks: Remarks
     records: int
     has_chats: bool
-    digest: str  # of the content, whatever the files' names, encodings and line endings
+    digest: str  # of the content, whatever the files' names, kinds, encodings and line endings
+
+    @property
+    def files(self) -> tuple[CorpusFile, ...]:
+        return tuple(self.found.files)
+
+    @property
+    def skipped(self) -> tuple[Path, ...]:
+        return tuple(self.found.skipped)
+
+    @property
+    def unwanted(self) -> tuple[Path, ...]:
+        return tuple(self.found.unwanted)
 
     def __iter__(self) -> Iterator[tuple[str, Passage | Completion | Chat]]:
         """Pairs of a place, such as "a.jsonl, line 3", for error messages, and the record found there."""
-        return _read(self.files, self.rules)
+        return _read(self.files, self.columns, self.rules, Remarks())
+
+    def split(self, name: str) -> "Corpus":
+        """One of the data set's other splits."""
+        found = Found(self.found.other_splits[name], split=name)
+        return _check(found, f"The split {name}", self.columns, self.rules)
 
 
 def open_corpus(
     path: Path,
     *,
     encoding: str | None = None,
+    columns: Columns | None = None,
     exclude: Callable[[Path], bool] = lambda path: False,
     rules: int = RULES,
+    evaluating: bool = False,
 ) -> Corpus:
-    """Find a file, or a folder's files, and check every line.
+    """Find a file, a folder's files or a data set on the Hub, and check every record.
 
-    `encoding` overrules the one detected in each text file. `exclude` leaves out parts of a folder.
+    `encoding` overrules the one detected in each text file. `exclude` leaves out parts of a folder. Where
+    there are splits, the one to train on is taken, unless it is for `evaluating`.
     """
-    unwanted: list[Path] = []
+    columns = columns or Columns()
+    return _check(find_files(path, encoding, columns, exclude, rules, evaluating), str(path), columns, rules)
 
-    def leaves_out(inner: Path) -> bool:
-        if exclude(inner):
-            return True
-        if rules > 1 and _NOT_DATA.fullmatch(inner.name):
-            unwanted.append(inner)
-        return unwanted[-1:] == [inner]
 
-    if path.is_dir():
-        found = {file: file.is_file() and detect_encoding(file) for file in _walk(path, leaves_out, set())}
-    elif path.is_file():
-        found = {path: encoding or detect_encoding(path)}
-        if not found[path]:
-            raise Error(
-                f"{path} is not a text file. Give plain text or JSON Lines, or a folder of them. "
-                "If it is text, name its --encoding."
-            )
-    elif path.exists():
-        raise Error(f"{path} is a pipe or a device, and the data is read more than once. Save it to a file.")
-    else:
-        raise Error(f"{path} does not exist. Give a text file, a JSON Lines file, or a folder of them.")
-    files = tuple(
-        _corpus_file(file, encoding or detected, rules) for file, detected in found.items() if detected
-    )
-    digest, records, has_chats = hashlib.sha256(), 0, False
-    for _, record in _read(files, rules):
+def _check(found: Found, name: str, columns: Columns, rules: int) -> Corpus:
+    digest, remarks, records, has_chats = hashlib.sha256(), Remarks(), 0, False
+    for place, record in _read(found.files, columns, rules, remarks):
         if isinstance(record, Passage):  # UTF-8 has no 0xfe or 0xff, so those can divide records.
             digest.update(record.text.encode() + b"\xff" * record.last)
         else:
-            digest.update(b"\xfe" + json.dumps(vars(record), sort_keys=True).encode() + b"\xff")
+            try:
+                digest.update(b"\xfe" + json.dumps(vars(record), sort_keys=True).encode() + b"\xff")
+            except TypeError as error:
+                raise Error(f"{place}: a message holds what is not text ({error}). Remove that.") from None
         records += 1
         has_chats |= isinstance(record, Chat)
+    if not records and remarks.left_out:
+        raise Error(f"{remarks.first_left_out} No other record has anything to train on either.")
     if not records:
-        but = f" but {unwanted[0].name}, which is read only if it is named" if unwanted else ""
-        raise Error(f"{path} holds no text{but}. Give a text file, a JSON Lines file, or a folder of them.")
-    skipped = tuple(file for file in found if not found[file])
-    return Corpus(files, skipped, tuple(unwanted), rules, records, has_chats, digest.hexdigest())
+        but = f" but {found.unwanted[0].name}, which is read only if it is named" if found.unwanted else ""
+        raise Error(f"{name} holds no text{but}. Give text, JSON, CSV, TSV or Parquet, or a folder of them.")
+    if columns.pairs and not remarks.keys:
+        raise Error(f"--columns is for tables and JSON, but {name} is plain text. Name a table *.csv.")
+    return Corpus(found, columns, rules, remarks, records, has_chats, digest.hexdigest())
 
 
 def cut(blocks: Iterable[str]) -> Iterator[str]:
@@ -134,52 +139,49 @@ def cut(blocks: Iterable[str]) -> Iterator[str]:
         yield text
 
 
-def _walk(folder: Path, exclude: Callable[[Path], bool], seen: set[str]) -> Iterator[Path]:
-    seen.add(os.path.realpath(folder))  # Links may form a loop.
-    for path in sorted(folder.iterdir(), key=lambda path: (path.name.lower(), path.name)):
-        if _CLUTTER.fullmatch(path.name) or exclude(path):
-            continue
-        if not path.is_dir():
-            yield path
-        elif os.path.realpath(path) not in seen:
-            yield from _walk(path, exclude, seen)
-
-
-def _corpus_file(path: Path, encoding: str, rules: int) -> CorpusFile:
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if suffix in _JSON_SUFFIXES:
-        return CorpusFile(path, encoding, json_lines=True)
-    start = next(read_text(path, encoding))[:PIECE]
-    if rules > 1 and suffix in (".csv", ".tsv") and _TABLE_HEADER.match(start):
-        raise Error(
-            f"{path} is a table, and as text its header, its commas and every column would be trained on. "
-            "Save it as JSON Lines, or rename it to .txt if that is what you want."
-        )
-    # Editors and downloads turn data.jsonl into data.jsonl.txt or data.
-    return CorpusFile(path, encoding, bool(_JSON_START.match(start)))
-
-
-def _read(files: Sequence[CorpusFile], rules: int) -> Iterator[tuple[str, Passage | Completion | Chat]]:
+def _read(
+    files: Iterable[CorpusFile], columns: Columns, rules: int, remarks: Remarks
+) -> Iterator[tuple[str, Passage | Completion | Chat]]:
     for file in files:
-        if not file.json_lines:
+        if file.kind == "text":
             for passage in _passages(read_text(file.path, file.encoding)):
                 yield str(file.path), passage
             continue
-        for number, line in read_lines(file.path, file.encoding):
-            line = line.removeprefix("\ufeff")  # Files joined by `cat` each keep a byte-order mark.
-            if not line.strip():
-                continue
-            place = f"{file.path}, line {number}"
+        for within, value in _values(file, columns):
+            place = f"{file.path}, {within}"
             try:
-                record = parse_record(line)
-                if rules > 1 and isinstance(record, Chat):
-                    record = weighted(record)
+                record = _record(value, file, columns, rules, remarks)
+            except NothingToTrain as reason:
+                remarks.left_out += 1
+                remarks.first_left_out = remarks.first_left_out or f"{place}: {reason}"
+                continue
             except ValueError as error:
                 raise Error(f"{place}: {error}") from None
             if isinstance(record, Document):
                 yield from ((place, passage) for passage in _passages([record.text]))
             else:
                 yield place, record
+
+
+def _values(file: CorpusFile, columns: Columns) -> Iterator[tuple[str, Any]]:
+    if file.table:
+        return read_table(file.path, file.encoding, file.table)
+    if file.kind in ("Parquet", "Arrow"):
+        return read_columnar(file.path, columns)
+    return (read_json if file.kind == "JSON" else read_json_lines)(file.path, file.encoding)
+
+
+def _record(
+    value: Any, file: CorpusFile, columns: Columns, rules: int, remarks: Remarks
+) -> Document | Completion | Chat:
+    if file.table:
+        parts = parts_in_row(value, columns)
+        check_cells(value, parts.values())
+        value = from_cells(value, parts)
+    else:
+        parts = parts_of(value, columns)
+    remarks.keys[tuple(parts.items())] = None
+    return to_record(value, parts, rules)
 
 
 def _passages(blocks: Iterable[str]) -> Iterator[Passage]:

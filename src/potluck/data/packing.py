@@ -15,6 +15,7 @@ from torch import Tensor
 
 from potluck.data.lengths import rounded_length
 from potluck.data.samples import StoreSubset, collate
+from potluck.data.store import TokenStore
 
 _FULL = 0.95  # The part of rows that examples must fill, for wider rows to be not worth their memory.
 _TRIED = 2_000  # examples on which a width is tried, at most
@@ -29,6 +30,10 @@ class PackedRows:
     examples: StoreSubset
     order: np.ndarray
     bounds: np.ndarray
+
+    @property
+    def store(self) -> TokenStore:
+        return self.examples.store
 
     def __len__(self) -> int:
         return len(self.bounds) - 1

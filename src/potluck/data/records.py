@@ -1,14 +1,25 @@
-"""What one line of JSON Lines may hold: a text, a prompt with its completion, or a chat."""
+"""The kinds of record (a text, a prompt with its completion, a chat), and how messages are read."""
 
+import ast
 import json
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
-MAX_DEPTH = 100
+from potluck.data.containers.json_text import parse_json
+
 MAX_MESSAGES = 2_000
 
-KEYS = ("text", "prompt", "completion", "messages")
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+_OTHER_ROLES = {  # ShareGPT's, and a few more
+    "human": "user",
+    "observation": "tool",
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot", "ai", "function_call"), "assistant"),
+}
+
+
+class NothingToTrain(ValueError):
+    """A record is sound, but has no question or no answer."""
 
 
 @dataclass(frozen=True)
@@ -48,123 +59,116 @@ def weighted(chat: Chat) -> Chat:
     return WeightedChat(chat.messages, chat.tools, tuple(untrained)) if untrained else chat
 
 
-def parse_record(line: str) -> Document | Completion | Chat:
-    """One line's record. A ValueError says what is wrong with it.
-
-    >>> parse_record('{"Prompt": "2 + 2 =", "completion": " 4", "id": 7}')
-    Completion(prompt='2 + 2 =', completion=' 4')
-    """
-    value = _parse_json(line)
-    if not isinstance(value, dict):
-        hint = " Turn a JSON array into lines with: jq -c '.[]'" if isinstance(value, list) else ""
-        raise ValueError(f'expected an object such as {{"text": "..."}}, found {_kind(value)}.{hint}')
-    fields = _fold_keys(value, (*KEYS, "tools"))
-    if "messages" in fields:
-        return _chat(fields["messages"], fields.get("tools"))
-    if "completion" in fields or ("prompt" in fields and "text" not in fields):
-        return Completion(_string(fields, "prompt"), _string(fields, "completion"))
-    if "text" in fields:
-        return Document(_string(fields, "text"))
-    found = ", ".join(f"{json.dumps(key[:40])}{' (null)' * (value[key] is None)}" for key in list(value)[:10])
-    raise ValueError(
-        f'expected "text", "prompt" and "completion", or "messages"; found {found or "no keys"}.'
-    )
+def with_arguments_parsed(chat: Chat) -> Chat:
+    """OpenAI writes a call's arguments as a string of JSON. Chat templates expect the object."""
+    return _with_arguments(chat, str, parse_json)
 
 
-def _parse_json(line: str) -> Any:
-    too_deep = ValueError(f"nested deeper than the limit of {MAX_DEPTH} levels. Flatten the record.")
-    try:
-        value = json.loads(line, strict=False, object_pairs_hook=_object)
-    except RecursionError:
-        raise too_deep from None
-    except json.JSONDecodeError as error:
-        hint = " Turn other JSON into lines with: jq -c '.[]' (an array) or jq -c ." * (line.strip() in "[{")
-        raise ValueError(
-            f"not JSON ({error.msg.removesuffix(' at')} at column {error.colno}). "
-            f"Each line must be one whole JSON object.{hint}"
-        ) from None
-    if line.count("[") + line.count("{") > MAX_DEPTH and _depth(value) > MAX_DEPTH:
-        raise too_deep
-    if "\\ud" in line or "\\uD" in line:
+def with_arguments_as_text(chat: Chat) -> Chat:
+    """For the few templates that expect the string."""
+    return _with_arguments(chat, dict, lambda arguments: json.dumps(arguments, ensure_ascii=False))
+
+
+def _with_arguments(chat: Chat, kind: type, change: Any) -> Chat:
+    def changed(call: Any) -> Any:
+        function = call.get("function") if isinstance(call, dict) else None
+        if isinstance(function, dict) and isinstance(function.get("arguments"), kind):
+            with suppress(ValueError):  # A model may have been recorded making a broken call.
+                return call | {"function": function | {"arguments": change(function["arguments"])}}
+        return call
+
+    messages = [
+        message | {"tool_calls": list(map(changed, calls))}
+        if isinstance(calls := message.get("tool_calls"), list)
+        else message
+        for message in chat.messages
+    ]
+    return replace(chat, messages=messages)
+
+
+def as_list(value: Any, key: str) -> list[Any]:
+    """A list, which a table's cell may hold as JSON, or as Python prints it."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
         try:
-            json.dumps(value, ensure_ascii=False).encode()
-        except UnicodeEncodeError as error:
-            half = ascii(error.object[error.start])
-            raise ValueError(f"{half} is half of a surrogate pair. Complete it or remove it.") from None
+            value = parse_json(value)
+        except ValueError as error:
+            try:  # pandas writes a list into a CSV file so.
+                value = parse_json(json.dumps(ast.literal_eval(value.strip())))
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                raise ValueError(f'"{key}" is {error}') from None
+    if not isinstance(value, list):
+        raise ValueError(f'"{key}" must be a list, not {kind_of(value)}.')
     return value
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    value = dict(pairs)
-    if len(value) < len(pairs):  # Of a repeated key, json would silently keep the last value.
-        _refuse_repeats([key for key, _ in pairs], (*KEYS, "role", "content"))
-    return value
-
-
-def _refuse_repeats(keys: list[str], known: tuple[str, ...]) -> None:
-    for key in known:
-        if keys.count(key) > 1:
-            raise ValueError(f'"{key}" appears twice. Keep one.')
-
-
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while level := [item for item in level if isinstance(item, dict | list)]:
-        depth += 1
-        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
-    return depth
-
-
-def _fold_keys(value: dict[str, Any], known: tuple[str, ...]) -> dict[str, Any]:
-    """With the `known` keys in lower case, and without nulls, which exports write for absent columns."""
-    present = {key: item for key, item in value.items() if item is not None}
-    keys = [folded if (folded := key.strip().lower()) in known else key for key in present]
-    _refuse_repeats(keys, known)
-    return dict(zip(keys, present.values(), strict=True))
-
-
-def _string(fields: dict[str, Any], key: str) -> str:
-    if key not in fields:
+def as_string(value: Any, key: str) -> str:
+    if value is None:
         raise ValueError(f'"{key}" is missing or null. Give it a string.')
-    if not isinstance(fields[key], str):
-        raise ValueError(f'"{key}" must be a string, not {_kind(fields[key])}.')
-    return fields[key]
+    if not isinstance(value, str):
+        raise ValueError(f'"{key}" must be a string, not {kind_of(value)}.')
+    return value
 
 
-def _chat(messages: Any, tools: Any) -> Chat:
-    if not isinstance(messages, list):
-        raise ValueError(f'"messages" must be a list, not {_kind(messages)}.')
+def parse_messages(value: Any, key: str) -> list[dict[str, Any]]:
+    """OpenAI's messages or ShareGPT's, as chat templates take them."""
+    messages = as_list(value, key)
     if len(messages) > MAX_MESSAGES:
         raise ValueError(f"more than the limit of {MAX_MESSAGES:,} messages. Divide the chat.")
-    if not isinstance(tools, list | None):
-        raise ValueError(f'"tools" must be a list, not {_kind(tools)}.')
     parsed = []
     for number, message in enumerate(messages, start=1):
         try:
             parsed.append(_message(message))
         except ValueError as error:
             raise ValueError(f"in message {number}, {error}") from None
-    if not any(message["role"] == "assistant" for message in parsed[1:]):
-        raise ValueError('no "assistant" message answers another, so the chat has nothing to train on.')
-    return Chat(parsed, tools)
+    return parsed
 
 
 def _message(message: Any) -> dict[str, Any]:
     if not isinstance(message, dict):
-        raise ValueError(f'expected an object with "role" and "content", found {_kind(message)}.')
+        raise ValueError(f'expected an object with "role" and "content", found {kind_of(message)}.')
     fields = _fold_keys(message, ("role", "content", "tool_calls"))
-    role = _string(fields, "role").strip().lower()
+    if "role" not in fields:
+        shared = _fold_keys(fields, ("from", "value"))
+        fields = {{"from": "role", "value": "content"}.get(key, key): item for key, item in shared.items()}
+    named = as_string(fields.get("role"), "role").strip().lower()
+    role = _OTHER_ROLES.get(named, named)
     if role not in _ROLES:
-        raise ValueError(f"the role {role[:40]!r} is none of {', '.join(_ROLES)}.")
+        raise ValueError(f"the role {role[:40]!r} is none of {', '.join(_ROLES)}, human, gpt.")
+    if named == "function_call":
+        fields["function_call"] = parse_json(as_string(fields.pop("content", None), "value"))
+    if (
+        "content" not in fields
+        and "tool_calls" not in fields
+        and (calls := fields.pop("function_call", None))
+    ):
+        calls = calls if isinstance(calls, list) else [calls]
+        fields["tool_calls"] = [{"type": "function", "function": call} for call in calls]
     if fields.get("tool_calls"):
         fields.setdefault("content", "")
     if isinstance(parts := fields.get("content"), list):
-        if not all(isinstance(part, dict) for part in parts):
-            raise ValueError('"content" must be a string, or a list of {"type": "text", "text": "..."}.')
-        fields["content"] = "".join(_string(_fold_keys(part, ("text",)), "text") for part in parts)
-    return fields | {"role": role, "content": _string(fields, "content")}
+        fields["content"] = "".join(map(_text_of_part, parts))
+    return fields | {"role": role, "content": as_string(fields.get("content"), "content")}
 
 
-def _kind(value: Any) -> str:
+def _text_of_part(part: Any) -> str:
+    if isinstance(part, str):
+        return part
+    fields = _fold_keys(part, ("text",)) if isinstance(part, dict) else {}
+    if "text" not in fields:
+        found = f"a part of type {str(fields['type'])[:40]!r}" if "type" in fields else kind_of(part)
+        raise ValueError(f'"content" has {found}. Only {{"type": "text", "text": "..."}} can be trained on.')
+    return as_string(fields["text"], "text")
+
+
+def _fold_keys(value: dict[str, Any], known: tuple[str, ...]) -> dict[str, Any]:
+    """With the `known` keys in lower case, and without nulls, which exports write for absent columns."""
+    present = {key: item for key, item in value.items() if item is not None}
+    keys = [folded if (folded := key.strip().lower()) in known else key for key in present]
+    if repeated := next((key for key in known if keys.count(key) > 1), None):
+        raise ValueError(f'"{repeated}" appears twice. Keep one.')
+    return dict(zip(keys, present.values(), strict=True))
+
+
+def kind_of(value: Any) -> str:
     kinds = {dict: "an object", list: "a list", str: "a string", bool: "true or false", type(None): "null"}
-    return kinds.get(type(value), "a number")
+    return kinds.get(type(value), "a number" if isinstance(value, int | float) else type(value).__name__)

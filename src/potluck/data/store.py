@@ -135,7 +135,7 @@ def _write(
         open(folder / "offsets.bin", "wb") as offsets,
     ):
         offsets.write(bytes(8))
-        for item in encode(corpus, tokenizer):
+        for item in encode(corpus, tokenizer, corpus.rules):
             if item.trained is None:
                 text.write(item.tokens.astype(dtype).tobytes())
                 text_tokens += len(item.tokens)

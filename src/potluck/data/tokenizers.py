@@ -28,6 +28,9 @@ class Tokenizer(Protocol):
 
     def decode(self, tokens: list[int]) -> str: ...
 
+    def spell(self, tokens: list[int]) -> str:
+        """As `decode`, with the special tokens written out."""
+
     def render(self, chat: Chat, *, invite_reply: bool) -> str:
         """The chat as the model reads it, or a ValueError. `invite_reply` opens an assistant's turn."""
 
@@ -82,6 +85,10 @@ class ByteTokenizer:
 
     def decode(self, tokens: list[int]) -> str:
         return bytes(token for token in tokens if token < 256).decode(errors="replace")
+
+    def spell(self, tokens: list[int]) -> str:
+        pieces = (bytes([token]) if token < 256 else self.END.encode() for token in tokens)
+        return b"".join(pieces).decode(errors="replace")
 
     def render(self, chat: Chat, *, invite_reply: bool) -> str:
         return plain_chat(chat, self.END, invite_reply=invite_reply)

@@ -3,12 +3,13 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from potluck.data.corpus import Passage, cut
-from potluck.data.records import Chat, Completion, WeightedChat
+from potluck.data.corpus import RULES, Passage, cut
+from potluck.data.records import Chat, Completion, WeightedChat, with_arguments_as_text
 from potluck.data.tokenizers import Tokenizer
 from potluck.errors import Error
 
@@ -47,11 +48,11 @@ class _Sequence:
 
 
 def encode(
-    records: Iterable[tuple[str, Passage | Completion | Chat]], tokenizer: Tokenizer
+    records: Iterable[tuple[str, Passage | Completion | Chat]], tokenizer: Tokenizer, rules: int = RULES
 ) -> Iterator[Encoded]:
     batch: list[_Sequence] = []
     size = 0
-    for sequence in _sequences(records, tokenizer):
+    for sequence in _sequences(records, tokenizer, rules):
         batch.append(sequence)
         size += sum(len(span.text) + 2 * _CONTEXT for span in sequence.spans)
         if size >= _BATCH:
@@ -61,7 +62,7 @@ def encode(
 
 
 def _sequences(
-    records: Iterable[tuple[str, Passage | Completion | Chat]], tokenizer: Tokenizer
+    records: Iterable[tuple[str, Passage | Completion | Chat]], tokenizer: Tokenizer, rules: int
 ) -> Iterator[_Sequence]:
     before = ""
     for count, (place, record) in enumerate(records, start=1):
@@ -74,11 +75,32 @@ def _sequences(
             yield _Sequence(tokenizer.start, spans, tokenizer.end, True, count)
         else:
             try:  # The template writes the model's start and end tokens itself.
-                yield from (
-                    _Sequence([], _spans(parts), [], True, count) for parts in _turns(record, tokenizer)
-                )
+                examples = _with_calls(record, tokenizer) if rules > 2 else list(_turns(record, tokenizer))
             except ValueError as error:
                 raise Error(f"{place}: {error}") from None
+            yield from (_Sequence([], _spans(parts), [], True, count) for parts in examples)
+
+
+def _with_calls(chat: Chat, tokenizer: Tokenizer) -> list[list[tuple[str, bool]]]:
+    """As `_turns`, with the arguments of tool calls in the form that the template takes."""
+    calls = [message for message in chat.messages if message.get("tool_calls")]
+    try:
+        examples = list(_turns(chat, tokenizer))
+    except ValueError:
+        if not calls:
+            raise
+        examples = list(_turns(chat := with_arguments_as_text(chat), tokenizer))
+    if calls:
+        bare = [{key: item for key, item in each.items() if key != "tool_calls"} for each in chat.messages]
+        with suppress(ValueError):  # A template that needs the calls does not ignore them.
+            if examples == list(_turns(replace(chat, messages=bare), tokenizer)):
+                examples = []
+        if not examples:
+            raise ValueError(
+                "the model's chat template leaves out tool calls, so their replies would be trained as "
+                "empty. Choose a model that can call tools, or write the calls as content."
+            )
+    return examples
 
 
 def _turns(chat: Chat, tokenizer: Tokenizer) -> Iterator[list[tuple[str, bool]]]:

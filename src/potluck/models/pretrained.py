@@ -171,6 +171,9 @@ class PretrainedTokenizer:
     def decode(self, tokens: list[int]) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=True)
 
+    def spell(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+
     def render(self, chat: Chat, *, invite_reply: bool) -> str:
         if not self._tokenizer.chat_template:
             text = plain_chat(chat, self._tokenizer.eos_token or "", invite_reply=invite_reply)

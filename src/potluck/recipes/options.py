@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+from potluck.data.columns import parse_columns
 from potluck.data.files import check_encoding
 from potluck.errors import Error
 
@@ -37,6 +38,7 @@ class JobOptions:
 
     model: str | None = None
     data: Path | None = None
+    columns: str | None = None
     encoding: str | None = None
     out: Path | None = None
     lora: int | None = None
@@ -49,6 +51,7 @@ class JobOptions:
     batch_size: int | None = None
     micro_batch_size: int | None = None
     seq_len: int | None = None
+    pack: bool | None = None
     lr: float | None = None
     warmup_steps: int | None = None
     weight_decay: float = 0.01
@@ -92,6 +95,7 @@ class JobOptions:
             raise ValueError("--model is empty. Give a model's folder or name, or leave the flag out.")
         if self.encoding is not None:
             object.__setattr__(self, "encoding", check_encoding(self.encoding))
+        parse_columns(self.columns)
         self._check_combinations()
 
     @property
@@ -103,6 +107,10 @@ class JobOptions:
         for name in _NEED_A_MODEL:
             if self.model is None and getattr(self, name) is not None:
                 raise ValueError(f"{flag(name)} is for a model that is already trained. Give --model too.")
+        if self.model is None and self.pack:
+            raise ValueError("--pack is for a model that is already trained. Give --model too.")
+        if self.data is None and self.columns is not None:
+            raise ValueError("--columns names the columns of --data. Give that too.")
         if self.held_out == 0 and self.patience is not None:
             raise ValueError("--patience has no held-out loss to watch with --held-out 0. Leave one out.")
         if self.steps is not None and self.epochs is not None:
@@ -112,7 +120,7 @@ class JobOptions:
         if self.held_out == 0 and self.eval_every is not None:
             raise ValueError("--eval-every has nothing to evaluate with --held-out 0. Leave one out.")
         if self.model is not None and self.data is None:
-            raise ValueError("--model needs --data: a text file, a JSON Lines file, or a folder of them.")
+            raise ValueError("--model needs --data: text, JSON, CSV, TSV or Parquet, or a folder of them.")
         if self.out is None and not self.plan:
             for name in ("data", "plot", "tensorboard", "checkpoint_every"):
                 if getattr(self, name):

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
+from potluck.data.packing import PackedRows
 from potluck.data.samples import StoreSubset
 from potluck.training.randomness import preserved_randomness, reseed
 
@@ -42,7 +43,7 @@ def survey(data: Any, seed: int, known: int) -> list[Fingerprint]:
 
     It ends when time is up, or with as many as an earlier survey has made `known`.
     """
-    if len(data) <= _SAMPLES or isinstance(data, StoreSubset):  # A store's corpus has a digest of its own.
+    if len(data) <= _SAMPLES or isinstance(data, StoreSubset | PackedRows):  # Their corpus has a digest.
         return []
     sliced = type(data) in (TensorDataset, torch.Tensor, np.ndarray)
     size = -(-len(data) // _SLICES) if sliced else 1
