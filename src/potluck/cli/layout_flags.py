@@ -1,4 +1,4 @@
-"""The flags that `generate` and `plan` share."""
+"""The flags that `generate`, `chat`, `serve` and `plan` share."""
 
 from typing import Annotated
 

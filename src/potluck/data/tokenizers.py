@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 from potluck.data.records import Chat
 
+PLAIN_NEXT_TURN = "\nUser:"  # A model that was not trained on plain chats goes on to write this.
 # For a model with no chat template of its own. `plain_chat` writes the same text without Jinja.
-PLAIN_NEXT_TURN = "\nUser:"  # A model that was not trained on such chats goes on to write this.
 PLAIN_CHAT_TEMPLATE = (
     "{% for message in messages %}"
     "{{ message['role'] | capitalize }}: {{ message['content'] }}"

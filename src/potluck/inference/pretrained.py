@@ -1,4 +1,4 @@
-"""A language model by name, on its devices: what `potluck generate` and `potluck plan` do."""
+"""A language model by name, on its devices, for the commands: `generate`, `plan`, `chat` and `serve`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -64,6 +64,18 @@ class Setup:
             model, self.replicas, devices=devices, shares=self.shares or "auto", memory=self.memory, **options
         )
 
+    def open(self) -> tuple[Any, Any]:
+        """The model and its tokenizer. The weights may still be in their files, for `start` to read."""
+        return self._opened() or (meta_model(self.model, self._dtype()), load_tokenizer(self.model))
+
+    def start(self, model: Any) -> Program:
+        """A model from `open`, on its devices."""
+        if not any(parameter.is_meta for parameter in model.parameters()):
+            return self._program(model)
+        if folder := None if is_converted(model) else weights_folder(self.model):
+            return self._program(model, weights=folder)
+        return self._program(load_model(self.model, dtype=model.dtype, encoder=True))
+
     def plan(self, batch: int, context: int | None) -> tuple[Plan, int]:
         """One decoding step's plan, and the context that it is for. A folder's weights are not needed."""
         model = opened[0] if (opened := self._opened()) else meta_model(self.model, self._dtype())
@@ -86,22 +98,13 @@ class Setup:
         **sampling: Any,
     ) -> "Generated":
         """With `write`, the first prompt's text streams to it. Generation ends where the context does."""
-        opened = self._opened()
-        model, tokenizer = opened or (meta_model(self.model, self._dtype()), load_tokenizer(self.model))
+        model, tokenizer = self.open()
         encoder = model.config.is_encoder_decoder
         rows = [_encode(tokenizer, prompt, chat, system, encoder) for prompt in prompts]
         longest, most = max(map(len, rows)), context_length(model.config)
         if most and longest >= most:
             raise ValueError(f"A prompt has {longest} tokens, but the model's context is {most}. Shorten it.")
-        ends = model.generation_config.eos_token_id
-        ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
-        pad = min(ends, default=0)
-        # A special token leaves no text in which to find it.
-        ends |= {
-            token
-            for token, added in tokenizer.added_tokens_decoder.items()
-            if added.special and str(added) in stops
-        }
+        pad, ends = min(end_tokens(model, tokenizer), default=0), end_tokens(model, tokenizer, stops)
         ids = torch.tensor([[pad] * (longest - len(row)) + row for row in rows])
         mask = torch.tensor([[0] * (longest - len(row)) + [1] * len(row) for row in rows])
         if encoder:  # Its positions count from the first column, so the padding goes last.
@@ -111,13 +114,9 @@ class Setup:
             )
         start = 1 if encoder else longest  # A decoder with an encoder begins from one token.
         max_new_tokens = min(max_new_tokens, most - start) if most else max_new_tokens
-        folder = None if opened or is_converted(model) else weights_folder(self.model)
         stream = TextStream(tokenizer, write, stops)
         watch = stream if write or stops else Stopwatch()
-        with self._program(
-            model if folder or opened else load_model(self.model, dtype=model.dtype, encoder=True),
-            weights=folder,
-        ) as program:
+        with self.start(model) as program:
             length = start + max_new_tokens
             timed = longest >= _TIMED_PROMPT and program._reserve_generation(len(rows), longest, length)
             tokens = program.generate(
@@ -153,18 +152,30 @@ class Generated:
     prompt_tokens_per_second: float | None
 
 
+def end_tokens(model: Any, tokenizer: Any, stops: Sequence[str] = ()) -> set[int]:
+    """Those that end a text, and the special ones among `stops`, which leave no text to find."""
+    ends = model.generation_config.eos_token_id
+    ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
+    added = tokenizer.added_tokens_decoder
+    return ends | {token for token, each in added.items() if each.special and str(each) in stops}
+
+
+def opening_messages(tokenizer: PretrainedTokenizer, system: str | None) -> list[dict[str, Any]]:
+    """The system message, if there is one. A template that would leave it out is an error."""
+    if system is None:
+        return []
+    opening, turn = [{"role": "system", "content": system}], [{"role": "user", "content": "Hi"}]
+    text, without = (tokenizer.render(Chat(each), invite_reply=True) for each in (opening + turn, turn))
+    if text == without and system.strip() not in text:
+        raise ValueError("This model's chat template leaves --system out. Put its text in the prompt.")
+    return opening
+
+
 def _encode(tokenizer: Any, prompt: str, chat: bool, system: str | None, encoder: bool) -> list[int]:
-    plain, messages = PretrainedTokenizer(tokenizer), [{"role": "user", "content": prompt}]
+    plain = PretrainedTokenizer(tokenizer)
     if chat and tokenizer.chat_template:
-        text = plain.render(Chat(messages), invite_reply=True)
-        if system is not None:
-            without, messages = text, [{"role": "system", "content": system}, *messages]
-            text = plain.render(Chat(messages), invite_reply=True)
-            if text == without and system.strip() not in text:
-                raise ValueError(
-                    "This model's chat template leaves --system out. Put its text in the prompt."
-                )
-        return plain.encode([text])[0]
+        messages = [*opening_messages(plain, system), {"role": "user", "content": prompt}]
+        return plain.encode([plain.render(Chat(messages), invite_reply=True)])[0]
     if system is not None:
         raise ValueError(
             "--system needs a chat template, and this model has none. Put its text in the prompt."

@@ -4,16 +4,15 @@ import sys
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from potluck.cli import layout_flags as flags
+from potluck.cli import sampling_flags as choice
 from potluck.cli.output import print_json, printable, say
 from potluck.data.files import decode_whole, read_whole
 from potluck.waiting import waiting_for
-
-_LARGEST = 1e30  # Settings reach the devices as 32-bit floats.
 
 
 def register(app: typer.Typer) -> None:
@@ -39,37 +38,16 @@ def generate(
     dtype: flags.Dtype = "auto",
     quantize: flags.Quantize = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to add to a prompt.")] = 128,
-    stop: Annotated[
-        list[str] | None, typer.Option(metavar="TEXT", help="End before this text. It may be repeated.")
-    ] = None,
-    temperature: Annotated[
-        float | None,
-        typer.Option(min=0, help="0 is greedy.  [default: 0, or 1 with --top-k, --top-p or --min-p]"),
-    ] = None,
-    top_k: Annotated[
-        int | None,
-        typer.Option(min=0, help="Sample from so many of the likeliest tokens.  [default: 0, for all]"),
-    ] = None,
-    top_p: Annotated[
-        float | None, typer.Option(min=0, max=1, help="Sample from this much probability.  [default: 1]")
-    ] = None,
-    min_p: Annotated[
-        float | None,
-        typer.Option(min=0, max=1, help="Leave out tokens below this share of the likeliest's probability."),
-    ] = None,
-    repetition_penalty: Annotated[
-        float | None,
-        typer.Option(help="Above 1, the text's tokens are less likely again.  [default: the model's, or 1]"),
-    ] = None,
-    presence_penalty: Annotated[
-        float | None, typer.Option(help="Taken from the score of each token that the reply has used.")
-    ] = None,
-    frequency_penalty: Annotated[
-        float | None,
-        typer.Option(help="Taken from a token's score for each time that the reply has used it."),
-    ] = None,
-    seed: Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")] = None,
-    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message for the chat.")] = None,
+    stop: choice.Stop = None,
+    temperature: choice.Temperature = None,
+    top_k: choice.TopK = None,
+    top_p: choice.TopP = None,
+    min_p: choice.MinP = None,
+    repetition_penalty: choice.RepetitionPenalty = None,
+    presence_penalty: choice.PresencePenalty = None,
+    frequency_penalty: choice.FrequencyPenalty = None,
+    seed: choice.Seed = None,
+    system: choice.System = None,
     chat: Annotated[bool, typer.Option(help="Apply the model's chat template, if it has one.")] = True,
     json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the text.")] = False,
 ) -> None:
@@ -86,19 +64,10 @@ def generate(
         raise ValueError(
             "--system is a message of a chat. Leave out --no-chat, or put its text in the prompt."
         )
-    if "" in (stop or ()):
-        raise ValueError("--stop is empty. Give the text that should end the reply.")
-    filters = _given(top_k=top_k, top_p=top_p, min_p=min_p)
-    penalties = _given(
-        repetition_penalty=repetition_penalty,
-        presence_penalty=presence_penalty,
-        frequency_penalty=frequency_penalty,
+    stops = choice.check_stops(stop)
+    sampling = choice.options(
+        temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty, seed
     )
-    if repetition_penalty is not None and repetition_penalty <= 0:
-        raise ValueError(
-            f"--repetition-penalty must be above 0, not {repetition_penalty:g}. 1 changes nothing."
-        )
-    sampling = _sampling(temperature, filters, seed) | penalties
     texts = _prompts(prompt, prompts, encoding)
 
     streams = prompts is None and not json
@@ -118,7 +87,7 @@ def generate(
             texts,
             chat=chat,
             system=system,
-            stops=stop or (),
+            stops=stops,
             max_new_tokens=max_new_tokens,
             write=write if streams else None,
             **sampling,
@@ -132,29 +101,6 @@ def generate(
     if speed := result.prompt_tokens_per_second:
         print(f"{result.prompt_tokens} tokens of prompt, {speed:.1f} tokens/s", file=sys.stderr)
     print(f"{result.tokens} tokens, {result.tokens_per_second:.1f} tokens/s", file=sys.stderr)
-
-
-def _flag(option: str) -> str:
-    return "--" + option.replace("_", "-")
-
-
-def _given(**options: float | None) -> dict[str, float]:
-    given = {name: value for name, value in options.items() if value is not None}
-    for name, value in given.items():
-        if not abs(value) <= _LARGEST:
-            raise ValueError(f"{_flag(name)} must be a finite number of ordinary size, not {value}.")
-    return given
-
-
-def _sampling(temperature: float | None, filters: dict[str, float], seed: int | None) -> dict[str, Any]:
-    """The options of `generate`. Every filter is set, or else transformers' or the model's would apply."""
-    chosen = _given(temperature=temperature).get("temperature", float(bool(filters)))
-    if chosen:
-        return {"do_sample": True, "temperature": chosen, "top_k": 0, "top_p": 1.0, "min_p": 0.0} | filters
-    if idle := ", ".join(map(_flag, filters | _given(seed=seed))):
-        remedy = "Give a --temperature above 0 to sample."
-        print(f"Greedy decoding makes no use of {idle}. {remedy}", file=sys.stderr)
-    return {}
 
 
 def _prompts(prompt: str | None, path: Path | None, encoding: str | None) -> list[str]:
