@@ -1,21 +1,25 @@
 """A language model by name, on its devices, for the commands: `generate`, `plan`, `chat` and `serve`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from potluck.compiler.planning.machine import capacities
 from potluck.compiler.planning.plan import Plan
 from potluck.data.records import Chat
 from potluck.devices.listing import resolve_devices
 from potluck.inference.api import schedule, shard
+from potluck.inference.options import replica_groups, stored_bytes
 from potluck.inference.program import Program
+from potluck.models.embedding import load_embedder, pooling_of
 from potluck.models.gguf.sources import gguf_file
 from potluck.models.loading import assembled, open_source, with_mix
 from potluck.models.meta import is_converted, meta_model, weights_folder
 from potluck.models.pretrained import PretrainedTokenizer, context_length, load_model, load_tokenizer
 from potluck.models.streamers import Stopwatch, TextStream, before_stop, continuation
+from potluck.weights.api import quantize
 from potluck.weights.dtypes import check_dtype
 from potluck.weights.mixes import check_mix
 
@@ -68,6 +72,13 @@ class Setup:
         """The model and its tokenizer. The weights may still be in their files, for `start` to read."""
         return self._opened() or (meta_model(self.model, self._dtype()), load_tokenizer(self.model))
 
+    def open_embedder(self) -> tuple[Any, Any] | None:
+        """As `open`, if the model makes embeddings and not text."""
+        if not (pooling := pooling_of(self.model)):
+            return None
+        model, tokenizer = load_embedder(self.model, pooling, self._dtype())
+        return quantize(model, self.quantize) if self.quantize else model, tokenizer
+
     def start(self, model: Any) -> Program:
         """A model from `open`, on its devices."""
         if not any(parameter.is_meta for parameter in model.parameters()):
@@ -75,6 +86,21 @@ class Setup:
         if folder := None if is_converted(model) else weights_folder(self.model):
             return self._program(model, weights=folder)
         return self._program(load_model(self.model, dtype=model.dtype, encoder=True))
+
+    def by_replica(self) -> list[tuple[list[str], "Setup"]]:
+        """Each replica's devices, and a setup of it alone. Those that share a memory each get a part."""
+        if self.replicas is None:
+            return [(resolve_devices(self.devices or "auto", vulkan=True), self)]
+        size = 0
+        if self.replicas.strip().lower() == "auto":
+            size = stored_bytes((self.open_embedder() or self.open())[0], None)
+        groups, limits = replica_groups(self.replicas, self.devices or "auto", self.memory, size)
+        parts = map(str, capacities([device for group in groups for device in group], limits))
+        memories = [",".join(next(parts) for _ in group) for group in groups]
+        return [
+            (group, replace(self, devices=None, replicas="+".join(group), memory=memory))
+            for group, memory in zip(groups, memories, strict=True)
+        ]
 
     def plan(self, batch: int, context: int | None) -> tuple[Plan, int]:
         """One decoding step's plan, and the context that it is for. A folder's weights are not needed."""

@@ -17,8 +17,10 @@ from potluck.compiler.trace.forward import Signature
 from potluck.compiler.trace.tree_spec import flatten
 from potluck.errors import Error, NotForTheEngine
 from potluck.inference.batch_dims import batch_axes
+from potluck.inference.generation.batching import Engine
 from potluck.inference.generation.general import GeneralPath
 from potluck.inference.generation.generator import Generator
+from potluck.inference.generation.steps import KEPT_SHAPES
 from potluck.inference.options import check_counts
 from potluck.models.pretrained import context_length
 from potluck.runtime.session import Session
@@ -94,6 +96,11 @@ class Program:
         except NotForTheEngine:
             return False
         return True
+
+    def _drive_engine(self, work: Callable[[Engine], None]) -> None:
+        """Lend the engine to a caller that brings its own requests. Or raises `NotForTheEngine`."""
+        self._session.keep_shapes(KEPT_SHAPES)
+        self._session.use(lambda: work(self._generator.engine), alone=True)
 
     def generate(
         self,

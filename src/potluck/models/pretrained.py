@@ -75,7 +75,7 @@ def load_config(name: str, *, encoder: bool = False) -> Any:
             f"{name} has quantized weights of a kind that potluck does not read. Give the model that it "
             "was made from, or a GGUF file of it."
         )
-    _forget_code(config)
+    forget_code(config)
     return config
 
 
@@ -213,14 +213,14 @@ class PretrainedTokenizer:
         return self._tokenizer.bos_token if self.start else ""
 
 
-def _forget_code(config: Any) -> None:
+def forget_code(config: Any) -> None:
     """Remove the names of classes and of kernels on the Hub, which transformers would fetch and run."""
     vars(config).pop("auto_map", None)
     for key, value in vars(config).items():
         if re.fullmatch(r"_?(attn|experts)_implementation(_internal)?", key):
             vars(config)[key] = None
         elif hasattr(value, "sub_configs"):
-            _forget_code(value)
+            forget_code(value)
 
 
 @contextmanager

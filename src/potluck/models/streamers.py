@@ -1,8 +1,9 @@
 """Streamers, in transformers' sense: they are given the prompt, then each new token, and then the end."""
 
+import re
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -55,8 +56,15 @@ class Reply:
     """One row's new text, up to the first of `stops`. Text that may be the start of one is held back."""
 
     def __init__(
-        self, tokenizer: Any, write: Callable[[str], None], stops: Sequence[str], earlier: list[int]
+        self,
+        tokenizer: Any,
+        write: Callable[[str], None],
+        stops: Sequence[str],
+        earlier: list[int],
+        special: bool = False,
     ) -> None:
+        """With `special`, special tokens are spelled out."""
+        self._special = special
         self._tokenizer, self._write, self._stops = tokenizer, write, stops
         self._earlier = earlier  # Tokens that are decoded already, and kept only to decode the next.
         self._new: list[int] = []
@@ -70,7 +78,7 @@ class Reply:
             self.flush(last=False)
 
     def flush(self, last: bool) -> None:
-        more = continuation(self._tokenizer, self._earlier, self._new)
+        more = continuation(self._tokenizer, self._earlier, self._new, self._special)
         if self.stopped or not (last or (more and not more.endswith("\ufffd"))):
             return
         self._earlier, self._new, text = self._new, [], self._held + more
@@ -94,8 +102,28 @@ def before_stop(text: str, stops: Sequence[str]) -> str:
     return text[: min(found)[1]] if found else text
 
 
-def continuation(tokenizer: Any, earlier: list[int], new: list[int]) -> str:
+def continuation(tokenizer: Any, earlier: list[int], new: list[int], special: bool = False) -> str:
     """The text that `new` adds. Decoded alone, its first word could lose its space."""
-    options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+    options = {"skip_special_tokens": not special, "clean_up_tokenization_spaces": False}
     before, after = tokenizer.decode(earlier, **options), tokenizer.decode(earlier + new, **options)
     return after[len(before) :] if after.startswith(before) else tokenizer.decode(new, **options)
+
+
+def token_bytes(tokenizer: Any, token: int) -> bytes:
+    """What a token adds to a text in UTF-8, which may be only a part of a character."""
+    text = continuation(tokenizer, tokenizer.encode("a", add_special_tokens=False), [token], special=True)
+    if "\ufffd" not in text:
+        return text.encode()
+    piece = tokenizer.convert_ids_to_tokens(token)
+    if re.fullmatch("<0x[0-9A-F]{2}>", piece):  # SentencePiece's name for a byte.
+        return bytes.fromhex(piece[3:5])
+    letters = _byte_letters()
+    return bytes(map(letters.__getitem__, piece)) if letters.keys() >= {*piece} else text.encode()
+
+
+@cache
+def _byte_letters() -> dict[str, int]:
+    """The letters by which byte-level vocabularies, such as GPT-2's, spell bytes."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    return {letter: byte for byte, letter in bytes_to_unicode().items()}

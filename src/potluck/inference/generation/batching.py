@@ -20,12 +20,14 @@ from potluck.inference.generation.requests import (
     step_shape,
 )
 from potluck.inference.generation.steps import Steps
+from potluck.ir.attention import PAGE
 from potluck.ir.sampling import NO_TOKEN
 from potluck.runtime.session import Session
 
 LARGEST_CHUNK = 4096  # Tokens of prompts in one step. More would be no faster.
 _SMALLEST_CHUNK = 16
 _FEWEST_PAGES = 4
+_SCORED = 2 * ROW  # Tokens of prompts in one step whose scores go to the host.
 
 Work = list[list[Piece]]  # For each replica.
 
@@ -63,6 +65,15 @@ class Engine:
             steps = self._sized(needs, rows)
         self._change_to(steps, keeping=bool(old) and any(map(self._known, requests)))
 
+    def fix_cache(self, pages: int, rows: int) -> None:
+        """An empty cache of one size for a single replica, on which `rows` requests will decode at most."""
+        self._least = [pages], [rows]
+        self._change_to(self._sized(*self._least), keeping=False)
+
+    @property
+    def pages_in_use(self) -> int:
+        return sum(pool.size - 1 - pool.free for pool in self._pools)
+
     def _change_to(self, steps: Steps, keeping: bool) -> None:
         """Another size of cache. With `keeping`, a larger one gets what the old one holds."""
         old, saved, self.steps = self.steps, None, None
@@ -90,16 +101,19 @@ class Engine:
         chunk = min(LARGEST_CHUNK, power_of_two(max(rows) * length))
         while True:
             try:
-                shapes = (
-                    shape and step_shape([chunk])._replace(picks=shape.picks) for shape in steps.decoding
-                )
-                reading = steps.compiled(tuple(shapes))
-                break
+                return self._described(steps, chunk)
             except DoesNotFit:
                 if (chunk := chunk // 2) < _SMALLEST_CHUNK:
                     raise
+
+    def plan_fixed(self, pages: int, rows: int, chunk: int) -> Plan:
+        """As `plan`, for what `fix_cache` would make and for this chunk."""
+        return self._described(self._sized([pages], [rows]), chunk)
+
+    def _described(self, steps: Steps, chunk: int) -> Plan:
+        reading = tuple(shape and step_shape([chunk])._replace(picks=shape.picks) for shape in steps.decoding)
         first, second = (
-            each.describe(self._session.machine) for each in (reading, steps.compiled(steps.decoding))
+            steps.compiled(shapes).describe(self._session.machine) for shapes in (reading, steps.decoding)
         )
         return replace(second, peak_bytes=list(map(max, first.peak_bytes, second.peak_bytes)))
 
@@ -107,16 +121,17 @@ class Engine:
         """Compile and allocate for the first step of these, and for decoding, once there is room for them."""
         assert self.steps
         self.forget()
-        self._prepare(requests)
+        self._prepare(requests, LARGEST_CHUNK)
         self.steps.reserve(self.steps.compiled(self.steps.decoding))
         self.forget()
 
-    def step(self, requests: Sequence[Request]) -> Callable[[], None]:
+    def step(self, requests: Sequence[Request], chunk: int = LARGEST_CHUNK) -> Callable[[], None]:
         """Queue a chunk of the prompts, and a new token for the others. The function returned waits for that.
 
-        A request for which the cache has no room is left as it is. Steps are waited for in their order.
+        A request for which the cache has no room is left as it is, and so are the new ones after it. Steps
+        are waited for in their order.
         """
-        started = [self._start(work, compiled) for work, compiled in self._prepare(requests)]
+        started = [self._start(work, compiled) for work, compiled in self._prepare(requests, chunk)]
 
         def finish() -> None:
             for each in started:
@@ -137,10 +152,10 @@ class Engine:
             request.lease, request.computed = None, 0
         self._leased, self._pools = set(), [PagePool(pool.size) for pool in self._pools]
 
-    def _prepare(self, requests: Sequence[Request]) -> list[tuple[Work, CompiledGraph]]:
+    def _prepare(self, requests: Sequence[Request], chunk: int) -> list[tuple[Work, CompiledGraph]]:
         assert self.steps
         while True:
-            works = [work for work in self._schedule(requests) if any(work)]
+            works = [work for work in self._schedule(requests, min(chunk, self._chunk)) if any(work)]
             try:
                 compiled = [self.steps.compiled(tuple(shape_of(p) if p else None for p in w)) for w in works]
                 if not works or self.steps.reserve(*compiled):
@@ -157,51 +172,79 @@ class Engine:
                     raise
             self.forget()
 
-    def _schedule(self, requests: Sequence[Request]) -> tuple[Work, Work]:
+    def _schedule(self, requests: Sequence[Request], chunk: int) -> tuple[Work, Work]:
         """The pieces of prompts, and the single tokens. From here on they count as computed."""
         assert self.steps
         prompts: Work = [[] for _ in self._pools]
         singles: Work = [[] for _ in self._pools]
         used, unread = [0] * len(self._pools), [0] * len(self._pools)
+        crowded, scored = [False] * len(self._pools), 0
+        reading = [request for request in requests if request.lease and request.unread > 1]
         for request in requests:
-            unread[request.replica] += _in_rows(request.length - request.computed)
+            unread[request.replica] += _in_rows(request.unread)
         for request in requests:
             replica = request.replica
-            unread[replica] -= _in_rows(request.length - request.computed)
-            if request.overflowed or request.scores is not None or not self._admit(request):
+            unread[replica] -= _in_rows(request.unread)
+            if request.overflowed or request.scores is not None:
                 continue
-            count = request.length - request.computed
+            new = not request.lease
+            if new and (crowded[replica] or used[replica] >= chunk or self._follows(request, reading)):
+                continue
+            if not self._admit(request):
+                crowded[replica] |= request.crowded_out
+                continue
+            count = request.unread
             if count > 1:
-                room = min(self._chunk, _chunk_for(used[replica] + _in_rows(count) + unread[replica]))
+                room = min(chunk, _chunk_for(used[replica] + _in_rows(count) + unread[replica]))
                 count = min(count, room - used[replica])
+                if request.scorer:
+                    count = min(count, _SCORED - scored)
+                    scored += _in_rows(count, least=1)
                 used[replica] += _in_rows(count, least=1)
-            if count > 0 and request.lease:
+            if count > 0:
                 piece = Piece(request, request.computed, request.computed + count)
-                single = request.length - request.computed == 1
+                single = request.unread == 1
                 (singles if single else prompts)[replica].append(piece)
                 request.computed += count
                 if not single:
                     _record(request)
+            if new and request.unread:
+                reading.append(request)
         # Single tokens run after the prompts, so none of these may find them in the cache.
         for pieces in singles:
             for piece in pieces:
                 _record(piece.request)
         return prompts, singles
 
+    def _follows(self, request: Request, reading: Sequence[Request]) -> bool:
+        """Whether one of those is yet to read the first page that this request lacks, which then waits."""
+        others = [other for other in reading if other.unread and other.replica == request.replica]
+        if request.scorer or not others:
+            return False
+        end = (self._known(request) // PAGE + 1) * PAGE
+        return end < len(request.tokens) and any(
+            other.computed < end and other.tokens[:end] == request.tokens[:end] for other in others
+        )
+
     def _admit(self, request: Request) -> bool:
         """Whether it has pages, and its unread tokens are known on the host or kept on the devices."""
         assert self.steps
         kind = self._kind(request.length)
-        if request.lease and request.lease.kind == kind:
+        if request.lease and request.lease.kind == kind and request.length <= request.lease.capacity:
             return not request.pending or (self.steps.keeps_tokens and not request.wants_scores)
         if request.pending:
             return False
         self.release(request)
         # The last token is always read, for its logits.
-        request.lease = self._pools[request.replica].lease(request.tokens[:-1], request.limit, kind)
+        shared = [] if request.scorer else request.tokens[:-1]
+        capacity = min(request.limit, request.length + (request.ahead or request.limit))
+        request.lease = self._pools[request.replica].lease(shared, capacity, kind)
+        request.crowded_out = request.lease is None
         if request.lease:
             self._leased.add(request)
             request.computed = request.lease.recorded
+            if request.length == request.prompt:
+                request.found = request.computed
         return request.lease is not None
 
     def _kind(self, length: int) -> int:
@@ -228,12 +271,21 @@ class Engine:
         ]
         for request in (request for own in ending for request in own if request):
             request.pending += 1
+        scored = [
+            [(i, piece, piece.request.scorer) for i, piece in enumerate(own) if piece.scored]
+            for own, _, _ in busy
+        ]
         self.tokens_read += sum(stop - start for pieces in work for _, start, stop in pieces)
 
         def finish() -> None:
             results = iter(session.driving(lambda: [result.cpu() for result in wait()]))
-            for own, (_, shape, _) in zip(ending, busy, strict=True):
+            for own, scoring, (_, shape, _) in zip(ending, scored, busy, strict=True):
                 tokens, scores = next(results).tolist(), next(results) if shape.gives_scores else None
+                picked = len(own)
+                for i, (_, start, stop), scorer in scoring:
+                    assert scorer and scores is not None
+                    rows = [*range(picked, picked := picked + stop - start - 1), *[i] * (not own[i])]
+                    scorer(start + 1, scores[rows])
                 for i, request in enumerate(own):
                     if request:
                         _receive(request, tokens[i], None if scores is None else scores[i])
@@ -244,7 +296,7 @@ class Engine:
 def _receive(request: Request, token: int, scores: torch.Tensor | None) -> None:
     request.pending -= 1
     if request.wants_scores:
-        request.scores = scores
+        request.scores, request.drawn = scores, token
     elif token == NO_TOKEN or request.overflowed:
         request.overflowed = True
     else:

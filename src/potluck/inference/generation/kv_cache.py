@@ -26,13 +26,17 @@ class _Page:
 
 @dataclass(eq=False)
 class Lease:
-    """The pages of one request, for all the tokens that it may come to have."""
+    """The pages of one request, with room for tokens that it may come to have."""
 
     kind: int
     root: _Page
     pages: list[_Page]
     numbers: np.ndarray
     recorded: int  # Tokens.
+
+    @property
+    def capacity(self) -> int:
+        return len(self.pages) * PAGE
 
     def record(self, tokens: Sequence[int], count: int) -> None:
         """The first `count` of the tokens are in the pages, or will be before any later step reads them."""
@@ -64,6 +68,11 @@ class PagePool:
         self._empty += range(self.size, size)
         self.size = size
 
+    @property
+    def free(self) -> int:
+        """The pages that no request holds."""
+        return len(self._empty) + len(self._idle)
+
     def known(self, tokens: Sequence[int], kind: int) -> int:
         """How many of the first tokens a lease would find in the cache."""
         return self._match(tokens, kind)[1]
@@ -72,7 +81,7 @@ class PagePool:
         """Pages for `capacity` tokens that begin with these, or None if too few are free."""
         pages, count = self._match(tokens, kind)
         missing = pages_for(capacity) - len(pages)
-        if missing > len(self._empty) + len(self._idle) - sum(page in self._idle for page in pages):
+        if missing > self.free - sum(page in self._idle for page in pages):
             return None
         for page in pages:
             self._idle.pop(page, None)

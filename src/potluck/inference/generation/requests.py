@@ -1,6 +1,6 @@
 """A request, and how pieces of several are packed into the inputs of one step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from potluck.compiler.generation import StepInputs, StepShape
 from potluck.inference.generation.kv_cache import Lease
 from potluck.inference.generation.sampling import PenaltyTable, Sampling
 from potluck.ir.attention import PAGE
+from potluck.ir.sampling import NO_TOKEN
 
 ROW = 64  # Tokens of a prompt in one row of a step, at most.
 _SHORTEST_ROW = 16
@@ -27,6 +28,12 @@ class Request:
     replica: int = 0
     wants_scores: bool = False  # Then the engine leaves `scores`, and its caller appends a token.
     scores: torch.Tensor | None = None
+    drawn: int = NO_TOKEN  # What the devices drew from `scores`.
+    # Is given a position in the prompt, and the scores of the tokens from there on. Nothing is then shared.
+    scorer: Callable[[int, torch.Tensor], None] | None = None
+    ahead: int | None = None  # It takes pages for only so many more tokens at a time, in place of `limit`.
+    crowded_out: bool = False  # Whether the cache had no room for it.
+    found: int = 0  # Tokens of the prompt that were in the cache already.
     overflowed: bool = False  # Its scores were not finite, so it got no token.
     pending: int = 0  # Tokens that queued steps will choose.
     computed: int = 0  # Tokens whose keys and values are in the cache, or that queued steps will put there.
@@ -42,6 +49,10 @@ class Request:
     def length(self) -> int:
         return len(self.tokens) + self.pending
 
+    @property
+    def unread(self) -> int:
+        return self.length - self.computed
+
 
 class Piece(NamedTuple):
     """The tokens of a request that one step reads."""
@@ -49,6 +60,11 @@ class Piece(NamedTuple):
     request: Request
     start: int
     stop: int
+
+    @property
+    def scored(self) -> int:
+        """How many of its tokens are picked for the request's `scorer`: all, or none."""
+        return self.stop - self.start if self.request.scorer and self.start < self.request.prompt - 1 else 0
 
 
 def power_of_two(at_least: int) -> int:
@@ -69,15 +85,22 @@ def step_shape(counts: Sequence[int], table: int = 0, gives_scores: bool = False
 
 
 def shape_of(pieces: Sequence[Piece]) -> StepShape:
-    return step_shape(
+    scored = sum(piece.scored for piece in pieces)
+    shape = step_shape(
         [stop - start for _, start, stop in pieces],
-        max(request.table.capacity for request, _, _ in pieces),
-        any(request.wants_scores for request, _, _ in pieces),
+        max(request.table.size(request.lease.capacity) for request, _, _ in pieces if request.lease),
+        bool(scored) or any(request.wants_scores for request, _, _ in pieces),
     )
+    if not scored or shape.row_length == 1:
+        return shape
+    return shape._replace(picks=power_of_two(sum(piece.scored or 1 for piece in pieces)))
 
 
 def pack(pieces: Sequence[Piece], shape: StepShape, width: int, vocabulary: int) -> list[torch.Tensor]:
-    """Each piece begins a row, and its last token is picked. What is left over is padding, all zeros."""
+    """Each piece begins a row, and its last token is picked. What is left over is padding, all zeros.
+
+    After those picks come the other tokens of the pieces that are scored.
+    """
     count, picks, table = shape.rows * shape.row_length, shape.picks, shape.penalized
     inputs = StepInputs(
         tokens=np.zeros((1, count), np.int64),
@@ -95,7 +118,7 @@ def pack(pieces: Sequence[Piece], shape: StepShape, width: int, vocabulary: int)
         penalized=np.full((picks, table), vocabulary, np.int64),
         amounts=np.zeros((picks, 2, table), np.float32),
     )
-    row = 0
+    row, picked = 0, len(pieces)
     for i, (request, start, stop) in enumerate(pieces):
         assert request.lease
         numbers, rows = request.lease.numbers, -(-(stop - start) // shape.row_length)
@@ -107,6 +130,9 @@ def pack(pieces: Sequence[Piece], shape: StepShape, width: int, vocabulary: int)
         inputs.spans[own, 1] = positions + 1
         # A chosen token is kept on the devices under the number of its request's last page.
         inputs.picks[i], inputs.targets[i] = own.stop - 1, numbers[-1] + 1
+        if more := max(0, pieces[i].scored - 1):
+            inputs.picks[picked : picked + more] = np.arange(own.start, own.stop - 1)
+            picked += more
         if request.pending:
             inputs.sources[own] = numbers[-1] + 1
         else:

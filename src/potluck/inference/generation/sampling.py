@@ -85,7 +85,11 @@ class PenaltyTable:
         self._amounts[1, : len(self._columns)] = [
             sampling.logit_bias.get(token, 0) for token in self._columns
         ]
-        self._counted = 0
+        self._fixed, self._counted = len(self._columns), 0
+
+    def size(self, length: int) -> int:
+        """The most tokens that the row has while the request has up to `length`."""
+        return min(self.capacity, self._fixed + length)
 
     def row(self, tokens: Sequence[int], length: int) -> tuple[tuple[float, ...], np.ndarray, np.ndarray]:
         """The penalties, tokens and amounts after `length` tokens, of which the last need not be known."""

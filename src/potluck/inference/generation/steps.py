@@ -19,7 +19,7 @@ from potluck.runtime.tensors import DeviceTensor, download, upload
 Shapes = tuple[StepShape | None, ...]  # One for each replica. None leaves it idle.
 Held = dict[tuple[int, Weight], DeviceTensor]
 
-_KEPT = 64  # Shapes.
+KEPT_SHAPES = 64
 _LEAST_CHUNKS = (256, 16)  # Tokens of a prompt that a layout leaves room for, if it can and at worst.
 
 
@@ -76,7 +76,7 @@ class Steps:
                     "This model's cache cannot be laid out alike for prompts and new tokens. Use one device."
                 )
         self._compiled[shapes] = compiled
-        if len(self._compiled) > _KEPT:
+        if len(self._compiled) > KEPT_SHAPES:
             del self._compiled[next(iter(self._compiled))]
         return compiled
 
