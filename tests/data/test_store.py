@@ -2,6 +2,7 @@ import json
 import os
 import pickle
 import random
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -194,3 +195,26 @@ def test_a_reply_of_weight_0_is_context_only(tmp_path, zero):
     assert "Assistant: No" in ByteTokenizer().decode(sample[0].tolist())
     with pytest.raises(Error, match=r'line 1: in message 2, "weight" must be 0 or 1, not 0\.5'):
         stored(tmp_path, [{"messages": [question, reply | {"weight": 0.5}]}])
+
+
+CALL = {"type": "function", "function": {"name": "add", "arguments": '{"x": 1}'}}
+CALLING = {"messages": [{"role": "user", "content": "cat"}, {"role": "assistant", "tool_calls": [CALL]}]}
+
+
+@pytest.mark.parametrize(
+    "written", ["{{ call.function.arguments | tojson }}", "{{ '' + call.function.arguments }}", ""]
+)
+def test_a_template_gets_a_calls_arguments_in_its_own_form_and_may_not_drop_them(tmp_path, written):
+    (path := tmp_path / "calls.jsonl").write_text(json.dumps(CALLING))
+    tokenizer = byte_pair_tokenizer()
+    calls = "{% for call in m.tool_calls or [] %}" + written + "{% endfor %}"
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}" + calls + "</s>{% endfor %}"
+    build = partial(
+        tokenize, open_corpus(path), PretrainedTokenizer(tokenizer), tmp_path / "store", seq_len=64
+    )
+    if not written:
+        with pytest.raises(Error, match="line 1: the model's chat template leaves out tool calls"):
+            build()
+        return
+    targets = build()[0][1]
+    assert tokenizer.decode(targets[targets != IGNORED]) == '{"x": 1}</s>'

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,7 @@ class Remarks:
     keys: dict[tuple[tuple[str, str], ...], None] = field(
         default_factory=dict
     )  # each way that parts were named
+    beside_text: dict[str, str] = field(default_factory=dict)  # parts of a shape that "text" was preferred to
     left_out: int = 0  # records with nothing to train on
     first_left_out: str = ""  # its place and the reason
 
@@ -181,6 +183,11 @@ def _record(
     else:
         parts = parts_of(value, columns)
     remarks.keys[tuple(parts.items())] = None
+    if "text" in parts and not (columns.pairs or remarks.beside_text):
+        with suppress(ValueError):
+            remarks.beside_text = parts_of(
+                {key: value[key] for key in value if key != parts["text"]}, columns
+            )
     return to_record(value, parts, rules)
 
 

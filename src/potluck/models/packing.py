@@ -19,7 +19,8 @@ from potluck.models.pretrained import opening
 _LENGTHS = (5, 1, 11)  # of the examples in the row that is tried
 _TOLERANCE = 1e-4
 # Settings by which attention depends on a token's place in its row, once the row is longer than they are.
-_BY_PLACE = ("attention_chunk_size", "floor_scale", "keep_window_size")
+# Falcon's `alibi`, true or false, rounds that place to 16 bits.
+_BY_PLACE = ("attention_chunk_size", "floor_scale", "keep_window_size", "alibi")
 
 
 def keeps_examples_apart(config: Any, width: int) -> bool:

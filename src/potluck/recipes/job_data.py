@@ -232,6 +232,9 @@ def _open(
         listener.note(f"Not text, so left out: {_some(corpus.skipped)}.")
     if corpus.unwanted:
         listener.note(f"Backups or descriptions, so left out: {_some(corpus.unwanted)}.")
+    if beside := corpus.remarks.beside_text:
+        pairs = ",".join(f"{part}={key}" for part, key in beside.items())
+        listener.note(f'All of "text" is trained on. To train on replies instead, give --columns {pairs}.')
     if count := corpus.remarks.left_out:
         first = corpus.remarks.first_left_out
         listener.note(f"Records with nothing to train on are left out: {count:,}. The first is {first}")

@@ -32,16 +32,8 @@ class Table:
 def find_table(path: Path, encoding: str, columns: Columns) -> Table:
     """The delimiter is the one under which an early row names the columns of a record."""
     heads = {delimiter: _head(path, encoding, delimiter) for delimiter in _DELIMITERS}
-    found = []
-    for delimiter, head in heads.items():
-        for line, row in head:
-            try:
-                if find_parts(tuple(row), columns):
-                    padded = len(row) > 1 and all(cell[:1] == " " for cell in row[1:])
-                    found.append(Table(delimiter if len(row) > 1 else _UNDIVIDED, padded, tuple(row), line))
-            except ValueError as error:
-                raise Error(f"{path}, line {line}: {error}") from None
-    if found:  # A title has one cell.
+    found = [table for each in heads for table in _headers(path, each, heads[each], columns)]
+    if found and not columns.numbered:  # A title has one cell.
         return min(
             found, key=lambda table: (_filled(table.header) < 2, table.header_line, -len(table.header))
         )
@@ -50,11 +42,28 @@ def find_table(path: Path, encoding: str, columns: Columns) -> Table:
     numbers = tuple(str(number) for number in range(1, width + 1))
     if columns.numbered and find_parts(numbers, columns):
         return Table(delimiter if width > 1 else _UNDIVIDED, False, numbers, 0)
-    first = max((row for _, row in heads[delimiter]), key=_filled, default=[])
+    first = next((row for _, row in heads[delimiter] if _filled(row) >= min(width, 2)), [])
     raise Error(
         f"{path} is a table: {no_shape(quoted(first) or 'no columns', columns)} If it has no header, give "
         "the columns' numbers, from 1. To train on it as plain text, give --columns none."
     )
+
+
+def _headers(
+    path: Path, delimiter: str, head: list[tuple[int, list[str]]], columns: Columns
+) -> Iterator[Table]:
+    widest = 0
+    for line, row in head:
+        padded = len(row) > 1 and all(cell[:1] == " " for cell in row[1:])
+        names = tuple(cell.strip(' "') for cell in row) if padded else tuple(row)
+        try:
+            parts = find_parts(names, columns)
+        except ValueError as error:
+            raise Error(f"{path}, line {line}: {error}") from None
+        # A lone "text" below rows as wide as its own is a cell, and no header.
+        if len(parts) > 1 or (parts and _filled(row) > widest):
+            yield Table(delimiter if len(row) > 1 else _UNDIVIDED, padded, names, line)
+        widest = max(widest, _filled(row))
 
 
 def looks_like_table(start: str, columns: Columns) -> bool:
@@ -75,7 +84,7 @@ def looks_like_table(start: str, columns: Columns) -> bool:
 
 def read_table(path: Path, encoding: str, table: Table) -> Iterator[tuple[str, dict[str, str]]]:
     """Each row by its header. Empty rows are passed over, and so is the header where it comes again."""
-    header, line, again = table.header, 1, [fold(name) for name in table.header]
+    header, line, again = table.header, 1, [fold(name) for name in table.header if table.header_line]
     reader = _reader(path, encoding, table.delimiter, skipinitialspace=table.padded, strict=True)
     try:
         for row in reader:
