@@ -31,7 +31,7 @@ SCALARS = {
 
 def extract() -> dict[str, Any]:
     registry = get_vulkan_object()
-    source = "\n".join(path.read_text() for path in [*SOURCE.rglob("*.py"), *TESTS.glob("*.py")])
+    source = "\n".join(path.read_text() for path in [*SOURCE.rglob("*.py"), *TESTS.rglob("*.py")])
     names = sorted(set(re.findall(r"\b(?:Vk[A-Z]|vk[A-Z]|VK_)\w+", source)))
     values = {name: constant.value for name, constant in registry.constants.items()}
     values |= {field.name: field.value for enum in registry.enums.values() for field in enum.fields}

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from potluck.devices.vulkan import adapters
+from potluck.devices.vulkan import adapters, quirks
 from potluck.errors import Error
 
 DeviceRequest = str | int | torch.device | Sequence[str | torch.device]
@@ -100,7 +100,7 @@ def _vulkan_only() -> list[str]:
         return []
     seen = {mark for index in range(torch.cuda.device_count()) for mark in _identities(f"cuda:{index}")}
     # A card that CUDA_VISIBLE_DEVICES hides is someone else's, though Vulkan still sees it.
-    hidden = {adapters.NVIDIA} if torch.version.cuda and "CUDA_VISIBLE_DEVICES" in os.environ else set()
+    hidden = {quirks.NVIDIA} if torch.version.cuda and "CUDA_VISIBLE_DEVICES" in os.environ else set()
     chosen = []
     for index, found in real:
         identities = _identities(f"vulkan:{index}")

@@ -82,7 +82,7 @@ def test_work_is_divided_until_the_device_has_shown_itself_fast(
     results, counts = zip(*calls(20), strict=True)
     assert all(torch.equal(result, whole) for result in results)
     assert len(counts[0]) >= 6 and set(counts[0]) == {1}
-    assert [len(counts[0])] in counts
+    assert 1 in map(len, counts)
 
 
 def test_work_stays_divided_on_a_device_that_is_as_slow_as_assumed(driver, monkeypatch, submitted):
@@ -111,7 +111,7 @@ def test_the_optimizer_s_step_is_divided_and_gives_the_same_result(vulkan, monke
     monkeypatch.setattr(vulkan_plan, "_DISPATCH_ELEMENTS", 11000)
     assume_speed(monkeypatch, 1e3, 1e3)
     divided, count = step()
-    assert count == 3 + 1 + 3  # Sums of squares, their total, and updates.
+    assert count == 18 + 1 + 18  # A workgroup each: sums of squares, their total, and updates.
     assert all(map(torch.equal, divided, whole))
 
 

@@ -6,12 +6,14 @@ import sys
 import threading
 from ctypes import byref
 from dataclasses import dataclass, field
+from typing import Any
 
 from potluck.devices.vulkan.api import Commands, chain, create, enumerate_all, strings, vk
+from potluck.devices.vulkan.heaps import tensor_heaps
+from potluck.devices.vulkan.quirks import Quirks, Traits, overrides, quirks_of
 from potluck.errors import Error
 
 VULKAN_1_2, VULKAN_1_3 = 1 << 22 | 2 << 12, 1 << 22 | 3 << 12
-NVIDIA, _INTEL = 0x10DE, 0x8086
 INSTALL = (
     "Install the Vulkan loader and your GPU's driver: on Debian or Ubuntu, libvulkan1, and "
     "mesa-vulkan-drivers (AMD, Intel) or NVIDIA's own driver."
@@ -21,7 +23,6 @@ _FORKED = (
     'Start it with multiprocessing\'s "spawn" method.'
 )
 _TYPES = {2: "discrete", 1: "integrated", 3: "virtual", 0: "other", 4: "software"}  # Best first.
-_MATRIX_SWITCH = "POTLUCK_VULKAN_COOPERATIVE"  # 0 makes every device seem to lack cooperative matrices.
 _VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
 
 
@@ -37,7 +38,7 @@ class Limits:
     fp16_arithmetic: bool = False
     cooperative: tuple[int, int, int] | None = None  # M, N and K of a subgroup's fp16 matrices.
     cooperative_bf16: bool = False  # Matrices of that shape also take bf16. Both kinds sum in fp32.
-    few_registers: bool = False  # For each thread. Vulkan does not say, so this goes by the vendor.
+    few_registers: bool = False  # As in `Quirks`.
     software: bool = False
     least_subgroup: int | None = None  # Where a kernel may ask for a smaller size than `subgroup`.
 
@@ -58,6 +59,7 @@ class Adapter:
     vendor: int = 0
     slot: tuple[int, int, int] | None = None  # PCI domain, bus and device.
     compiler: bytes = b""  # Differs between devices and drivers that cannot share compiled pipelines.
+    quirks: Quirks = field(default_factory=Quirks)
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -65,6 +67,7 @@ class Adapter:
             "fp16-arithmetic": self.limits.fp16_arithmetic,
             "cooperative-matrix": self.limits.cooperative,
             "cooperative-matrix-bf16": self.limits.cooperative_bf16,
+            "slower-than-cpu": self.quirks.slower_than_cpu,
         }
         return f"subgroup-{self.limits.subgroup}", *(name for name, present in optional.items() if present)
 
@@ -72,7 +75,7 @@ class Adapter:
 class Instance:
     """Lives as long as the process: drivers do not survive being loaded and unloaded again and again."""
 
-    def __init__(self, use_matrices: bool) -> None:
+    def __init__(self, given: dict[str, Any]) -> None:
         self.process = os.getpid()
         self.messages: list[str] = []  # From the validation layer.
         loader = Commands(None, "Vulkan")
@@ -93,7 +96,7 @@ class Instance:
             self._listen()
         handles = enumerate_all(self.call.vkEnumeratePhysicalDevices, ctypes.c_void_p, self.handle)
         order = list(_TYPES.values())
-        found = [_describe(self.call, handle, use_matrices) for handle in handles]
+        found = [_describe(self.call, handle, given) for handle in handles]
         self.adapters = sorted(found, key=lambda adapter: order.index(adapter.type))
 
     def _listen(self) -> None:
@@ -122,10 +125,8 @@ def instance() -> Instance:
     """Raises `Error`, saying what to install, where there is no loader or no driver."""
     with _lock:
         if not _instance:
-            if (switch := os.environ.get(_MATRIX_SWITCH) or "1") not in ("0", "1"):
-                raise ValueError(f"{_MATRIX_SWITCH} is {switch!r}. Set it to 0 or 1, or leave it unset.")
             try:
-                _instance.append(Instance(use_matrices=switch == "1"))
+                _instance.append(Instance(overrides()))
             except OSError as error:
                 raise Error(f"This machine has no Vulkan loader. {INSTALL}") from error
             except Error as error:
@@ -163,7 +164,7 @@ def adapter(index: int) -> Adapter:
 
 
 def memory(device: Adapter) -> tuple[int, int]:
-    """Total and free bytes of the largest heap on the device. A driver that gives no budget seems empty."""
+    """Total and free bytes of the heaps that hold tensors. A driver that gives no budget seems empty."""
     budget, properties = (
         vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT(),
         vk.VkPhysicalDeviceMemoryProperties2(),
@@ -172,14 +173,14 @@ def memory(device: Adapter) -> tuple[int, int]:
     if budgeted:
         chain(properties, budget)
     instance().call.vkGetPhysicalDeviceMemoryProperties2(device.handle, byref(properties))
-    heaps = properties.memoryProperties.memoryHeaps[: properties.memoryProperties.memoryHeapCount]
-    size, index = max(
-        (h.size, i) for i, h in enumerate(heaps) if h.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT
-    )
-    return size, max(0, budget.heapBudget[index] - budget.heapUsage[index]) if budgeted else size
+    heaps = tensor_heaps(properties.memoryProperties, device.type == "integrated")
+    total = sum(properties.memoryProperties.memoryHeaps[heap].size for heap in heaps)
+    return total, sum(
+        max(0, budget.heapBudget[h] - budget.heapUsage[h]) for h in heaps
+    ) if budgeted else total
 
 
-def _describe(call: Commands, handle: int, use_matrices: bool) -> Adapter:
+def _describe(call: Commands, handle: int, given: dict[str, Any]) -> Adapter:
     basic = vk.VkPhysicalDeviceProperties()
     call.vkGetPhysicalDeviceProperties(handle, byref(basic))
     name, kind = basic.deviceName.decode(errors="replace"), _TYPES.get(basic.deviceType, "other")
@@ -207,7 +208,19 @@ def _describe(call: Commands, handle: int, use_matrices: bool) -> Adapter:
     p11, p12 = vk.VkPhysicalDeviceVulkan11Properties(), vk.VkPhysicalDeviceVulkan12Properties()
     size_range = vk.VkPhysicalDeviceSubgroupSizeControlProperties()
     bus, on_bus = vk.VkPhysicalDevicePCIBusInfoPropertiesEXT(), "VK_EXT_pci_bus_info" in extensions
-    extras = [size_range] * sizes.subgroupSizeControl + [bus] * on_bus
+    buffers, units, dots = (
+        vk.VkPhysicalDeviceMaintenance4Properties(),
+        vk.VkPhysicalDeviceShaderCoreProperties2AMD(),
+        vk.VkPhysicalDeviceShaderIntegerDotProductProperties(),
+    )
+    optional = {
+        "VK_EXT_subgroup_size_control": size_range,
+        "VK_EXT_pci_bus_info": bus,
+        "VK_KHR_maintenance4": buffers,
+        "VK_AMD_shader_core_properties2": units,
+        "VK_KHR_shader_integer_dot_product": dots,
+    }
+    extras = (each for extension, each in optional.items() if extension in extensions)
     properties = chain(vk.VkPhysicalDeviceProperties2(), p11, p12, *extras)
     call.vkGetPhysicalDeviceProperties2(handle, byref(properties))
 
@@ -221,8 +234,18 @@ def _describe(call: Commands, handle: int, use_matrices: bool) -> Adapter:
         "subgroup votes": p11.subgroupSupportedOperations & vk.VK_SUBGROUP_FEATURE_VOTE_BIT,
         "subgroups of 4 to 128": 4 <= p11.subgroupSize <= 128,
     }
+    traits = Traits(
+        basic.vendorID,
+        name,
+        p12.driverName.decode(errors="replace"),
+        kind == "integrated",
+        size_range.minSubgroupSize,
+        units.activeComputeUnitCount,
+        bool(dots.integerDotProduct4x8BitPackedMixedSignednessAccelerated),
+    )
+    quirks = quirks_of(traits, given)
     has_matrices = matrices.cooperativeMatrix and v12.shaderFloat16 and v12.vulkanMemoryModelDeviceScope
-    shapes = _matrix_shapes(call, handle) if has_matrices and use_matrices else {}
+    shapes = _matrix_shapes(call, handle) if has_matrices and quirks.cooperative else {}
     cooperative = max(shapes.get(vk.VK_COMPONENT_TYPE_FLOAT16_KHR, ()), default=None)
     bf16_shapes = shapes.get(vk.VK_COMPONENT_TYPE_BFLOAT16_KHR, ())
     # Where the size is left to the driver, it may launch subgroups that are only partly filled.
@@ -231,27 +254,44 @@ def _describe(call: Commands, handle: int, use_matrices: bool) -> Adapter:
         and size_range.requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT
         and sizes.computeFullSubgroups
     )
+    chosen = fixes_subgroup and size_range.minSubgroupSize <= quirks.subgroup <= size_range.maxSubgroupSize
+    subgroup = quirks.subgroup if chosen else p11.subgroupSize
+    threads = min(basic.limits.maxComputeWorkGroupInvocations, basic.limits.maxComputeWorkGroupSize[0])
+    if fixes_subgroup:
+        threads = min(threads, size_range.maxComputeWorkgroupSubgroups * size_range.minSubgroupSize)
     limits = Limits(
-        subgroup=p11.subgroupSize,
+        subgroup=subgroup,
         least_subgroup=size_range.minSubgroupSize if fixes_subgroup else None,
-        threads=min(basic.limits.maxComputeWorkGroupInvocations, basic.limits.maxComputeWorkGroupSize[0]),
+        threads=threads,
         shared_bytes=basic.limits.maxComputeSharedMemorySize,
         groups=min(*basic.limits.maxComputeWorkGroupCount, 1 << 20),
-        allocation_bytes=p11.maxMemoryAllocationSize,
+        allocation_bytes=min(p11.maxMemoryAllocationSize, buffers.maxBufferSize or 1 << 62),
         fp16_arithmetic=bool(v12.shaderFloat16),
         cooperative=cooperative,
         cooperative_bf16=bool(bf16.shaderBFloat16CooperativeMatrix) and cooperative in bf16_shapes,
-        few_registers=basic.vendorID == _INTEL,
+        few_registers=quirks.few_registers,
         software=kind == "software",
     )
-    driver = f"{p12.driverName.decode(errors='replace')} {p12.driverInfo.decode(errors='replace')}".strip()
+    driver = f"{traits.driver} {p12.driverInfo.decode(errors='replace')}".strip()
     lacks = tuple(need for need, met in needs.items() if not met)
     slot = (bus.pciDomain, bus.pciBus, bus.pciDevice) if on_bus else None
     uuid, vendor = bytes(p11.deviceUUID), basic.vendorID
-    identity = f"{vendor} {basic.deviceID} {name} {driver} {cooperative}"
+    identity = f"{vendor} {basic.deviceID} {name} {driver} {cooperative} {subgroup}"
     compiler = bytes(basic.pipelineCacheUUID) + identity.encode()
     return Adapter(
-        handle, name, kind, driver, uuid, lacks, limits, extensions, fixes_subgroup, vendor, slot, compiler
+        handle,
+        name,
+        kind,
+        driver,
+        uuid,
+        lacks,
+        limits,
+        extensions,
+        fixes_subgroup,
+        vendor,
+        slot,
+        compiler,
+        quirks,
     )
 
 

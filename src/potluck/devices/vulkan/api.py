@@ -103,9 +103,13 @@ def check(code: int, command: str, subject: str) -> int:
         remedy = "Give a lower memory= limit, a smaller batch, or more devices."
         raise OutOfMemory(f"{subject} {_EXHAUSTED[name]}. {remedy} {cause}")
     if name == "VK_ERROR_DEVICE_LOST":
-        remedy = "Close the program and make another."
-        raise Error(f"{subject} was lost: its driver crashed, or reset it. {remedy} {cause}")
+        raise lost(subject, cause)
     raise Error(f"{subject} failed in its driver. Try a newer driver, or another device. {cause}")
+
+
+def lost(subject: str, cause: str) -> Error:
+    remedy = "Close the program and make another."
+    return Error(f"{subject} was lost: its driver crashed, or reset it. {remedy} {cause}")
 
 
 def create(command: Callable[..., Any], *arguments: Any) -> int:

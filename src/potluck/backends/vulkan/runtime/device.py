@@ -1,9 +1,10 @@
 """One worker's share of a card: its memory, and its submissions.
 
 A worker is one backend: a card that is named twice has two. Each submission gets the next number, its ticket,
-and waiting for a ticket waits for that submission and all before it.
+and waiting for a ticket waits for that submission and all before it. A wait also checks their seals.
 """
 
+import contextlib
 import ctypes
 import time
 from collections import deque
@@ -16,12 +17,15 @@ from typing import Any
 import numpy as np
 
 from potluck.backends.vulkan.runtime import queues
+from potluck.backends.vulkan.runtime.seals import SEAL_BYTES, Seals
+from potluck.devices.vulkan import heaps
 from potluck.devices.vulkan.adapters import Adapter, instance
-from potluck.devices.vulkan.api import Commands, chain, create, vk
+from potluck.devices.vulkan.api import Commands, chain, create, lost, vk
 from potluck.errors import Error, OutOfMemory
 
 _PAGE = 1 << 16  # No driver asks more alignment of memory that it imports.
 _RECENT_TICKETS = 4096
+_ONE_TIME_BUFFERS = 128  # In flight, at most.
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,10 +74,15 @@ class VulkanDevice:
             signalSemaphoreCount=1,
             pSignalSemaphores=self._semaphore,
         )
+        try:
+            self._seals = Seals(call, self.allocate_mapped(SEAL_BYTES))
+        except BaseException:
+            self.close()
+            raise
 
     def allocate(self, nbytes: int) -> Buffer:
         """Memory on the device."""
-        return self._allocate(nbytes, [vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 0])
+        return self._allocate(nbytes, [])
 
     def allocate_mapped(self, nbytes: int) -> Buffer:
         """Host memory that the device can reach. It is gone once freed."""
@@ -91,7 +100,8 @@ class VulkanDevice:
         except (Error, MemoryError):
             return None
 
-    def _allocate(self, nbytes: int, wishes: Sequence[int], mapped: bool = False, host: Any = None) -> Buffer:
+    def _allocate(self, nbytes: int, wishes: list[int], mapped: bool = False, host: Any = None) -> Buffer:
+        """`wishes` are for host memory: properties that would serve, the best first."""
         call, handle_type = self.call, vk.VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
         if nbytes > self.adapter.limits.allocation_bytes:
             raise OutOfMemory(
@@ -117,9 +127,7 @@ class VulkanDevice:
                     self.handle, handle_type, host.ctypes.data, byref(importable)
                 )
                 needs.memoryTypeBits &= importable.memoryTypeBits
-            kind = self._memory_type(needs, wishes)
-            request = vk.VkMemoryAllocateInfo(pNext=extra, allocationSize=needs.size, memoryTypeIndex=kind)
-            memory = create(call.vkAllocateMemory, self.handle, request, None)
+            memory = self._memory_for(needs, wishes, extra)
             call.vkBindBufferMemory(self.handle, handle, memory, 0)
             if host is None:
                 address = call.vkGetBufferDeviceAddress(
@@ -136,18 +144,32 @@ class VulkanDevice:
         self._buffers.add(buffer)
         return buffer
 
-    def _memory_type(self, needs: Any, wishes: Sequence[int]) -> int:
-        for wish in wishes:
-            for index, kind in enumerate(self._memory.memoryTypes[: self._memory.memoryTypeCount]):
-                if needs.memoryTypeBits >> index & 1 and kind.propertyFlags & wish == wish:
-                    heap = self._memory.memoryHeaps[kind.heapIndex].size
-                    if needs.size > heap:
-                        raise OutOfMemory(
-                            f"{self.name} is out of memory: it has {heap:,} bytes, and {needs.size:,} "
-                            "were asked for. Use a smaller batch, or more devices."
-                        )
-                    return index
-        raise Error(f"{self.name} has no memory of the kind that potluck needs. Try a newer driver.")
+    def _memory_for(self, needs: Any, wishes: list[int], extra: Any) -> int:
+        memory, allowed = self._memory, needs.memoryTypeBits
+        integrated = self.adapter.type == "integrated"
+        kinds = (
+            heaps.host_types(memory, wishes, allowed)
+            if wishes
+            else heaps.tensor_types(memory, integrated, allowed)
+        )
+        if not kinds:
+            raise Error(f"{self.name} has no memory of the kind that potluck needs. Try a newer driver.")
+        sizes = {kind: memory.memoryHeaps[memory.memoryTypes[kind].heapIndex].size for kind in kinds}
+        if needs.size > max(sizes.values()):
+            raise OutOfMemory(
+                f"{self.name} is out of memory: it has {max(sizes.values()):,} bytes, and {needs.size:,} "
+                "were asked for. Use a smaller batch, or more devices."
+            )
+
+        def take(kind: int) -> int:
+            request = vk.VkMemoryAllocateInfo(pNext=extra, allocationSize=needs.size, memoryTypeIndex=kind)
+            return create(self.call.vkAllocateMemory, self.handle, request, None)
+
+        *better, last = (kind for kind in kinds if needs.size <= sizes[kind])
+        for kind in better:
+            with contextlib.suppress(OutOfMemory):
+                return take(kind)
+        return take(last)
 
     def free(self, buffer: Buffer) -> None:
         if buffer in self._buffers:
@@ -169,14 +191,17 @@ class VulkanDevice:
         info = vk.VkCommandBufferAllocateInfo(commandPool=self._pool, commandBufferCount=1)
         return create(self.call.vkAllocateCommandBuffers, self.handle, info)
 
+    def _begin_once(self) -> int:
+        if len(self._used) > _ONE_TIME_BUFFERS:
+            self.wait(self._used[0][1])
+        reusable = self._used and self._used[0][1] <= self._finished
+        commands = self._used.popleft()[0] if reusable else self._new_commands()
+        self.call.vkBeginCommandBuffer(commands, byref(_ONE_TIME))
+        return commands
+
     def copy(self, source: Buffer, start: int, target: Buffer, offset: int, nbytes: int) -> int:
         """Copy after all earlier work. Returns the ticket that the next submission will have."""
-        if self._open is None:
-            if len(self._used) > 64:
-                self.wait(self._used[0][1])
-            reusable = self._used and self._used[0][1] <= self._finished
-            self._open = self._used.popleft()[0] if reusable else self._new_commands()
-            self.call.vkBeginCommandBuffer(self._open, byref(_ONE_TIME))
+        self._open = self._open or self._begin_once()
         self.fence(self._open)
         span = (ctypes.c_uint64 * 3)(start, offset, nbytes)
         self.call.vkCmdCopyBuffer(self._open, source.handle, target.handle, 1, span)
@@ -195,23 +220,31 @@ class VulkanDevice:
 
     def submit(self, commands: Sequence[int] = ()) -> int:
         """Start the waiting copies, then `commands`. Returns a ticket for all work so far."""
-        copies, self._open = self._open, None
-        batch = [*commands] if copies is None else [copies, *commands]
-        if not (batch or self.is_behind):
+        if not (commands or self._open or self.is_behind):
             return self.submitted
-        self.is_behind = False
         if self._failure:
+            self._open, self.is_behind = None, False
             raise self._failure()
+        batch, sealed = (
+            [*filter(None, [self._open]), *commands],
+            not (commands and self.adapter.quirks.stops_at_reset),
+        )
+        if sealed and (commands or not batch):
+            batch.append(self._begin_once())
+        once = [each for each in batch if each not in commands]
+        self._open, self.is_behind = None, False
         if len(batch) > len(self._batch):
             self._batch = (ctypes.c_void_p * len(batch))()
             self._submission.pCommandBuffers = ctypes.addressof(self._batch)
         self._batch[: len(batch)] = list(batch)
         self._submission.commandBufferCount, self._ticket.value = len(batch), self.submitted + 1
         try:
-            if copies is not None:
-                if not commands:
-                    self.fence(copies)
-                self.call.vkEndCommandBuffer(copies)
+            if sealed:
+                self.fence(batch[-1])
+                self._seals.write(batch[-1], self.submitted + 1)
+                self.fence(batch[-1])
+            for each in once:
+                self.call.vkEndCommandBuffer(each)
             with self.queue.lock:
                 self.call.vkQueueSubmit(self.queue.handle, 1, byref(self._submission), 0)
                 self.queue.submissions += 1
@@ -221,8 +254,7 @@ class VulkanDevice:
             raise
         self.submitted += 1
         self._positions.pop(self.submitted - _RECENT_TICKETS, None)
-        if copies is not None:
-            self._used.append((copies, self.submitted))
+        self._used.extend((each, self.submitted) for each in once)
         return self.submitted
 
     def wait(self, ticket: int) -> None:
@@ -233,8 +265,8 @@ class VulkanDevice:
             return
         try:
             self._wait(ticket)
-        except Error:
-            self.queue.finished = True
+        except Error as error:
+            self._failure, self.queue.finished = self._failure or partial(type(error), str(error)), True
             raise
         if position := self._positions.get(ticket):
             self.queue.last_wait = position, time.perf_counter()
@@ -242,16 +274,18 @@ class VulkanDevice:
     def _wait(self, ticket: int) -> None:
         # A sleeping thread takes longer to wake than a small replay takes to run.
         reached, patience = ctypes.c_uint64(), time.perf_counter() + self.spin_seconds
-        while ticket > self._finished and time.perf_counter() < patience:
+        while reached.value < ticket and time.perf_counter() < patience:
             self.call.vkGetSemaphoreCounterValue(self.handle, self._semaphore, byref(reached))
-            self._finished = max(self._finished, min(reached.value, self.submitted))
-        if ticket > self._finished:
+        if reached.value < ticket:
             info = vk.VkSemaphoreWaitInfo(
                 semaphoreCount=1, pSemaphores=self._semaphore, pValues=ctypes.c_uint64(ticket)
             )
             while self.call.vkWaitSemaphores(self.handle, byref(info), 200_000_000) == vk.VK_TIMEOUT:
                 pass  # Back in Python now and then, so that Ctrl-C is heard.
-            self._finished = max(self._finished, ticket)
+        finished = max(ticket, min(reached.value, self.submitted))
+        if reached.value > self.submitted + 1 or not self._seals.are_whole(finished):
+            raise lost(self.name, "(It skipped work that it reported as done.)")
+        self._finished = max(self._finished, finished)
 
     def close(self) -> None:
         """The caller has waited for the queue, or has seen the device lost."""

@@ -113,7 +113,10 @@ class Pipelines:
             module = create(call.vkCreateShaderModule, device.handle, source, None)
             cache = create(call.vkCreatePipelineCache, device.handle, known, None)
             info = vk.VkComputePipelineCreateInfo(
-                stage=self._stage(kernel, module), layout=self.layout, basePipelineIndex=-1
+                flags=vk.VK_PIPELINE_CREATE_DISPATCH_BASE_BIT,  # A long dispatch goes in parts.
+                stage=self._stage(kernel, module),
+                layout=self.layout,
+                basePipelineIndex=-1,
             )
             handle = create(call.vkCreateComputePipelines, device.handle, cache, 1, info, None)
             self._pipelines[kernel] = Pipeline(handle)

@@ -60,7 +60,7 @@ class Recording(Replay):
                 pipelines[each.kernel].handle,
                 tables[each.table],
                 each.grid(self._limits.groups),
-                cautious_seconds(context.device.adapter, int(each.flops), nbytes),
+                cautious_seconds(context.device.adapter, each, nbytes),
             )
             for each, nbytes in traffic.items()
         }

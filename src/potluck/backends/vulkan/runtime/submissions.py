@@ -2,13 +2,16 @@
 
 A driver resets a device that spends too long on one submission: two seconds, on Windows. So dispatches are
 recorded in pieces that even a slow device of this type finishes in time, and a first run submits each alone.
-Once a run has been seen to finish, its time says how many pieces may go together. No dispatch is divided.
+A dispatch that is too long for one piece is divided among several, by its workgroups. Once a run has been
+seen to finish, its time says how many pieces may go together, and which dispatches may be whole again.
 """
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from potluck.backends.vulkan.compiler.dispatch import OUTPUT, Dispatch, ceil_div
 from potluck.backends.vulkan.runtime.device import VulkanDevice
 from potluck.devices.vulkan.adapters import Adapter
 from potluck.devices.vulkan.api import vk
@@ -27,9 +30,13 @@ class BoundDispatch(NamedTuple):
     arguments: bytes
     grid: tuple[int, int]
     seconds: float  # By `cautious_seconds`.
+    first_row: int = 0  # Of the whole grid, where this is a part of a dispatch.
 
 
-def cautious_seconds(adapter: Adapter, flops: int, nbytes: int) -> float:
+def cautious_seconds(adapter: Adapter, dispatch: Dispatch, nbytes: int) -> float:
+    flops = int(dispatch.flops)
+    if not flops and (listing := dispatch.kernel.listing):  # A sum over a broadcast moves few bytes.
+        flops = math.prod(map(int, dispatch.operands[OUTPUT].shape)) * len(listing.steps)
     computing, moving = _SLOW_CARD if adapter.type == "discrete" else _SLOW_INTEGRATED
     return _DISPATCH_SECONDS + flops / computing + nbytes / moving
 
@@ -41,32 +48,53 @@ class Submissions:
         self._device = device
         self._pieces: list[int] = []  # Command buffers.
         self._timing: tuple[int, float] | None = None  # A run's last place in the queue, and when it began.
-        launches = [(each, i == 0) for level in levels for i, each in enumerate(level)]
-        seconds = [each.seconds for each, _ in launches]
-        parts = list(_divide(seconds, SUBMISSION_SECONDS))
-        self._seconds = [sum(seconds[part]) for part in parts]
+        self._retired: list[int] = []  # Those of an earlier division, which a run may still be using.
+        self._levels = levels
+        self._longest = max((each.seconds for level in levels for each in level), default=0.0)
         try:
-            for part in parts:
-                self._record(launches[part], is_first=part is parts[0], is_last=part is parts[-1])
+            self._record_all(SUBMISSION_SECONDS)
         except BaseException:
             self.close()
             raise
+
+    def _record_all(self, most: float) -> None:
+        """No dispatch stays longer than `most`, in cautious seconds."""
+        limit = self._device.adapter.limits.groups
+        launches = [
+            (part, i == 0 and not part.first_row)
+            for level in self._levels
+            for i, each in enumerate(level)
+            for part in ((each,) if each.seconds <= most else _in_parts(each, most, limit))
+        ]
+        seconds = [each.seconds for each, _ in launches]
+        parts, before = list(_divide(seconds, SUBMISSION_SECONDS)), len(self._retired)
+        for part in parts:
+            self._retired.append(
+                self._device.begin()
+            )  # Until all are recorded, so that a failure loses none.
+            self._record(self._retired[-1], launches[part], part is parts[0], part is parts[-1])
+        self._pieces, self._retired[before:] = self._retired[before:], self._pieces
+        self._most, self._seconds = most, [sum(seconds[part]) for part in parts]
         self._batches = [[piece] for piece in self._pieces]
 
-    def _record(self, launches: Sequence[tuple[BoundDispatch, bool]], is_first: bool, is_last: bool) -> None:
+    def _record(
+        self, commands: int, launches: Sequence[tuple[BoundDispatch, bool]], is_first: bool, is_last: bool
+    ) -> None:
         """A barrier also waits for what earlier command buffers and submissions have started."""
         device, call = self._device, self._device.call
-        self._pieces.append(commands := device.begin())
         if is_first:
             device.fence(commands)
-        for index, ((pipeline, layout, arguments, grid, _), opens_level) in enumerate(launches):
+        for index, ((pipeline, layout, arguments, grid, _, first_row), opens_level) in enumerate(launches):
             if opens_level and (index or not is_first):
                 device.barrier(commands)
             call.vkCmdBindPipeline(commands, vk.VK_PIPELINE_BIND_POINT_COMPUTE, pipeline)
             call.vkCmdPushConstants(
                 commands, layout, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, len(arguments), arguments
             )
-            call.vkCmdDispatch(commands, *grid, 1)
+            if first_row:
+                call.vkCmdDispatchBase(commands, 0, first_row, 0, *grid, 1)
+            else:
+                call.vkCmdDispatch(commands, *grid, 1)
         if is_last:
             device.fence(commands)  # The host may read the fault word next.
         call.vkEndCommandBuffer(commands)
@@ -80,8 +108,10 @@ class Submissions:
         if self._timing and self._timing[0] <= finished:
             # The host may have looked late, or other work come first, so this never overrates the device.
             speedup, self._timing = sum(self._seconds) / (seen - self._timing[1]), None
-            parts = _divide(self._seconds, SUBMISSION_SECONDS * speedup)
-            self._batches = [self._pieces[part] for part in parts]
+            most = SUBMISSION_SECONDS * speedup
+            if self._most < self._longest and most >= min(self._longest, 2 * self._most):
+                self._record_all(most)
+            self._batches = [self._pieces[part] for part in _divide(self._seconds, most)]
         start = time.perf_counter()
         for batch in self._batches:
             ticket = device.submit(batch)
@@ -90,8 +120,24 @@ class Submissions:
 
     def close(self) -> None:
         """The caller has waited for its runs."""
-        while self._pieces:
-            self._device.discard(self._pieces.pop())
+        for buffers in (self._pieces, self._retired):
+            while buffers:
+                self._device.discard(buffers.pop())
+
+
+def _in_parts(whole: BoundDispatch, most: float, limit: int) -> Iterator[BoundDispatch]:
+    """Rows of a narrower grid, each part taking about `most`. Shaders skip the groups beyond their last.
+
+    >>> [(p.first_row, p.grid) for p in _in_parts(BoundDispatch(0, 0, b"", (10, 1), 3.0), 1.0, 65535)]
+    [(0, (3, 1)), (1, (3, 1)), (2, (3, 1)), (3, (3, 1))]
+    """
+    groups = math.prod(whole.grid)
+    share = max(int(groups * most / whole.seconds), 1)
+    width = max(share // ceil_div(share, limit), ceil_div(groups, limit))
+    rows, step = ceil_div(groups, width), max(share // width, 1)
+    for first in range(0, rows, step):
+        height = min(step, rows - first)
+        yield whole._replace(grid=(width, height), seconds=whole.seconds * height / rows, first_row=first)
 
 
 def _divide(seconds: Sequence[float], most: float) -> Iterator[slice]:
