@@ -116,7 +116,7 @@ def check_cells(row: dict[str, str], keys: Iterable[str]) -> None:
             )
 
 
-def _reader(path: Path, encoding: str, delimiter: str, **options: bool) -> Any:
+def _reader(path: Path, encoding: str, delimiter: str, **options: Any) -> Any:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     lines = (line + "\n" for _, line in read_lines(path, encoding))
     return csv.reader(lines, delimiter=delimiter, **options)
