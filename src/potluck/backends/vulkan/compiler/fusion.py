@@ -39,9 +39,12 @@ def fuse(outputs: Mapping[Node, Sequence[Storage]], writes: Sequence[Node], limi
     nodes = _needed([*outputs, *writes])
     fusion, shared = _Fusion(outputs, limits), _shared(nodes, outputs)
     fusion.seconds = {node.args[0]: node for node in nodes if node.kind == "second"}
+    assemblies = {arg: node for node in nodes if node.kind == "assemble" for arg in node.args}
     last_reader = {arg: node for node in nodes for arg in node.args}
     for node in nodes:
         term = fusion.terms[node] = _METHODS[node.kind](fusion, node)
+        if node in assemblies:
+            fusion.add_piece(assemblies[node], node)
         for storage in outputs.get(node, ()):
             home = View.dense(storage, node.dtype, node.shape)
             if fusion.terms[node].bare != home:
@@ -90,6 +93,7 @@ class _Fusion:
         self.promised: dict[
             Node, tuple[View, View]
         ] = {}  # For such a result, the kernel's first, and itself.
+        self.assembled: dict[Node, tuple[View, int]] = {}  # Its memory, and the rows written so far.
 
     def on_input(self, node: Node) -> Term:
         return Term.load(View.dense(node.detail, node.dtype, node.shape))
@@ -199,6 +203,15 @@ class _Fusion:
             self.write(piece, home.slice(axis, start, piece.shape[axis]), piece_of=node)
             start += piece.shape[axis]
         return Term.load(home)
+
+    def on_assemble(self, node: Node) -> Term:
+        """The arguments one after another. Each was written as soon as it was made, and is not kept."""
+        return Term.load(self.assembled.pop(node)[0])
+
+    def add_piece(self, whole: Node, piece: Node) -> None:
+        home, start = self.assembled.get(whole) or (self.home(whole), 0)
+        self.write(piece, home.slice(0, start, piece.shape[0]), piece_of=whole)
+        self.assembled[whole], self.terms[piece] = (home, start + piece.shape[0]), Term.load(home)
 
     def on_scatter(self, node: Node) -> Term:
         home = self.home(node)

@@ -67,6 +67,9 @@ class Product:
     # A 16-bit product was asked for. Operands that are only stored in 16 bits keep fp32's precision.
     half: bool = False
     picks: View | None = None  # For each i, which of B's i it takes. Past the last, C[i] is not written.
+    # An int32: how many of C's rows are needed, or else how many terms of K are not 0. Tiles past it are skipped.
+    needed: View | None = None
+    needed_of_k: bool = False
 
     @cached_property
     def sizes(self) -> tuple[int, int, int, int]:
@@ -98,6 +101,8 @@ class Product:
         if picks := self.picks:
             constants |= {"PICKED_FROM": self.operands[1].shape[0], "PICK_TYPE": TYPES[picks.dtype]}
             constants["PICK_STRIDE"] = picks.strides[0]
+        if self.needed and not (self.needed_of_k and type(k) is not Varying):
+            constants["NEEDED"] = 1 + self.needed_of_k
         if self.parts > 1:
             sizes |= {"INNER_BATCH": self.parts, "ALL_K": Varying(self.operands[0].shape[3])}
             sizes |= {f"{name}_INNER": k * sizes[f"{name}_DEPTH"] for name in "AB"}
@@ -106,7 +111,7 @@ class Product:
             tiling.shader,
             constants,
             sizes,
-            (*self.operands, picks) if picks else self.operands,
+            (*self.operands, third) if (third := picks or self.needed) else self.operands,
             threads=tiling.threads,
             width=1 if singly else program.width(n, type(n) is Varying),
             groups=self.groups(tiling),

@@ -25,6 +25,9 @@ MATRIX(B, 230)
 layout(constant_id = 262) const uint PICKED_FROM = 0;
 layout(constant_id = 263) const uint PICK_TYPE = I64;
 layout(constant_id = 264) const int PICK_STRIDE = 1;
+// In the list's place may be a count: of the rows that are needed, or of the terms of K that are not 0.
+layout(constant_id = 265) const uint NEEDED = 0;
+const uint NEEDED_ROWS = 1, NEEDED_TERMS = 2;
 
 layout(constant_id = 240) const bool WINDOWS = false;  // Then B_DEPTH is the stride of a channel.
 #define IMAGE_AXIS(X, id) \
@@ -61,6 +64,11 @@ bool locate_tile() {
     int outer = int(batch / INNER_BATCH), inner = int(batch % INNER_BATCH);
     if (VARIES(ALL_K_CODE)) {
         K = min(K, ALL_K - min(inner * K, ALL_K));
+        TILES_K = (K + TILE_K - 1) / TILE_K;
+    }
+    if (NEEDED == NEEDED_ROWS && first_m >= Word(address[OPERANDS + 2]).value) return false;
+    if (NEEDED == NEEDED_TERMS) {
+        K = min(K, (Word(address[OPERANDS + 2]).value + 7) / 8 * 8);  // A load takes up to eight.
         TILES_K = (K + TILE_K - 1) / TILE_K;
     }
     matrix_base[A] = element(address[OPERANDS], A_TYPE, outer * A_OUTER + inner * A_INNER);

@@ -3,6 +3,7 @@
 from potluck.backends.vulkan.compiler.ops import (
     arithmetic,
     attention,
+    cross_entropy,
     experts,
     gradients,
     images,
@@ -19,6 +20,7 @@ __all__ = [
     "RULES",
     "arithmetic",
     "attention",
+    "cross_entropy",
     "experts",
     "gradients",
     "has_rule",

@@ -14,14 +14,18 @@ from potluck.backends.vulkan.compiler.ops.rules import rule
 from potluck.backends.vulkan.compiler.quantized import QuantizedMatvec, UnpackedProduct, unpack
 from potluck.backends.vulkan.compiler.views import View
 from potluck.ir.ops import Value
+from potluck.weights.formats import FORMATS
 
 
 @rule("potluck.dequantize")
 def dequantize(out: Value, blocks: Node, format: str, dtype: torch.dtype) -> Node:
     require(dtype.is_floating_point)
-    return node(
-        "dispatch", [blocks], out.shape, dtype, lambda inputs, *rest: unpack(format, inputs[0], *rest)
-    )
+    return unpacked(blocks, format, dtype)
+
+
+def unpacked(blocks: Node, format: str, dtype: torch.dtype) -> Node:
+    shape = (*blocks.shape[:-1], FORMATS[format].columns(blocks.shape[-1]))
+    return node("dispatch", [blocks], shape, dtype, lambda inputs, *rest: unpack(format, inputs[0], *rest))
 
 
 @rule("potluck.quantized_linear")
