@@ -8,11 +8,16 @@ import functools
 import math
 from dataclasses import dataclass
 
+import torch
+
 from potluck.weights.formats import FORMATS, Bits, Field, SixBits
 
 FEW_ROWS = 16  # Up to here, unpacking in registers costs less than writing and reading an unpacked weight.
 FEW_ROWS_AN_EXPERT = 6  # The same, where each row reads its expert's blocks by itself.
 SCRATCH_BYTES = 128 << 20
+# What a 16-bit operand's largest magnitude is scaled up to. float16 ends at 65,504. Vulkan's shaders that
+# multiply bfloat16 as float16 are quickest on rows whose largest is from 2^-10 to under 2^12.
+LARGEST_OPERAND = {torch.float16: 2.0**14, torch.bfloat16: 2.0**11}
 
 
 @dataclass(frozen=True)

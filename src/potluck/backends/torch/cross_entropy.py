@@ -10,12 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from potluck.backends.blocks import LARGEST_OPERAND
 from potluck.backends.torch.products import product, unpacked
 from potluck.ir.ops import Op
 from potluck.weights.cross_entropy import gradient_shapes, pieces_of
 
 _LOWEST = torch.finfo(torch.float32).min
-_HALF_TOP = 2.0**14  # What an operand of magnitude 1 at most is multiplied by, to suit float16's range.
+_HALF_TOP = LARGEST_OPERAND[torch.float16]
+
+
+def _skips_rows(device: torch.device) -> bool:
+    return device.type == "cpu"
 
 
 class _Sweep:
@@ -32,15 +37,15 @@ class _Sweep:
     ) -> None:
         self.weights, self.formats, self.scales, self.bias, self.cap = weights, formats, scales, bias, cap
         self.classes, self._scored = len(weights[0]), (labels != ignored)[:, None]
-        self._taken = self._scored.nonzero()[:, 0] if labels.device.type == "cpu" else None
+        self._taken = self._scored.nonzero()[:, 0] if _skips_rows(labels.device) else None
         # Gathering checks that each label is a class.
         labels = torch.arange(self.classes, device=labels.device).gather(0, labels * self._scored[:, 0])
         self.labels, self.inputs = self.taken(labels), list(map(self.taken, inputs))
 
-    def taken(self, x: Tensor) -> Tensor:
-        """[rows, width]: the scored rows alone, or with zeros for the others."""
+    def taken(self, x: Tensor, fill: float = 0) -> Tensor:
+        """[rows, width]: the scored rows alone, or with `fill` for the others."""
         x = x[:, None] if x.ndim == 1 else x
-        return x.where(self._scored, 0) if self._taken is None else x[self._taken]
+        return x.where(self._scored, fill) if self._taken is None else x[self._taken]
 
     def back(self, x: Tensor) -> Tensor:
         if self._taken is None:
@@ -111,7 +116,7 @@ def linear_cross_entropy_backward(*arguments: Any) -> list[Tensor]:
     *layer, normalizer, grad, of_sums, wanted, dtypes = arguments
     sweep = _Sweep(*layer)
     inputs, terms, cap = sweep.inputs, len(sweep.inputs), sweep.cap or 1.0
-    normalizer, grad = sweep.taken(normalizer), sweep.taken(grad) * cap
+    normalizer, grad = sweep.taken(normalizer, torch.inf), sweep.taken(grad) * cap
     even = None if of_sums is None else sweep.taken(of_sums) * cap
     slope, unit = -grad if even is None else -grad - even * sweep.classes, None
     if len(grad) and any(x.dtype == torch.float16 for x in inputs):
@@ -125,8 +130,7 @@ def linear_cross_entropy_backward(*arguments: Any) -> list[Tensor]:
     for start, size in pieces_of(sweep.classes):
         matrices, d, gains = sweep.piece(start, size)
         at, here = sweep.label_in(start, size)
-        # An ignored row's normalizer is 0, and the clamp keeps its exponentials finite.
-        d.sub_(normalizer).clamp_(max=0).exp_().mul_(slope).scatter_add_(1, at, grad * here)
+        d.sub_(normalizer).exp_().mul_(slope).scatter_add_(1, at, grad * here)
         d = d if even is None else d.add_(even)
         d = d if gains is None else d.mul_(gains)
         operands = {dtype: d.to(dtype) for dtype in {x.dtype for x in inputs}}
@@ -144,7 +148,7 @@ def linear_cross_entropy_backward(*arguments: Any) -> list[Tensor]:
     ]
 
 
-def workspace_bytes(op: Op) -> int:
+def sweep_bytes(op: Op) -> int:
     """A bound on what either sweep holds beside its arguments and its results."""
     inputs, weights, *_ = op.args
     (rows, _), (_, size) = inputs[0].shape, pieces_of(weights[0].shape[0])[0]

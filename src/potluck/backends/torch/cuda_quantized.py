@@ -8,6 +8,7 @@ import torch
 
 from potluck.backends.blocks import FEW_ROWS_AN_EXPERT, outputs_at_once
 from potluck.ir.ops import Op
+from potluck.weights.backward import QUANTIZED_LINEAR_BACKWARD
 from potluck.weights.operations import DEQUANTIZE, QUANTIZED_EXPERT_LINEAR, QUANTIZED_LINEAR
 
 _MODULE = "potluck.backends.torch.triton.quantized"
@@ -26,6 +27,10 @@ def quantized_linear(*arguments: Any, **options: Any) -> Any:
     return import_module(_MODULE).quantized_linear(*arguments, **options)
 
 
+def quantized_linear_backward(*arguments: Any, **options: Any) -> Any:
+    return import_module(_MODULE).quantized_linear_backward(*arguments, **options)
+
+
 def quantized_expert_linear(*arguments: Any, **options: Any) -> Any:
     return import_module(_MODULE).quantized_expert_linear(*arguments, **options)
 
@@ -33,6 +38,7 @@ def quantized_expert_linear(*arguments: Any, **options: Any) -> Any:
 KERNELS = {
     DEQUANTIZE: dequantize,
     QUANTIZED_LINEAR: quantized_linear,
+    QUANTIZED_LINEAR_BACKWARD: quantized_linear_backward,
     QUANTIZED_EXPERT_LINEAR: quantized_expert_linear,
 }
 
@@ -46,6 +52,10 @@ def scratch_bytes(op: Op) -> int:
     """What an operation on blocks holds while it runs, beside its inputs and outputs. 0 for any other."""
     if op.target in KERNELS:  # Its reference runs.
         return _REFERENCE_BYTES + 2 * op.outputs[0].nbytes
+    if op.target is quantized_linear_backward:
+        (out,), outputs = op.outputs, op.args[1].shape[0]
+        step = outputs_at_once(outputs, row := out.shape[1] * out.dtype.itemsize)
+        return step * row + (0 if step == outputs else 8 * out.numel)
     if op.target not in (quantized_linear, quantized_expert_linear):
         return 0
     x, blocks, _, _, exact = op.args

@@ -1,39 +1,75 @@
 """Keep quantized weights in their blocks. Earlier passes take them for the tensors that they stand for."""
 
+import math
 from collections import ChainMap
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
-from potluck.ir.builder import Builder
+from potluck.ir.builder import VIEWS, Builder
 from potluck.ir.experts import EXPERT_LINEAR
-from potluck.ir.graph import Graph, Source, Weight
+from potluck.ir.graph import Graph, Quantized, Source, Weight, prune
 from potluck.ir.ops import Op, Value, aten
+from potluck.weights.backward import QUANTIZED_LINEAR_BACKWARD
+from potluck.weights.cross_entropy import CROSS_ENTROPIES
 from potluck.weights.formats import FLOATS, FORMATS
 from potluck.weights.operations import DEQUANTIZE, QUANTIZED_EXPERT_LINEAR, QUANTIZED_LINEAR
 
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 
-def with_blocks(graph: Graph) -> Graph:
-    """Linear layers and lookups read the blocks. For any other reader, the weight is unpacked just before."""
-    quantized = {
-        value: weight
-        for value, weight in graph.weights.items()
-        if isinstance(weight.source, Source) and weight.source.quantized
-    }
-    if not quantized:
+
+class _Alias(NamedTuple):
+    """A quantized weight after some views and casts. Each reader repeats those, so none is kept."""
+
+    weight: Weight
+    steps: tuple[Op, ...] = ()
+
+    @property
+    def stored(self) -> Quantized:
+        assert isinstance(self.weight.source, Source) and self.weight.source.quantized
+        return self.weight.source.quantized
+
+    def is_transposed(self) -> bool | None:
+        """Whether it is the stored matrix's transpose, or that matrix, perhaps repeated. None if neither."""
+        transposed = self.weight.transposed != self.stored.flipped
+        for op in self.steps:
+            before, after = op.args[0].shape, op.outputs[0].shape
+            if op.target is aten.permute.default and len(after) == 2:
+                transposed = not transposed
+            elif op.target is aten.permute.default or before[-2:] != after[-2:]:
+                return None
+        return None if len(self.weight.shape) != 2 or self.weight.cuts else transposed
+
+
+def with_blocks(graph: Graph, training: bool = False) -> Graph:
+    """Linear layers and lookups read the blocks. For any other reader, the weight is unpacked just before.
+
+    In `training`, products are exact, and the backward pass unpacks again what the forward pass did.
+    """
+    aliases = {value: _Alias(weight) for value, weight in graph.weights.items() if _is_logical(weight)}
+    if not aliases:
         return graph
+    forward = set(prune(replace(graph, outputs=graph.outputs[:1])).ops if training else graph.ops)
     builder = Builder()
-    new = {value: builder.weight(weight) for value, weight in graph.weights.items() if value not in quantized}
+    new = {value: builder.weight(weight) for value, weight in graph.weights.items() if value not in aliases}
     new |= {value: value for value in graph.inputs}
     for op in graph.ops:
         builder.module, builder.recomputed = op.module, op.recomputed
-        own = [value for value in op.inputs if value in quantized]
-        if len(own) == 1 and (result := _on_blocks(builder, op, own[0], quantized[own[0]], new)):
+        own = {value: aliases[value] for value in op.inputs if value in aliases}
+        if own and (op.target in VIEWS or _changes_precision(op)):
+            alias = own[op.args[0]]
+            aliases[op.outputs[0]] = alias._replace(steps=(*alias.steps, op))
+            continue
+        if op.target in CROSS_ENTROPIES:
+            op, own = _with_stored_head(builder, op, own, new)
+        if len(own) == 1 and (result := _on_blocks(builder, op, *next(iter(own.items())), new, training)):
             new[op.outputs[0]] = result
         else:
-            unpacked = {value: _unpacked(builder, quantized[value]) for value in own}
+            again = op.recomputed or op not in forward
+            unpacked = {value: _replayed(builder, alias, again) for value, alias in own.items()}
             new.update(zip(op.outputs, builder.copy(op, ChainMap(unpacked, new)), strict=True))
-    outputs = [_unpacked(builder, quantized[v]) if v in quantized else new[v] for v in graph.outputs]
+    outputs = [_replayed(builder, aliases[v], False) if v in aliases else new[v] for v in graph.outputs]
     return builder.graph(graph.inputs, outputs)
 
 
@@ -43,11 +79,63 @@ def rounds_activations(graph: Graph) -> bool:
     return any(isinstance(each, Source) and each.quantized and not each.quantized.exact for each in sources)
 
 
+def _is_logical(weight: Weight) -> bool:
+    """Whether it stands for other numbers than those that are stored."""
+    stored = weight.source.quantized if isinstance(weight.source, Source) else None
+    return bool(stored and weight.dtype != FLOATS.get(stored.format, torch.uint8))
+
+
+def _changes_precision(op: Op) -> bool:
+    return op.target is aten._to_copy.default and op.outputs[0].dtype.is_floating_point
+
+
+def _stored_matrix(builder: Builder, alias: _Alias) -> Value:
+    """The blocks of a whole matrix, or its numbers if it is stored as floats."""
+    weight, (form, flipped, _, _) = alias.weight, alias.stored
+    rows, columns = weight.shape[::-1] if weight.transposed != flipped else weight.shape
+    if form in FLOATS:
+        return builder.weight(Weight(weight.source, (rows, columns), FLOATS[form], transposed=flipped))
+    return builder.weight(Weight(weight.source, (rows, FORMATS[form].row_bytes(columns)), torch.uint8))
+
+
+def _with_stored_head(
+    builder: Builder, op: Op, own: dict[Value, _Alias], new: dict[Value, Value]
+) -> tuple[Op, dict[Value, _Alias]]:
+    """A cross-entropy that reads its weights as they are stored, and the aliases that it still reads."""
+    inputs, weights, formats, *rest = op.args
+    weights, formats = list(weights), list(formats)
+    for term, value in enumerate(weights):
+        if value in own and own[value].is_transposed() is False:
+            weights[term] = stored = _stored_matrix(builder, own[value])
+            formats[term] = own[value].stored.format if stored.dtype == torch.uint8 else ""
+            new[stored] = stored
+    op = replace(op, args=(inputs, weights, formats, *rest))
+    return op, {value: alias for value, alias in own.items() if value in op.inputs}
+
+
+def _product(builder: Builder, op: Op, alias: _Alias, new: dict[Value, Value], exact: bool) -> Value:
+    """A product whose last argument is the alias, as autograd spells a linear layer and its gradient."""
+    (*bias, x), (out,), form = [new[value] for value in op.args[:-1]], op.outputs, alias.stored.format
+    x, blocks = builder.view(x, (math.prod(x.shape[:-1]), x.shape[-1])), _stored_matrix(builder, alias)
+    shape = (x.shape[0], out.shape[-1])
+    if alias.is_transposed():
+        inner = bias.pop() if bias and bias[0].shape == shape[1:] else None
+        y = builder.one(QUANTIZED_LINEAR, (x, blocks, inner, form, exact), shape, out.dtype)
+    else:
+        y = builder.one(QUANTIZED_LINEAR_BACKWARD, (x, blocks, form), shape, out.dtype)
+    return builder.view(builder.one(aten.add.Tensor, (y, *bias), shape, out.dtype) if bias else y, out.shape)
+
+
 def _on_blocks(
-    builder: Builder, op: Op, value: Value, weight: Weight, new: dict[Value, Value]
+    builder: Builder, op: Op, value: Value, alias: _Alias, new: dict[Value, Value], training: bool
 ) -> Value | None:
-    assert isinstance(weight.source, Source) and weight.source.quantized
-    form, flipped, exact, _ = weight.source.quantized
+    weight, (form, flipped, exact, _) = alias.weight, alias.stored
+    exact = exact or training
+    if training and op.target in _PRODUCTS and op.inputs.index(value) == len(op.args) - 1 and not op.kwargs:
+        plain = form not in FLOATS and alias.is_transposed() is not None and op.outputs[0].numel
+        return _product(builder, op, alias, new, exact) if plain else None
+    if alias.steps:
+        return None
     if form in FLOATS:
         if op.target is not aten.embedding.default:
             return None
@@ -73,6 +161,21 @@ def _on_blocks(
         rows = builder.one(op.target, (blocks, args[1]), (*out.shape[:-1], shape[-1]), torch.uint8)
         return builder.one(DEQUANTIZE, (rows, form, out.dtype), out.shape, out.dtype)
     return None
+
+
+def _replayed(builder: Builder, alias: _Alias, recomputed: bool) -> Value:
+    weight, builder.recomputed = alias.weight, recomputed
+    casts = [op.outputs[0].dtype for op in alias.steps if op.target not in VIEWS]
+    if casts and weight.dtype == torch.float32:  # Autocast's copy is made straight from what is stored.
+        weight = replace(weight, dtype=casts[0])
+    value = _unpacked(builder, weight)
+    for op in alias.steps:
+        (out,) = op.outputs
+        if op.target in VIEWS:
+            (value,) = builder.call(op.target, (value, *op.args[1:]), {}, [(out.shape, value.dtype)])
+        else:
+            value = builder.cast(value, out.dtype)
+    return value
 
 
 def _unpacked(builder: Builder, weight: Weight) -> Value:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from potluck.backends.blocks import FEW_ROWS_AN_EXPERT, layout_of, outputs_at_once
 from potluck.backends.torch.cuda_quantized import unpacked_dtype
+from potluck.backends.torch.products import product
 from potluck.backends.torch.triton import experts as triton_experts
 from potluck.backends.torch.triton.blocks import first_column, unpack
 from potluck.weights.formats import FORMATS
@@ -210,10 +211,33 @@ def quantized_linear(
         return torch.mm(rows, weight[0].T, out_dtype=torch.float32)
 
     y = x.new_empty(*x.shape[:-1], len(blocks)) if out is None else out
+    if x.ndim == 2 and _in_one_product(x, blocks, exact):
+        weight = dequantize(blocks, format, x.dtype)[0].T
+        return [torch.mm(x, weight, out=y) if bias is None else torch.addmm(bias.to(x.dtype), x, weight, out=y)]
     _in_pieces(
         y.view(-1, len(blocks)), x.reshape(-1, x.shape[-1]), blocks[None], bias, format, exact, multiply
     )
     return [y]
+
+
+def _in_one_product(x: Tensor, blocks: Tensor, exact: bool) -> bool:
+    """Whether the library's product can write the result itself, which spares a pass over it."""
+    whole = outputs_at_once(len(blocks), x.shape[-1] * x.dtype.itemsize) == len(blocks)
+    return whole and unpacked_dtype(x.dtype, exact) == x.dtype
+
+
+def quantized_linear_backward(
+    grad: Tensor, blocks: Tensor, format: str, out: Tensor | None = None
+) -> list[Tensor]:
+    """The sums of a weight that takes several turns in the scratch are added in fp32."""
+    outputs, width = len(blocks), FORMATS[format].columns(blocks.shape[1])
+    step = outputs_at_once(outputs, width * grad.dtype.itemsize)
+    if step == outputs:
+        return [torch.mm(grad, dequantize(blocks, format, grad.dtype)[0], out=out)]
+    total = grad.new_zeros(len(grad), width, dtype=torch.float32)
+    for part, piece in zip(grad.split(step, 1), blocks.split(step), strict=True):
+        total += product(part, dequantize(piece, format, grad.dtype)[0])
+    return [total.to(grad.dtype) if out is None else out.copy_(total)]
 
 
 def quantized_expert_linear(

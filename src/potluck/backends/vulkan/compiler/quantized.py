@@ -129,5 +129,5 @@ class UnpackedProduct:
         scratch.nbytes = max(scratch.nbytes, count_of(shape) * self.dtype.itemsize)
         weight = View.dense(scratch, self.dtype, shape)
         return unpack(self.format, blocks, weight, limits), self.product(
-            x, weight, *rest, self.dtype == torch.float16
+            x, weight, *rest, self.dtype.itemsize == 2
         )

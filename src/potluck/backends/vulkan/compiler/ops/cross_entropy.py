@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from potluck.backends.blocks import LARGEST_OPERAND
 from potluck.backends.vulkan.compiler.matmul import Product
 from potluck.backends.vulkan.compiler.nodes import (
     Node,
@@ -35,7 +36,7 @@ from potluck.ir.ops import Value
 from potluck.weights.cross_entropy import pieces_of
 
 _LOWEST = torch.finfo(torch.float32).min
-_HALF_TOP = 2.0**14  # What an operand of magnitude 1 at most is multiplied by, to suit float16's range.
+
 
 
 def _stored(x: Node) -> Node:
@@ -118,7 +119,7 @@ def linear_cross_entropy(out: Value, *arguments: Any) -> tuple[Node, ...]:
     *layer, sums, slopes = arguments
     sweep = _Sweep(*layer)
     column, dtype = (sweep.rows, 1), sweep.inputs[0].dtype
-    top = _HALF_TOP if dtype == torch.float16 else 1
+    top = LARGEST_OPERAND.get(dtype, 1)
     normalizer = constant(_LOWEST, torch.float32, column)
     chosen = total = constant(0, torch.float32, column)
     others: Node | None = None  # The probabilities of all but the label, times their rows of the weight.
@@ -154,9 +155,9 @@ def linear_cross_entropy_backward(out: Value, *arguments: Any) -> tuple[Node, ..
     sweep = _Sweep(*layer)
     terms, unit = len(sweep.inputs), None
     normalizer, grad, of_sums = (x and sweep.to_front(x) for x in (normalizer, grad, of_sums))
-    if any(x.dtype == torch.float16 for x in sweep.inputs):
+    if tops := [LARGEST_OPERAND[x.dtype] for x in sweep.inputs if x.dtype.itemsize == 2]:
         bound = real("ABS", grad) + real("ABS", of_sums) * sweep.classes if of_sums else real("ABS", grad)
-        unit = _stored(arithmetic("MAX", reduce("MAX", bound, [0]) * (1 / _HALF_TOP), 2.0**-126))
+        unit = _stored(arithmetic("MAX", reduce("MAX", bound, [0]) * (1 / min(tops)), 2.0**-126))
         grad, of_sums = (x and _stored(x / unit) for x in (grad, of_sums))
     factor = unit * (sweep.cap or 1) if unit else sweep.cap or 1
     parts: dict[int, list[Node]] = {place: [] for place in wanted}

@@ -35,13 +35,32 @@ def quantized_linear(out: Value, x: Node, blocks: Node, bias: Node | None, forma
     if rows <= FEW_ROWS:
         y = _matvec(out, format, x.reshape([rows, depth]), blocks)
         return y + bias if bias else y
-    x, unit = _for_unpacked(x, exact)
+    x, unit = (x, None) if x.dtype != out.dtype else _for_unpacked(x, exact)  # Or a pass has narrowed it.
     pieces, flat = [], x.reshape([rows, depth])
     for start, y in _in_pieces(flat, blocks, format, _product).items():
         y = y.reshape([*out.shape[:-1], y.shape[-1]])
         y = y * unit if unit else y
         pieces.append((y + bias.slice(0, start, y.shape[-1]) if bias else y).retype(out.dtype))
     return _joined(pieces, out.shape)
+
+
+@rule("potluck.quantized_linear_backward")
+def quantized_linear_backward(out: Value, grad: Node, blocks: Node, format: str) -> Node:
+    require(grad.is_float and grad.count)
+    grad, unit = (grad, None) if grad.dtype != out.dtype else _for_unpacked(grad, True)
+    outputs, blocks, total = blocks.shape[0], _dense(blocks), None
+    step = outputs_at_once(outputs, out.shape[1] * grad.dtype.itemsize)
+
+    def kernel(*views: View) -> UnpackedProduct:
+        return UnpackedProduct(views, format, grad.dtype, lambda x, w, half: _product(x, w.permute((1, 0)), half))
+
+    for start in range(0, outputs, step):
+        size = min(step, outputs - start)
+        operands = [grad.slice(1, start, size), blocks.slice(0, start, size)]
+        part = node("kernel", operands, out.shape, torch.float32, kernel)
+        total = part + _dense(total) if total else part
+    assert total
+    return total * unit if unit else total
 
 
 @rule("potluck.quantized_expert_linear")
