@@ -18,6 +18,7 @@ from potluck.backends.torch.codegen import compile_split, written_in_place
 from potluck.backends.torch.cuda_quantized import scratch_bytes
 from potluck.backends.torch.fusion import fuse
 from potluck.backends.torch.memory import is_view
+from potluck.weights.backward import QUANTIZED_LINEAR_BACKWARD
 from potluck.weights.formats import FORMATS
 from potluck.weights.operations import DEQUANTIZE, QUANTIZED_EXPERT_LINEAR, QUANTIZED_LINEAR
 
@@ -33,9 +34,9 @@ def seeded_and_interpretable(monkeypatch):
     torch.manual_seed(0)
     if INTERPRETING:
 
-        def mm(a, b, out_dtype=None, usual=torch.mm):
+        def mm(a, b, out_dtype=None, usual=torch.mm, **options):
             """torch has `out_dtype` only on CUDA."""
-            return usual(a.to(out_dtype or a.dtype), b.to(out_dtype or b.dtype))
+            return usual(a.to(out_dtype or a.dtype), b.to(out_dtype or b.dtype), **options)
 
         mend_interpreter(monkeypatch)
         monkeypatch.setattr(torch, "mm", mm)
@@ -112,6 +113,17 @@ def test_kernels_multiply_many_rows_in_pieces_and_keep_their_range(dtype, exact,
     )
     tolerance = 1e-5 if exact else 2e-3
     check(lambda *all: (linear("Q4_0", exact)(*all),), *tensors[: 2 + biased], tolerance=tolerance)
+
+
+@runs_kernels
+@pytest.mark.parametrize("scratch", [96 * 4 * 7, 1 << 20])
+@pytest.mark.parametrize("dtype", DTYPES[::2], ids=str)
+def test_kernels_serve_both_passes_of_training(dtype, scratch, monkeypatch):
+    monkeypatch.setattr(shared, "SCRATCH_BYTES", scratch)
+    x, grad, bias = (torch.randn(shape).to(dtype) for shape in [(20, 96), (20, 40), 40])
+    blocks = random_blocks("Q4_0", 40, 96)
+    check(lambda *all: (linear("Q4_0")(*all),), x, blocks, bias)
+    check(lambda *all: (QUANTIZED_LINEAR_BACKWARD(*all, "Q4_0"),), grad, blocks)
 
 
 @runs_kernels

@@ -111,6 +111,7 @@ class Backend(ABC):
     torch_device = torch.device("cpu")  # Where `upload` wants its tensors, and `download` puts them.
     alignment = 256  # Of every region's offset.
     largest_block = 1 << 62  # The most that one `allocate` can give. No region spans two blocks.
+    multiplies_bf16 = False  # Whether its matrix units take bfloat16, so that operands need no scaling.
     blocking = False  # Whether a replay computes in the calling thread.
 
     @abstractmethod

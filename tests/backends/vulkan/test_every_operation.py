@@ -11,6 +11,7 @@ from potluck.ir.attention import ATTENTION, PAGED_ATTENTION
 from potluck.ir.experts import EXPERT_LINEAR
 from potluck.ir.ops import IN_PLACE, aten
 from potluck.ir.sampling import SAMPLE
+from potluck.weights.cross_entropy import LINEAR_CROSS_ENTROPY
 from potluck.weights.operations import DEQUANTIZE, QUANTIZED_EXPERT_LINEAR, QUANTIZED_LINEAR
 
 # Each makes a [batch, 5, 7] view of a [7, 11, 7] tensor.
@@ -139,5 +140,6 @@ def test_no_rule_is_left_out():
     forward = {name for name, rule in RULES.items() if getattr(rule, "__module__", "") != gradients.__name__}
     covered |= set(map(str, (DEQUANTIZE, QUANTIZED_LINEAR, QUANTIZED_EXPERT_LINEAR)))  # In test_quantized.py.
     covered |= set(map(str, (ATTENTION, PAGED_ATTENTION)))  # In test_attention.py.
+    covered.add(str(LINEAR_CROSS_ENTROPY))  # With training.
     missing = sorted(name for name in forward - covered if "backward" not in name)
     assert not missing, " ".join(missing)

@@ -9,8 +9,10 @@ import torch
 
 from potluck import torch_private
 from potluck.backends.interface import Split
+from potluck.backends.torch import cross_entropy
 from potluck.backends.torch.memory import borrowed_outputs
 from potluck.ir.ops import Block, Op, Value, aten, blocks_in
+from potluck.weights.cross_entropy import LINEAR_CROSS_ENTROPY, LINEAR_CROSS_ENTROPY_BACKWARD
 
 SplitFunction = Callable[..., Sequence[torch.Tensor]]
 
@@ -31,6 +33,8 @@ _BINDINGS: dict[Any, Callable[..., Any]] = {
     aten.rms_norm.default: torch.rms_norm,
     aten.layer_norm.default: torch.layer_norm,
     aten.index_copy_.default: torch.Tensor.index_copy_,
+    LINEAR_CROSS_ENTROPY: cross_entropy.linear_cross_entropy,
+    LINEAR_CROSS_ENTROPY_BACKWARD: cross_entropy.linear_cross_entropy_backward,
     aten.as_strided.default: lambda x, *layout, **options: _dense(x).as_strided(*layout, **options),
 }
 _TAKE_OUT = (aten.linear.default, aten.matmul.default, aten.add.Tensor, aten.mul.Tensor, aten.cat.default)

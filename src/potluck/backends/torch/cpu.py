@@ -9,10 +9,13 @@ import torch
 from potluck.backends.interface import Backend, Lowering, Region, Replay, Split
 from potluck.backends.torch import cpu_attention
 from potluck.backends.torch.codegen import compile_split
+from potluck.backends.torch.cross_entropy import sweep_bytes
 from potluck.backends.torch.fusion import with_fewer_calls
 from potluck.backends.torch.memory import borrowed_outputs, is_view, peak_bytes, plain_attention_bytes
 from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD, PAGE, PAGED_ATTENTION
 from potluck.ir.ops import Op, Value, unrolled
+from potluck.weights.backward import PIECE, QUANTIZED_LINEAR_BACKWARD
+from potluck.weights.cross_entropy import CROSS_ENTROPIES
 from potluck.weights.formats import FORMATS
 from potluck.weights.kernels import cpu as kernels
 from potluck.weights.operations import (
@@ -77,6 +80,12 @@ class CpuBackend(Backend):
 def _workspace_bytes(op: Op) -> int:
     if op.target in (DEQUANTIZE, QUANTIZED_LINEAR, QUANTIZED_EXPERT_LINEAR):
         return _quantized_bytes(op)
+    if op.target is QUANTIZED_LINEAR_BACKWARD:
+        (out,), (grad, blocks, _) = op.outputs, op.args
+        widened = 0 if out.dtype.itemsize >= 4 else grad.numel + out.numel
+        return max(4, out.dtype.itemsize) * (min(PIECE, blocks.shape[0] * out.shape[1]) + widened)
+    if op.target in CROSS_ENTROPIES:
+        return sweep_bytes(op)
     if op.target is PAGED_ATTENTION:  # One row's keys and values, if their pages are scattered.
         _, keys, values, pages = op.args[:4]
         return (keys.nbytes + values.nbytes) * min(pages.shape[1] * PAGE, keys.shape[2]) // keys.shape[2]

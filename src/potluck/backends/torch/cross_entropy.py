@@ -13,7 +13,7 @@ from torch import Tensor
 from potluck.backends.blocks import LARGEST_OPERAND
 from potluck.backends.torch.products import product, unpacked
 from potluck.ir.ops import Op
-from potluck.weights.cross_entropy import gradient_shapes, pieces_of
+from potluck.weights.cross_entropy import CROSS_ENTROPIES, gradient_shapes, pieces_of
 
 _LOWEST = torch.finfo(torch.float32).min
 _HALF_TOP = LARGEST_OPERAND[torch.float16]
@@ -149,7 +149,9 @@ def linear_cross_entropy_backward(*arguments: Any) -> list[Tensor]:
 
 
 def sweep_bytes(op: Op) -> int:
-    """A bound on what either sweep holds beside its arguments and its results."""
+    """A bound on what either sweep holds beside its arguments and its results. 0 for any other operation."""
+    if op.target not in CROSS_ENTROPIES:
+        return 0
     inputs, weights, *_ = op.args
     (rows, _), (_, size) = inputs[0].shape, pieces_of(weights[0].shape[0])[0]
     width, item = sum(x.shape[1] for x in inputs), inputs[0].dtype.itemsize

@@ -11,6 +11,7 @@ import torch
 from potluck import torch_private
 from potluck.backends.interface import Backend, InTurn, Lowering, Region, Replay, Split
 from potluck.backends.torch.codegen import compile_split, written_in_place
+from potluck.backends.torch.cross_entropy import sweep_bytes
 from potluck.backends.torch.cuda_attention import has_kernel_for, workspace_bytes
 from potluck.backends.torch.cuda_graphs import Pool, Recording
 from potluck.backends.torch.cuda_quantized import scratch_bytes
@@ -57,7 +58,7 @@ class CudaBackend(Backend):
         downloads = sum(value.nbytes for value in split.outputs)
         peak = peak_bytes(
             fused,
-            lambda op: workspace_bytes(op, self.torch_device) + scratch_bytes(op),
+            lambda op: workspace_bytes(op, self.torch_device) + scratch_bytes(op) + sweep_bytes(op),
             written_in_place(fused),
         )
         return Lowering(split, steps, (), peak + downloads, fused)

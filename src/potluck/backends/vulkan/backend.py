@@ -25,6 +25,7 @@ class VulkanBackend(Backend):
         self.limits = self._adapter.limits
         if "VK_KHR_cooperative_matrix" in self._adapter.extensions and not self.limits.cooperative:
             self.name += ", without cooperative matrices"  # Measured speeds are stored under this name.
+        self.multiplies_bf16 = bool(self.limits.cooperative and self.limits.cooperative_bf16)
         self.largest_block = min(self.limits.allocation_bytes, 1 << 62)
         self._opened: Context | None = None
         self._closed = False

@@ -213,7 +213,9 @@ def quantized_linear(
     y = x.new_empty(*x.shape[:-1], len(blocks)) if out is None else out
     if x.ndim == 2 and _in_one_product(x, blocks, exact):
         weight = dequantize(blocks, format, x.dtype)[0].T
-        return [torch.mm(x, weight, out=y) if bias is None else torch.addmm(bias.to(x.dtype), x, weight, out=y)]
+        return [
+            torch.mm(x, weight, out=y) if bias is None else torch.addmm(bias.to(x.dtype), x, weight, out=y)
+        ]
     _in_pieces(
         y.view(-1, len(blocks)), x.reshape(-1, x.shape[-1]), blocks[None], bias, format, exact, multiply
     )

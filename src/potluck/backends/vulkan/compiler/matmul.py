@@ -67,7 +67,7 @@ class Product:
     # A 16-bit product was asked for. Operands that are only stored in 16 bits keep fp32's precision.
     half: bool = False
     picks: View | None = None  # For each i, which of B's i it takes. Past the last, C[i] is not written.
-    # An int32: how many of C's rows are needed, or else how many terms of K are not 0. Tiles past it are skipped.
+    # An int32: how many of C's rows are needed, or else how many terms of K are not 0. The rest are skipped.
     needed: View | None = None
     needed_of_k: bool = False
 

@@ -38,7 +38,6 @@ from potluck.weights.cross_entropy import pieces_of
 _LOWEST = torch.finfo(torch.float32).min
 
 
-
 def _stored(x: Node) -> Node:
     """Computed now, so that what it is made of can go."""
     return node("dense", [x], x.shape, x.dtype)
@@ -127,7 +126,9 @@ def linear_cross_entropy(out: Value, *arguments: Any) -> tuple[Node, ...]:
         matrices, piece = sweep.piece(start, size)
         at = sweep.labels - start
         inside = arithmetic("MIN", arithmetic("MAX", at, 0), size - 1)
-        chosen = _stored(where(compare("EQ", at, inside), gather(piece, [coordinate(column, 0), inside]), chosen))
+        chosen = _stored(
+            where(compare("EQ", at, inside), gather(piece, [coordinate(column, 0), inside]), chosen)
+        )
         before, largest = normalizer, arithmetic("MAX", reduce("MAX", sweep.logits(piece), [1]), normalizer)
         terms = reduce("ADD", real("EXP", sweep.logits(piece) - largest), [1]) + real("EXP", before - largest)
         normalizer = _stored(largest + real("LOG", terms))

@@ -52,7 +52,9 @@ def quantized_linear_backward(out: Value, grad: Node, blocks: Node, format: str)
     step = outputs_at_once(outputs, out.shape[1] * grad.dtype.itemsize)
 
     def kernel(*views: View) -> UnpackedProduct:
-        return UnpackedProduct(views, format, grad.dtype, lambda x, w, half: _product(x, w.permute((1, 0)), half))
+        return UnpackedProduct(
+            views, format, grad.dtype, lambda x, w, half: _product(x, w.permute((1, 0)), half)
+        )
 
     for start in range(0, outputs, step):
         size = min(step, outputs - start)
