@@ -6,6 +6,7 @@ torch.distributed's global state stays the caller's own.
 
 import os
 import time
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -17,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from potluck import torch_private
+from potluck.distributed.first_exchange import first_exchange, within_patience
 from potluck.errors import Error
 from potluck.storage.encoding import from_bytes, to_bytes
 
@@ -59,7 +61,7 @@ class ProcessGroup:
     def connect(
         self, store: dist.Store, interface: dict[str, str], timeout: float, gpu: str | None, lanes: int = 1
     ) -> None:
-        """Join the others over gloo. Gradients and weights go by NCCL if `gpu` is given, or else by `lanes`.
+        """Join the others over gloo. Gradients and weights go by NCCL on `gpu`, if it works, or by `lanes`.
 
         Small messages, such as BatchNorm's, use another group, so the two kinds need no common order.
         """
@@ -72,17 +74,28 @@ class ProcessGroup:
 
         with self._blocking():
             self._control = gloo("control")
-            if gpu is None:
-                self._lanes = [gloo(f"lane {lane}") for lane in range(lanes)]
-            else:
-                options = torch_private.nccl_options(limit)
-                self._nccl = dist.ProcessGroupNCCL(
-                    dist.PrefixStore("bulk", store), self.rank, self.size, options
-                )
-                self.wire = torch.device(gpu)
-        _calm(_threads() - earlier)
         if gpu is not None:  # NCCL takes its memory at first use, which must not be a backward pass.
-            self.wait([self.broadcast(torch.zeros(1, device=self.wire), 0)])
+            self._try_nccl(dist.PrefixStore("bulk", store), torch.device(gpu), limit)
+        if self._nccl is None:
+            with self._blocking():
+                self._lanes = [gloo(f"lane {lane}") for lane in range(lanes)]
+        _calm(_threads() - earlier)
+
+    def _try_nccl(self, store: dist.Store, gpu: torch.device, limit: timedelta) -> None:
+        """Keep it only if it works for every worker."""
+        with self._blocking():
+            nccl = dist.ProcessGroupNCCL(store, self.rank, self.size, torch_private.nccl_options(limit))
+            trouble = first_exchange(nccl, gpu, self.rank, self.size)
+        if trouble := self.share(next(filter(None, self.collect(trouble)), None), 0):
+            with self.excuse():
+                within_patience(nccl.abort)
+            warnings.warn(
+                f"NCCL {trouble} at its first exchange, so gradients go through the host by gloo, which is "
+                "slower. Between consumer cards, setting NCCL_P2P_DISABLE=1 often mends NCCL.",
+                stacklevel=2,
+            )
+        else:
+            self._nccl, self.wire = nccl, gpu
 
     @property
     def connected(self) -> bool:
