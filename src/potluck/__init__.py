@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from potluck.models.saving import save
     from potluck.optim.adamw import AdamW4bit
     from potluck.training.api import train
+    from potluck.training.planning.api import plan_training
     from potluck.weights.api import quantize
 
 __version__ = "0.1.0"
@@ -22,6 +23,7 @@ __all__ = [
     "Error",
     "list_devices",
     "load",
+    "plan_training",
     "quantize",
     "save",
     "schedule",
@@ -33,6 +35,7 @@ __all__ = [
 _HOMES = {
     "list_devices": "potluck.devices.listing",
     "load": "potluck.models.loading",
+    "plan_training": "potluck.training.planning.api",
     "quantize": "potluck.weights.api",
     "save": "potluck.models.saving",
     "schedule": "potluck.inference.api",

@@ -23,6 +23,7 @@ HOMES = {
     "Topology": ("peers.algorithm.topologies", "peers.topologies"),
     "Site": ("peers.roster", None),
     **dict.fromkeys(("PlannedSplit", "Copy", "Fallback"), ("compiler.planning.plan", "graph.plan")),
+    "TrainingPlan": ("training.planning.plan", None),
     "restore_error": ("errors", None),
     "restore_quantized": ("weights.quantized", None),
 }

@@ -95,10 +95,9 @@ def test_as_many_samples_as_fit_are_compared(most):
         train(toy.mlp(), cramped(centred, most))
 
 
-@pytest.mark.filterwarnings("ignore:cpu ran out")
-def test_a_batch_that_is_divided_only_to_fit_warns():
-    with pytest.warns(UserWarning, match=REFUSAL):
-        assert len(train(toy.mlp(), cramped(centred, 4), micro_batch_size=None).loss_history) == 2
+def test_a_batch_whose_samples_interact_is_not_divided_only_to_fit():
+    with pytest.raises(MemoryError, match="Dividing a batch changes its loss, so it is not divided"):
+        train(toy.mlp(), cramped(centred, 4), micro_batch_size=None)
 
 
 def noisy(model, batch):

@@ -34,23 +34,29 @@ class Rates:
 
 # Stands in where all devices are alike, so that no decision depends on their speed.
 NOMINAL = Rates(1e11, 1e11, 2e10, 1e10, 5e-6, 5e-5)
+# A card of the middle range, for a training step that is planned before any device is opened.
+TYPICAL_GPU = Rates(1e13, 3e13, 3.5e11, 1e10, 5e-6, 5e-5)
 
 
 def rates_of(backend: Backend) -> Rates:
     """Kept under $XDG_CACHE_HOME/potluck/rates, by the hardware's name. Delete a file to measure again."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "potluck" / "rates"
-    kind = backend.id.partition(":")[0]
-    path = folder / f"{kind}-{hashlib.sha256(backend.name.encode()).hexdigest()[:16]}.json"
+    path = rates_path(backend)
     rates = read_rates(path)
     if rates is None:
         with waiting_for(f"measuring the speed of {backend.id}"):
             rates = measure(backend.id)
         with contextlib.suppress(OSError):  # With no cache to write to, each process measures.
-            folder.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path) as draft:
                 stored = {"version": VERSION, "device": backend.name, "rates": asdict(rates)}
                 draft.write_text(json.dumps(stored))
     return rates
+
+
+def rates_path(backend: Backend) -> Path:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "potluck" / "rates"
+    kind = backend.id.partition(":")[0]
+    return folder / f"{kind}-{hashlib.sha256(backend.name.encode()).hexdigest()[:16]}.json"
 
 
 def read_rates(path: Path) -> Rates | None:

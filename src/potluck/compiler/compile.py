@@ -38,6 +38,7 @@ def compile_graph(
     first: Pass = unchanged,
     before: Pass = unchanged,
     after: Pass = unchanged,
+    variant: tuple[Hashable, Pass] = ((), unchanged),
     sized: Pass = unchanged,
     guarded: bool = True,
 ) -> Graph:
@@ -45,6 +46,7 @@ def compile_graph(
 
     `first` gets the trace as it is. `before` and `after` get its canonical form, around the decomposition
     of what the devices lack. `sized` gets each block, and the graph that calls them, at the call's sizes.
+    `variant` is a pass that follows `after`, with its own options: its variants share the work before it.
     Unless `guarded`, the call's sizes may be outside the trace's guards, so nothing may add to those.
     """
 
@@ -53,17 +55,22 @@ def compile_graph(
         odd_view = getattr(op.target, "is_view", False) and op.target not in (*VIEWS, aten.unfold.default)
         return not odd_view and machine.all_support(op)
 
-    def prepare(decomposed: bool, folded: bool) -> Prepared:
+    def common(decomposed: bool) -> Prepared:
         graph = before(specialize(first(capture.graph), Binding(capture.equalities)))
         if decomposed:
             example = Binding(capture.shapes.examples)
             graph = decompose(graph, lambda op: accepts(example.op(op)), capture.shapes)
-        graph = with_blocks(after(graph))
-        guards = capture.shapes.guards if decomposed else ()
+        return Prepared(after(graph), capture.shapes.guards if decomposed else ())
+
+    def prepare(decomposed: bool, folded: bool) -> Prepared:
+        graph, guards = shared = capture.compiled.get((options, decomposed)) or common(decomposed)
+        if variant[0]:
+            capture.compiled[options, decomposed] = shared
+        graph = with_blocks(variant[1](graph))
         return Prepared(fold(graph, capture.typical) if folded else graph, guards)
 
     def prepared(decomposed: bool, folded: bool) -> Prepared:
-        if (key := (options, decomposed, folded)) not in capture.compiled:
+        if (key := (options, variant[0], decomposed, folded)) not in capture.compiled:
             devices = [backend.name for backend in machine.backends if backend.id != "cpu"]
             whole = (key, devices, list(map(int, capture.typical.symbols.values())))
             capture.compiled[key] = cached(capture, repr(whole), lambda: prepare(decomposed, folded))

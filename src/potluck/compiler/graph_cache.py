@@ -7,6 +7,7 @@ entry cannot be stale, and holds no weights: it names those of the trace by thei
 
 import contextlib
 import functools
+import hashlib
 import json
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from potluck.storage.cache import Cache
 
 VERSION = 1
 _WORTH_KEEPING = 200  # Operations. A smaller graph compiles as quickly as it is read.
+_DIGEST = "digest of the trace"
 _NAMED = (torch.dtype, torch.layout, torch.memory_format)
 
 
@@ -36,9 +38,10 @@ def cached(capture: Capture, options: Hashable, prepare: Callable[[], Prepared])
         return prepare()
     codec, cache = _Codec(capture), Cache("graph")
     try:
-        key = json.dumps(
-            [VERSION, torch.__version__, options, codec.encode(Prepared(capture.graph, capture.guards))]
-        )
+        if _DIGEST not in capture.compiled:
+            trace = json.dumps(codec.encode(Prepared(capture.graph, capture.guards)))
+            capture.compiled[_DIGEST] = hashlib.sha256(trace.encode()).hexdigest()
+        key = json.dumps([VERSION, torch.__version__, options, capture.compiled[_DIGEST]])
     except _Unstorable:
         return prepare()
     if stored := cache.read(key.encode()):

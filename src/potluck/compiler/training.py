@@ -10,13 +10,14 @@ from potluck.compiler.passes.training.backward import simplify_backward
 from potluck.compiler.passes.training.products import narrow_products, tile_products
 from potluck.compiler.passes.training.recompute import recompute
 from potluck.compiler.passes.training.stores import (
+    adding_gradients,
     fetching_for_the_host,
     storing_gradients,
     storing_outputs,
     with_loads,
 )
 from potluck.compiler.planning.machine import Machine
-from potluck.compiler.planning.schedule import DoesNotFit, Schedule, assemble
+from potluck.compiler.planning.schedule import Schedule, assemble
 from potluck.compiler.trace.capture import Capture
 from potluck.devices.eager import is_eager
 from potluck.devices.sizes import format_size
@@ -39,31 +40,36 @@ def step_graph(
     adding: Collection[Weight],
     halves: bool,
     fuses_attention: bool,
+    level: int = 0,
 ) -> Graph:
-    """A graph that writes to `gradients`, or adds to those in `adding`. `halves` rounds operands to fp16."""
+    """A graph that writes to `gradients`, or adds to those in `adding`.
+
+    `halves` rounds operands to fp16, and `level` says how much to compute again.
+    """
     example = Binding(capture.shapes.examples)
     in_torch = is_eager(machine.ids[0])  # Its libraries choose their own tiles and operands.
+    adds_all = bool(gradients) and all(weight in adding for weight in gradients)
+    some = () if adds_all else adding
 
-    def passes(graph: Graph) -> Graph:
-        if not in_torch:
-            graph = narrow_products(graph, halves, lambda op: machine.supports(example.op(op), 0))
-        return storing_gradients(recompute(graph, capture.typical), gradients, adding)
+    def narrowed(graph: Graph) -> Graph:
+        return narrow_products(graph, halves, lambda op: machine.supports(example.op(op), 0))
 
-    options = (
-        "step",
-        tuple((weight.source.name, weight in adding) for weight in gradients),
-        halves,
-        fuses_attention,
-    )
-    before = fuse_step if fuses_attention else simplify_backward
+    def stored(graph: Graph) -> Graph:
+        return storing_gradients(recompute(graph, capture.typical, level), gradients, some)
+
+    def sized(graph: Graph) -> Graph:
+        graph = adding_gradients(graph) if adds_all else graph
+        return graph if in_torch else tile_products(graph)
+
     graph = compile_graph(
         capture,
         binding,
         machine,
-        options,
-        before=before,
-        after=passes,
-        sized=unchanged if in_torch else tile_products,
+        ("step", halves, fuses_attention),
+        before=fuse_step if fuses_attention else simplify_backward,
+        after=unchanged if in_torch else narrowed,
+        variant=((level, tuple((weight.source.name, weight in some) for weight in gradients)), stored),
+        sized=sized,
     )
     _check_sizes(graph, machine.backends[0])
     return graph
@@ -75,10 +81,7 @@ def schedule_step(
     """A schedule that returns nothing: it stores the graph's outputs, and loads some of its inputs."""
     graph = with_loads(storing_outputs(graph, outputs), inputs)
     graph = fetching_for_the_host(graph, lambda op: machine.supports(op, 0))
-    schedule = assemble(graph, dict.fromkeys(graph.ops, 0), machine, parallel=True)
-    if schedule.excess(machine)[0]:
-        raise DoesNotFit(schedule, machine)
-    return schedule
+    return assemble(graph, dict.fromkeys(graph.ops, 0), machine, parallel=True)
 
 
 def _check_sizes(graph: Graph, backend: Backend) -> None:

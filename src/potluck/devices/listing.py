@@ -139,6 +139,17 @@ def _best_cuda() -> list[str]:
     return [f"cuda:{index}" for index in sorted(range(count), key=strength, reverse=True)]
 
 
+def free_bytes(device: str) -> int:
+    """What this process could hold on a device. On the host, that includes what it holds already."""
+    kind, _, index = device.partition(":")
+    if kind == "cuda":  # What torch has cached is free to us.
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if kind == "vulkan":
+        return adapters.memory(adapters.adapter(int(index)))[1]
+    return _cpu().memory_free + 1024 * int((_field("/proc/self/status", "RssAnon") or "0").split()[0])
+
+
 def _cuda(index: int) -> Device:
     free, total = torch.cuda.mem_get_info(index)
     card = torch.cuda.get_device_properties(index)

@@ -143,6 +143,7 @@ class Monitor:
         if not failure.ours:
             return kind(f"{worker} failed with {failure.message}\n\n{failure.trace}")
         error = kind(failure.message)
+        vars(error).update(failure.details)
         error.add_note(f"{worker}:\n{failure.trace}")
         return error
 

@@ -13,7 +13,7 @@ import traceback
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -32,6 +32,7 @@ class Failure:
     ours: type[Error] | None  # its nearest class of potluck's
     message: str
     trace: str
+    details: dict[str, Any] = field(default_factory=dict)  # the attributes that `ours.details` names
 
 
 class Channel:
@@ -125,7 +126,8 @@ def failure_of(error: BaseException) -> Failure:
     if not isinstance(error, Error):
         return Failure(builtin_base(kind), None, f"{kind.__name__}: {error}", trace)
     ours = next((base for base in kind.__mro__ if base.__module__.startswith("potluck.")), Error)
-    return Failure(builtin_base(kind), ours, str(error), trace)
+    details = {name: getattr(error, name) for name in getattr(ours, "details", ())}
+    return Failure(builtin_base(kind), ours, str(error), trace, details)
 
 
 def _flush() -> None:

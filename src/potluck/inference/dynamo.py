@@ -17,7 +17,7 @@ from potluck.compiler.planning.layouts import BatchAxes, CompiledGraph, WholeOpe
 from potluck.compiler.planning.machine import Machine
 from potluck.compiler.planning.place import Homes
 from potluck.devices.listing import resolve_devices
-from potluck.inference.options import memory_limits
+from potluck.devices.sizes import memory_limits
 from potluck.inference.program import Program
 from potluck.ir.graph import Graph
 from potluck.runtime.session import Session

@@ -9,7 +9,7 @@ import torch
 from potluck.compiler.planning.machine import capacities
 from potluck.devices.listing import DeviceRequest, resolve_devices
 from potluck.devices.shares import check_shares
-from potluck.devices.sizes import parse_size
+from potluck.devices.sizes import memory_limits
 from potluck.weights.formats import FORMATS
 from potluck.weights.quantized import QuantizedTensor
 
@@ -32,19 +32,6 @@ def check_counts(**counts: Any) -> None:
             raise TypeError(f"{name} must be a whole number, not {count!r}.")
         if count is not None and count < 1:
             raise ValueError(f"{name} must be 1 or more, not {count}.")
-
-
-def memory_limits(memory: Any, devices: int) -> list[int | None]:
-    """One size for all devices, or one for each. None leaves a device's limit at what it has."""
-    if isinstance(memory, str) and "," in memory:
-        memory = [None if size.strip().lower() in ("", "none") else size for size in memory.split(",")]
-    sizes = memory if isinstance(memory, list | tuple) else [memory] * devices
-    if len(sizes) != devices:
-        raise ValueError(
-            f"memory has {len(sizes)} entries for {devices} devices. Give one size, or one for each device, "
-            'such as memory=["300MiB", None].'
-        )
-    return [None if size is None else parse_size(size) for size in sizes]
 
 
 def check_placement(placement: Any, model: Any, devices: Sequence[str]) -> dict[str, int]:

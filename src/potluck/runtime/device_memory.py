@@ -17,12 +17,13 @@ class DeviceMemory:
         self.tensors: dict[Weight, DeviceTensor] = {}
         self.arena: list[Any] = []
         self.arena_sizes: list[int] = []
+        self.reserved = 0  # Bytes that the session's user holds, or will, apart from what is loaded.
         self._blocks: list[dict[Weight, int]] = []  # What was loaded for schedules, with each one's bytes.
 
     def bytes_with(self, needs: Sequence[Memory], met: Sequence[Memory]) -> int:
         """What the device would hold after `take(needs)`, at the peak of any of those or of `met`."""
         held = sum(sum(sizes.values()) for sizes in (*self._blocks, self._missing(needs)))
-        return held + sum(self.grown(needs)) + max(need.private for need in (*needs, *met))
+        return self.reserved + held + sum(self.grown(needs)) + max(need.private for need in (*needs, *met))
 
     def grown(self, needs: Sequence[Memory]) -> list[int]:
         return list(map(max, zip_longest(self.arena_sizes, *(need.blocks for need in needs), fillvalue=0)))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from potluck.backends.allocate import aligned
-from potluck.backends.interface import Region
+from potluck.backends.interface import Backend, Region
 from potluck.devices.eager import is_eager
 from potluck.ir.graph import DeviceState, Graph, Weight, readers
 from potluck.ir.ops import Value
@@ -26,11 +26,30 @@ class Slots:
 
     results: Weight
     inputs: Mapping[Value, tuple[Weight, Weight]]  # On the host, and where the graph first copies it to.
-    tensors: Mapping[Weight, Tensor]  # The host's views, which are gone with the session.
+    outside: Mapping[Weight, int]  # Offsets in the host's memory, and in the device's.
+    inside: Mapping[Weight, int]
+
+
+def slots_of(graph: Graph, backend: Backend) -> Slots:
+    """A device that torch drives stages only the results, in its own memory."""
+    if is_eager(backend.id):
+        results = graph.outputs[0]
+        return Slots(Weight(DeviceState("results"), results.shape, results.dtype), {}, {}, {})
+    read = {*readers(graph.ops), *graph.outputs}
+    places, outside, inside, offset = {}, {}, {}, 0
+    for value in (graph.outputs[0], *(value for value in graph.inputs if value in read)):
+        if backend.holds(value.dtype) and 0 < value.nbytes <= _BYTES - offset:
+            staged, copied = (
+                Weight(DeviceState(f"{name} at {offset}"), value.shape, value.dtype)
+                for name in ("staged", "copied")
+            )
+            places[value], outside[staged], inside[copied] = (staged, copied), offset, offset
+            offset += aligned(value.nbytes, backend.alignment)
+    return Slots(places.pop(graph.outputs[0])[0], places, outside, inside)
 
 
 class StagingBuffer:
-    """For the first device of a session. One that torch drives stages only the results, in its own memory."""
+    """For the first device of a session."""
 
     def __init__(self, session: Session) -> None:
         self._session, self._backend = session, session.machine.backends[0]
@@ -41,31 +60,22 @@ class StagingBuffer:
                 self._backend.allocate(_BYTES),
             )
 
-    def slots(self, graph: Graph) -> Slots:
+    def views(self, slots: Slots) -> Mapping[Weight, Tensor]:
+        """Give the slots their memory. The host's views of it are gone with the session."""
         if is_eager(self._backend.id):
-            return self._for_results(graph.outputs[0])
-        read = {*readers(graph.ops), *graph.outputs}
-        tensors: dict[Weight, Tensor] = {}
-        places, offset = {}, 0
-        for value in (graph.outputs[0], *(value for value in graph.inputs if value in read)):
-            if self._backend.holds(value.dtype) and 0 < value.nbytes <= _BYTES - offset:
-                places[value] = (
-                    self._slot("staged", self._outside, offset, value),
-                    self._slot("copied", self._inside, offset, value),
+            if (weight := slots.results) not in self._results:
+                (held,) = self._session.hold(0, [weight])
+                self._results[weight] = self._backend.view(held.region, Value("", weight.shape, weight.dtype))
+            return self._results
+        for block, offsets in (self._outside, slots.outside), (self._inside, slots.inside):
+            for weight, offset in offsets.items():
+                region = Region(block, offset, weight.nbytes)
+                self._session.adopt(
+                    0, {weight: DeviceTensor(self._backend, region, weight.shape, weight.dtype)}
                 )
-                memory = torch.from_numpy(self._outside.host[offset : offset + value.nbytes])
-                tensors[places[value][0]] = memory.view(value.dtype).view(value.shape)
-                offset += aligned(value.nbytes, self._backend.alignment)
-        return Slots(places.pop(graph.outputs[0])[0], places, tensors)
-
-    def _for_results(self, value: Value) -> Slots:
-        if (weight := Weight(DeviceState("results"), value.shape, value.dtype)) not in self._results:
-            (held,) = self._session.hold(0, [weight])
-            self._results[weight] = self._backend.view(held.region, value)
-        return Slots(weight, {}, self._results)
-
-    def _slot(self, name: str, block: object, offset: int, value: Value) -> Weight:
-        weight = Weight(DeviceState(f"{name} at {offset}"), value.shape, value.dtype)
-        region = Region(block, offset, value.nbytes)
-        self._session.adopt(0, {weight: DeviceTensor(self._backend, region, value.shape, value.dtype)})
-        return weight
+        return {
+            weight: torch.from_numpy(self._outside.host[offset : offset + weight.nbytes])
+            .view(weight.dtype)
+            .view(weight.shape)
+            for weight, offset in slots.outside.items()
+        }

@@ -88,6 +88,13 @@ class LabelLoss:
             raise ValueError(f"The samples' {key} differ in shape. Give a collate_fn that pads them.")
         return pad_sequence(column, batch_first=True, padding_value=self._padding[key])
 
+    def guess_reduction(self, model: Any, batch: Any) -> None:
+        """For a plan, which may not run the model. Its memory hardly depends on the guess."""
+        if isinstance(batch, Mapping):
+            causal = _is_text(batch) and getattr(model, "can_generate", bool)()
+            shifted = causal and not getattr(model.config, "is_encoder_decoder", False)
+            self._reduction = _Reduction("labels" if _classes(batch) else "samples", shifted)
+
     def for_capture(self, model: Any, batch: Any) -> Any:
         """A batch with the same loss. A causal model's, if it has a mask, is padded to one of few lengths."""
         if self._reduction is None and isinstance(batch, Mapping):

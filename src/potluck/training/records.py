@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from potluck.training.planning.plan import TrainingPlan
+
 
 @dataclass(frozen=True)
 class EvalRecord:
@@ -59,6 +61,7 @@ class Result:
     stopped: bool = False  # ended before its last step
     resumed_from: int = 0  # the step of the checkpoint that the call began from, or 0
     devices: tuple[DeviceSummary, ...] = ()
+    plan: TrainingPlan | None = field(default=None, repr=False)  # None if no worker saw the run to its end
 
     @property
     def params(self) -> dict[str, nn.Parameter]:

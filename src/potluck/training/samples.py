@@ -52,6 +52,10 @@ class SampleStream:
         self._shuffler = np.random.RandomState(0)
         self._epoch, self._order = -1, np.empty(0, np.int64)
 
+    def over(self, data: Any) -> "SampleStream":
+        """Of this or other data, in its own order, so that a place in the first epoch is an index."""
+        return SampleStream(data, seed=self._seed, shuffle=False, collate_fn=self._collate_fn)
+
     def indices(self, places: Sequence[int]) -> np.ndarray:
         """The indices into the data of these places."""
         if not isinstance(places, range):

@@ -13,7 +13,6 @@ from typing import Literal
 
 from potluck.devices.eager import typed_memory_errors
 from potluck.distributed.process_group import HOST, LinkError, ProcessGroup
-from potluck.errors import Error
 from potluck.training.draws.sites import MicroBatch, NewSites
 from potluck.training.failures import Diverged, DivergedAtOnce, raise_shared
 from potluck.training.loss import weight_in_batch
@@ -22,13 +21,14 @@ from potluck.training.parallel.gradient_sync import WorkerReport, open_sync
 from potluck.training.parallel.layout import WorkerLayout, assign_owners
 from potluck.training.parallel.loss_check import DivisionCheck
 from potluck.training.parallel.writes import SharedWrites
+from potluck.training.planning.batching import Batching
 from potluck.training.records import DeviceSummary
 from potluck.training.replicas.replica import Replica
 from potluck.training.samples import pieces
 from potluck.training.task import TrainingTask
 
 _WATCHED = 8  # The first divided micro-batches, in which a worker looks for draws from the global generators.
-_OUT_OF_MEMORY, _NEW_DRAWS = 1, 2  # Why a worker asks for a step to be repeated.
+_OUT_OF_MEMORY, _NEW_DRAWS, _DIVIDED = 1, 2, 3  # Why a worker asks for a step to be repeated.
 
 
 @dataclass(slots=True)
@@ -71,8 +71,8 @@ class TrainingStep:
         # Peers have streams of their own, so they differ in their dropout too.
         self._key: tuple[int | str, ...] = (settings.seed, "step", *([task.peer] if task.peer else []))
         self._to_watch = _WATCHED
-        self.micro_batch_size = settings.micro_batch_size
         self.has_norms = bool(batch_norms(replica.model))
+        self.batching = Batching(task, replica, self._device, self.has_norms)
         owners = assign_owners([parameter.numel() for parameter in replica.parameters], layout.speeds)
         self.owned = {index for index, owner in enumerate(owners) if owner == group.rank}
         shares_norms = self.has_norms and group.connected
@@ -105,9 +105,9 @@ class TrainingStep:
         replica, sync, rank = self._replica, self._sync, self.group.rank
         began, blocked = time.perf_counter(), self.group.blocked
         self.writes.remember()
-        halved = False
+        to_fit = False
         while True:
-            self._check_division(places, parts, halved)
+            self._check_division(places, parts, to_fit)
             busy = self._busy()
             total, count, divisor, repeat = self._gradients(
                 number, own_part(places, parts, rank), len(places)
@@ -119,7 +119,7 @@ class TrainingStep:
                 break
             self.undo()
             self.writes.resume()
-            halved = halved or any(report.repeat == _OUT_OF_MEMORY for report in reports)
+            to_fit = any(report.repeat == _DIVIDED for report in reports)
         if any(report.wrote for report in reports):
             self.writes.merge()
         count = sum(report.count for report in reports)
@@ -182,10 +182,10 @@ class TrainingStep:
     def _gradients(self, number: int, mine: range, samples: int) -> tuple[float, float, float, int]:
         """Make the gradient of total / divisor. Returns total, count, divisor, and any reason to repeat."""
         replica, group = self._replica, self.group
-        batches = pieces(mine, self.micro_batch_size)
+        batches, repeat = self._pieces(number, mine)
         # The batch's count is known only after the gradient sync. Until then the gradients are divided by
         # its number of samples, which keeps them near their final size; the update corrects that.
-        total, count, divisor, repeat = 0.0, 0.0, float(samples), 0
+        total, count, divisor = 0.0, 0.0, float(samples)
         replica.copy_buffers(len(batches))
         self.phase = "gradients"
         self._sync.begin()
@@ -209,7 +209,7 @@ class TrainingStep:
                 repeat = _NEW_DRAWS
                 break
             except MemoryError as error:
-                group.failure, repeat = self._halve(len(places), error), _OUT_OF_MEMORY
+                group.failure, repeat = self.batching.ran_out(places, error), _OUT_OF_MEMORY
                 break
             except Exception as error:
                 if isinstance(error, LinkError):
@@ -238,33 +238,31 @@ class TrainingStep:
         replica.finish_gradients(wait=group.size > 1)
         return total, weight_in_batch(replica.loss_fn, count, samples), divisor, repeat
 
-    def _halve(self, size: int, error: BaseException) -> Error | None:
-        """Use smaller micro-batches from now on, or return the error that says why that cannot help."""
-        device = self._device
-        if self.has_norms or size == 1:
-            failure = Error(
-                f"{device} ran out of memory on {size} samples, and smaller micro-batches would change "
-                "BatchNorm's statistics. Lower batch_size or this device's share, or set micro_batch_size."
-                if self.has_norms
-                else f"{device} ran out of memory on a single sample. Use shorter samples, a smaller model, "
-                'precision="bf16", or another device.'
-            )
-            failure.__cause__ = error
-            return failure
-        self.micro_batch_size = (size + 1) // 2
-        warnings.warn(
-            f"{device} ran out of memory on {size} samples, and goes on with micro-batches of "
-            f"{self.micro_batch_size}. The update is the same.",
-            stacklevel=2,
-        )
-        return None
+    def _pieces(self, number: int, mine: range) -> tuple[list[range], int]:
+        """This worker's micro-batches, or none and a reason to repeat the step."""
+        batching, group = self.batching, self.group
+        if group.failure is not None:
+            return [], 0
+        try:
+            if batching.needs_plan(mine):
+                with group.excuse():
+                    batching.make_plan(MicroBatch(self._stream, mine, self._key, number))
+            batches = batching.pieces(mine)
+        except Exception as error:
+            group.failure = error  # The others hear of it in the gradient sync.
+            return [], 0
+        if len(batches) > 1 and not self._division.done:
+            return [], _DIVIDED
+        batching.say_halved()
+        return batches, 0
 
-    def _check_division(self, places: range, parts: list[int], halved: bool) -> None:
-        """Once, before the first divided batch. One that is divided only to fit in memory is not refused."""
+    def _check_division(self, places: range, parts: list[int], to_fit: bool) -> None:
+        """Once, before the first divided batch. One whose samples interact is not divided merely to fit."""
         asked = min(max(parts), self._replica.settings.micro_batch_size or len(places)) < len(places)
-        if (asked or halved) and not self._division.done:
-            mine = pieces(own_part(places, parts, self.group.rank), self.micro_batch_size)
-            self._division.run(places, mine, refuse=asked)
+        if (asked or to_fit) and not self._division.done:
+            mine = pieces(own_part(places, parts, self.group.rank), self.batching.size)
+            if self._division.run(places, mine, asked) and not asked:
+                self.group.failure = self.batching.keep_whole()
 
     def _warn(self, topic: str, message: str) -> None:
         if topic not in self._said:

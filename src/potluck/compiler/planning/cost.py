@@ -50,7 +50,9 @@ def seconds(op: Op, rates: Rates) -> float:
         moved = weight.nbytes * min(x.shape[0], weight.shape[0]) // weight.shape[0]
     else:
         moved = sum(value.nbytes for value in (*op.inputs, *op.outputs))
-    speed = rates.half_flops if op.outputs[0].dtype == torch.float16 else rates.flops
+    dtypes = {value.dtype for value in (*op.inputs[:1], *op.outputs[:1])}
+    halves = torch.float16 in dtypes or (torch.bfloat16 in dtypes and rates.half_flops > rates.flops)
+    speed = rates.half_flops if halves else rates.flops
     return rates.launch + max(flops(op) / speed, moved / rates.bandwidth)
 
 

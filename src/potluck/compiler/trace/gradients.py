@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from potluck import torch_private
+from potluck.compiler.trace.checkpoints import with_checkpoints_marked
 from potluck.compiler.trace.draws import Draws, random_substitutes
 from potluck.compiler.trace.effects import Effects
 from potluck.compiler.trace.failures import Wording
@@ -82,7 +83,10 @@ class Gradients:
             outputs = [tape.value(torch.stack([result.detach().reshape(()).float() for result in results]))]
             gradients: Sequence[Tensor | None] = ()
             if self.parameters and results[0].requires_grad:
+                forward, differentiable = len(tape.ops), tape.differentiable
                 gradients = _gradients(results[0], self.parameters, tape)
+                if tape.differentiable > differentiable + 1:  # Autograd itself makes only the first 1 so.
+                    tape.ops = with_checkpoints_marked(tape.ops[:forward], tape.ops[forward:])
             outputs += [tape.value(gradient) for gradient in gradients if gradient is not None]
             changed = {self.weights[id(old)]: new for old, new in effects.changed(tape)}
         if counters:

@@ -102,6 +102,7 @@ class Tape(torch_private.DispatchMode):
         self.ops: list[Op] = []
         self.weights: dict[Value, Weight] = {}
         self.modules = [""]  # The names of the submodules that are running, the innermost last.
+        self.differentiable = 0  # How many operations have run with gradients enabled.
         self.substitutes: Mapping[Any, Callable[..., Any]] = {}
         self._constants_have_values = constants_have_values
         self._shapes, self._own, self._sources = shapes, {} if own is None else own, sources or Sources()
@@ -266,6 +267,7 @@ class Tape(torch_private.DispatchMode):
         return result
 
     def _append(self, target: Any, args: Any, kwargs: Any, outputs: tuple[Value, ...]) -> Op:
+        self.differentiable += torch.is_grad_enabled()
         self.ops.append(Op(target, args, kwargs, outputs, self.modules[-1]))
         return self.ops[-1]
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import astuple, dataclass, field
+from dataclasses import asdict, astuple, dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
 
 from potluck.devices.shares import divide
+from potluck.devices.sizes import memory_limits
 from potluck.distributed.process_group import ProcessGroup
 from potluck.errors import Error
 from potluck.training.checkpoint.folder import Checkpoints
@@ -18,6 +19,7 @@ from potluck.training.loop import Loop
 from potluck.training.models import load_weights
 from potluck.training.parallel.balance import Audition, Balance
 from potluck.training.parallel.layout import WorkerLayout
+from potluck.training.planning.plan import TrainingPlan
 from potluck.training.records import DeviceSummary, StepRecord
 from potluck.training.replicas.opening import open_replica
 from potluck.training.replicas.replica import state_bytes
@@ -34,6 +36,7 @@ class RunEnding:
     stopped: bool = False
     left_out: dict[int, str] = field(default_factory=dict)  # ranks to go on without, and why
     error: BaseException | None = None  # what ended the run early
+    plan: TrainingPlan | None = None
 
 
 def ending_at(task: TrainingTask, state: dict[str, Any]) -> RunEnding:
@@ -92,9 +95,9 @@ def train_worker(
                 left_out = strategy.left_out
             except SharedFailure as failure:
                 error = failure.__cause__
-        devices = strategy.summaries()
+        devices, plan = strategy.summaries(), strategy.plan()
     held, stopped = sum(part.optimizer_bytes for part in devices), loop.progress.step < last and not left_out
-    return RunEnding(loop.progress, devices, held, stopped, left_out, error)
+    return RunEnding(loop.progress, devices, held, stopped, left_out, error, plan)
 
 
 class DataParallel(Strategy):
@@ -103,7 +106,9 @@ class DataParallel(Strategy):
     ) -> None:
         self._layout, self._group, self._caller, self._last = layout, group, caller, last
         self._settings, device = task.settings, layout.devices[group.rank]
-        self.replica = open_replica(task.model, task.loss_fn, task.settings, device, shared=group.connected)
+        limits = layout.limits or memory_limits(task.settings.memory, group.size)
+        own = replace(task.settings, memory=limits[group.rank])
+        self.replica = open_replica(task.model, task.loss_fn, own, device, shared=group.connected)
         self.step = TrainingStep(task, self.replica, layout, group)
         self._balance = Balance(layout, task.settings.batch_size)
         auditions = layout.optional and layout.shares is None and group.size > 1
@@ -131,12 +136,12 @@ class DataParallel(Strategy):
             if audition.over:
                 self.left_out = audition.verdict(self._layout.devices, self._last - number)
                 self._audition = None
-                self.step.micro_batch_size = self._settings.micro_batch_size  # The trial may have halved it.
+                self.step.batching.reset()  # The trial may have made micro-batches smaller.
         return totals
 
     def held_out_loss(self, data: Any) -> tuple[float, float]:
         group, parts = self._group, self._balance.parts
-        size = min(parts[group.rank], self.step.micro_batch_size or self._settings.batch_size)
+        size = min(parts[group.rank], self.step.batching.size or self._settings.batch_size)
         places = own_part(range(len(data)), divide(len(data), parts), group.rank)
         writes = self.step.writes
         writes.remember()
@@ -149,6 +154,10 @@ class DataParallel(Strategy):
 
     def report(self, record: StepRecord) -> None:
         self.asked_to_stop |= self._caller.report(record)
+
+    def plan(self) -> TrainingPlan:
+        own, ranks = asdict(self.step.batching.plan()), range(self._group.size)
+        return TrainingPlan.joined([TrainingPlan(**self._group.share(own, rank)) for rank in ranks])
 
     def summaries(self) -> tuple[DeviceSummary, ...]:
         """Every worker's, by rank."""

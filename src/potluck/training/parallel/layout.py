@@ -12,6 +12,7 @@ class WorkerLayout:
     devices: tuple[str, ...]
     shares: tuple[float, ...] | None = None  # None: measure them
     optional: bool = False  # a device that slows the run may be left out
+    limits: tuple[int | None, ...] = ()  # each worker's bytes, where memory= has been read for these devices
 
     @property
     def speeds(self) -> tuple[float, ...]:
@@ -31,7 +32,10 @@ class WorkerLayout:
     def keeping(self, ranks: Sequence[int]) -> "WorkerLayout":
         shares = self.shares and tuple(self.shares[rank] for rank in ranks)
         devices = tuple(self.devices[rank] for rank in ranks)
-        return replace(self, devices=devices, shares=shares if shares and any(shares) else None)
+        limits = self.limits and tuple(self.limits[rank] for rank in ranks)
+        return replace(
+            self, devices=devices, shares=shares if shares and any(shares) else None, limits=limits
+        )
 
     def threads(self, cores: int) -> list[int]:
         """Each worker's threads. CPU workers divide the cores, less one to drive each GPU.

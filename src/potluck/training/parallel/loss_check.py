@@ -87,13 +87,16 @@ class DivisionCheck:
         self._doubt: tuple[str, object] | None = None
         self.done = False
 
-    def run(self, places: range, mine: list[range], refuse: bool) -> None:
-        """`mine` are this worker's micro-batches of `places`. Without `refuse`, a difference only warns."""
+    def run(self, places: range, mine: list[range], asked: bool) -> bool:
+        """Whether the loss differs. `mine` are this worker's micro-batches of `places`.
+
+        If the user `asked` for the division, a difference is also refused, or for a plain mean warned of.
+        """
         what, settings = "dividing a batch keeps its loss", self._replica.settings
         self.done = True
         if any(layer.running_mean is None for layer in batch_norms(self._replica.model)):
             self._doubt = what, "a BatchNorm layer has no running statistics"
-            return
+            return False
         self._replica.settings = replace(settings, precision=None)  # Its rounding would hide a difference.
         try:
             # A compiled replica's writes to weights cannot be taken back, and training mode makes more.
@@ -101,11 +104,12 @@ class DivisionCheck:
             for training in (False,) if compiled else (True, False):
                 self._training = training
                 try:
-                    return self._judge(places, mine, refuse)
+                    return self._judge(places, mine, asked)
                 except _Unchecked as why:
                     self._doubt = f"{what}{' in training mode' * self._training}", why
         finally:
             self._replica.settings = settings
+        return False
 
     def say_doubt(self) -> None:
         """Once the step has succeeded. If the loss fails in training too, that error says it all."""
@@ -113,17 +117,19 @@ class DivisionCheck:
             say_unchecked(*self._doubt)
         self._doubt = None
 
-    def _judge(self, places: range, mine: list[range], refuse: bool) -> None:
+    def _judge(self, places: range, mine: list[range], asked: bool) -> bool:
         first = self._compare(places, mine, 0)
         if not all(map(math.isfinite, (first.whole, *first.divided))):
             raise _Unchecked("the first batch has a count of 0, or a loss that is not finite")
         difference = abs(first.farthest - first.whole)
         if difference <= self._allowed(first):
-            return
+            return False
         for draw in range(1, _DRAWS):
             again = self._compare(places, mine, draw)
             if not abs(again.whole - first.whole) + abs(again.farthest - first.farthest) < difference / 100:
                 raise _Unchecked("the difference that it found may come from random numbers")
+        if not asked:
+            return True
         found = f"the first {first.samples} samples give {first.whole:.6g}, but {first.farthest:.6g} in parts"
         if first.plain:
             message = (
@@ -131,7 +137,7 @@ class DivisionCheck:
                 "Return (total, count), such as the summed loss and the number of tokens."
             )
         else:
-            message = (
+            raise Error(
                 f"Dividing a batch changes its loss: {found}. Either the loss mixes samples, as a "
                 "contrastive loss or the balancing loss of a mixture of experts does, or it depends on how "
                 "far collate_fn pads, or its count is not what it is a mean over, or the workers' data "
@@ -139,10 +145,9 @@ class DivisionCheck:
                 "give a loss_fn that returns the mean alone, such as "
                 "lambda model, batch: model(**batch).loss."
             )
-            if refuse:
-                raise Error(message)
         if self._group.rank == 0:
             warnings.warn(message, stacklevel=2)
+        return True
 
     def _allowed(self, found: _Comparison) -> float:
         """A refusal needs a clearer difference than a warning does. CUDA may compute in TF32."""

@@ -7,18 +7,25 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from potluck import torch_private
 from potluck.data.store import IGNORED
+from potluck.devices.eager import is_eager
 from potluck.errors import Error
 from potluck.optim.adamw import AdamW4bit
-from potluck.training.draws.sites import MicroBatch, SampleDraws, Sites
+from potluck.training.draws.sites import MicroBatch, NewSites, SampleDraws, Sites
 from potluck.training.labels import LabelLoss
-from potluck.training.loss import Loss, LossFn, call_loss_fn, counted
+from potluck.training.loss import Loss, LossFn, counted
 from potluck.training.parallel.batchnorm import MEETING
+from potluck.training.planning.fitting import Fitting, described, levels_for
+from potluck.training.planning.limits import check_state, is_tight, limit_of
+from potluck.training.planning.plan import TrainingPlan
+from potluck.training.planning.samples import Demand
+from potluck.training.planning.state import has_shader, optimizer_bytes
 from potluck.training.replicas.device_model import DeviceModel
+from potluck.training.replicas.objective import Objective, inputs_of
 from potluck.training.replicas.replica import Replica
+from potluck.training.replicas.step_compiler import Call
 from potluck.training.settings import Settings
 
 _STAND_IN = torch.zeros((), dtype=torch.float32, device="cpu")  # for a loss whose tensor stays on the device
@@ -36,19 +43,26 @@ class CompiledReplica(Replica):
         self, model: nn.Module, loss_fn: LossFn, settings: Settings, device: str, shared: bool, on_host: bool
     ) -> None:
         sites = Sites()
+        limit = limit_of(device, settings.memory)
+        check_state(model, device, limit)
+        self.plans_ahead = is_tight(model, settings, limit)
         self._device_model = DeviceModel(
-            model, device, lambda seed, given: SampleDraws(seed, given[2], sites)
+            model, device, lambda seed, given: SampleDraws(seed, given[2], sites), limit
         )
+        self._compiler = self._device_model.compiler
+        self._compiler.levels = levels_for(settings.recompute)[:1]
         try:
             super().__init__(model, loss_fn, settings, "cpu")
         except BaseException:
             self._device_model.close()
             raise
-        self.sites, self._open = sites, True
+        self.sites, self._open, self._id, self._limit = sites, True, device, limit
         self._on_host = on_host = self._steps_on_host(on_host)
+        if is_eager(device) or not on_host:
+            self._compiler.optimizer_bytes = optimizer_bytes(self.optimizer, model, settings)
         self._mirrored = on_host or shared
         tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse]
-        self._objective = _Objective(loss_fn, tables)
+        self._objective = Objective(loss_fn, model)
         sparse, pairs = (
             {table.weight for table in tables},
             zip(self._device_model.parameters, self.parameters, strict=True),
@@ -66,7 +80,7 @@ class CompiledReplica(Replica):
         self._copied = False  # whether the buffers were copied before this step
 
     def _steps_on_host(self, asked: bool) -> bool:
-        if asked or _has_shader(self.optimizer):
+        if asked or has_shader(self.optimizer):
             return asked
         hooked = " with hooks" * (type(self.optimizer) is AdamW4bit)
         warnings.warn(
@@ -81,26 +95,49 @@ class CompiledReplica(Replica):
     def fallbacks(self) -> tuple[str, ...]:
         return tuple(sorted(set(self._device_model.fallbacks) - {MEETING}))
 
-    def _loss(self, batch: Any, piece: MicroBatch, first_seed: int) -> Loss:
-        if self._mirrored:
-            self._upload_changes()
-        if self._eager_attention and self._device_model.fuses_attention and _scores_padding(batch):
+    def fit(self, piece: MicroBatch, demand: Demand) -> int:
+        self.plans_ahead = True
+
+        def call(batch: Any, samples: int, gradients: bool) -> Call:
+            inputs = inputs_of(
+                self._for_capture(batch), 1.0, torch.zeros(samples, dtype=torch.int64, device="cpu")
+            )
+            return self._compiler.call(self._objective, inputs, gradients, self.settings.precision)
+
+        while True:
+            try:
+                return Fitting(self._compiler, call, demand, self.settings.recompute).fit().size
+            except NewSites:
+                self.survey(piece)
+
+    def plan(self, samples: int, size: int) -> TrainingPlan:
+        if not (largest := self._device_model.largest).get(True):
+            return super().plan(samples, size)
+        return described(self._compiler, largest[True], samples, size, largest.get(False))
+
+    def _for_capture(self, batch: Any) -> Any:
+        if self._eager_attention and self._compiler.fuses_attention and _scores_padding(batch):
             # Autograd gives such a query's scores a gradient, although all are hidden. Fused kernels do not.
-            self._device_model.fuses_attention = False
+            self._compiler.fuses_attention = False
             warnings.warn(
                 "A label that follows padding on the left is scored. With eager attention that prediction "
                 "sees the whole text, so attention is not fused, which takes more time and memory. Pad on "
                 f"the right, or give each text's first token the label {IGNORED}.",
                 stacklevel=2,
             )
-        if isinstance(self.loss_fn, LabelLoss):
-            batch = self.loss_fn.for_capture(self.model, batch)
+        return self.loss_fn.for_capture(self.model, batch) if isinstance(self.loss_fn, LabelLoss) else batch
+
+    def _loss(self, batch: Any, piece: MicroBatch, first_seed: int) -> Loss:
+        if self._mirrored:
+            self._upload_changes()
         seed, samples, training = piece.step_seed(), len(piece.places), torch.is_grad_enabled()
         if training and not (self._mirrored or self._summed):
             self._unit = samples  # so that a step of one micro-batch has no weight to upload
         weight = samples / self._unit if training else 1
-        scale = None if weight == 1 else torch.full((), weight, dtype=torch.float32, device="cpu")
-        inputs = batch, scale, piece.sample_seeds()
+        # A planned run has micro-batches of any size, and one trace serves them if all have a weight.
+        weighted = weight != 1 or self.plans_ahead
+        inputs = inputs_of(self._for_capture(batch), weight if weighted else None, piece.sample_seeds())
+        self._compiler.must_keep_aim = self.divided_to_fit and not training and samples > 2
         _, value, *count = self._run(inputs, seed, training)
         if training:
             self._stale = not self._mirrored
@@ -243,29 +280,6 @@ class CompiledReplica(Replica):
             self._versions.update((id(tensor), torch_private.version(tensor)) for tensor in changed)
 
 
-class _Objective:
-    """What is captured: the total to differentiate, the value that `loss_fn` gave, and any count."""
-
-    def __init__(self, loss_fn: LossFn, sparse_tables: list[Any]) -> None:
-        self._loss_fn, self._sparse_tables = loss_fn, sparse_tables
-
-    def __call__(self, model: nn.Module, inputs: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
-        batch, weight, _ = inputs  # The last are the samples' seeds.
-        try:
-            for table in self._sparse_tables:  # The device makes only dense gradients.
-                table.sparse = False
-            value, count = call_loss_fn(self._loss_fn, model, batch)
-        finally:
-            for table in self._sparse_tables:
-                table.sparse = True
-        value = value.reshape(())
-        if count is None:
-            return value if weight is None else value * weight, value.detach()
-        if not isinstance(count, torch.Tensor):
-            count = torch.scalar_tensor(count, dtype=torch.float32, device="cpu")
-        return value, value.detach(), count.reshape(())
-
-
 def _scores_padding(batch: Any) -> bool:
     """Whether a language model predicts a label from a position that has only padding before it."""
     mask, labels = (
@@ -276,9 +290,3 @@ def _scores_padding(batch: Any) -> bool:
     ):
         return False
     return bool(((mask.cumsum(1) == 0)[:, :-1] & (labels[:, 1:] != IGNORED)).any())
-
-
-def _has_shader(optimizer: Optimizer) -> bool:
-    """Hooks and subclasses expect the step, and its gradients, on the host."""
-    hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return type(optimizer) is AdamW4bit and not hooked

@@ -1,7 +1,7 @@
 """A loss and its gradients as compiled steps, over weights that stay on the device."""
 
 import contextlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,20 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from potluck.compiler.planning.schedule import Schedule
-from potluck.compiler.trace.captures import Captures
-from potluck.compiler.trace.gradients import Function, Gradients, MakeDraws, shared_draws
-from potluck.compiler.trace.text import TextWasRead, without_text
-from potluck.compiler.trace.tree_spec import TreeSpec, flatten
-from potluck.compiler.training import schedule_step, step_graph
-from potluck.errors import CaptureError
+from potluck.compiler.trace.gradients import Function, MakeDraws, shared_draws
 from potluck.ir.ops import unrolled
 from potluck.runtime.executor import plainly
 from potluck.runtime.staging import StagingBuffer
 from potluck.training.replicas.device_weights import DeviceWeights
-
-
-class _Outdated(Exception):
-    """A trace wrote to a frozen parameter, which is state from now on."""
+from potluck.training.replicas.step_compiler import Call, Compiled, StepCompiler
 
 
 @dataclass
@@ -38,16 +30,18 @@ class _CompiledStep:
 class DeviceModel(DeviceWeights):
     """Nothing crosses unless it is asked for, but for each batch and its loss."""
 
-    def __init__(self, model: nn.Module, device: str, draws: MakeDraws = shared_draws) -> None:
-        super().__init__(model, device)
-        self._draws, self._modules = draws, list(model.modules())
+    def __init__(
+        self, model: nn.Module, device: str, draws: MakeDraws = shared_draws, limit: int | None = None
+    ) -> None:
+        super().__init__(model, device, limit)
+        self.compiler = StepCompiler(self, draws)
+        self.captures = self.compiler.captures
         self.fallbacks: set[str] = set()  # The operations that the device lacks, and that ran on the CPU.
         self.on_the_cpu: set[str] = set()  # Those, or on the CPU itself all.
-        self.fuses_attention = True
         self.written_buffers: set[Tensor] = set()  # Also the parameters that a forward pass writes.
-        self.captures = Captures()
-        self._reading_text: set[Function] = set()
-        self._revision = 0  # How often `weights` has changed.
+        self.largest: dict[
+            bool, Compiled
+        ] = {}  # The steps with the highest peak, with gradients and without.
         try:
             self._staging = StagingBuffer(self.session)
         except BaseException:
@@ -58,11 +52,8 @@ class DeviceModel(DeviceWeights):
         self, function: Function, batch: Any, *, seed: int, gradients: bool, precision: str | None = None
     ) -> tuple[float, ...]:
         """The scalars that `function(model, batch)` returns. With `gradients`, the first one's are added."""
-        try:
-            tensors, spec = flatten(batch)
-        except TypeError as error:
-            raise CaptureError(f"The batch cannot go to {self.backend.id}. {error}") from error
-        step = self._find(function, spec, tensors, gradients, precision)
+        call = self.compiler.call(function, batch, gradients, precision, self.holding)
+        step, tensors = self._find(call), list(call.tensors)
         self.wait_for_torch()
         self.session.refresh()
         if step.seeded:
@@ -76,63 +67,25 @@ class DeviceModel(DeviceWeights):
             self.holding = step.holding
         return tuple(step.results.tolist())
 
-    def _find(
-        self,
-        function: Function,
-        spec: TreeSpec,
-        tensors: Sequence[Tensor],
-        gradients: bool,
-        precision: str | None,
-    ) -> _CompiledStep:
-        shapes = tuple([(tensor.shape, tensor.dtype) for tensor in tensors])
-        # torch's devices compute as they do under autocast. Vulkan narrows only the products' operands.
-        autocast = self.in_torch and precision == "bf16"
-        modes = tuple([module.training for module in self._modules])
-        traced = (function, modes, gradients, autocast, self._revision)
-        rest = (traced, shapes, precision, self.fuses_attention, self.holding if gradients else None)
-        if step := self.session.known((spec, rest)):
+    def _find(self, call: Call) -> _CompiledStep:
+        compiler, session = self.compiler, self.session
+        if step := session.known(compiler.key(call, as_given=True)) or session.known(compiler.key(call)):
             return step
-        used = spec if function in self._reading_text else without_text(spec)
-        subject = Gradients(
-            function,
-            self.model,
-            self.parameters if gradients else (),
-            self.weights,
-            self.sources,
-            self._draws,
-            autocast,
-        )
-        try:
-            return self.session.remembered(
-                (used, rest),
-                lambda: self._compile(traced, subject, used, tensors, bool(precision) and not self.in_torch),
-            )
-        except TextWasRead:
-            self._reading_text.add(function)
-        except _Outdated:
-            self._revision += 1
-        return self._find(function, spec, tensors, gradients, precision)
+        compiled = compiler.within_limit(call)
+        return session.remembered(compiler.key(call), lambda: self._admitted(call, compiled))
 
-    def _compile(
-        self, key: Hashable, subject: Gradients, spec: TreeSpec, tensors: Sequence[Tensor], halves: bool
-    ) -> _CompiledStep:
-        captured, binding = self.captures.find(key, subject, spec, tensors)
-        (reached, changed), machine = captured.signature, self.session.machine
-        if frozen := [weight for weight in changed if not weight.is_cache]:
-            self.make_writable(frozen)
-            raise _Outdated
-        targets, adding = [self.gradients[i] for i in reached], {self.gradients[i] for i in self.holding}
-        with plainly():
-            graph = step_graph(captured, binding, machine, targets, adding, halves, self.fuses_attention)
-            slots = self._staging.slots(graph)
-            schedule = schedule_step(graph, machine, [slots.results, *changed], slots.inputs)
+    def _admitted(self, call: Call, compiled: Compiled) -> _CompiledStep:
+        graph, schedule, slots = compiled.graph, compiled.schedule, compiled.slots
+        if compiled.peak >= self.largest.get(call.gradients, compiled).peak:
+            self.largest[call.gradients] = compiled
+        self.session.memories[0].reserved = compiled.reserved_bytes
         self.fallbacks.update(op.name for op in schedule.fallbacks)
-        ran = [run.split.ops for run in schedule.runs if run.device == machine.fallback]
+        ran = [run.split.ops for run in schedule.runs if run.device == self.machine.fallback]
         self.on_the_cpu.update(op.name for ops in ran for op in unrolled(ops))
-        self.written_buffers.update(self.mirrors[weight] for weight in changed)
-        staged = [(graph.inputs.index(value), slots.tensors[pair[0]]) for value, pair in slots.inputs.items()]
+        self.written_buffers.update(self.mirrors[weight] for weight in compiled.changed)
+        views = self._staging.views(slots)
+        staged = [(graph.inputs.index(value), views[pair[0]]) for value, pair in slots.inputs.items()]
         uploaded = list(map(graph.inputs.index, schedule.graph.inputs))
-        seeded = len(tensors) in (*uploaded, *dict(staged))
-        return _CompiledStep(
-            schedule, self.holding.union(reached), staged, uploaded, seeded, slots.tensors[slots.results]
-        )
+        seeded = len(call.tensors) in (*uploaded, *dict(staged))
+        holding = self.holding.union(compiled.reached)
+        return _CompiledStep(schedule, holding, staged, uploaded, seeded, views[slots.results])

@@ -9,49 +9,32 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from potluck.compiler.planning.machine import Machine
-from potluck.devices.eager import is_eager
-from potluck.errors import CaptureError
-from potluck.ir.graph import DeviceState, Weight
+from potluck.ir.graph import Weight
 from potluck.ir.ops import Value
 from potluck.optim.kernels.vulkan import ALIGNMENT, Places, VulkanAdamW
 from potluck.runtime.session import Session
 from potluck.runtime.tensors import DeviceTensor, download, upload
-from potluck.weights.quantized import QuantizedTensor
-from potluck.weights.sources import Sources
+from potluck.training.replicas.model_weights import ModelWeights
 
 _SHAPES = 128  # How many of the latest shapes stay ready. They share one arena.
 
 
-class DeviceWeights:
-    """The model on the host is a mirror: it gives shapes and modes, and its tensors name the device's.
+class DeviceWeights(ModelWeights):
+    """The model on the host is a mirror. State crosses only when that is asked for.
 
-    Trained parameters and buffers are state on the device, and cross only when that is asked for. Frozen
-    parameters are read from the mirror, as in inference: they stay in their blocks, the session loads them
-    when a graph needs them, and again if they change.
+    The session loads frozen parameters when a graph needs them, and again if they change.
     """
 
-    def __init__(self, model: nn.Module, device: str) -> None:
-        self.session = Session(Machine([device], [None]), _SHAPES)
-        self.backend = self.session.machine.backends[0]
-        self.in_torch = is_eager(device)  # Then the state is torch's tensors, and any optimizer can step.
-        self.model, self.sources = model, Sources(exact=True)
-        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self.weights: dict[int, Weight] = {}  # By the mirror's id.
-        self.mirrors: dict[Weight, Tensor] = {}
+    def __init__(self, model: nn.Module, device: str, limit: int | None = None) -> None:
+        self.session = Session(Machine([device], [limit]), _SHAPES)
         self.holding: frozenset[int] = frozenset()  # Which of `parameters` have a gradient.
         self._on_device: dict[int, DeviceTensor] = {}  # By the mirror's id.
         self._places: dict[frozenset[int], Places] = {}
-        self._optimizer = None if self.in_torch else VulkanAdamW(self.backend)
+        self._optimizer = None
         try:
-            for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-                self._check(name, tensor)
-                frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
-                self._name(tensor, self.sources.of(name, tensor) if frozen else DeviceState(name))
+            super().__init__(model, self.session.machine)
+            self._optimizer = None if self.in_torch else VulkanAdamW(self.backend)
             self._hold([weight for weight in self.mirrors if weight.is_cache])
-            self.gradients = [
-                Weight(DeviceState(f"gradient of {weight.source.name}"), weight.shape, weight.dtype)
-                for weight in (self.weights[id(parameter)] for parameter in self.parameters)
-            ]
             self._gradients_on_device = self.session.hold(0, self.gradients, ALIGNMENT)
             if self.in_torch:
                 for gradient in self._gradients_on_device:
@@ -60,32 +43,14 @@ class DeviceWeights:
             self.close()
             raise
 
-    def _check(self, name: str, tensor: Tensor) -> None:
-        if not self.backend.holds(tensor.dtype) or tensor.layout != torch.strided:
-            kind = tensor.dtype if tensor.layout == torch.strided else tensor.layout
-            raise CaptureError(
-                f"{name} is a {kind} tensor, which {self.backend.id} cannot hold. Make it dense and float32, "
-                'as model.float() does, or train on "cpu" or "cuda:N".'
-            )
-
-    def _name(self, tensor: Tensor, source: Any) -> Weight:
-        weight = self.weights[id(tensor)] = Weight(source, tuple(tensor.shape), tensor.dtype)
-        self.mirrors[weight] = tensor
-        return weight
-
     def _hold(self, weights: list[Weight]) -> None:
         mirrors, held = [self.mirrors[weight] for weight in weights], self.session.hold(0, weights, ALIGNMENT)
         self._on_device |= zip(map(id, mirrors), held, strict=True)
         upload(zip(held, (tensor.data for tensor in mirrors), strict=True))  # The CPU shares their memory.
 
-    def make_writable(self, weights: Iterable[Weight]) -> None:
-        """Turn frozen parameters that a graph writes to into state. Earlier graphs are then out of date."""
-        held = []
-        for weight in weights:
-            if isinstance(tensor := self.mirrors.pop(weight), QuantizedTensor):
-                raise CaptureError(f"The model writes to {weight.source.name}, which is quantized.")
-            held.append(self._name(tensor, DeviceState(weight.source.name)))
-        self._hold(held)
+    def make_writable(self, weights: Iterable[Weight]) -> list[Weight]:
+        self._hold(state := super().make_writable(weights))
+        return state
 
     def is_state(self, tensor: Tensor) -> bool:
         return id(tensor) in self._on_device

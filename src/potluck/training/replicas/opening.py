@@ -4,6 +4,7 @@ from torch import nn
 
 from potluck.devices.eager import is_eager
 from potluck.training.loss import LossFn
+from potluck.training.planning.limits import compiles
 from potluck.training.replicas.eager import EagerReplica
 from potluck.training.replicas.replica import Replica
 from potluck.training.settings import Settings
@@ -23,15 +24,10 @@ def open_replica(
     With `shared`, gradients and weights pass through `parameters` in every step, for other workers. With
     `on_host` the optimizer works on those too, so the caller may change any of them in place between steps.
     """
-    if not compiles(settings, device):
+    if not compiles(model, settings, device):
         return EagerReplica(model, loss_fn, settings, device)
     from potluck.training.replicas.compiled import CompiledReplica  # Importing the compiler takes seconds.
     from potluck.training.replicas.in_torch import CompiledInTorch
 
     kind = CompiledInTorch if is_eager(device) else CompiledReplica
     return kind(model, loss_fn, settings, device, shared, on_host)
-
-
-def compiles(settings: Settings, device: str) -> bool:
-    """Only a graph can be computed again in parts, or held to a limit."""
-    return not is_eager(device) or settings.recompute is True or settings.memory is not None

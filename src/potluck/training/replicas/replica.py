@@ -22,6 +22,9 @@ from potluck.training.draws.sites import MicroBatch, NewSites, Sites
 from potluck.training.draws.survey import survey
 from potluck.training.loss import Loss, LossFn, compute_loss
 from potluck.training.models import evaluating, load_weights
+from potluck.training.planning.limits import gradient_bytes, limit_of, uncompiled_plan
+from potluck.training.planning.plan import TrainingPlan
+from potluck.training.planning.samples import Demand
 from potluck.training.randomness import reseed
 from potluck.training.replicas.buffer_copies import BufferCopies
 from potluck.training.samples import to_device
@@ -37,9 +40,12 @@ class Replica(ABC):
     """
 
     compiled = False
+    plans_ahead = False  # Whether memory is so short that `fit` should come before the first step.
+    divided_to_fit = False  # Whether micro-batches are smaller than was asked for.
 
     def __init__(self, model: nn.Module, loss_fn: LossFn, settings: Settings, device: str) -> None:
         self.device = torch_device(device)
+        self._id, self._limit = device, limit_of(device, settings.memory)
         self.model = model.to(self.device)
         trained = self._trained()
         self.parameters = list(trained)
@@ -68,6 +74,16 @@ class Replica(ABC):
     def fallbacks(self) -> tuple[str, ...]:
         """The operations that the device lacks, and that ran on the CPU."""
         return ()
+
+    def fit(self, piece: MicroBatch, demand: Demand) -> int:
+        """If `compiled`: choose what to compute again, and return the size of micro-batch for `demand`."""
+        raise NotImplementedError
+
+    def plan(self, samples: int, size: int) -> TrainingPlan:
+        """Of the largest step so far, for a worker with `samples` in micro-batches of `size`."""
+        state = gradient_bytes(self.model) + self.optimizer_bytes()
+        note = f"{self._id} ran no compiled step, so its activations and its time are not known."
+        return uncompiled_plan(self._id, self.model, state, self._limit, size, note)
 
     def loss(self, piece: MicroBatch) -> Loss:
         """A micro-batch's loss. With gradients, `NewSites` asks for a `survey` and for the step again."""

@@ -28,6 +28,17 @@ def storing_gradients(graph: Graph, gradients: Sequence[Weight], adding: Collect
     )
 
 
+def adding_gradients(graph: Graph) -> Graph:
+    """Each of `storing_gradients`' writes adds. This works on blocks too, so it needs no second folding."""
+    ops: list[Op] = []
+    for op in graph.ops:
+        if op.target is aten.copy_.default:
+            ops.append(_like(op.args[0], aten.add.Tensor, *op.args))
+            op = replace(op, args=(op.args[0], *ops[-1].outputs))
+        ops.append(op)
+    return replace(graph, ops=tuple(ops))
+
+
 def storing_outputs(graph: Graph, targets: Sequence[Weight]) -> Graph:
     """The outputs are written to these at the end. No `Builder` may follow: it would drop the clones."""
     homes = {weight: value for value, weight in graph.weights.items()} if len(targets) > 1 else {}

@@ -1,0 +1,81 @@
+"""What can be said of a job's memory before its model is traced."""
+
+from typing import Any
+
+from torch import nn
+
+from potluck.devices.eager import is_eager
+from potluck.devices.listing import free_bytes
+from potluck.devices.sizes import memory_limits
+from potluck.training.models import trainable
+from potluck.training.planning.plan import JobDoesNotFit, TrainingPlan
+from potluck.training.settings import Settings
+from potluck.weights.quantized import QuantizedTensor
+
+_USABLE = 0.95  # Of free memory. A driver takes some for its kernels and commands.
+_TIGHT = 0.25  # Where weights and state take more of the limit, activations may well not fit.
+_LARGE = 512 << 20  # Bytes of a quantized model, from which compiling it soon pays.
+_QUANTIZED_BYTES = 0.62  # For each number, in Q4_K_M.
+_ADAPTER = 1.1  # About what frozen weights come to with an adapter and its state, at most.
+
+
+def weight_bytes(model: nn.Module) -> int:
+    tensors = (*model.parameters(), *model.buffers())
+    return sum(t.blocks.nbytes if isinstance(t, QuantizedTensor) else t.numel() * t.itemsize for t in tensors)
+
+
+def gradient_bytes(model: nn.Module) -> int:
+    return sum(parameter.numel() * parameter.itemsize for parameter in trainable(model))
+
+
+def limit_of(device: str, memory: Any) -> int:
+    """`memory` is one worker's."""
+    (given,) = memory_limits(memory, 1)
+    return int(_USABLE * free_bytes(device)) if given is None else given
+
+
+def compiles(model: nn.Module, settings: Settings, device: str) -> bool:
+    """Only a graph can be computed again in parts, or be planned. Other jobs run eagerly where they can."""
+    if not is_eager(device):
+        return True
+    if settings.recompute is True or settings.memory is not None:
+        return True
+    if (weights := weight_bytes(model)) < _LARGE:
+        return False
+    # A GPU that runs out says so, and the job is then compiled. A host ends the process.
+    return _is_quantized(model) or (
+        device == "cpu" and weights + gradient_bytes(model) > _TIGHT * limit_of(device, None)
+    )
+
+
+def check_state(model: nn.Module, device: str, limit: int) -> None:
+    """Trained weights and their gradients are allocated before a step is planned."""
+    if 2 * (gradients := gradient_bytes(model)) > limit:
+        plan = uncompiled_plan(device, model, gradients, limit, 1)
+        raise JobDoesNotFit(
+            plan, lighter_model(model, limit), "That is before the optimizer and activations."
+        )
+
+
+def is_tight(model: nn.Module, settings: Settings, limit: int) -> bool:
+    """Whether to plan before the first step."""
+    return settings.memory is not None or weight_bytes(model) + gradient_bytes(model) > _TIGHT * limit
+
+
+def uncompiled_plan(
+    device: str, model: nn.Module, state: int, limit: int, size: int, *notes: str
+) -> TrainingPlan:
+    return TrainingPlan([device], [weight_bytes(model)], [state], [0], [limit], [size], [0.0], 0.0, [*notes])
+
+
+def lighter_model(model: nn.Module, room: int) -> dict[str, Any]:
+    """The remedies that change the model. They are estimates, since there is no such model to compile."""
+    weights = weight_bytes(model)
+    if 2 * gradient_bytes(model) > weights and _ADAPTER * weights <= room:
+        return {"lora": 16}
+    small = _ADAPTER * _QUANTIZED_BYTES * sum(parameter.numel() for parameter in model.parameters())
+    return {"quantize": "q4_k_m"} if small <= room and not _is_quantized(model) else {}
+
+
+def _is_quantized(model: nn.Module) -> bool:
+    return any(isinstance(parameter, QuantizedTensor) for parameter in model.parameters())

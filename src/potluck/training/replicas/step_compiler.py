@@ -1,0 +1,176 @@
+"""Trace and schedule a model's steps, and count their memory. A plan and a run both go through this."""
+
+import functools
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from potluck.backends.allocate import aligned
+from potluck.compiler.compile import compiling
+from potluck.compiler.planning.budget import Cost, least_level
+from potluck.compiler.planning.schedule import Schedule
+from potluck.compiler.trace.captures import Captures
+from potluck.compiler.trace.gradients import Function, Gradients, MakeDraws, shared_draws
+from potluck.compiler.trace.text import TextWasRead, without_text
+from potluck.compiler.trace.tree_spec import TreeSpec, flatten
+from potluck.compiler.training import schedule_step, step_graph
+from potluck.devices.sizes import format_size
+from potluck.errors import CaptureError, OutOfMemory
+from potluck.ir.graph import Graph, Weight
+from potluck.optim.kernels.vulkan import ALIGNMENT
+from potluck.runtime.executor import plainly
+from potluck.runtime.staging import Slots, slots_of
+from potluck.training.planning.plan import OverLimit
+from potluck.training.replicas.model_weights import ModelWeights
+
+_TABLE_BYTES = 768 << 10  # On Vulkan: the staging buffer, and the tables of sizes that dispatches read.
+_TRIALS = 8  # The latest compilations are kept, so that the one that a plan chose need not be made again.
+
+
+class Call(NamedTuple):
+    """The scalars of `function(model, batch)`, and perhaps the first one's gradients."""
+
+    function: Function
+    spec: TreeSpec
+    tensors: Sequence[Tensor]
+    gradients: bool
+    precision: str | None
+    holding: frozenset[int]  # The parameters whose gradients are added to.
+    modes: tuple[bool, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Compiled:
+    graph: Graph
+    schedule: Schedule
+    slots: Slots
+    reached: tuple[int, ...]  # The parameters that get a gradient.
+    changed: tuple[Weight, ...]
+    reserved_bytes: int  # All but the arena and the weights that the session loads.
+    weight_bytes: int
+    state_bytes: int
+    activation_bytes: int
+
+    @property
+    def peak(self) -> int:
+        return self.weight_bytes + self.state_bytes + self.activation_bytes
+
+
+class StepCompiler:
+    """A plan sets `levels`, of recomputation, and `aim`: a peak to keep under, if any of those levels can."""
+
+    def __init__(self, weights: ModelWeights, draws: MakeDraws = shared_draws) -> None:
+        self.weights, self._draws, self._modules = weights, draws, list(weights.model.modules())
+        self.captures = Captures()
+        self.fuses_attention = True
+        self.optimizer_bytes = 0  # What the optimizer holds on the device, once it has stepped.
+        self.levels: Sequence[int] = (0,)
+        self.aim: float = math.inf
+        self.must_keep_aim = False  # For calls without gradients, which the caller can divide.
+        self._reading_text: set[Function] = set()
+        self._revision = 0  # How often `weights` has changed.
+        self._trials: dict[Hashable, Compiled] = {}
+
+    @property
+    def limit(self) -> int:
+        return self.weights.machine.limits[0]
+
+    def call(
+        self,
+        function: Function,
+        batch: Any,
+        gradients: bool,
+        precision: str | None,
+        holding: frozenset[int] = frozenset(),
+    ) -> Call:
+        try:
+            tensors, spec = flatten(batch)
+        except TypeError as error:
+            raise CaptureError(f"The batch cannot go to {self.weights.backend.id}. {error}") from error
+        modes = tuple([module.training for module in self._modules])
+        return Call(
+            function, spec, tensors, gradients, precision, holding if gradients else frozenset(), modes
+        )
+
+    def key(self, call: Call, as_given: bool = False) -> Hashable:
+        """Equal for calls that one step serves. `as_given` is quicker, but tells apart all strings."""
+        shapes = tuple([(tensor.shape, tensor.dtype) for tensor in call.tensors])
+        spec = call.spec if as_given else self._spec(call)
+        return spec, call.function, shapes, *call[3:], self.fuses_attention, self._revision
+
+    def _spec(self, call: Call) -> TreeSpec:
+        return call.spec if call.function in self._reading_text else without_text(call.spec)
+
+    def within_limit(self, call: Call) -> Compiled:
+        """At the lowest level that fits."""
+        levels, cost = (
+            self.levels if call.gradients else (0,),
+            functools.cache(lambda at: self.cost(call, at)),
+        )
+        level = least_level(cost, levels, min(self.aim, self.limit))
+        if level is None and (cost(levels[-1]).peak > self.limit or self.must_keep_aim):
+            needs = self.compile(call, levels[-1]).peak  # This raises for a tensor that is too large.
+            raise OverLimit(
+                f"{self.weights.backend.id} is out of memory: the step needs {format_size(needs)}, and the "
+                f"limit is {format_size(self.limit)}. Raise memory=, or use a smaller batch."
+            )
+        return self.compile(call, levels[-1] if level is None else level)
+
+    def cost(self, call: Call, level: int) -> Cost:
+        """Without the time."""
+        try:
+            compiled = self.compile(call, level)
+        except OutOfMemory:
+            return Cost(math.inf, math.inf, 0.0)
+        return Cost(compiled.peak, compiled.activation_bytes, 0.0)
+
+    def compile(self, call: Call, level: int) -> Compiled:
+        while (key := (self.key(call), level)) not in self._trials:
+            try:
+                with compiling():
+                    compiled = self._compile(call, level)
+            except TextWasRead:
+                self._reading_text.add(call.function)
+                continue
+            if compiled is not None:
+                self._trials = dict([*self._trials.items(), (key, compiled)][-_TRIALS:])
+        return self._trials[key]
+
+    def _compile(self, call: Call, level: int) -> Compiled | None:
+        """None if the trace wrote to a frozen parameter, which is state from now on."""
+        own = self.weights
+        # torch's devices compute as they do under autocast. Vulkan narrows only the products' operands.
+        autocast, halves = (
+            own.in_torch and call.precision == "bf16",
+            bool(call.precision) and not own.in_torch,
+        )
+        parameters = own.parameters if call.gradients else ()
+        subject = Gradients(
+            call.function, own.model, parameters, own.weights, own.sources, self._draws, autocast
+        )
+        traced = (call.function, call.modes, call.gradients, autocast, self._revision)
+        captured, binding = self.captures.find(traced, subject, self._spec(call), call.tensors)
+        reached, changed = captured.signature
+        if frozen := [weight for weight in changed if not weight.is_cache]:
+            own.make_writable(frozen)
+            self._revision += 1
+            return None
+        targets, adding = [own.gradients[i] for i in reached], {own.gradients[i] for i in call.holding}
+        with plainly():
+            graph = step_graph(
+                captured, binding, own.machine, targets, adding, halves, self.fuses_attention, level
+            )
+            slots = slots_of(graph, own.backend)
+            schedule = schedule_step(graph, own.machine, [slots.results, *changed], slots.inputs)
+        return Compiled(graph, schedule, slots, reached, changed, *self._bytes(schedule))
+
+    def _bytes(self, schedule: Schedule) -> tuple[int, int, int, int]:
+        own, memory = self.weights, schedule.memory[0]
+        loaded = sum(int(nbytes) for weight, nbytes in memory.weights.items() if not weight.is_cache)
+        held = sum(aligned(weight.nbytes, ALIGNMENT) for weight in own.mirrors if weight.is_cache)
+        state = sum(aligned(weight.nbytes, ALIGNMENT) for weight in own.gradients) + self.optimizer_bytes
+        tables = 0 if own.in_torch else _TABLE_BYTES + (loaded + held) // 1024  # More layers, more tables.
+        return held + state + tables, loaded + held, state, int(sum(memory.blocks) + memory.private) + tables
