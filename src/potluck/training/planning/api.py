@@ -47,7 +47,7 @@ def plan_training(
     >>> data = [(torch.ones(256), torch.ones(256))] * 64
     >>> plan = plan_training(
     ...     nn.Linear(256, 256, bias=False), data, lambda model, batch: (model(batch[0]) - batch[1]).mean(),
-    ...     devices="cpu", memory="16MiB",
+    ...     devices="cpu",
     ... )
     >>> plan.weight_bytes, plan.micro_batch_size
     ([262144], [32])
