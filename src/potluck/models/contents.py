@@ -14,7 +14,7 @@ from rich.progress import Progress
 from torch import Tensor
 
 from potluck.errors import Error
-from potluck.models.adapters import merged_tensors
+from potluck.models.adapters.merging import merged_tensors
 from potluck.models.meta import meta_model, model_names, weights_folder
 from potluck.models.pretrained import import_transformers, load_config, load_model
 from potluck.waiting import waits_shown_by

@@ -1,7 +1,9 @@
 """`potluck.load`."""
 
 import os
-from functools import partial
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor, nn
 
 from potluck import torch_private
 from potluck.errors import Error
+from potluck.models.adapters.folder import Base, absolute, find_base, is_adapter, with_adapter
 from potluck.models.contents import Contents, LazyTensor, pretrained_contents, with_progress
 from potluck.models.gguf.architectures import BY_MODEL_TYPE
 from potluck.models.gguf.layout import place_of, type_in_file
@@ -26,32 +29,95 @@ from potluck.weights.roles import matrices
 
 
 def load(
-    source: str | os.PathLike[str], dtype: torch.dtype | str | None = None, quantize: str | None = None
+    source: str | os.PathLike[str],
+    dtype: torch.dtype | str | None = None,
+    quantize: str | None = None,
+    *,
+    base: str | os.PathLike[str] | None = None,
 ) -> tuple[Any, Any]:
     """Open a causal language model and its tokenizer, as ordinary transformers objects.
 
     `source` is a Hugging Face folder or name, a GGUF file or the first of its parts, or a GGUF file on the
     Hub, as in "owner/repo:Q4_K_M". Weights are mapped from the file, and quantized ones stay in their blocks.
+    An adapter's folder gives a peft model, over the model that it was trained on or else over `base`.
 
     With no `dtype`, a model has its stored one. A quantized model then is float32, but inference may round
     its activations. An explicit float32 is exact. `quantize`, such as "q4_k_m", quantizes each tensor as it
     is read.
     """
-    dtype, mix = check_dtype(dtype), None if quantize is None else check_mix(quantize)
-    source = os.fspath(source)
-    path = gguf_file(source)
-    if path is None and mix is None:
-        return load_model(source, dtype=dtype or "auto"), load_tokenizer(source)
-    contents, tokenizer = open_source(str(path or source))
-    return assembled(with_mix(contents, mix) if mix else contents, dtype), tokenizer
+    dtype = check_dtype(dtype)
+    found = find_source(os.fspath(source), quantize, None if base is None else os.fspath(base))
+    return found.model(dtype), found.tokenizer()
 
 
-def open_source(source: str) -> tuple[Contents, Any]:
-    """With the tokenizer."""
-    if path := gguf_file(source):
-        contents, metadata = read_model(path)
-        return contents, read_tokenizer(metadata)
-    return pretrained_contents(source), load_tokenizer(source)
+@dataclass(frozen=True)
+class Source:
+    """What a --model names: a base, and perhaps an adapter over it."""
+
+    base: Base
+    file: Path | None  # If the base is a GGUF file.
+    adapter: Path | None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is a Hugging Face model as it is stored, which transformers opens by itself."""
+        return not (self.file or self.adapter or self.base.quantize)
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.file or self.base.quantize) and self.contents.is_quantized
+
+    @cached_property
+    def contents(self) -> Contents:
+        """Of the base."""
+        contents = self._in_file[0] if self.file else pretrained_contents(self.base.name)
+        return with_mix(contents, self.base.quantize) if self.base.quantize else contents
+
+    def model(self, dtype: torch.dtype | None = None) -> Any:
+        if self.file or self.base.quantize:
+            return self.adapted(assembled(self.contents, dtype))
+        return self.adapted(load_model(self.base.name, dtype=dtype or "auto"))
+
+    def adapted(self, model: Any, **changes: Any) -> Any:
+        """The base's model, which now knows where it came from, under the adapter if there is one."""
+        model.potluck_base = asdict(self.base)  # A plain dict, since users pickle their models.
+        return with_adapter(model, self.adapter, **changes) if self.adapter else model
+
+    def tokenizer(self) -> Any:
+        """An adapter's own has the chat template that it was trained with."""
+        if not (self.adapter and (self.adapter / "tokenizer_config.json").exists()):
+            return self.base_tokenizer()
+        tokenizer = load_tokenizer(str(self.adapter))
+        if self.file:
+            tokenizer.gguf_metadata = self.base_tokenizer().gguf_metadata
+        return tokenizer
+
+    def base_tokenizer(self) -> Any:
+        return read_tokenizer(self._in_file[1]) if self.file else load_tokenizer(self.base.name)
+
+    @cached_property
+    def _in_file(self) -> tuple[Contents, dict[str, Any]]:
+        assert self.file
+        return read_model(self.file)
+
+
+def find_source(name: str, quantize: str | None = None, base: str | None = None) -> Source:
+    """`base` takes the place of an adapter's own."""
+    mix, adapter = None if quantize is None else check_mix(quantize), None
+    if is_adapter(name):
+        found = find_base(adapter := Path(name).expanduser(), base)
+    elif base is not None:
+        raise ValueError(f"{name} is not an adapter's folder, so it takes no base. Leave the base out.")
+    else:
+        found = Base(absolute(name))
+    mix = mix or (found.quantize and check_mix(found.quantize))
+    return Source(replace(found, quantize=mix), gguf_file(found.name), adapter)
+
+
+def base_of(model: Any) -> Base:
+    """Where a transformers model came from. One that was built in memory has an empty name."""
+    known = getattr(model, "potluck_base", None)
+    return Base(**known) if known else Base(absolute(model.name_or_path))
 
 
 def with_mix(contents: Contents, mix: str) -> Contents:
@@ -61,6 +127,21 @@ def with_mix(contents: Contents, mix: str) -> Contents:
         tensors[name] = tensors[name]._replace(
             type=kind, read=partial(_as_type, tensors[name], kind, flipped)
         )
+    return contents._replace(tensors=tensors)
+
+
+def kept_narrow(contents: Contents) -> Contents:
+    """In a float32 model, the 16-bit matrices are to stay as they are stored, and so be read-only."""
+
+    def read(lazy: LazyTensor) -> Tensor:
+        if isinstance(tensor := lazy.read(), QuantizedTensor):
+            return tensor
+        return QuantizedTensor(tensor.contiguous().view(torch.uint8), str(lazy.type), lazy.shape)
+
+    tensors = dict(contents.tensors)
+    for name, (kind, _) in _types(contents, "F16").items():
+        if kind != "F32" and tensors[name].type in ("F16", "BF16"):
+            tensors[name] = tensors[name]._replace(read=partial(read, tensors[name]))
     return contents._replace(tensors=tensors)
 
 

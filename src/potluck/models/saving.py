@@ -15,9 +15,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from potluck.errors import Error
+from potluck.models.adapters.folder import Base, write_adapter
 from potluck.models.contents import Contents, contents_of, with_progress
+from potluck.models.gguf.adapter import write_adapter_file
 from potluck.models.gguf.writing import write_model
-from potluck.models.loading import open_source
+from potluck.models.loading import Source, base_of, find_source
 from potluck.models.pretrained import import_transformers, savable_generation_config
 from potluck.storage.disk import commit, draft_folder
 from potluck.weights.formats import FLOATS
@@ -28,7 +30,7 @@ from potluck.weights.recoding import narrowed
 _SHARD = 1 << 29  # Bytes that are held before they are written.
 _MODELS_FILE = re.compile(
     r"(model.*|adapter_model)\.safetensors(\.index\.json)?|chat_template\.jinja|additional_chat_templates"
-    r"|(config|(generation|adapter|tokenizer)_config|tokenizer)\.json"
+    r"|(config|(generation|adapter|tokenizer)_config|adapter_base|tokenizer)\.json"
 )
 
 
@@ -41,7 +43,7 @@ def save(
     A folder takes "f32", "f16" or "bf16". Without it, each tensor of a GGUF file keeps its type.
 
     A peft model's adapter is merged into what is written, and the model is left as it is. `merge=False`
-    writes the adapter alone, to a folder.
+    writes the adapter alone: a folder for peft and `load`, or a GGUF file for llama.cpp's --lora.
     """
     path, mix = _checked(path, quantize)
     if not isinstance(tokenizer, import_transformers().PreTrainedTokenizerBase):
@@ -51,23 +53,46 @@ def save(
         return
     if not hasattr(model, "get_base_model"):
         raise ValueError("merge=False saves a peft model's adapter, and this model has none. Leave it out.")
-    if _is_gguf(path) or mix:
-        raise ValueError(
-            "merge=False saves an adapter as it is, to a folder. Give a folder, and no quantize."
-        )
+    _write_adapter(model, tokenizer, path, mix)
+
+
+def convert(
+    source: str | Source,
+    destination: str | os.PathLike[str],
+    quantize: str | None = None,
+    *,
+    merge: bool = True,
+) -> Path:
+    """As `save` of what `load` gives. A model with no adapter is never held whole."""
+    path, mix = _checked(destination, quantize)
+    source = find_source(source) if isinstance(source, str) else source
+    if not source.adapter:
+        if not merge:
+            raise ValueError(f"{source.base.name} is a whole model, not an adapter. Leave --adapter-only out.")
+        _write(source.contents, source.tokenizer(), path, mix)
+    elif merge:
+        _check_not_base(path, source.base)
+        _write(contents_of(source.model()), source.tokenizer(), path, mix)
+    else:
+        _write_adapter(source.model(), source.tokenizer(), path, mix)
+    return path
+
+
+def _write_adapter(model: Any, tokenizer: Any, path: Path, mix: str | None) -> None:
+    if mix:
+        raise ValueError("An adapter alone is small, and is written as it is. Merge it, or do not quantize.")
+    _check_not_base(path, base := base_of(model.get_base_model()))
+    if _is_gguf(path):
+        write_adapter_file(model, path)
+        return
     with _new_folder(path) as draft:
-        # peft's default looks for the base's configuration on the Hub, under the name of our file.
-        from_file = Path(model.get_base_model().name_or_path).is_file()
-        model.save_pretrained(draft, save_embedding_layers=False if from_file else "auto")
-        (draft / "README.md").unlink(missing_ok=True)  # A form with nothing filled in.
+        write_adapter(model, base, draft, path)
         tokenizer.save_pretrained(draft)
 
 
-def convert(source: str, destination: str | os.PathLike[str], quantize: str | None = None) -> Path:
-    """As `save` of what `load` gives, without ever holding the model."""
-    path, mix = _checked(destination, quantize)
-    _write(*open_source(source), path, mix)
-    return path
+def _check_not_base(path: Path, base: Base) -> None:
+    if os.path.exists(base.name) and path.exists() and path.samefile(base.name):
+        raise Error(f"{path} is the adapter's base, which it cannot do without. Choose another name.")
 
 
 def _is_gguf(path: Path) -> bool:
