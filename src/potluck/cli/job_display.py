@@ -63,7 +63,10 @@ class JobDisplay:
         parameters = sum(parameter.numel() for parameter in job.base.model.parameters())
         held_out = f"{len(job.eval_data):,}" if job.eval_data else "none"
         used = ", ".join(f"{kernel} kernel on {device}" for device, kernel in kernels.items())
-        self.note(f"Model:     {job.base.name}, {parameters:,} parameters")
+        trained = sum(each.numel() for each in job.base.model.parameters() if each.requires_grad)
+        self.note(f"Model:     {job.base.name}, {parameters - trained * bool(job.base.lora):,} parameters")
+        if job.base.lora:
+            self.note(f"Adapter:   {job.base.lora}, {trained:,} parameters")
         self.note(
             f"Data:      {job.sources.name}, {job.data.store.tokens:,} tokens; "
             f"{len(job.data):,} samples to train on, {held_out} held out"

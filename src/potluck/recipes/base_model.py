@@ -1,8 +1,10 @@
 """The model that a job starts from, with its tokenizer and the defaults that suit it."""
 
+import copy
 import hashlib
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +15,16 @@ from potluck.data.samples import next_token_logits
 from potluck.data.tokenizers import ByteTokenizer, Tokenizer
 from potluck.errors import Error
 from potluck.models import pretrained as models
+from potluck.models.adapters.digest import weights_digest
+from potluck.models.adapters.folder import Base, write_adapter
+from potluck.models.loading import Source, assembled, find_source, kept_narrow, with_mix
 from potluck.models.small_model import Shape, SmallTransformer
+from potluck.recipes import adapter
+from potluck.recipes.adapter import Lora
+from potluck.recipes.options import JobOptions
 from potluck.waiting import waiting_for
+from potluck.weights.dtypes import check_dtype
+from potluck.weights.recoding import narrowed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +37,8 @@ class BaseModel:
     seq_len: int
     batch_size: int
     lr: float
+    context: int | None  # the most tokens that it reads at once
+    lora: Lora | None = None  # None if all the weights are trained
 
 
 def byte_base(seq_len: int | None, seed: int) -> BaseModel:
@@ -41,16 +53,24 @@ def byte_base(seq_len: int | None, seed: int) -> BaseModel:
         seq_len=shape.context,
         batch_size=16,
         lr=4e-3,
+        context=shape.context,
     )
 
 
 @waiting_for("checking the model")
-def pretrained_base(name: str, seq_len: int | None) -> BaseModel:
-    context = models.context_length(models.load_config(name))
+def pretrained_base(
+    name: str, seq_len: int | None, options: JobOptions | None = None, *, exact: bool = True
+) -> BaseModel:
+    """Unless `exact`, a quantized model's products may round their inputs."""
+    options = options or JobOptions()
+    source = find_source(name, options.quantize)
+    config = source.contents.config if source.file else models.load_config(source.base.name)
+    context = models.context_length(config)
     if seq_len and context and seq_len > context:
         raise ValueError(f"--seq-len is {seq_len}, but {name} reads at most {context} tokens. Lower it.")
-    tokenizer = models.PretrainedTokenizer(models.load_tokenizer(name))
-    model = models.load_model(name)
+    has_adapter = adapter.trains_adapter(source, options)
+    tokenizer = models.PretrainedTokenizer(source.tokenizer())
+    model = _frozen(source, exact) if has_adapter else _widened(source)
     if tokenizer.size > (rows := model.get_input_embeddings().weight.shape[0]):
         raise Error(
             f"The tokenizer of {name} has {tokenizer.size} tokens, but the model has only {rows}. "
@@ -61,30 +81,80 @@ def pretrained_base(name: str, seq_len: int | None) -> BaseModel:
             f"{name} reads later tokens, as an encoder does, so predicting them would teach it nothing. "
             "Choose a causal language model, such as GPT-2, Llama or Qwen."
         )
+    stored = source.contents.dtype if source.file else config.dtype or torch.float32
+    dtype = stored if options.save_dtype == "auto" else check_dtype(options.save_dtype)
+    lora, write = None, models.save_model
+    if has_adapter:
+        model, lora = adapter.adapted(model, source, options)
+        base = replace(source.base, digest=source.base.digest or weights_digest(source.base.name))
+        parts = (tokenizer.digest(), base.digest, base.quantize, adapter.adapter_digest(source))
+        digest = hashlib.sha256(repr(parts).encode()).hexdigest()
+        write = partial(_save_adapter, base=base, out=options.out)
+    else:
+        digest = _digest(model, tokenizer)
     return BaseModel(
         name=name,
         model=model,
         tokenizer=tokenizer,
-        digest=_digest(model, tokenizer),
-        save=models.save_model,
+        digest=digest,
+        save=lambda trained, folder, ends: write(_cast(trained, dtype), folder, ends),
         seq_len=seq_len or min(256, context or 256),
         batch_size=8,
-        lr=1e-4,
+        lr=2e-4 if lora else 1e-4,
+        context=context,
+        lora=lora,
     )
 
 
-def _looks_ahead(model: nn.Module) -> bool:
+def _frozen(source: Source, exact: bool) -> Any:
+    """A float32 model whose matrices stay as they are stored: in their file, and in blocks or 16 bits."""
+    if source.is_quantized:
+        return assembled(source.contents, torch.float32 if exact else None)
+    if source.file or source.contents.dtype != torch.float32:
+        return assembled(kept_narrow(source.contents), torch.float32)
+    return models.load_model(source.base.name)
+
+
+def _widened(source: Source) -> Any:
+    """A float32 model whose weights can all be trained."""
+    if not source.file:
+        return models.load_model(source.base.name)
+    return assembled(with_mix(source.contents, "F32"), torch.float32)
+
+
+def _cast(model: nn.Module, dtype: torch.dtype | None) -> nn.Module:
+    """A copy whose trained weights have that dtype. It shares the others."""
+    if dtype in (None, torch.float32):
+        return model
+    return copy.deepcopy(
+        model,
+        {
+            id(each): nn.Parameter(narrowed(each.detach(), dtype)) if each.requires_grad else each
+            for each in model.parameters()
+        },
+    )
+
+
+def _save_adapter(model: Any, draft: Path, ends: Sequence[int], *, base: Base, out: Path | None) -> None:
+    models.stop_also_at(model.get_base_model(), ends)
+    write_adapter(model, base, draft, out or draft)
+
+
+def _looks_ahead(model: Any) -> bool:
     """Whether the first token's logits depend on the second token, as a causal model's never do.
 
     transformers also opens encoders such as BERT as causal models, so the class does not tell.
     """
+    declared = [each.is_causal for each in model.get_decoder().modules() if hasattr(each, "is_causal")]
+    if declared and all(declared) and getattr(model.config, "is_causal", True):
+        return False  # Its attention layers say so, which saves reading every weight to try it.
     embedded: list[torch.Tensor] = []
 
     def watch(module: nn.Module, inputs: object, output: torch.Tensor) -> torch.Tensor:
         embedded.append(output.detach().requires_grad_())
         return embedded[-1].clone()
 
-    with model.get_input_embeddings().register_forward_hook(watch), torch.enable_grad():  # type: ignore[operator]
+    with model.get_input_embeddings().register_forward_hook(watch), torch.enable_grad():
         first = next_token_logits(model, torch.tensor([[3, 4]]))[0, 0].max()
     if not embedded or embedded[0].shape[:2] != (1, 2):
         return False

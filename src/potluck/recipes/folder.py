@@ -20,7 +20,7 @@ MARKER = "potluck.json"
 
 _FORMAT = "potluck-run"
 _STAGING = ".potluck-partial"
-_CONFIG, _INDEX = "config.json", "model.safetensors.index.json"
+_CONFIGS, _INDEX = ("config.json", "adapter_config.json"), "model.safetensors.index.json"
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+(\.b)?)?\.safetensors(\.index\.json)?")
 _HARMLESS = {_STAGING, "lost+found", ".DS_Store", ".gitkeep"}
 
@@ -65,16 +65,18 @@ class RunFolder:
     def check_same_run(self, run: dict[str, Any], names: dict[str, str]) -> None:
         """Refuse to replace another run's work. `run` holds what must match, `names` what people call it."""
         marker = self.check()
-        if not (self.has_checkpoint or (self.path / _CONFIG).exists()):
+        if not (self.has_checkpoint or any((self.path / name).exists() for name in _CONFIGS)):
             return  # An earlier run left neither a checkpoint nor a model, so nothing would be lost.
         there, names_there = marker.get("run", {}), marker.get("names", {})
         differences = [
             f"the {key} has other content ({names_there.get(key)} there, {names[key]} here)"
             if key in names
-            else f"{key} is {there.get(key)} there and {value} here"
+            else f"{key} is {_shown(there.get(key))} there and {_shown(value)} here"
             for key, value in run.items()
             if there.get(key) != value
         ]
+        if bool(there.get("--lora")) != bool(run.get("--lora")):  # Their models' digests cannot be compared.
+            differences = [f"--lora is {_shown(there.get('--lora'))} there and {_shown(run['--lora'])} here"]
         if differences:
             raise Error(
                 f"{self.path} holds another run: {'; '.join(differences)}. "
@@ -113,17 +115,17 @@ class RunFolder:
                 moves = {f: self.path / f.relative_to(staging) for f in staging.rglob("*") if f.is_file()}
                 for file in moves:
                     file.chmod(staging.stat().st_mode & 0o666)  # safetensors ignores the umask.
-                has_model = staging / _CONFIG in moves
+                config = next((name for name in _CONFIGS if staging / name in moves), None)
                 # Shards count only once the index names them, so one rename turns the old model into the new.
                 # Where it takes more, config.json goes first. It comes last, and so marks a whole model.
                 changed = [
                     new for new, old in moves.items() if old.exists() and not cmp(new, old, shallow=False)
                 ]
-                if has_model and sum("-of-" not in file.name for file in changed) > 1:
-                    (self.path / _CONFIG).unlink(missing_ok=True)
-                commit(dict(sorted(moves.items(), key=lambda m: (m[0].name == _CONFIG, m[0].name == _INDEX))))
+                if config and sum("-of-" not in file.name for file in changed) > 1:
+                    (self.path / config).unlink(missing_ok=True)
+                commit(dict(sorted(moves.items(), key=lambda m: (m[0].name == config, m[0].name == _INDEX))))
                 for file in set(self.path.iterdir()) - set(moves.values()):
-                    if has_model and _WEIGHTS.fullmatch(file.name):
+                    if config and _WEIGHTS.fullmatch(file.name):
                         file.unlink()
         except (OSError, SafetensorError) as error:
             raise Error(
@@ -143,6 +145,10 @@ class RunFolder:
                 (staging / name).rename(staging / other)
             index["weight_map"] = {weight: shards[name] for weight, name in index["weight_map"].items()}
             (staging / _INDEX).write_text(json.dumps(index, indent=2))
+
+
+def _shown(setting: object) -> object:
+    return "not given" if setting is None else setting
 
 
 def _marker(folder: Path) -> dict[str, Any] | None:

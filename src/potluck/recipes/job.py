@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from potluck.data.samples import StoreSubset
-from potluck.recipes import demo
+from potluck.devices.vulkan import adapters
+from potluck.recipes import adapter, demo
 from potluck.recipes.base_model import BaseModel, byte_base, pretrained_base
 from potluck.recipes.folder import RunFolder
 from potluck.recipes.job_data import Listener, Samples, Sources, make_samples, open_sources
@@ -85,15 +86,19 @@ def prepare_job(options: JobOptions, listener: Listener) -> Iterator[Job]:
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="potluck-")))
         sources = open_sources(options, resumed, scratch, listener)
+        precision = options.precision
+        if precision == "auto":  # A run that began in fp32 on Vulkan goes on so.
+            precision = best_precision(devices, vulkan=resumed is None or resumed.get("precision") == "bf16")
         if options.model is None:
             base = byte_base(options.seq_len, options.seed)
         else:
-            base = pretrained_base(options.model, options.seq_len)
+            base = pretrained_base(options.model, options.seq_len, options, exact=precision == "fp32")
         batch_size = options.batch_size or base.batch_size
         names = {"model": base.name, "data": sources.name}
         if folder:
             run = {
                 "model": base.digest,
+                **adapter.identity(base.lora),
                 **sources.identity(options, base),
                 "--batch-size": batch_size,
                 "--seed": options.seed,
@@ -101,7 +106,7 @@ def prepare_job(options: JobOptions, listener: Listener) -> Iterator[Job]:
             }
             stack.enter_context(folder.claimed())
             folder.check_same_run(run, names)
-            folder.mark(run=run, names=names, reading=sources.corpus.rules)
+            folder.mark(run=run, names=names, precision=precision, reading=sources.corpus.rules)
         tokens = (folder.path if folder else scratch) / "tokens"
         samples = make_samples(sources, base, options, devices, tokens, listener)
         steps = options.steps or (None if options.data or options.epochs else demo.STEPS)
@@ -115,17 +120,21 @@ def prepare_job(options: JobOptions, listener: Listener) -> Iterator[Job]:
             samples=samples,
             folder=folder,
             devices=devices,
-            precision=best_precision(devices) if options.precision == "auto" else options.precision,
+            precision=precision,
             batch_size=batch_size,
             epochs=epochs,
             schedule=RateSchedule(options.lr or base.lr, warmup, steps),
         )
 
 
-def best_precision(devices: list[str]) -> str:
-    """bf16 where every device has matrix units for it."""
+def best_precision(devices: list[str], *, vulkan: bool = False) -> str:
+    """bf16 where every device multiplies 16-bit matrices faster. Vulkan's count only with `vulkan`."""
 
     def native(device: str) -> bool:
+        if vulkan and device.startswith("vulkan"):
+            limits = adapters.adapter(int(device.partition(":")[2])).limits
+            packed = limits.fp16_arithmetic and not limits.few_registers
+            return not limits.software and bool(limits.cooperative or packed)
         if not device.startswith("cuda"):
             return False
         if torch.version.hip:

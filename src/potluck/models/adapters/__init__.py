@@ -1,1 +1,1 @@
-"""peft's adapters: adding a `lora`, keeping it in a `folder` that knows its base's `digest`, and `merging`."""
+"""peft's adapters: a new `lora`, its `folder`, which knows the base's `digest`, and `merging`."""

@@ -44,7 +44,9 @@ def write_adapter(model: Any, base: Base, draft: Path, folder: Path) -> None:
     """Write into `draft` what will then be moved to `folder`, but for the tokenizer."""
     inner = model.get_base_model()
     # peft's default saves adapted embeddings whole, and looks for the base's configuration by its name.
-    whole = not (Path(base.name).is_file() or isinstance(inner.get_input_embeddings().weight, QuantizedTensor))
+    whole = not (
+        Path(base.name).is_file() or isinstance(inner.get_input_embeddings().weight, QuantizedTensor)
+    )
     model.save_pretrained(draft, save_embedding_layers="auto" if whole else False)
     (draft / "README.md").unlink(missing_ok=True)  # A form with nothing filled in.
     savable_generation_config(inner.generation_config).save_pretrained(draft)
@@ -135,7 +137,9 @@ def _record(folder: Path) -> dict[str, Any]:
             f"{folder} has format version {record.get('version')}, and this potluck reads version "
             f"{VERSION}. Upgrade potluck."
         )
-    if record.get("format") != _FORMAT or any(type(record[key]) is not str for key in record.keys() - {"version"}):
+    if record.get("format") != _FORMAT or any(
+        type(record[key]) is not str for key in record.keys() - {"version"}
+    ):
         raise Error(f"{path} is damaged. Copy it again, or delete it to use the base unchecked.")
     return record
 

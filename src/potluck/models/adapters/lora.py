@@ -29,7 +29,9 @@ def linear_layers(model: Any) -> list[str]:
     return [
         name
         for name, module in model.named_modules()
-        if module in inside and isinstance(module, nn.Linear | Conv1D) and "Router" not in type(module).__name__
+        if module in inside
+        and isinstance(module, nn.Linear | Conv1D)
+        and "Router" not in type(module).__name__
     ]
 
 
@@ -69,7 +71,9 @@ def with_lora(model: Any, layers: list[str], *, rank: int, alpha: float, dropout
 
 def adapted_layers(model: Any) -> list[str]:
     """Of a peft model, by the names that they have in its base."""
-    return sorted(name for name, each in model.get_base_model().named_modules() if hasattr(each, "base_layer"))
+    return sorted(
+        name for name, each in model.get_base_model().named_modules() if hasattr(each, "base_layer")
+    )
 
 
 def _matching(names: Collection[str], targets: Collection[str]) -> list[str]:
