@@ -15,13 +15,12 @@ from potluck.inference.options import replica_groups, stored_bytes
 from potluck.inference.program import Program
 from potluck.models.embedding import load_embedder, pooling_of
 from potluck.models.gguf.sources import gguf_file
-from potluck.models.loading import assembled, open_source, with_mix
+from potluck.models.loading import find_source
 from potluck.models.meta import is_converted, meta_model, weights_folder
 from potluck.models.pretrained import PretrainedTokenizer, context_length, load_model, load_tokenizer
 from potluck.models.streamers import Stopwatch, TextStream, before_stop, continuation
 from potluck.weights.api import quantize
 from potluck.weights.dtypes import check_dtype
-from potluck.weights.mixes import check_mix
 
 DEFAULT_CONTEXT = 2048
 _TIMED_PROMPT = 32  # The time of fewer tokens says nothing of a speed.
@@ -38,6 +37,7 @@ class Setup:
     memory: str | None = None
     dtype: str = "auto"
     quantize: str | None = None
+    base: str | None = None  # In place of an adapter's own.
 
     def _dtype(self) -> torch.dtype | None:
         """For "auto": float32 if all devices are CPUs, which are slow at 16 bits, and else as stored."""
@@ -48,15 +48,13 @@ class Setup:
         return torch.float32 if set(ids) == {"cpu"} else None
 
     def _opened(self) -> tuple[Any, Any] | None:
-        """The model and tokenizer, if it is a GGUF file or is to be quantized. Others stay in their files."""
-        dtype, mix = self._dtype(), None if self.quantize is None else check_mix(self.quantize)
-        if (path := gguf_file(self.model)) is None and mix is None:
+        """The model and tokenizer, unless it is a plain Hugging Face model, which stays in its files."""
+        dtype, source = self._dtype(), find_source(self.model, self.quantize, self.base)
+        if source.is_plain:
             return None
-        contents, tokenizer = open_source(str(path or self.model))
-        contents = with_mix(contents, mix) if mix else contents
-        return assembled(
-            contents, None if self.dtype == "auto" and contents.is_quantized else dtype
-        ), tokenizer
+        return source.model(
+            None if self.dtype == "auto" and source.is_quantized else dtype
+        ), source.tokenizer()
 
     def _program(self, model: Any, **options: Any) -> Program:
         devices = self.devices or "auto"

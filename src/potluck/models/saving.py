@@ -68,9 +68,7 @@ def convert(
     source = find_source(source) if isinstance(source, str) else source
     if not source.adapter:
         if not merge:
-            raise ValueError(
-                f"{source.base.name} is a whole model, not an adapter. Leave --adapter-only out."
-            )
+            raise ValueError(f"{source.base.name} is not an adapter. Leave --adapter-only out.")
         _write(source.contents, source.tokenizer(), path, mix)
     elif merge:
         _check_not_base(path, source.base)

@@ -60,11 +60,8 @@ def adapted(model: Any, source: Source, options: JobOptions) -> tuple[Any, Lora]
     if (config := model.active_peft_config).peft_type != "LORA":
         raise Error(f"{source.adapter} is not a LoRA adapter, and only those can be trained on. {merge}")
     lora = Lora(config.r, float(config.lora_alpha), adapted_layers(model))
-    asked = Lora(
-        options.lora or lora.rank,
-        options.lora_alpha or lora.alpha,
-        layers if options.targets else lora.layers,
-    )
+    layers = layers if options.targets else lora.layers
+    asked = Lora(options.lora or lora.rank, options.lora_alpha or lora.alpha, layers)
     if asked != lora:
         raise ValueError(
             f"{source.adapter} is a {lora}, and training goes on with that, but the flags ask for a {asked}. "

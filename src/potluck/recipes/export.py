@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
+from potluck.models.adapters.folder import is_adapter
 from potluck.models.loading import Source
 from potluck.recipes.held_out import HeldOut
 from potluck.waiting import waiting_for
@@ -35,17 +36,24 @@ def how_to_run(path: Path, source: Source, merged: bool) -> Iterator[str]:
     yield f"               ollama create {name} -f {file} && ollama run {name}"
 
 
-def what_is_left(held_out: HeldOut, source: str, path: Path, devices: str | None) -> Iterator[str]:
-    """Lines on the held-out loss of the model at `path`, beside that of the run that it was made from."""
+def what_is_left(
+    held_out: HeldOut, run: Path, path: Path, base: str | None, devices: str | None, *, merged: bool
+) -> Iterator[str]:
+    """Lines on the held-out loss of what is at `path`, beside that of the run that it was made from."""
     with waiting_for("measuring the held-out loss (Ctrl-C skips that)"):
-        written = held_out.loss(str(path), devices)
-        tuned = held_out.loss(source, devices) if held_out.after is None else held_out.after
+        tuned = held_out.loss(str(run), base, devices) if held_out.after is None else held_out.after
+        if merged:
+            written = held_out.loss(str(path), None, devices)
+        else:  # An adapter alone is written exactly, so only another base can change the loss.
+            written = (
+                tuned if base is None or held_out.after is None else held_out.loss(str(run), base, devices)
+            )
     before = held_out.before
     since = "" if before is None else f", and {before:.3f} before training"
-    yield f"Held-out loss: {written:.3f} as written, against {tuned:.3f} for {source}{since}."
-    if before is not None and before > tuned and written - tuned > _NOTABLE * (before - tuned):
+    yield f"Held-out loss: {written:.3f} as written, against {tuned:.3f} for {run}{since}."
+    if merged and before is not None and before - tuned > 0 and written - tuned > _NOTABLE * (before - tuned):
         lost = (written - tuned) / (before - tuned)
-        alone = ", or --adapter-only" if Path(source, "adapter_config.json").exists() else ""
+        alone = ", or --adapter-only" if is_adapter(str(run)) else ""
         yield f"That loses {lost:.0%} of what training gained. To keep it, give --quantize more bits{alone}."
 
 

@@ -15,7 +15,7 @@ from potluck.devices.eager import is_eager
 from potluck.errors import Error
 from potluck.models.small_model import SmallTransformer
 from potluck.optim.kernels.choice import kernel_name
-from potluck.recipes import demo
+from potluck.recipes import demo, held_out
 from potluck.recipes.job import Job
 from potluck.recipes.metrics import MetricsFile
 from potluck.recipes.plot import plot_records
@@ -98,7 +98,14 @@ def run_job(
 def _keep(job: Job, result: Result, metrics: MetricsFile | None) -> None:
     if job.folder and metrics and result.loss_history:
         metrics.keep_until(len(result.loss_history))
+        (job.folder.path / held_out.FILE).unlink(
+            missing_ok=True
+        )  # Its losses are of the model that was there.
         job.folder.install(lambda staging: _save(job, result.model, staging))
+        if examples := job.samples.eval_examples:
+            rounded = job.options.save_dtype not in (None, "fp32")
+            after = None if rounded else _held_out_after(job, result)
+            job.folder.install(held_out.HeldOut.of(examples, _held_out_before(result), after).write)
         if job.options.plot:
             start = {"step": 0, "eval_loss": _held_out_before(result)}
             job.folder.install(
@@ -129,6 +136,12 @@ def summarize(job: Job, result: Result, update_on_host: bool = False) -> JobSumm
 
 def _held_out_before(result: Result) -> float | None:
     return next((record.loss for record in result.eval_history if record.step == 0), None)
+
+
+def _held_out_after(job: Job, result: Result) -> float | None:
+    """Of the result's model, if that was evaluated."""
+    last = len(result.loss_history)
+    return next((record.loss for record in result.eval_history if record.step == last), None)
 
 
 def _save(job: Job, model: nn.Module, folder: Path) -> None:

@@ -53,10 +53,10 @@ class HeldOut:
                 return cls([tuple(file.get_tensor(name)) for name in file.keys()], before, after)  # noqa: SIM118
         return None
 
-    def loss(self, model: str, devices: str | None = None) -> float:
+    def loss(self, model: str, base: str | None = None, devices: str | None = None) -> float:
         """In nats a token, of anything that --model takes. By default the CPU takes what no GPU holds."""
         everything = dict.fromkeys([*resolve_devices("auto", vulkan=True), "cpu"])
-        setup = Setup(model, devices or ",".join(everything))
+        setup = Setup(model, devices or ",".join(everything), base=base)
         longest, total, count = max(len(inputs) for inputs, _ in self.samples), 0.0, 0
         with setup.start(setup.open()[0]) as program, torch.no_grad():
             for sample in self.samples:

@@ -17,7 +17,7 @@ def register(app: typer.Typer) -> None:
 def convert(
     source: Annotated[
         str,
-        typer.Argument(help="A Hugging Face folder or name, a GGUF file, owner/repo:TYPE, or an adapter."),
+        typer.Argument(help="An adapter, a Hugging Face model, a GGUF file, or owner/repo:TYPE."),
     ],
     dest: Annotated[Path, typer.Argument(help="A name that ends in .gguf, or a folder.")],
     quantize: Annotated[
@@ -30,9 +30,7 @@ def convert(
     ] = None,
     adapter_only: Annotated[
         bool,
-        typer.Option(
-            "--adapter-only", help="Write the adapter unmerged. As GGUF, it is for llama.cpp's --lora."
-        ),
+        typer.Option("--adapter-only", help="Do not merge. As GGUF, this is for llama.cpp's --lora."),
     ] = False,
     base: Annotated[
         str | None,
@@ -43,7 +41,7 @@ def convert(
     ] = True,
     devices: Annotated[
         str | None,
-        typer.Option(metavar="IDS", help="Where to measure it.  [default: the GPUs, then the CPU]"),
+        typer.Option(metavar="IDS", help="Where to measure it.  [default: GPUs, then the CPU]"),
     ] = None,
 ) -> None:
     """Write a language model as a GGUF file or a Hugging Face folder, with its adapter merged or alone.
@@ -77,7 +75,7 @@ def convert(
         say(f"The held-out loss was not measured: the run kept no samples in {run / FILE}.")
         return
     try:
-        for line in export.what_is_left(held_out, run, path, export.as_written(found, path), devices):
+        for line in export.what_is_left(held_out, run, path, base, devices, merged=not adapter_only):
             say(line)
     except (Error, KeyboardInterrupt) as error:  # The conversion itself has succeeded.
         say(f"The held-out loss was not measured: {str(error) or 'it was interrupted.'}")

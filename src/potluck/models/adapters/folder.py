@@ -10,6 +10,7 @@ from typing import Any
 from potluck.errors import Error
 from potluck.models.adapters.digest import weights_digest
 from potluck.models.adapters.lora import import_peft
+from potluck.models.gguf.sources import gguf_file
 from potluck.models.pretrained import import_transformers, opening, savable_generation_config
 from potluck.weights.quantized import QuantizedTensor
 
@@ -44,10 +45,8 @@ def write_adapter(model: Any, base: Base, draft: Path, folder: Path) -> None:
     """Write into `draft` what will then be moved to `folder`, but for the tokenizer."""
     inner = model.get_base_model()
     # peft's default saves adapted embeddings whole, and looks for the base's configuration by its name.
-    whole = not (
-        Path(base.name).is_file() or isinstance(inner.get_input_embeddings().weight, QuantizedTensor)
-    )
-    model.save_pretrained(draft, save_embedding_layers="auto" if whole else False)
+    fixed = base.digest or gguf_file(base.name) or isinstance(next(inner.parameters()), QuantizedTensor)
+    model.save_pretrained(draft, save_embedding_layers=False if fixed else "auto")
     (draft / "README.md").unlink(missing_ok=True)  # A form with nothing filled in.
     savable_generation_config(inner.generation_config).save_pretrained(draft)
     for path in draft.rglob(CONFIG):  # An adapter that has a name of its own is in a subfolder.
@@ -137,9 +136,8 @@ def _record(folder: Path) -> dict[str, Any]:
             f"{folder} has format version {record.get('version')}, and this potluck reads version "
             f"{VERSION}. Upgrade potluck."
         )
-    if record.get("format") != _FORMAT or any(
-        type(record[key]) is not str for key in record.keys() - {"version"}
-    ):
+    texts = [value for key, value in record.items() if key != "version"]
+    if record.get("format") != _FORMAT or not all(isinstance(each, str) for each in texts):
         raise Error(f"{path} is damaged. Copy it again, or delete it to use the base unchecked.")
     return record
 

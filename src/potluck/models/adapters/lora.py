@@ -26,13 +26,9 @@ def linear_layers(model: Any) -> list[str]:
     from transformers.pytorch_utils import Conv1D
 
     inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
-    return [
-        name
-        for name, module in model.named_modules()
-        if module in inside
-        and isinstance(module, nn.Linear | Conv1D)
-        and "Router" not in type(module).__name__
-    ]
+    linear = {each for each in inside if isinstance(each, nn.Linear | Conv1D)}
+    kept = {each for each in linear if "Router" not in type(each).__name__}
+    return [name for name, module in model.named_modules() if module in kept]
 
 
 def layers_named(model: Any, targets: Collection[str] | None) -> list[str]:
@@ -71,9 +67,8 @@ def with_lora(model: Any, layers: list[str], *, rank: int, alpha: float, dropout
 
 def adapted_layers(model: Any) -> list[str]:
     """Of a peft model, by the names that they have in its base."""
-    return sorted(
-        name for name, each in model.get_base_model().named_modules() if hasattr(each, "base_layer")
-    )
+    modules = model.get_base_model().named_modules()
+    return sorted(name for name, each in modules if hasattr(each, "base_layer"))
 
 
 def _matching(names: Collection[str], targets: Collection[str]) -> list[str]:
