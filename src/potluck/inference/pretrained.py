@@ -14,7 +14,6 @@ from potluck.inference.api import schedule, shard
 from potluck.inference.options import replica_groups, stored_bytes
 from potluck.inference.program import Program
 from potluck.models.embedding import load_embedder, pooling_of
-from potluck.models.gguf.sources import gguf_file
 from potluck.models.loading import find_source
 from potluck.models.meta import is_converted, meta_model, weights_folder
 from potluck.models.pretrained import PretrainedTokenizer, context_length, load_model, load_tokenizer
@@ -52,9 +51,8 @@ class Setup:
         dtype, source = self._dtype(), find_source(self.model, self.quantize, self.base)
         if source.is_plain:
             return None
-        return source.model(
-            None if self.dtype == "auto" and source.is_quantized else dtype
-        ), source.tokenizer()
+        dtype = None if self.dtype == "auto" and source.is_quantized else dtype
+        return source.model(dtype), source.tokenizer()
 
     def _program(self, model: Any, **options: Any) -> Program:
         devices = self.devices or "auto"

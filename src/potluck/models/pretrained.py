@@ -52,6 +52,8 @@ def load_config(name: str, *, encoder: bool = False) -> Any:
     path = Path(name)
     if path.is_dir():
         if not (path / "config.json").is_file():
+            if (path / "adapter_config.json").is_file():  # `potluck.load` never comes here with one.
+                raise Error(f'This takes a whole model. Make one with "potluck convert {name} FOLDER".')
             raise Error(f"{name} has no config.json. Give the folder that save_pretrained wrote.")
     elif path.suffix.lower() == ".gguf":  # `potluck.load` never comes here with one.
         raise Error(f'This takes a Hugging Face folder. Make one with "potluck convert {name} FOLDER".')
@@ -133,12 +135,16 @@ def has_window(config: Any) -> bool:
     return bool(window) and "sliding_attention" in kinds
 
 
-def save_model(model: Any, folder: Path, ends: Sequence[int] = ()) -> None:
-    """Generation with the saved model stops at the tokens `ends`, as well as at those where it did."""
+def stop_also_at(model: Any, ends: Sequence[int]) -> None:
+    """Generation stops at the tokens `ends`, as well as at those where it did."""
     own = model.generation_config.eos_token_id
     own = [own] if isinstance(own, int) else list(own or [])
     if missing := [token for token in dict.fromkeys(ends) if token not in own]:
         model.generation_config.eos_token_id = own + missing
+
+
+def save_model(model: Any, folder: Path, ends: Sequence[int] = ()) -> None:
+    stop_also_at(model, ends)
     model.generation_config = savable_generation_config(model.generation_config)
     with waiting_for("saving the model"), _quiet():
         model.save_pretrained(folder)
