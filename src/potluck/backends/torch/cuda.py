@@ -4,6 +4,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import cast
 
 import torch
@@ -32,14 +33,22 @@ _TAKING = threading.RLock()
 
 
 class CudaBackend(Backend):
+    """It takes a stream on first use, so that planning takes nothing from the device."""
+
     def __init__(self, index: int) -> None:
         warm_triton()
         self.id = f"cuda:{index}"
         self.name = torch.cuda.get_device_name(index)
         self.torch_device = torch.device("cuda", index)
-        self.stream = _own_stream(self)
-        self.pool = Pool(self.stream)
         self._views: dict[Region, torch.Tensor] = {}
+
+    @cached_property
+    def stream(self) -> torch.cuda.Stream:
+        return _own_stream(self)
+
+    @cached_property
+    def pool(self) -> Pool:
+        return Pool(self.stream)
 
     def supports(self, op: Op) -> bool:
         if not isinstance(op.target, torch_private.OpOverload):
@@ -134,6 +143,8 @@ class CudaBackend(Backend):
         self.stream.synchronize()
 
     def close(self) -> None:
+        if "stream" not in vars(self):
+            return
         self.synchronize()
         self._views.clear()
         self.pool.close()
