@@ -46,6 +46,10 @@ class PackedRows:
         positions = [np.arange(len(each)) for each in inputs]
         return np.concatenate(inputs), np.concatenate(targets), np.concatenate(positions)
 
+    def lengths(self) -> np.ndarray:
+        """Each row's number of tokens."""
+        return np.add.reduceat(self.examples.lengths()[self.order], self.bounds[:-1])
+
     def rows_for(self, examples: int) -> int:
         """How many rows hold about that many examples."""
         return max(1, round(examples * len(self) / len(self.order)))

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from potluck.data.packing import PackedRows
 from potluck.data.samples import StoreSubset
 from potluck.devices.vulkan import adapters
 from potluck.recipes import adapter, demo
@@ -35,16 +36,16 @@ class Job:
     folder: RunFolder | None
     devices: list[str]
     precision: str
-    batch_size: int
+    batch_size: int  # of `data`, whose samples may be rows of several examples
     epochs: int | None
     schedule: RateSchedule
 
     @property
-    def data(self) -> StoreSubset:
+    def data(self) -> StoreSubset | PackedRows:
         return self.samples.data
 
     @property
-    def eval_data(self) -> StoreSubset | None:
+    def eval_data(self) -> StoreSubset | PackedRows | None:
         return self.samples.eval_data
 
     @property
@@ -111,7 +112,7 @@ def prepare_job(options: JobOptions, listener: Listener) -> Iterator[Job]:
         samples = make_samples(sources, base, options, devices, tokens, listener)
         steps = options.steps or (None if options.data or options.epochs else demo.STEPS)
         epochs = None if steps else options.epochs or 1
-        steps = steps or -(-(epochs or 1) * len(samples.data) // batch_size)
+        steps = steps or -(-(epochs or 1) * len(samples.data) // samples.batch_size)
         warmup = min(100, steps // 10) if options.warmup_steps is None else options.warmup_steps
         yield Job(
             options=options,
@@ -121,7 +122,7 @@ def prepare_job(options: JobOptions, listener: Listener) -> Iterator[Job]:
             folder=folder,
             devices=devices,
             precision=precision,
-            batch_size=batch_size,
+            batch_size=samples.batch_size,
             epochs=epochs,
             schedule=RateSchedule(options.lr or base.lr, warmup, steps),
         )

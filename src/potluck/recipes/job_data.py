@@ -21,7 +21,6 @@ from potluck.data.tokenizers import Tokenizer
 from potluck.devices.eager import is_eager
 from potluck.errors import Error
 from potluck.models.packing import keeps_examples_apart
-from potluck.models.pretrained import context_length
 from potluck.recipes import demo
 from potluck.recipes.base_model import BaseModel
 from potluck.recipes.folder import is_run_folder
@@ -132,7 +131,7 @@ def make_samples(
     build = partial(_store, tokenizer=base.tokenizer, listener=listener)
     limit = base.seq_len
     if _follows_data(options, base):
-        context = context_length(base.model.config) or _UNLIMITED
+        context = base.context or _UNLIMITED
         store = build(sources.corpus, folder / "data", seq_len=context)
         seq_len = min(max(store.longest, base.seq_len if store.text_tokens else 1), context)
         # No example is cut otherwise at this length, and text is cut into windows only as it is read.
@@ -154,7 +153,7 @@ def make_samples(
                 f"them. The longest has {each.longest:,} tokens."
             )
     # Rounded lengths let a compiled step be used again. Vulkan compiles always, the others for adapters.
-    compiled = _has_adapters(base) or not all(map(is_eager, devices))
+    compiled = base.lora or not all(map(is_eager, devices))
     samples = Samples(
         examples=examples,
         eval_examples=held_out or None,
@@ -169,17 +168,13 @@ def make_samples(
     return samples
 
 
-def _has_adapters(base: BaseModel) -> bool:
-    return hasattr(base.model, "peft_config")
-
-
 def _follows_data(options: JobOptions, base: BaseModel) -> bool:
     """Whether the longest example decides --seq-len."""
-    return options.seq_len is None and _has_adapters(base)
+    return options.seq_len is None and base.lora is not None
 
 
 def _packs(options: JobOptions, base: BaseModel) -> bool:
-    return _has_adapters(base) if options.pack is None else options.pack
+    return base.lora is not None if options.pack is None else options.pack
 
 
 @waiting_for("packing the examples")

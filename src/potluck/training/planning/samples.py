@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from potluck.data.packing import PackedRows
+from potluck.data.samples import StoreSubset
 from potluck.training.samples import SampleStream
 from potluck.training.task import TrainingTask
 
@@ -64,6 +66,8 @@ def longest(data: Any, count: int) -> list[int]:
 
     It looks at as many samples as is quick, and at few if they are all alike. It may draw random numbers.
     """
+    if isinstance(data, StoreSubset | PackedRows):  # They know, so a rare long sample is not missed.
+        return (np.argsort(-data.lengths(), kind="stable")[:count].tolist() * count)[:count]
     sizes: dict[int, int] = {}
     deadline = time.monotonic() + _PATIENCE
     for index in np.random.RandomState(0).permutation(len(data))[:_MOST].tolist():
