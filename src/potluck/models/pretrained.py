@@ -180,13 +180,18 @@ class PretrainedTokenizer:
     def spell(self, tokens: list[int]) -> str:
         return self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
-    def render(self, chat: Chat, *, invite_reply: bool) -> str:
+    def render(self, chat: Chat, *, invite_reply: bool, **settings: Any) -> str:
+        """`settings` are variables of the template, such as Qwen's `enable_thinking`."""
         if not self._tokenizer.chat_template:
             text = plain_chat(chat, self._tokenizer.eos_token or "", invite_reply=invite_reply)
             return self._start_text() + text
         try:
             return self._tokenizer.apply_chat_template(
-                chat.messages, tools=chat.tools, tokenize=False, add_generation_prompt=invite_reply
+                chat.messages,
+                tools=chat.tools,
+                tokenize=False,
+                add_generation_prompt=invite_reply,
+                **settings,
             )
         except Exception as error:  # A template may raise anything.
             raise ValueError(f"the model's chat template refuses this chat: {error}") from None
