@@ -168,4 +168,6 @@ def _new_folder(path: Path) -> Iterator[Path]:
     path = path.resolve()
     with draft_folder(path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")) as draft:
         yield draft
+        for file in draft.rglob("*.safetensors"):
+            file.chmod(draft.stat().st_mode & 0o666)  # safetensors ignores the umask.
         commit({draft: path})

@@ -105,7 +105,7 @@ def with_adapter(model: Any, folder: Path, **changes: Any) -> Any:
     if not any(folder.glob("adapter_model.*")):  # Or else peft would look for it on the Hub.
         raise Error(f"{folder} lacks adapter_model.safetensors. Copy or train the adapter again.")
     with opening("adapter", name):
-        config = peft.PeftConfig.from_pretrained(name)
+        config = peft.PeftConfig.from_peft_type(**_read(folder / CONFIG))
         vars(config).update(changes, inference_mode=False, base_model_name_or_path=model.name_or_path or None)
         if getattr(config, "megatron_config", None):  # peft would import the module that the file names.
             raise Error(f"{folder} is for Megatron's layers, and potluck has none. Give a plain adapter.")

@@ -1,0 +1,134 @@
+"""Jobs that train an adapter: over a GGUF file, a Hugging Face folder, or an earlier adapter."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from models.gguf_models import logits, tiny, tokenizer
+from recipes.test_finetune import Notes, metrics, run
+from safetensors.torch import load_file
+
+import potluck
+from potluck.recipes.job import prepare_job
+from potluck.recipes.options import JobOptions
+from potluck.weights.quantized import QuantizedTensor
+
+pytestmark = pytest.mark.slow
+
+ANSWERS = {"cat": "red", "dog": "small bird", "bird": "the cat sleeps", "café": "a dog runs"}
+
+
+@pytest.fixture(scope="module")
+def bases(tmp_path_factory):
+    folder, model = tmp_path_factory.mktemp("bases"), tiny("llama", 64, num_hidden_layers=1)
+    for name, kind in (("q4.gguf", "q4_0"), ("f16.gguf", "f16"), ("bf16", "bf16")):
+        potluck.save(model, tokenizer(), folder / name, kind)
+    return folder
+
+
+@pytest.fixture
+def options(bases, tmp_path):
+    chats = [
+        [{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in ANSWERS.items()
+    ]
+    data = tmp_path / "chats.jsonl"
+    data.write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
+    flags = {"steps": 4, "lr": 1e-2, "batch_size": 4, "devices": "cpu"}
+    return JobOptions(model=str(bases / "q4.gguf"), data=data, eval_data=data, out=tmp_path / "out", **flags)
+
+
+def weights(options):
+    return load_file(options.out / "adapter_model.safetensors")
+
+
+def formats(model):
+    return {each.format for each in model.parameters() if isinstance(each, QuantizedTensor)}
+
+
+def test_a_quantized_model_gets_an_adapter_that_peft_and_the_engine_open(options):
+    import peft
+
+    from potluck.inference.pretrained import Setup
+
+    summary = run(replace(options, steps=60))
+    assert summary.held_out_loss < summary.held_out_before / 2
+    adapted = {name.split(".")[-3] for name in weights(options)}
+    assert adapted == {f"{each}_proj" for each in ("q", "k", "v", "o", "gate", "up", "down")}
+    ours, _ = potluck.load(options.out, "fp32")
+    assert "Q4_0" in formats(ours)
+    theirs = peft.PeftModel.from_pretrained(potluck.load(options.model, "fp32")[0], options.out)
+    assert torch.equal(logits(ours), logits(theirs))
+    asked = {"chat": True, "system": None, "stops": (), "max_new_tokens": 9, "write": None}
+    replies = Setup(str(options.out), "cpu").generate(list(ANSWERS), **asked).texts
+    assert [reply.strip() for reply in replies] == list(ANSWERS.values())
+
+
+@pytest.mark.parametrize(
+    ("base", "flags", "kept"),
+    [("bf16", {"lora": 4}, "BF16"), ("f16.gguf", {"lora": 4}, "F16"), ("bf16", {"quantize": "q4_0"}, "Q4_0")],
+)
+def test_a_frozen_base_is_not_widened_and_opens_again_as_it_was_trained(options, bases, base, flags, kept):
+    from potluck.recipes.held_out import HeldOut
+
+    options = replace(options, model=str(bases / base), **flags)
+    with prepare_job(options, Notes()) as job:
+        frozen = [each for each in job.base.model.parameters() if each.ndim > 1 and not each.requires_grad]
+        assert all(isinstance(each, QuantizedTensor) for each in frozen)
+        assert kept in formats(job.base.model)
+    summary = run(options)
+    assert HeldOut.read(options.out).loss(str(options.out)) == pytest.approx(summary.held_out_loss, abs=0.02)
+
+
+@pytest.mark.parametrize("base", ["bf16", "f16.gguf"])
+def test_without_lora_all_weights_train_and_save_dtype_keeps_their_size(options, bases, base):
+    run(replace(options, model=str(bases / base), save_dtype="auto"))
+    saved, dtype = (
+        load_file(options.out / "model.safetensors"),
+        torch.bfloat16 if base == "bf16" else torch.half,
+    )
+    assert {each.dtype for each in saved.values()} == {dtype} == {potluck.load(options.out)[0].dtype}
+    before = potluck.load(bases / base)[0].state_dict()
+    assert not any(torch.equal(each, before[name]) for name, each in saved.items())
+
+
+def test_a_stopped_run_resumes_to_the_same_adapter_from_a_base_that_has_moved(options, tmp_path):
+    options = replace(options, lora_dropout=0.1, lora_targets="q_proj, mlp.up_proj")
+    run(whole := replace(options, out=tmp_path / "whole"))
+    assert run(options, stop_at=2).stopped
+    with pytest.raises(potluck.Error, match="--lora is 16 there and 8 here"):
+        run(replace(options, lora=8))
+    moved = shutil.copy(options.model, tmp_path / "moved.gguf")
+    assert run(replace(options, model=str(moved))).resumed_from == 2
+    assert len(weights(options)) == 4
+    torch.testing.assert_close(weights(options), weights(whole), rtol=0, atol=0)
+    assert metrics(options, "loss") == metrics(whole, "loss")
+    assert potluck.load(options.out)[0].name_or_path == str(moved)
+
+
+def test_training_goes_on_from_an_adapter_and_leaves_one_over_the_same_base(options, tmp_path):
+    first = run(replace(options, lora=4, lora_alpha=6))
+    further = replace(options, model=str(options.out), out=tmp_path / "further")
+    with pytest.raises(ValueError, match=r"is a LoRA of rank 4 and alpha 6 .* potluck convert"):
+        run(replace(further, lora=8))
+    second = run(further)
+    assert second.held_out_before == pytest.approx(first.held_out_loss, rel=1e-5)
+    assert second.held_out_loss < first.held_out_loss
+    shutil.rmtree(options.out)
+    model, _ = potluck.load(further.out)
+    assert (model.name_or_path, model.active_peft_config.r) == (options.model, 4)
+
+
+@pytest.mark.parametrize(
+    ("base", "flags", "message"),
+    [
+        ("q4.gguf", {"lora_targets": "q_proj,querry"}, "--lora-targets: .* no layer querry .* down_proj"),
+        ("bf16", {"lora_alpha": 8}, "--lora-alpha .* Add --lora 16"),
+        ("bf16", {"quantize": "q9"}, "q9"),
+    ],
+)
+def test_an_adapters_flags_are_checked_before_the_folder_is_made(options, bases, base, flags, message):
+    with pytest.raises(ValueError, match=message):
+        run(replace(options, model=str(bases / base), **flags))
+    assert not options.out.exists()
