@@ -91,9 +91,9 @@ def test_with_no_sound_checkpoint_nothing_starts_afresh(tmp_path):
 def test_a_newer_format_is_refused_not_skipped(tmp_path, monkeypatch):
     filled(tmp_path, 1)
     with monkeypatch.context() as patch:
-        patch.setattr(module, "VERSION", 2)
+        patch.setattr(module, "VERSION", module.VERSION + 1)
         filled(tmp_path, 2)
-    with pytest.raises(potluck.Error, match=r"version 2.*Upgrade"):
+    with pytest.raises(potluck.Error, match=r"version 3.*Upgrade"):
         Checkpoints(tmp_path).latest()
 
 

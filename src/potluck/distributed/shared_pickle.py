@@ -1,7 +1,8 @@
 """A value, packed once by the caller for its own workers. Tensors and arrays go in memory that all share.
 
 The memory is a file with no name, so it ends with the last process that holds it. Workers map it
-copy-on-write: reading costs nothing, and one that writes changes only its own copy.
+copy-on-write: reading costs nothing, and one that writes changes only its own copy. What is already mapped
+from a file, as a model's weights are, is mapped again from there.
 """
 
 import importlib
@@ -14,7 +15,7 @@ import site
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from types import CellType, CodeType, FunctionType, ModuleType
@@ -26,7 +27,10 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from potluck.weights.mappings import FileRange, Mappings
+
 _ALIGNMENT = 64
+_PIECE = 1 << 22  # Bytes.
 _INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 
 
@@ -62,10 +66,10 @@ def unpack(descriptor: int) -> Any:
 
 
 class _Block:
-    """Bytes in the shared file. Each arrives as a uint8 tensor."""
+    """Bytes in the shared file, as a start and a size, or in another. Each arrives as a uint8 tensor."""
 
-    def __init__(self, start: int, size: int) -> None:
-        self.start, self.size = start, size
+    def __init__(self, place: tuple[int, int] | FileRange) -> None:
+        self.place = place
 
 
 class _Packer(cloudpickle.Pickler):
@@ -74,10 +78,11 @@ class _Packer(cloudpickle.Pickler):
         self._file = file
         self._blocks: dict[object, tuple[_Block, object]] = {}  # Kept alive, so that no address is reused.
         self._seen: set[str] = set()
+        self._mappings = Mappings()
         self.by_value: list[ModuleType] = []
 
-    def persistent_id(self, value: Any) -> tuple[int, int] | None:
-        return (value.start, value.size) if type(value) is _Block else None
+    def persistent_id(self, value: Any) -> tuple[int, int] | FileRange | None:
+        return value.place if type(value) is _Block else None
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) in (torch.Tensor, nn.Parameter) and _is_ordinary(value):
@@ -100,17 +105,21 @@ class _Packer(cloudpickle.Pickler):
             return _reduce_closure(value)
         return reduced
 
-    def _block(self, key: object, source: object, contents: Any) -> _Block:
+    def _block(self, key: object, source: object, pieces: Callable[[], Iterable[Any]]) -> _Block:
         if key not in self._blocks:
             self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
-            self._blocks[key] = _Block(self._file.tell(), self._file.write(contents())), source
+            self._blocks[key] = _Block((self._file.tell(), sum(map(self._file.write, pieces())))), source
         return self._blocks[key][0]
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         storage = tensor.untyped_storage()  # written once, however many views it has
-        whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
-        key = (tensor.device, storage.data_ptr(), storage.nbytes())
-        block = self._block(key, storage, lambda: whole.cpu().numpy().data)
+
+        def pieces() -> Iterator[Any]:  # Copies, since NumPy would end a copy-on-write tensor's sharing.
+            whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
+            return (piece.to("cpu", copy=True).numpy().data for piece in whole.split(_PIECE))
+
+        where = self._mappings.find(tensor)
+        block = _Block(where) if where else self._block(id(storage), storage, pieces)
         view = tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
         kind = type(tensor) is nn.Parameter, tensor.requires_grad and tensor.is_leaf, tensor.device
         return _tensor, (block, *view, *kind), vars(tensor) or None, None, None, _set_attributes
@@ -125,7 +134,7 @@ class _Packer(cloudpickle.Pickler):
         view = array.shape, array.dtype, offset, array.strides
         if isinstance(root, np.memmap) and root.mode != "c" and os.path.isfile(root.filename or ""):
             return _mapped_array, (str(root.filename), root.offset, root.nbytes, *view)
-        block = self._block(id(root), root, lambda: root.ravel("K").view(np.uint8).data)
+        block = self._block(id(root), root, lambda: [root.ravel("K").view(np.uint8).data])
         return _array, (block, *view)
 
     def _carry_if_unimportable(self, name: str | None) -> None:
@@ -143,12 +152,15 @@ class _Unpacker(pickle.Unpickler):
     def __init__(self, memory: mmap.mmap) -> None:
         super().__init__(memory)
         self._memory = memory
-        self._blocks: dict[tuple[int, int], torch.Tensor] = {}
+        self._blocks: dict[object, torch.Tensor] = {}
+        self._mappings = Mappings()
 
-    def persistent_load(self, place: tuple[int, int]) -> torch.Tensor:
+    def persistent_load(self, place: tuple[int, int] | FileRange) -> torch.Tensor:
         if place not in self._blocks:
-            self._blocks[place] = torch.frombuffer(
-                self._memory, dtype=torch.uint8, offset=place[0], count=place[1]
+            self._blocks[place] = (
+                self._mappings.reopen(place)
+                if isinstance(place, FileRange)
+                else torch.frombuffer(self._memory, dtype=torch.uint8, offset=place[0], count=place[1])
             )
         return self._blocks[place]
 

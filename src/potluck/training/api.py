@@ -23,7 +23,8 @@ from potluck.training.checkpoint.progress import Progress
 from potluck.training.console import Console
 from potluck.training.failures import DivergedAtOnce, with_result
 from potluck.training.loss import LossFn, resolve_loss_fn
-from potluck.training.models import own_model
+from potluck.training.metrics import MetricsFn
+from potluck.training.models import load_weights, own_model
 from potluck.training.observer import Observer
 from potluck.training.parallel.choice import choose_layout, is_auto, is_count
 from potluck.training.parallel.data_parallel import RunEnding, ending_at, last_saved
@@ -60,6 +61,8 @@ def train(
     eval_data: Any = None,
     eval_every: int | None = None,
     eval_first: bool = False,
+    metrics: MetricsFn | None = None,
+    patience: int | None = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
     on_step: Callable[[StepRecord], object] | None = None,
@@ -102,6 +105,9 @@ def train(
         eval_data: A data set, or a dict of named ones, evaluated after the last step.
         eval_every: Evaluate also every this many steps.
         eval_first: Evaluate also before the first step.
+        metrics: `metrics(model, batch)` gives `{name: a mean, or (total, count)}`, over each evaluated set.
+        patience: End after this many evaluations without a lower loss on the first set, and return the best
+            weights. Without `eval_every`, each epoch ends with an evaluation.
         checkpoint_dir: Where to save. A folder that has a checkpoint resumes, on any devices.
         checkpoint_every: Steps between checkpoints. By default, a minute or more.
         on_step: Called in this process with each step's record, before the next step.
@@ -129,6 +135,8 @@ def train(
         eval_data=eval_data,
         eval_every=eval_every,
         eval_first=eval_first,
+        metrics=metrics,
+        patience=patience,
         checkpoint_dir=checkpoint_dir,
         checkpoint_every=checkpoint_every,
     )
@@ -174,6 +182,9 @@ def train(
         if (observer.error or ending.error) and not ending.progress.step:
             task = afresh()
         task.model.cpu().eval()
+        best = ending.progress.best if patience else None
+        if best and best.weights:  # Worker processes send back the best ones as the model's own.
+            load_weights(task.model, best.weights)
     last, _ = ending.progress.horizon(settings, len(data))
     if first > last:
         warnings.warn(
@@ -185,6 +196,8 @@ def train(
     if observer.error is None:
         with observer.catching():
             observer.console.summary(ending.devices)
+            if best:
+                observer.console.say(f"Keeping step {best.step}, whose held-out loss is {best.loss:.4f}.")
     result = Result(
         model=task.model,
         loss_history=ending.progress.losses,
@@ -193,6 +206,7 @@ def train(
         stopped=ending.stopped,
         resumed_from=first,
         devices=ending.devices,
+        best_step=best.step if best else None,
     )
     if interrupted.is_set():
         observer.fail(KeyboardInterrupt())

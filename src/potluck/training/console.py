@@ -57,6 +57,8 @@ class Console:
 def describe_step(record: StepRecord) -> str:
     text = f"step {record.step}/{record.steps}  loss {record.loss:.4f}  {record.seconds:.1f} s"
     if record.evaluation is not None:
-        losses = record.evaluation.metrics or {"held-out loss": record.evaluation.loss}
+        loss, losses = record.evaluation.loss, record.evaluation.metrics
+        if str(loss) not in map(str, losses.values()):  # Else it is there under its set's name.
+            losses = {"held-out loss": loss} | losses
         text += "".join(f"  {name} {value:.4f}" for name, value in losses.items())
     return text

@@ -1,35 +1,42 @@
-"""The loss over held-out data, with each sample counted once."""
+"""The loss and the metrics over held-out data, with each sample counted once."""
 
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from potluck.devices.eager import typed_memory_errors
 from potluck.training.draws.sites import MicroBatch
 from potluck.training.loss import choose_collate_fn, weight_in_batch
+from potluck.training.metrics import MetricsFn, Sums, added, as_sums, read_metrics
 from potluck.training.replicas.replica import Replica
-from potluck.training.samples import SampleStream
+from potluck.training.samples import SampleStream, to_device
 
 
-def sum_loss(
+def sum_held_out(
     replica: Replica,
     data: Any,
     after_batch: Callable[[], None],
     places: range | None = None,
     size: int | None = None,
-) -> tuple[float, float]:
-    """The total and the count over `data`, or over `places` of it, in eval mode and batches of `size`."""
+) -> tuple[tuple[float, float], Sums]:
+    """Totals and counts over `data`, or over `places` of it, in eval mode and batches of `size`."""
     settings = replica.settings
     collate_fn = choose_collate_fn(replica.loss_fn, settings.collate_fn)
     stream = SampleStream(data, seed=settings.seed, shuffle=False, collate_fn=collate_fn)
     size = size or min(settings.micro_batch_size or settings.batch_size, settings.batch_size)
     left = range(len(data)) if places is None else places
     total = count = 0.0
+    sums: Sums = {}
     with replica.evaluating():
         while left:
             piece = left[:size]
             try:
                 with typed_memory_errors():
-                    loss = replica.loss(MicroBatch(stream, piece, (settings.seed, "eval")))
+                    batch = MicroBatch(stream, piece, (settings.seed, "eval"))
+                    loss = replica.loss(batch)
+                    if settings.metrics is not None:
+                        sums = added([sums, as_sums(_measure(replica, settings.metrics, batch), len(piece))])
             except MemoryError:
                 if len(piece) == 1:
                     raise
@@ -37,4 +44,16 @@ def sum_loss(
                 continue
             total, count, left = total + loss.total, count + loss.count, left[len(piece) :]
             after_batch()
-    return total, weight_in_batch(replica.loss_fn, count, settings.batch_size)
+    return (total, weight_in_batch(replica.loss_fn, count, settings.batch_size)), sums
+
+
+def _measure(replica: Replica, metrics: MetricsFn, piece: MicroBatch) -> dict[str, tuple[Any, ...]]:
+    batch, device = (
+        piece.stream.batch(piece.places),
+        replica.device,
+    )  # Anew, since the loss may change its own.
+    piece.reseed(device)
+    if replica.compiled:
+        replica.weights()  # This brings its mirror up to date.
+    with torch.autocast(device.type, torch.bfloat16, enabled=replica.settings.precision == "bf16"):
+        return read_metrics(metrics(replica.model, to_device(batch, device)))

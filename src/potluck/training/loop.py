@@ -14,22 +14,31 @@ from potluck.distributed.process_group import LinkError
 from potluck.errors import Error
 from potluck.training.checkpoint.folder import Checkpoints
 from potluck.training.checkpoint.pace import SavePace
-from potluck.training.checkpoint.progress import Progress
+from potluck.training.checkpoint.progress import Best, Progress
 from potluck.training.failures import Diverged, SharedFailure, together
+from potluck.training.models import host_copy
 from potluck.training.records import EvalRecord, StepRecord
 from potluck.training.strategy import Restart, Stopped, Strategy, Turns
 from potluck.training.task import TrainingTask
 
 
 class Loop:
-    def __init__(self, task: TrainingTask, strategy: Strategy, start: dict[str, Any]) -> None:
-        """`start` is a checkpoint's state, or empty. It is emptied, to free its memory."""
+    def __init__(
+        self, task: TrainingTask, strategy: Strategy, start: dict[str, Any], keeps_best: bool = True
+    ) -> None:
+        """`start` is a checkpoint's state, or empty. It is emptied, to free its memory.
+
+        Only a worker that saves the model or returns it needs `keeps_best`, the copy that `patience` takes.
+        """
+        self._keeps_best = keeps_best
         self._task, self._settings, self._strategy = task, task.settings, strategy
         self._identity = task.identity
         self._replica, self._group = strategy.replica, strategy.step.group
         self.progress = Progress.of(start)
         self.last, self._end = self.progress.horizon(task.settings, len(task.data))
         task.note_data(self.progress)
+        if self._settings.patience is None:
+            self.progress.best = None  # The evaluations to come would not keep it up to date.
         if start:
             update = self._replica.at_own_rates(start["update"], self.progress.step)
             self._replica.load(start["model"], update, strategy.step.owned)
@@ -98,6 +107,8 @@ class Loop:
             record, save = yield from self._advance()
             if progress.step < self.last:
                 self._report(record, self._evaluation_due())
+                if progress.step == self.last:  # Patience has run out.
+                    return
                 if save and not strategy.stopping():
                     self.save()
                 yield False
@@ -134,7 +145,7 @@ class Loop:
         """There is no record if the run was already at its last step, with only `finish` left to do."""
         evaluation = self._evaluate() if evaluate and self._settings.eval_data is not None else None
         if record and evaluation:
-            record = replace(record, seconds=evaluation.seconds, evaluation=evaluation)
+            record = replace(record, steps=self.last, seconds=evaluation.seconds, evaluation=evaluation)
         if record:
             self._watch_plateau(record)
             self._strategy.report(record)
@@ -152,27 +163,41 @@ class Loop:
             scheduler.step(fmean(filter(math.isfinite, epoch)))  # A peer has NaN for steps that it missed.
 
     def _evaluation_due(self) -> bool:
-        """Every `eval_every` steps. Without that, a peer evaluates whenever it has ended an epoch."""
+        """Every `eval_every` steps. Without that, at each epoch's end for a peer or with `patience`."""
         progress, settings = self.progress, self._settings
         if settings.eval_every:
             return progress.step % settings.eval_every == 0
-        return bool(self._task.peer) and progress.position % len(self._task.data) < settings.batch_size
+        by_epochs = bool(self._task.peer or settings.patience)
+        return by_epochs and progress.position % len(self._task.data) < settings.batch_size
 
     def _evaluate(self) -> EvalRecord | None:
-        """Record the loss on each held-out set. None if a stop cut that short."""
-        progress, losses = self.progress, {}
+        """Record the loss and the metrics on each held-out set. None if a stop cut that short."""
+        progress, losses, measured = self.progress, {}, {}
         try:
             for name, data in self._settings.eval_sets.items():
-                total, count = self._strategy.held_out_loss(data)
-                losses[name] = total / count if count else math.nan
+                loss, sums = self._strategy.held_out(data)
+                losses[name] = _mean(*loss)
+                measured |= {key if name is None else f"{name}/{key}": _mean(*sums[key]) for key in sums}
         except Stopped:
             return None
-        metrics = {name: loss for name, loss in losses.items() if name is not None} | self._strategy.metrics()
+        metrics = {name: loss for name, loss in losses.items() if name is not None}
+        metrics |= measured | self._strategy.metrics()
         if progress.evaluations and progress.evaluations[-1].step == progress.step:
             progress.evaluations.pop()
         record = EvalRecord(progress.step, self._seconds(), next(iter(losses.values())), metrics)
         progress.evaluations.append(record)
+        if self._settings.patience is not None:
+            self._keep_if_best(record)
         return record
+
+    def _keep_if_best(self, record: EvalRecord) -> None:
+        """Every worker has the same loss, so all end at the same step."""
+        progress = self.progress
+        if record.loss < (progress.best.loss if progress.best else math.inf):
+            weights = self._task.base.without_unchanged(self._replica.weights()) if self._keeps_best else {}
+            progress.best = Best(record.step, record.loss, host_copy(weights))
+        if progress.out_of_patience(self._settings.patience):
+            self.last = progress.step
 
     def check_weights(self) -> None:
         if name := self._replica.spoiled():
@@ -204,11 +229,21 @@ class Loop:
             return
         entries = {key: entry for part in parts for key, entry in part["optimizer"]["state"].items() if entry}
         optimizer = parts[0]["optimizer"] | {"state": dict(sorted(entries.items()))}
+        base, weights = self._task.base, self._replica.weights()
+        # A temporary checkpoint serves only this call, whose workers all have its frozen weights.
+        kept = base.without_unchanged(weights, only_files=self._settings.checkpoint_dir is not None)
+        # Writing a frozen weight itself would end its sharing with the caller's model.
+        kept |= host_copy({name: weight for name, weight in kept.items() if name in base.checksums})
         state = {
             "identity": self._identity,
             "progress": self.progress.state(),
-            "model": self._replica.weights(),
+            "model": kept,
+            "base": {name: digest for name, digest in base.digests.items() if name not in kept},
             "update": parts[0] | {"optimizer": optimizer},
         }
         with self._group.excuse():
             checkpoints.save(self.progress.step, state | self._strategy.state())
+
+
+def _mean(total: float, count: float) -> float:
+    return total / count if count else math.nan

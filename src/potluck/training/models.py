@@ -3,7 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +14,7 @@ from potluck import torch_private
 from potluck.errors import Error
 from potluck.training.randomness import preserved_randomness, reseed
 from potluck.weights.mappings import Mappings
+from potluck.weights.origins import is_from_file, mark_as_read
 from potluck.weights.quantized import QuantizedTensor
 
 
@@ -88,9 +89,14 @@ def _host_copies(model: nn.Module) -> dict[int, object]:
         if type(parameter) is not nn.Parameter:  # A quantized one's copy shares its blocks.
             continue
         if not parameter.is_cpu:
-            copies[id(parameter)] = nn.Parameter(parameter.detach().cpu(), parameter.requires_grad)
+            twin = nn.Parameter(parameter.detach().cpu(), parameter.requires_grad)
         elif not parameter.requires_grad and parameter.layout == torch.strided:
-            copies[id(parameter)] = nn.Parameter(mappings.private_view(parameter), requires_grad=False)
+            twin = nn.Parameter(mappings.private_view(parameter), requires_grad=False)
+        else:
+            continue
+        copies[id(parameter)] = twin
+        if not parameter.requires_grad and is_from_file(parameter, mappings):
+            mark_as_read([twin])
     left: list[Any] = [model]
     seen: set[int] = set()
     while left:  # A model that was called may keep its activations anywhere.
@@ -113,8 +119,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
 
     Frozen weights may be left out. One that is given as it already is keeps its shared memory.
     """
-    frozen = frozen_weights(model)
-    weights = {name: saved for name, saved in weights.items() if not _same(frozen.get(name), saved)}
+    frozen, weights = frozen_weights(model), without_same(model, weights)
     for prefix, module in model.named_modules():
         for name, buffer in torch_private.own_buffers(module).items():
             saved = weights.get(f"{prefix}.{name}" if prefix else name)
@@ -126,16 +131,63 @@ def load_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
         raise Error(f"The saved weights are of another model: only one has {', '.join(unfit[:3])}.")
 
 
+def without_same(model: nn.Module, weights: Mapping[str, Any]) -> dict[str, Any]:
+    """A `state_dict` without the frozen weights that the model already has."""
+    frozen = frozen_weights(model)
+    return {name: saved for name, saved in weights.items() if not _same(frozen.get(name), saved)}
+
+
 def _same(weight: torch.Tensor | None, saved: Any) -> bool:
     if weight is None or isinstance(weight, QuantizedTensor):
         return weight is not None
-    return weight.layout == torch.strided and weight.equal(saved.to(weight.device))
+    with suppress(torch.OutOfMemoryError):  # With no room to compare them, they count as different.
+        return weight.layout == torch.strided and weight.equal(saved.to(weight.device))
+    return False
 
 
 def frozen_weights(model: nn.Module) -> dict[str, nn.Parameter]:
     """By their keys in the `state_dict`, so a tied one is here twice."""
     state = model.state_dict(keep_vars=True)
     return {name: x for name, x in state.items() if isinstance(x, nn.Parameter) and not x.requires_grad}
+
+
+def host_copy(weights: Mapping[str, Any]) -> dict[str, Any]:
+    """A `state_dict` that further training leaves alone. Tied weights stay one tensor."""
+    copies: dict[object, torch.Tensor] = {}
+
+    def copied(value: Any) -> Any:
+        if not (isinstance(value, torch.Tensor) and value.layout == torch.strided):
+            return copy.deepcopy(value)
+        view = value.untyped_storage(), value.storage_offset(), value.shape, value.stride(), value.dtype
+        if view not in copies:
+            copies[view] = value.detach().to("cpu", copy=True)
+        return copies[view]
+
+    return {name: copied(value) for name, value in weights.items()}
+
+
+def way_home(model: nn.Module) -> Callable[[], nn.Module]:
+    """For a model that is still on the CPU: a function that brings it back there from a GPU.
+
+    Frozen weights that nothing has written take up their shared memory again, and are not downloaded.
+    """
+    tables = [torch_private.own_parameters(module) for module in model.modules()]
+    kept = [
+        (t, name, p.detach())
+        for t in tables
+        for name, p in t.items()
+        if p is not None and not p.requires_grad
+    ]
+
+    def bring_home() -> nn.Module:
+        moved = [(table, name, table.get(name), home) for table, name, home in kept]
+        twins: dict[int, nn.Parameter] = {}  # Tied weights stay tied.
+        for table, name, now, home in moved:
+            if now is not None and not now.is_cpu and _same(now, home):
+                table[name] = twins.setdefault(id(now), nn.Parameter(home, requires_grad=False))
+        return model.cpu()
+
+    return bring_home
 
 
 def trainable(model: nn.Module) -> list[nn.Parameter]:

@@ -58,10 +58,11 @@ class Result:
     loss_history: list[float] = field(repr=False)
     eval_history: list[EvalRecord] = field(repr=False)
     optimizer_bytes: int = 0  # over all workers
-    stopped: bool = False  # ended before its last step
+    stopped: bool = False  # ended before its last step, other than by `patience`
     resumed_from: int = 0  # the step of the checkpoint that the call began from, or 0
     devices: tuple[DeviceSummary, ...] = ()
     plan: TrainingPlan | None = field(default=None, repr=False)  # None if no worker saw the run to its end
+    best_step: int | None = None  # with `patience`, the step whose weights `model` has
 
     @property
     def params(self) -> dict[str, nn.Parameter]:

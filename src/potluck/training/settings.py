@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from potluck.training.metrics import MetricsFn
 from potluck.training.samples import check_data
 
 
@@ -50,6 +51,8 @@ class Settings:
     eval_data: Any = None
     eval_every: int | None = None
     eval_first: bool = False
+    metrics: MetricsFn | None = None
+    patience: int | None = None
     checkpoint_dir: str | os.PathLike[str] | None = None
     checkpoint_every: int | None = None
 
@@ -58,7 +61,7 @@ class Settings:
             raise ValueError("Give exactly one of steps= and epochs=, to say how long to train.")
         object.__setattr__(self, "batch_size", whole_number("batch_size", self.batch_size))
         object.__setattr__(self, "seed", whole_number("seed", self.seed, least=None))
-        for name in ("steps", "epochs", "micro_batch_size", "eval_every", "checkpoint_every"):
+        for name in ("steps", "epochs", "micro_batch_size", "eval_every", "patience", "checkpoint_every"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name)))
         self._check_update()
@@ -66,9 +69,9 @@ class Settings:
             raise TypeError(f"shuffle must be True or False, not {self.shuffle!r}.")
         if self.precision not in (None, "fp32", "bf16"):
             raise ValueError(f'precision={self.precision!r} is unknown. Give "bf16" for autocast, or None.')
-        if (self.eval_every is not None or self.eval_first) and self.eval_data is None:
-            name = "eval_first" if self.eval_first else "eval_every"
-            raise ValueError(f"{name}= has nothing to evaluate. Give eval_data= too.")
+        for name in ("eval_first", "eval_every", "metrics", "patience"):
+            if getattr(self, name) and self.eval_data is None:
+                raise ValueError(f"{name}= has nothing to evaluate. Give eval_data= too.")
         if isinstance(self.eval_data, Mapping) and not self.eval_data:
             raise ValueError("eval_data is empty. Give a data set, or a dict of named ones.")
         for key, data in self.eval_sets.items():
@@ -81,6 +84,7 @@ class Settings:
             ("optimizer", "lambda parameters: torch.optim.AdamW(parameters, lr=1e-3)"),
             ("scheduler", "lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 100)"),
             ("collate_fn", "torch.utils.data.default_collate"),
+            ("metrics", 'lambda model, batch: {"error": (model(batch[0]) - batch[1]).abs().mean()}'),
         ):
             value = getattr(self, name)
             if value is not None and not callable(value):

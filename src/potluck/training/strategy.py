@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator
 from typing import Any
 
+from potluck.training.metrics import Sums
 from potluck.training.records import StepRecord
 from potluck.training.replicas.replica import Replica
 from potluck.training.step import StepTotals, TrainingStep
@@ -56,8 +57,8 @@ class Strategy(ABC):
         yield from ()
 
     @abstractmethod
-    def held_out_loss(self, data: Any) -> tuple[float, float]:
-        """The total and the count of the loss over a data set."""
+    def held_out(self, data: Any) -> tuple[tuple[float, float], Sums]:
+        """The total and the count over a data set: of the loss, and of each metric."""
 
     def metrics(self) -> dict[str, float]:
         """What an evaluation records beside the losses."""

@@ -1,12 +1,14 @@
 """What is to be trained, and whether a checkpoint continues it."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from torch import nn
 
 from potluck.errors import Error
+from potluck.training.checkpoint.base import Base
 from potluck.training.checkpoint.fingerprints import Fingerprint, count_changed, fingerprints, survey
 from potluck.training.checkpoint.folder import Checkpoints
 from potluck.training.checkpoint.progress import Progress
@@ -29,6 +31,19 @@ class TrainingTask:
     settings: Settings
     checkpoints: Checkpoints | None
     peer: str | None = None  # the name of the peer whose task it is
+
+    @cached_property
+    def base(self) -> Base:
+        return Base.of(self.model, with_digests=self.settings.checkpoint_dir is not None)
+
+    def note_base(self) -> Base:
+        """A run that will use `base` calls this before the model moves or trains. Pickles keep it."""
+        return self.base
+
+    def saving_in(self, checkpoints: Checkpoints) -> "TrainingTask":
+        twin = replace(self, checkpoints=checkpoints)
+        vars(twin)["base"] = self.base
+        return twin
 
     def stream(self) -> SampleStream:
         settings, collate_fn = self.settings, choose_collate_fn(self.loss_fn, self.settings.collate_fn)
@@ -58,13 +73,19 @@ class TrainingTask:
         """A checkpoint's state, if it is of this task."""
         where = f"The checkpoint in {self.checkpoints and self.checkpoints.folder}"
         keys = {"identity", "progress", "model", "update"} | ({"peer"} if self.peer else set())
-        if not (isinstance(state, dict) and state.keys() == keys):
+        if not (isinstance(state, dict) and state.keys() - {"base"} == keys):
             kind = "a peer's" if self.peer else "from potluck.train"
             raise MismatchError(f"{where} is not {kind}. Name another folder.")
         if found := differences(state["identity"], self.identity):
             raise MismatchError(
                 f"{where} is from another run: {'; '.join(found)}. "
                 "Use that run's settings, or name another folder."
+            )
+        if other := self.base.differences(self.model, state.get("base", {})):
+            raise MismatchError(
+                f"{where} was trained on another base: {describe_weights(other)}. It holds only a digest of "
+                "frozen weights that come from a file. Load the same model in the same way, or name another "
+                "folder."
             )
         return state
 
@@ -91,6 +112,11 @@ def _changes(theirs: list[Fingerprint], ours: list[Fingerprint], what: str, fold
             "Use that run's data, or name another folder."
         )
     return found if changed else None
+
+
+def describe_weights(differing: list[str]) -> str:
+    more = f" and {len(differing) - 1} more differ" if differing[1:] else " differs"
+    return f"the frozen weight {differing[0]}{more}"
 
 
 def differences(theirs: dict[str, Any], ours: dict[str, Any]) -> list[str]:

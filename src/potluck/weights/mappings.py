@@ -65,7 +65,9 @@ class Mappings:
 
     def find(self, tensor: Tensor) -> FileRange | None:
         """Where the tensor's whole storage is, if a file that can still be opened holds the same bytes."""
-        if not tensor.is_cpu or (storage := tensor.untyped_storage()).resizable() or not storage.nbytes():
+        if not tensor.is_cpu or tensor.layout != torch.strided:
+            return None
+        if (storage := tensor.untyped_storage()).resizable() or not storage.nbytes():
             return None  # What can be resized is torch's own memory.
         address, size = torch_private.storage_address(tensor), storage.nbytes()
         if not (after := bisect.bisect(self._found, address, key=lambda row: row[0])):

@@ -1,6 +1,5 @@
 """A model's tensors as one flat vector."""
 
-import hashlib
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
@@ -9,6 +8,8 @@ from torch import Tensor, nn
 
 from potluck import torch_private
 from potluck.peers.algorithm.codecs import Plain
+from potluck.weights.digests import digest
+from potluck.weights.mappings import Mappings
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -70,13 +71,15 @@ class SharedState:
     def digest(self) -> str:
         return _digest(self._tensors())
 
-    def describe(self) -> dict[str, str]:
-        """What two peers must agree on to exchange this state. Frozen weights are compared, never sent."""
-        frozen = [p for p in self._model.parameters() if not p.requires_grad]
+    def describe(self, frozen: str | None = None) -> dict[str, str]:
+        """What two peers must agree on to exchange this state. Frozen weights are compared, never sent.
+
+        `frozen` is their `frozen_digest`, if that is known.
+        """
         return {
             name: f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)} (tensor {place})"
             for place, (name, tensor) in enumerate(zip(self._names, self._tensors(), strict=True))
-        } | {"the frozen weights' digest": _digest(frozen)}
+        } | {"the frozen weights' digest": frozen or frozen_digest(self._model)}
 
     def _tensors(self) -> list[Tensor]:
         # Looked up afresh, since a module may replace a buffer as it runs.
@@ -85,7 +88,8 @@ class SharedState:
 
 
 def _digest(tensors: Iterable[Tensor]) -> str:
-    digest = hashlib.sha256()
-    for tensor in tensors:
-        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:16]
+    return digest(list(tensors), Mappings())[:16]
+
+
+def frozen_digest(model: nn.Module) -> str:
+    return _digest(p for p in model.parameters() if not p.requires_grad)

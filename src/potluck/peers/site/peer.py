@@ -18,7 +18,7 @@ from potluck.devices.sizes import format_size
 from potluck.distributed.process_group import ProcessGroup
 from potluck.errors import Error
 from potluck.peers.algorithm.averaging import Averaging
-from potluck.peers.algorithm.flat import SharedState
+from potluck.peers.algorithm.flat import SharedState, frozen_digest
 from potluck.peers.algorithm.gossip import Gossip
 from potluck.peers.algorithm.topologies import Topology
 from potluck.peers.links.interface import Link
@@ -30,8 +30,10 @@ from potluck.peers.site.architecture import layer_settings, layers
 from potluck.peers.site.hyperparameters import Hyperparameters
 from potluck.peers.site.options import Options
 from potluck.peers.site.records import PeerResult, PeerStep
-from potluck.training.evaluation import sum_loss
+from potluck.training.evaluation import sum_held_out
 from potluck.training.loop import Loop
+from potluck.training.metrics import Sums
+from potluck.training.models import way_home, without_same
 from potluck.training.observer import Observer
 from potluck.training.parallel.layout import WorkerLayout
 from potluck.training.records import StepRecord
@@ -48,6 +50,10 @@ class Peer(Strategy):
         assert task.peer and task.settings.steps
         self._task, self._name, self._steps = task, task.peer, task.settings.steps
         self._options, self._observer, self._console = options, observer, observer.console
+        self._frozen_digest: str | None = frozen_digest(task.model)  # Quick while they are a file's mapping.
+        self._bring_home = way_home(task.model)
+        if task.checkpoints is not None:
+            task.note_base()
         self.replica = open_replica(task.model, task.loss_fn, task.settings, device, on_host=True)
         self.step = TrainingStep(task, self.replica, WorkerLayout((device,)), ProcessGroup(), self._update)
         self._hyperparameters = Hyperparameters(self.replica)
@@ -61,6 +67,8 @@ class Peer(Strategy):
         self._state = SharedState(self.replica.model)
         start = self._task.saved_state()
         own = start.get("peer", {})
+        if start and self._task.base.checksums.keys() & without_same(self.replica.model, start["model"]):
+            self._frozen_digest = None  # The checkpoint brings other frozen weights.
         self._loop = Loop(self._task, self, start)
         self._progress = self._loop.progress
         self._resumed_from, self._bytes_before = self._progress.step, own.get("bytes_sent", 0)
@@ -83,7 +91,7 @@ class Peer(Strategy):
             **{name: getattr(options, name) for name in ("algorithm", "bits", "local_steps", "weighting")},
             "adapt_first": options.adapt_first,
             **self._hyperparameters.terms(),
-            "tensor layout": self._state.describe(),
+            "tensor layout": self._state.describe(self._frozen_digest),
             "layers": layers(self.replica.model),
             LAYER_SETTINGS: layer_settings(self.replica.model),
             "digests": options.digests(),
@@ -249,8 +257,8 @@ class Peer(Strategy):
     def bytes_sent(self) -> int:
         return self._bytes_before + self._mesh.bytes_sent
 
-    def held_out_loss(self, data: Any) -> tuple[float, float]:
-        return sum_loss(self.replica, data, self._heed_stop)
+    def held_out(self, data: Any) -> tuple[tuple[float, float], Sums]:
+        return sum_held_out(self.replica, data, self._heed_stop)
 
     def metrics(self) -> dict[str, float]:
         distance = self._distance if self._averaged else self._gossip.distance(self._mesh.edges)
@@ -282,7 +290,7 @@ class Peer(Strategy):
                 f"{self._name} sent {format_size(self.bytes_sent)} in {self._progress.step} steps"
             )
         return PeerResult(
-            model=self.replica.model.cpu().eval(),
+            model=self._bring_home().eval(),
             loss_history=self._progress.losses,
             eval_history=self._progress.evaluations,
             optimizer_bytes=summary.optimizer_bytes,

@@ -94,6 +94,10 @@ def make_setup(
         raise ValueError(
             "Give steps=, and not epochs=: peers step together, and their epochs differ in length."
         )
+    if rest.get("patience") is not None:
+        raise ValueError(
+            "Peers cannot use patience=: each has its own held-out loss, and all must end at one step."
+        )
     if not is_auto(shares):
         raise ValueError("shares= divides a batch over devices, and a peer trains on one. Leave it out.")
     observer = Observer(on_step, stop, Console(verbose))

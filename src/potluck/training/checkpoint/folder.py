@@ -19,7 +19,7 @@ from potluck.errors import Error
 from potluck.storage.disk import commit, draft_folder, locked, present, remove_folder
 from potluck.storage.encoding import decode, encode
 
-VERSION = 1
+VERSION = 2
 _FORMAT = "potluck-checkpoint"
 _STATE, _TENSORS = "state.json", "tensors.safetensors"
 
@@ -129,10 +129,10 @@ class Checkpoints:
             body = json.loads((path / _STATE).read_bytes())
             if not isinstance(body, dict) or body.pop("sha256", None) != _body_digest(body):
                 raise ValueError(f"{_STATE} does not match its checksum")
-            if body["format"] != _FORMAT or body["version"] != VERSION:
+            if body["format"] != _FORMAT or body["version"] not in range(1, VERSION + 1):
                 raise Error(
                     f"The checkpoint {path} has format version {body['version']}, and this potluck reads "
-                    f"version {VERSION}. Upgrade potluck, or name another folder."
+                    f"up to version {VERSION}. Upgrade potluck, or name another folder."
                 )
             if body["tensors_sha256"] != _file_digest(path / _TENSORS):
                 raise ValueError(f"{_TENSORS} does not match its checksum")

@@ -11,6 +11,15 @@ from potluck.training.records import EvalRecord
 from potluck.training.settings import Settings
 
 
+@dataclass(frozen=True)
+class Best:
+    """The evaluation with the lowest loss so far, in a run with `patience`."""
+
+    step: int
+    loss: float
+    weights: dict[str, Any]  # on the CPU, and without frozen ones
+
+
 @dataclass
 class Progress:
     position: int = 0  # samples taken from the stream
@@ -19,6 +28,7 @@ class Progress:
     evaluations: list[EvalRecord] = field(default_factory=list)
     fingerprints: list[Fingerprint] = field(default_factory=list)  # of the data that the stream is made of
     survey: list[Fingerprint] = field(default_factory=list)
+    best: Best | None = None
 
     @property
     def step(self) -> int:
@@ -32,6 +42,7 @@ class Progress:
             "evaluations": [asdict(record) for record in self.evaluations],
             "fingerprints": self.fingerprints,
             "survey": torch.from_numpy(np.array([each or (-1, 0) for each in self.survey], np.float64)),
+            "best": self.best and vars(self.best),
         }
 
     @classmethod
@@ -44,10 +55,18 @@ class Progress:
         losses, fingerprints = state["losses"].tolist(), state.get("fingerprints", [])
         rows = state["survey"].tolist() if "survey" in state else []
         survey = [(int(checksum), signature) if checksum >= 0 else None for checksum, signature in rows]
-        return cls(state["position"], state["seconds"], losses, evaluations, fingerprints, survey)
+        best = Best(**state["best"]) if state.get("best") else None
+        return cls(state["position"], state["seconds"], losses, evaluations, fingerprints, survey, best)
+
+    def out_of_patience(self, patience: int | None) -> bool:
+        if patience is None or self.best is None:
+            return False
+        return sum(record.step > self.best.step for record in self.evaluations) >= patience
 
     def horizon(self, settings: Settings, length: int) -> tuple[int, int]:
         """The run's last step, and the position in the stream after it."""
+        if self.out_of_patience(settings.patience):
+            return self.step, self.position
         if settings.epochs is not None:
             end = settings.epochs * length
             return self.step - (self.position - end) // settings.batch_size, end

@@ -13,9 +13,10 @@ from potluck.distributed.process_group import ProcessGroup
 from potluck.errors import Error
 from potluck.training.checkpoint.folder import Checkpoints
 from potluck.training.checkpoint.progress import Progress
-from potluck.training.evaluation import sum_loss
+from potluck.training.evaluation import sum_held_out
 from potluck.training.failures import SharedFailure, together
 from potluck.training.loop import Loop
+from potluck.training.metrics import Sums, added
 from potluck.training.models import load_weights
 from potluck.training.parallel.balance import Audition, Balance
 from potluck.training.parallel.layout import WorkerLayout
@@ -74,21 +75,24 @@ def train_worker(
     start: dict[str, Any],
     caller: Caller,
     on_ready: Callable[[Callable[[], DeviceSummary]], None] = lambda summary: None,
+    keeps_best: bool = True,
 ) -> RunEnding:
     """One worker's whole run, from the state `start`. The task's model ends with the trained weights.
 
     `on_ready` is called before the first step, with a function that gives this worker's summary so far.
     """
     last, _ = Progress.of(start).horizon(task.settings, len(task.data))
+    if task.checkpoints is not None or task.settings.patience is not None:
+        task.note_base()
     with closing(DataParallel(task, layout, group, caller, last)) as strategy:
-        loop = Loop(task, strategy, start)
+        loop = Loop(task, strategy, start, keeps_best)
         on_ready(strategy.step.summary)
         if loop.progress.step < last:
             # With one device, handing each backward pass to autograd's own thread only costs time.
             with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
                 for _ in loop.run():
                     pass
-        error, left_out = loop.error, {}
+        error, left_out, last = loop.error, {}, loop.last
         if strategy.left_out and not (error or (strategy.asked_to_stop and loop.progress.step < last)):
             try:
                 loop.save()  # The workers that stay go on from this.
@@ -139,18 +143,21 @@ class DataParallel(Strategy):
                 self.step.batching.reset()  # The trial may have made micro-batches smaller.
         return totals
 
-    def held_out_loss(self, data: Any) -> tuple[float, float]:
+    def held_out(self, data: Any) -> tuple[tuple[float, float], Sums]:
         group, parts = self._group, self._balance.parts
         size = min(parts[group.rank], self.step.batching.size or self._settings.batch_size)
         places = own_part(range(len(data)), divide(len(data), parts), group.rank)
         writes = self.step.writes
         writes.remember()
         with together(group):
-            own = *sum_loss(self.replica, data, group.tick, places, size), len(writes.written())
+            loss, sums = sum_held_out(self.replica, data, group.tick, places, size)
+            own = *loss, len(writes.written())
         totals, counts, written = zip(*group.gather(own), strict=True)
         if any(written):
             writes.merge()
-        return sum(totals), sum(counts)
+        if self._settings.metrics is not None:
+            sums = added(group.share(sums, rank) for rank in range(group.size))
+        return (sum(totals), sum(counts)), sums
 
     def report(self, record: StepRecord) -> None:
         self.asked_to_stop |= self._caller.report(record)

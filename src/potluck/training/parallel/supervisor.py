@@ -60,7 +60,7 @@ def run_workers(
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="potluck-")))
         checkpoints = task.checkpoints or Checkpoints(scratch / "checkpoints", keep=1)
-        pickled = stack.enter_context(packed(replace(task, checkpoints=checkpoints)))
+        pickled = stack.enter_context(packed(task.saving_in(checkpoints)))
         while True:
             weights.clear()
             with (

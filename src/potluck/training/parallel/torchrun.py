@@ -5,6 +5,7 @@ import os
 import socket
 import time
 import uuid
+import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from datetime import timedelta
@@ -17,15 +18,16 @@ from potluck.devices.listing import DeviceRequest
 from potluck.devices.shares import check_shares
 from potluck.distributed.process_group import ProcessGroup
 from potluck.errors import Error
+from potluck.training.checkpoint.base import digests_of, from_files
 from potluck.training.checkpoint.progress import Progress
 from potluck.training.console import Console
-from potluck.training.models import load_weights
+from potluck.training.models import frozen_weights, load_weights, without_same
 from potluck.training.observer import Observer
 from potluck.training.parallel.choice import choose_devices, is_auto, is_count
 from potluck.training.parallel.data_parallel import RunEnding, last_saved
 from potluck.training.parallel.inline import run_inline
 from potluck.training.parallel.layout import WorkerLayout
-from potluck.training.task import MismatchError, TrainingTask, differences
+from potluck.training.task import MismatchError, TrainingTask, describe_weights, differences
 
 _JOIN_SECONDS = 1800.0  # machines may take very different times to prepare their data
 
@@ -140,6 +142,8 @@ def _common_start(task: TrainingTask, group: ProcessGroup) -> dict[str, Any]:
         "epochs": settings.epochs,
         "eval_every": settings.eval_every,
         "eval_data's lengths": [len(data) for data in settings.eval_sets.values()],
+        "patience": settings.patience,
+        "metrics": settings.metrics is not None,
         "checkpoint_every": settings.checkpoint_every,
         "saving": task.checkpoints is not None,
     }
@@ -148,13 +152,46 @@ def _common_start(task: TrainingTask, group: ProcessGroup) -> dict[str, Any]:
             f"Rank 0 runs another job than rank {group.rank}: {'; '.join(found)}. Give every process the "
             "same arguments and the whole data set; potluck divides it."
         )
+    _agree_on_base(task, group)
     newest = max(task.checkpoints.steps(), default=0) if task.checkpoints else 0
     steps = [row[0] for row in group.gather([newest])]
     if task.checkpoints is None or not any(steps):
-        weights = group.share(task.model.state_dict(), 0)
+        frozen = frozen_weights(task.model)
+        weights = group.share({k: v for k, v in task.model.state_dict().items() if k not in frozen}, 0)
         if group.rank > 0:
             load_weights(task.model, weights)
         return {}
     holder = steps.index(max(steps))
     checkpoint = task.checkpoints.latest() if group.rank == holder else None
-    return task.checked(group.share(checkpoint and checkpoint.state, holder))
+    state = checkpoint and checkpoint.state
+    if isinstance(state, dict) and state.get("identity") == task.identity:
+        state["model"] = without_same(task.model, state["model"])
+    return task.checked(group.share(state, holder))
+
+
+def _agree_on_base(task: TrainingTask, group: ProcessGroup) -> None:
+    """Frozen weights are compared by their digests. Only ones that each process drew for itself are sent."""
+    frozen = frozen_weights(task.model)
+    if not frozen or group.size == 1:
+        return
+    own = digests_of(task.model, frozen), from_files(task.model)
+    digests, files = zip(*(group.share(own, rank) for rank in range(group.size)), strict=True)
+    stored, differing = set().union(*files), set()
+    for rank, theirs in enumerate(digests):
+        other = [name for name in frozen if theirs[name] != digests[0][name]]
+        if loaded := [name for name in other if name in stored]:
+            raise MismatchError(
+                f"Rank {rank} has another base than rank 0: {describe_weights(loaded)}. Give every process "
+                "the same model's files, loaded in the same way."
+            )
+        differing.update(other)
+    if names := sorted(differing):
+        warnings.warn(
+            f"Between the processes, {describe_weights(names)}, so all take rank 0's. Give a function that "
+            "builds the model, or seed torch before building it.",
+            stacklevel=2,
+        )
+        weights = group.share({name: frozen[name] for name in names}, 0)
+        with torch.no_grad():
+            for name in names:
+                frozen[name].copy_(weights[name])

@@ -59,7 +59,7 @@ class Orders:
                 loss = sample_loss(task, self.probe) if group.rank == 0 else None
             channel.ask("sample", loss)
         torch.set_num_threads(layout.threads(self.cores)[group.rank])
-        ending = train_worker(task, layout, group, unpack(self.start), caller, channel.ready)
+        ending = train_worker(task, layout, group, unpack(self.start), caller, channel.ready, group.rank == 0)
         failures = group.collect(pickle.dumps(ending.error and failure_of(ending.error)))
         for rank, failure in enumerate(map(pickle.loads, failures)):
             if failure and failure.ours is not LinkError:  # That one only says that another worker failed.
@@ -67,12 +67,15 @@ class Orders:
         for number in filter(None, group.collect(signalled.number)):
             channel.send("signal", number)
         group.excused = True
+        best = ending.progress.best
         if group.rank == 0 and not ending.left_out:
-            for name, value in task.model.state_dict().items():
+            weights = best.weights if best else task.base.without_unchanged(task.model.state_dict())
+            for name, value in weights.items():
                 if isinstance(value, torch.Tensor):
                     channel.send("tensor", (name, to_bytes(value)))
                 else:  # from a module's get_extra_state
                     channel.send("extra", (name, pickle.dumps(value)))
+        ending.progress.best = best and replace(best, weights={})
         return replace(ending, error=None)
 
 
