@@ -152,8 +152,8 @@ def make_samples(
                 f"Examples longer than --seq-len {each.seq_len} are trained in pieces: {each.divided:,} of "
                 f"them. The longest has {each.longest:,} tokens."
             )
-    # Rounded lengths let a compiled step be used again. Vulkan compiles always, the others for adapters.
-    compiled = base.lora or not all(map(is_eager, devices))
+    # Rounded lengths let a compiled step be used again. Vulkan compiles always, the others to save memory.
+    compiled = base.lora or options.memory or options.recompute == "always" or not all(map(is_eager, devices))
     samples = Samples(
         examples=examples,
         eval_examples=held_out or None,
