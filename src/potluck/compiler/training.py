@@ -6,7 +6,10 @@ from potluck.backends.interface import Backend
 from potluck.compiler.compile import compile_graph, unchanged
 from potluck.compiler.passes.attention.fuse import fuse_attention
 from potluck.compiler.passes.attention.masks import with_spans
+from potluck.compiler.passes.quantized import with_blocks
+from potluck.compiler.passes.training.adapters import simplify_adapters
 from potluck.compiler.passes.training.backward import simplify_backward
+from potluck.compiler.passes.training.loss import fuse_losses
 from potluck.compiler.passes.training.products import narrow_products, tile_products
 from potluck.compiler.passes.training.recompute import recompute
 from potluck.compiler.passes.training.stores import (
@@ -29,7 +32,12 @@ from potluck.ir.symbols import Binding
 
 def fuse_step(graph: Graph) -> Graph:
     """The passes that need the operations as autograd made them, before any is decomposed."""
-    return simplify_backward(with_spans(fuse_attention(graph, training=True), training=True))
+    return fuse_layers(with_spans(fuse_attention(graph, training=True), training=True))
+
+
+def fuse_layers(graph: Graph) -> Graph:
+    """Those of `fuse_step` that leave attention as it is."""
+    return with_blocks(simplify_adapters(simplify_backward(fuse_losses(graph))), training=True)
 
 
 def step_graph(
@@ -44,15 +52,16 @@ def step_graph(
 ) -> Graph:
     """A graph that writes to `gradients`, or adds to those in `adding`.
 
-    `halves` rounds operands to fp16, and `level` says how much to compute again.
+    `halves` rounds operands to 16 bits, and `level` says how much to compute again.
     """
     example = Binding(capture.shapes.examples)
     in_torch = is_eager(machine.ids[0])  # Its libraries choose their own tiles and operands.
+    bf16 = halves and machine.backends[0].multiplies_bf16
     adds_all = bool(gradients) and all(weight in adding for weight in gradients)
     some = () if adds_all else adding
 
     def narrowed(graph: Graph) -> Graph:
-        return narrow_products(graph, halves, lambda op: machine.supports(example.op(op), 0))
+        return narrow_products(graph, halves, lambda op: machine.supports(example.op(op), 0), bf16)
 
     def stored(graph: Graph) -> Graph:
         return storing_gradients(recompute(graph, capture.typical, level), gradients, some)
@@ -65,8 +74,8 @@ def step_graph(
         capture,
         binding,
         machine,
-        ("step", halves, fuses_attention),
-        before=fuse_step if fuses_attention else simplify_backward,
+        ("step", halves, bf16, fuses_attention),
+        before=fuse_step if fuses_attention else fuse_layers,
         after=unchanged if in_torch else narrowed,
         variant=((level, tuple((weight.source.name, weight in some) for weight in gradients)), stored),
         sized=sized,

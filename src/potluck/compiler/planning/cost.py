@@ -11,6 +11,8 @@ from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD, PAGE, PAGED_ATTE
 from potluck.ir.builder import VIEWS
 from potluck.ir.experts import EXPERT_LINEAR
 from potluck.ir.ops import IN_PLACE, Block, Op
+from potluck.weights.backward import QUANTIZED_LINEAR_BACKWARD
+from potluck.weights.cross_entropy import CROSS_ENTROPIES
 from potluck.weights.operations import QUANTIZED_EXPERT_LINEAR
 
 _UNKNOWN = 1e-3  # Seconds, for a custom operation.
@@ -21,6 +23,12 @@ def flops(op: Op) -> int:
     name, made = torch_private.op_name(op.target), op.outputs[0].numel
     if name.removeprefix("quantized_") in ("linear", "matmul", "mm", "bmm", "mv", "expert_linear"):
         return 2 * made * op.args[0].shape[-1]
+    if op.target is QUANTIZED_LINEAR_BACKWARD:
+        return 2 * made * op.args[0].shape[-1]
+    if op.target in CROSS_ENTROPIES:  # The logits, and a product like theirs for each gradient.
+        inputs, weights, *_ = op.args
+        gradients = op.arguments["slopes"] if "slopes" in op.arguments else len(op.outputs)
+        return 2 * sum(x.numel for x in inputs) * weights[0].shape[0] * (1 + min(gradients, 2))
     if name in ("addmm", "baddbmm"):
         return 2 * made * op.args[1].shape[-1]
     if name.startswith("conv") and len(op.inputs) > 1:
