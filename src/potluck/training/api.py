@@ -14,14 +14,16 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from potluck.devices.eager import is_eager
 from potluck.devices.listing import DeviceRequest
+from potluck.devices.sizes import memory_limits
 from potluck.distributed.interrupts import TERMINATIONS, deferred_interrupt
 from potluck.distributed.process_group import ProcessGroup
 from potluck.errors import CaptureError
 from potluck.training.checkpoint.folder import Checkpoints
 from potluck.training.checkpoint.progress import Progress
 from potluck.training.console import Console
-from potluck.training.failures import DivergedAtOnce, with_result
+from potluck.training.failures import DivergedAtOnce, release_frames, with_result
 from potluck.training.loss import LossFn, resolve_loss_fn
 from potluck.training.metrics import MetricsFn
 from potluck.training.models import load_weights, own_model
@@ -32,6 +34,8 @@ from potluck.training.parallel.inline import run_inline
 from potluck.training.parallel.layout import WorkerLayout
 from potluck.training.parallel.supervisor import run_workers
 from potluck.training.parallel.torchrun import run_under_torchrun, under_torchrun
+from potluck.training.planning.batching import EagerOutOfMemory
+from potluck.training.planning.plan import JobDoesNotFit
 from potluck.training.records import Result, StepRecord
 from potluck.training.samples import check_data
 from potluck.training.settings import Parameters, Settings, real_number
@@ -57,6 +61,7 @@ def train(
     collate_fn: Callable[[list[Any]], Any] | None = None,
     micro_batch_size: int | None = None,
     precision: str | None = None,
+    memory: int | str | Sequence[int | str | None] | None = None,
     recompute: bool | str = "auto",
     eval_data: Any = None,
     eval_every: int | None = None,
@@ -102,6 +107,10 @@ def train(
         collate_fn: Makes a micro-batch from a list of samples.
         micro_batch_size: The most samples that a worker runs at once.
         precision: "bf16" for autocast.
+        memory: A limit such as "7GiB" on weights, gradients, optimizer state and activations, for every
+            worker or for each. By default, what is free. It decides the micro-batch and the recomputation.
+        recompute: Whether to compute activations again in place of keeping them. "auto" does as little of
+            that as will fit, and True as much as helps.
         eval_data: A data set, or a dict of named ones, evaluated after the last step.
         eval_every: Evaluate also every this many steps.
         eval_first: Evaluate also before the first step.
@@ -131,6 +140,7 @@ def train(
         collate_fn=collate_fn,
         micro_batch_size=micro_batch_size,
         precision=precision,
+        memory=memory,
         recompute=recompute,
         eval_data=eval_data,
         eval_every=eval_every,
@@ -159,6 +169,7 @@ def train(
         def attempt(task: TrainingTask, layout: WorkerLayout | None) -> tuple[RunEnding, int]:
             if layout is None:
                 return run_under_torchrun(task, devices, shares, observer, worker_timeout)
+            layout = replace(layout, limits=tuple(memory_limits(memory, len(layout.devices))))
             return _run_here(task, layout, observer, worker_timeout)
 
         def afresh() -> TrainingTask:
@@ -166,7 +177,8 @@ def train(
 
         ending, first = attempt(task, layout)
         error = observer.error or ending.error
-        if isinstance(error, CaptureError) and layout and (is_auto(devices) or is_count(devices)):
+        chosen = layout and (is_auto(devices) or is_count(devices)) and not all(map(is_eager, layout.devices))
+        if isinstance(error, CaptureError) and chosen:
             layout = choose_layout(devices, shares, observer.console.say, obstacle=str(error).rstrip("."))
             task, observer.error = afresh(), None
             ending, first = attempt(task, layout)
@@ -179,6 +191,22 @@ def train(
             checkpoints.set_aside(first, "diverged")
             task, observer.error = afresh(), None
             ending, first = attempt(task, layout)
+        error = observer.error or ending.error
+        in_torch = layout and all(map(is_eager, layout.devices))
+        if in_torch and isinstance(error, CaptureError):
+            warnings.warn(
+                f"The model runs eagerly, and potluck computes nothing again. {error}", stacklevel=2
+            )
+            task, observer.error = replace(afresh(), settings=replace(settings, compiled=False)), None
+            ending, first = attempt(task, layout)
+        elif in_torch and isinstance(error, EagerOutOfMemory) and (checkpoints or not ending.progress.step):
+            observer.console.say("The job does not fit as it runs eagerly, so it is compiled.")
+            release_frames(error)
+            task, observer.error = replace(afresh(), settings=replace(settings, compiled=True)), None
+            ending, again = attempt(task, layout)
+            later = observer.error or ending.error
+            if later and ending.progress.step == again and not isinstance(later, JobDoesNotFit):
+                observer.error = error  # The first failure is the one to mend.
         if (observer.error or ending.error) and not ending.progress.step:
             task = afresh()
         task.model.cpu().eval()
@@ -206,6 +234,7 @@ def train(
         stopped=ending.stopped,
         resumed_from=first,
         devices=ending.devices,
+        plan=ending.plan,
         best_step=best.step if best else None,
     )
     if interrupted.is_set():

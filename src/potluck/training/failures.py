@@ -1,5 +1,7 @@
 """Failures that every worker learns of at one point, so that together they can save the last good step."""
 
+import gc
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -37,6 +39,14 @@ def together(group: ProcessGroup) -> Iterator[None]:
     except Exception as error:
         group.failure = error
     raise_shared(group, [flag for (flag,) in group.gather([group.failure is not None])])
+
+
+def release_frames(error: BaseException | None) -> None:
+    """An error's traceback, and those of its causes, hold the tensors of the work that failed."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__
+    gc.collect()
 
 
 def with_result(error: BaseException, result: object) -> BaseException:

@@ -48,6 +48,7 @@ class Settings:
     precision: str | None = None
     memory: Any = None
     recompute: bool | str = "auto"
+    compiled: bool | None = None  # Overrules the choice on a device that torch drives, after it has failed.
     eval_data: Any = None
     eval_every: int | None = None
     eval_first: bool = False
@@ -65,6 +66,8 @@ class Settings:
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name)))
         self._check_update()
+        if not (isinstance(self.recompute, bool) or self.recompute == "auto"):
+            raise ValueError(f'recompute must be True, False or "auto", not {self.recompute!r}.')
         if not isinstance(self.shuffle, bool):
             raise TypeError(f"shuffle must be True or False, not {self.shuffle!r}.")
         if self.precision not in (None, "fp32", "bf16"):

@@ -135,7 +135,7 @@ class _Layers:
     ) -> None:
         self._ops, self._free, self._typical = ops, free, typical
         kinds: dict[Any, int] = {}
-        self._kinds = np.array([kinds.setdefault((signature(op), op.recomputed), len(kinds)) for op in ops])
+        self._kinds = np.array([kinds.setdefault(_kind(op), len(kinds)) for op in ops])
         self._reads: dict[Value | None, list[int]] = {}  # Where each value is read, through any views.
         for i, op in enumerate(ops):
             for value in op.inputs:
@@ -195,6 +195,13 @@ class _Layers:
         if key not in self._blocks:
             self._blocks[key] = Block(tuple(ops), inputs, outputs)
         return self._blocks[key], inputs, outputs
+
+
+def _kind(op: Op) -> Any:
+    """Layers that differ only in their block formats, as in Q4_K_M, are one run, of a few blocks."""
+    if getattr(op.target, "namespace", "") == "potluck" and "format" in op.arguments:
+        return op.target, op.outputs[0].shape, op.recomputed
+    return signature(op), op.recomputed
 
 
 def _is_product(op: Op) -> bool:

@@ -1,7 +1,7 @@
 """`potluck.plan_training`: the plan that `potluck.train` would follow, made from shapes alone."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import fields, replace
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from potluck.compiler.planning.machine import Machine
+from potluck.compiler.trace.draws import BatchAxis, Draws
 from potluck.devices.eager import is_eager
 from potluck.devices.shares import divide
 from potluck.devices.sizes import memory_limits
@@ -47,7 +48,7 @@ def plan_training(
     >>> data = [(torch.ones(256), torch.ones(256))] * 64
     >>> plan = plan_training(
     ...     nn.Linear(256, 256, bias=False), data, lambda model, batch: (model(batch[0]) - batch[1]).mean(),
-    ...     devices="cpu",
+    ...     devices="cpu", memory="16MiB",
     ... )
     >>> plan.weight_bytes, plan.micro_batch_size
     ([262144], [32])
@@ -81,6 +82,18 @@ def plan_training(
     return replace(plan, notes=[*plan.notes, *notes])
 
 
+class _Guessed(Draws):
+    """A run finds where a draw's samples lie by running the model. Mostly that is the first axis."""
+
+    def __init__(self, seed: torch.Tensor, inputs: Any) -> None:
+        super().__init__(seed)
+        self._seeds = inputs[2]
+
+    def locate(self, ordinal: int, size: Sequence[int]) -> tuple[torch.Tensor, BatchAxis]:
+        by_sample = size and size[0] % self._seeds.shape[0] == 0
+        return (self._seeds, BatchAxis(0)) if by_sample else super().locate(ordinal, size)
+
+
 def _plan_worker(task: TrainingTask, device: str, memory: int | None, samples: int) -> TrainingPlan:
     model, loss_fn, settings = task.model, task.loss_fn, replace(task.settings, memory=memory)
     limit, optimizer = limit_of(device, memory), build_optimizer(Parameters(model), settings)
@@ -89,7 +102,7 @@ def _plan_worker(task: TrainingTask, device: str, memory: int | None, samples: i
     if isinstance(loss_fn, LabelLoss):
         loss_fn.guess_reduction(model, demand.batches(1))
     with closing(Machine([device], [limit])) as machine:
-        compiler, objective = StepCompiler(ModelWeights(model, machine)), Objective(loss_fn, model)
+        compiler, objective = StepCompiler(ModelWeights(model, machine), _Guessed), Objective(loss_fn, model)
         compiler.optimizer_bytes = state
 
         def call(batch: Any, samples: int, gradients: bool) -> Call:

@@ -38,6 +38,8 @@ def compiles(model: nn.Module, settings: Settings, device: str) -> bool:
     """Only a graph can be computed again in parts, or be planned. Other jobs run eagerly where they can."""
     if not is_eager(device):
         return True
+    if settings.compiled is not None:
+        return settings.compiled
     if settings.recompute is True or settings.memory is not None:
         return True
     if (weights := weight_bytes(model)) < _LARGE:

@@ -108,6 +108,8 @@ def _worth_repeating(
             continue
         if op.target is aten.bmm.default:  # Queries by keys, and no product with a weight.
             cheap = all(map(needs.get, op.inputs)) and 2 * sum(map(nbytes, op.inputs)) <= nbytes(value)
+        elif sources and not value.shape:  # A scale is as quick to keep as what it is made of.
+            cheap = False
         else:
             cheap = len(op.outputs) == 1 and op not in epilogues and (_fuses(op) or op.target in SOFTMAXES)
         if cheap and cost <= nbytes(value) * (1 / _SLACK if value in stored else _SLACK):
