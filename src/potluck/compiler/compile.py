@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterator
 from potluck.compiler.graph_cache import Prepared, cached
 from potluck.compiler.passes.decompose import decompose
 from potluck.compiler.passes.fold import fold
+from potluck.compiler.passes.oversized import divide_weights
 from potluck.compiler.passes.quantized import with_blocks
 from potluck.compiler.planning.machine import Machine
 from potluck.compiler.trace.capture import Capture
@@ -49,6 +50,7 @@ def compile_graph(
     `variant` is a pass that follows `after`, with its own options: its variants share the work before it.
     Unless `guarded`, the call's sizes may be outside the trace's guards, so nothing may add to those.
     """
+    largest = min(backend.largest_block for backend in machine.backends[: machine.asked])
 
     def accepts(op: Op) -> bool:
         # Later passes know only the canonical kinds of view, and windows.
@@ -66,13 +68,13 @@ def compile_graph(
         graph, guards = shared = capture.compiled.get((options, decomposed)) or common(decomposed)
         if variant[0]:
             capture.compiled[options, decomposed] = shared
-        graph = with_blocks(variant[1](graph))
+        graph = divide_weights(with_blocks(variant[1](graph)), largest)
         return Prepared(fold(graph, capture.typical) if folded else graph, guards)
 
     def prepared(decomposed: bool, folded: bool) -> Prepared:
         if (key := (options, variant[0], decomposed, folded)) not in capture.compiled:
             devices = [backend.name for backend in machine.backends if backend.id != "cpu"]
-            whole = (key, devices, list(map(int, capture.typical.symbols.values())))
+            whole = (key, devices, largest, list(map(int, capture.typical.symbols.values())))
             capture.compiled[key] = cached(capture, repr(whole), lambda: prepare(decomposed, folded))
         return capture.compiled[key]
 

@@ -6,11 +6,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from potluck.devices.vulkan import adapters, quirks
+from potluck.devices.auto import architecture, best_gpus, identities, is_integrated
+from potluck.devices.vulkan import adapters
 from potluck.errors import Error
 
 DeviceRequest = str | int | torch.device | Sequence[str | torch.device]
@@ -55,12 +55,12 @@ def resolve_devices(request: DeviceRequest, *, vulkan: bool = False) -> list[str
     if isinstance(request, str | torch.device):
         text = str(request).strip().lower()
         if text == "auto":
-            return _best_gpus(vulkan) or ["cpu"]
+            return best_gpus(vulkan) or ["cpu"]
         request = int(text) if re.fullmatch(r"-?\d+", text) else text.split(",")
     if isinstance(request, int):
         if request < 1:
             raise ValueError(f"devices={request} asks for no device. Give a count of 1 or more.")
-        best = _best_gpus(vulkan) or ["cpu"]
+        best = best_gpus(vulkan) or ["cpu"]
         return [best[i % len(best)] for i in range(request)]
     if not request:
         raise ValueError('devices is empty. Name at least one, such as "cpu", or give "auto".')
@@ -89,54 +89,30 @@ def _existing(mention: str | torch.device) -> str:
     return device
 
 
-def _best_gpus(vulkan: bool) -> list[str]:
-    return _best_cuda() + (_vulkan_only() if vulkan else [])
-
-
-def _vulkan_only() -> list[str]:
-    """The Vulkan GPUs, not software ones, that CUDA does not drive. A card with two drivers counts once."""
-    real = [(index, found) for index, found in enumerate(adapters.adapters()) if found.type != "software"]
-    if not real:
-        return []
-    seen = {mark for index in range(torch.cuda.device_count()) for mark in _identities(f"cuda:{index}")}
-    # A card that CUDA_VISIBLE_DEVICES hides is someone else's, though Vulkan still sees it.
-    hidden = {quirks.NVIDIA} if torch.version.cuda and "CUDA_VISIBLE_DEVICES" in os.environ else set()
-    chosen = []
-    for index, found in real:
-        identities = _identities(f"vulkan:{index}")
-        if not identities & seen and found.vendor not in hidden:
-            chosen.append(f"vulkan:{index}")
-        seen |= identities
-    return chosen
-
-
 def same_card(one: str, other: str) -> bool:
     """Whether two ids name one device, as cuda:0 and vulkan:0 may, or a card's two Vulkan drivers."""
     if one == other or "cpu" in (one, other) or (one.startswith("cuda") and other.startswith("cuda")):
         return one == other
-    return bool(_identities(one) & _identities(other))
+    return bool(identities(one) & identities(other))
 
 
-def _identities(device: str) -> set[object]:
-    """A GPU's UUID and its place on the bus, as far as its driver tells them."""
+def in_host_memory(device: str) -> bool:
+    """Whether what a device holds is taken from the host's memory, but for what is `set_aside`."""
     kind, _, index = device.partition(":")
+    software = kind == "vulkan" and adapters.adapter(int(index)).type == "software"
+    return kind == "cpu" or software or is_integrated(device)
+
+
+def set_aside(device: str) -> int:
+    """The least that the firmware keeps for an integrated GPU alone: what it has beyond all of the host's."""
+    kind, _, index = device.partition(":")
+    if not is_integrated(device):
+        return 0
     if kind == "vulkan":
-        found = adapters.adapters()[int(index)]
-        return set(filter(None, (found.uuid, found.slot)))
-    card: Any = torch.cuda.get_device_properties(int(index))
-    return {bytes(card.uuid.bytes), (card.pci_domain_id, card.pci_bus_id, card.pci_device_id)}
-
-
-def _best_cuda() -> list[str]:
-    count = torch.cuda.device_count()
-    if count == 1:  # Nothing to rank, so leave CUDA uninitialised.
-        return ["cuda:0"]
-
-    def strength(index: int) -> tuple[int, int]:
-        properties = torch.cuda.get_device_properties(index)
-        return properties.multi_processor_count, properties.total_memory
-
-    return [f"cuda:{index}" for index in sorted(range(count), key=strength, reverse=True)]
+        total = adapters.memory(adapters.adapter(int(index)))[0]
+    else:
+        total = torch.cuda.get_device_properties(int(index)).total_memory
+    return max(0, total - _cpu().memory_total)
 
 
 def free_bytes(device: str) -> int:
@@ -146,7 +122,7 @@ def free_bytes(device: str) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     if kind == "vulkan":
-        return adapters.memory(adapters.adapter(int(index)))[1]
+        return _vulkan(int(index)).memory_free
     return _cpu().memory_free + 1024 * int((_field("/proc/self/status", "RssAnon") or "0").split()[0])
 
 
@@ -155,13 +131,14 @@ def _cuda(index: int) -> Device:
     card = torch.cuda.get_device_properties(index)
     kind = "integrated" if card.is_integrated else "discrete"
     driver = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
-    architecture = card.gcnArchName if torch.version.hip else f"sm_{card.major}{card.minor}"
-    return Device(f"cuda:{index}", "cuda", card.name, total, free, kind, driver, (architecture,))
+    return Device(f"cuda:{index}", "cuda", card.name, total, free, kind, driver, (architecture(card),))
 
 
 def _vulkan(index: int) -> Device:
     found = adapters.adapter(index)
     total, free = adapters.memory(found)
+    if found.type == "integrated":  # Its driver's budget may count memory that programs on the host hold.
+        free = min(free, set_aside(f"vulkan:{index}") + _cpu().memory_free)
     return Device(
         f"vulkan:{index}", "vulkan", found.name, total, free, found.type, found.driver, found.features
     )

@@ -5,13 +5,10 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
-import torch
-
 from potluck.backends.interface import Backend
 from potluck.backends.rates import NOMINAL, Rates, rates_of
 from potluck.backends.registry import open_backend
-from potluck.devices.listing import same_card
-from potluck.devices.vulkan import adapters
+from potluck.devices.listing import free_bytes, in_host_memory, same_card, set_aside
 from potluck.ir.builder import signature
 from potluck.ir.ops import Block, Op
 
@@ -76,27 +73,20 @@ def capacities(devices: Sequence[str], limits: Sequence[int | None]) -> list[int
 
     def capacity(device: str) -> int:
         own = part(_capacity(device), partial(same_card, device))
-        return min(own, part(_host_memory(), _in_host_memory)) if _in_host_memory(device) else own
+        if not in_host_memory(device):
+            return own
+        return min(
+            own, part(_host_memory(), in_host_memory) + part(set_aside(device), partial(same_card, device))
+        )
 
     return [
         capacity(device) if limit is None else limit for device, limit in zip(devices, limits, strict=True)
     ]
 
 
-def _in_host_memory(device: str) -> bool:
-    kind, _, index = device.partition(":")
-    return kind == "cpu" or (
-        kind == "vulkan" and adapters.adapter(int(index)).type in ("integrated", "software")
-    )
-
-
 def _capacity(device: str) -> int:
-    if device.startswith("cuda"):  # What torch has cached is free to us.
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    if device == "cpu":  # Its weights are mostly the model's own tensors, which take memory already.
-        return _host_memory()
-    return adapters.memory(adapters.adapter(int(device.partition(":")[2])))[1]
+    """The CPU's weights are mostly the model's own tensors, which take memory already."""
+    return _host_memory() if device == "cpu" else free_bytes(device)
 
 
 def _host_memory() -> int:
