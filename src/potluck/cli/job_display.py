@@ -1,6 +1,7 @@
 """A language-model job as it runs: a live bar on a terminal, plain lines in a pipe."""
 
 import math
+import shlex
 import sys
 import time
 import warnings
@@ -22,6 +23,7 @@ from potluck.waiting import waits_shown_by
 if TYPE_CHECKING:
     from potluck.recipes.finetune import JobSummary
     from potluck.recipes.job import Job
+    from potluck.training.planning.plan import TrainingPlan
     from potluck.training.records import StepRecord
 
 _QUIET = 10.0  # seconds after which a pipe gets another line of progress
@@ -81,6 +83,15 @@ class JobDisplay:
         self.note(f"Optimizer: {_OPTIMIZERS[job.options.optimizer]}, peak rate {job.schedule.peak:g}, {used}")
         self._show("Starting", 0, None, "")
 
+    def plan(self, plan: "TrainingPlan", steps: int) -> None:
+        self._bar = []
+        self._redraw(now=True)
+        self.note(str(plan))
+        if plan.seconds:
+            self.note(
+                f"The {steps:,} steps would take about {_clock(steps * plan.seconds)}, without evaluations."
+            )
+
     def step(self, record: "StepRecord") -> None:
         first = not self._recent
         if first and record.step > 1:
@@ -101,6 +112,10 @@ class JobDisplay:
         if summary.stopped:
             resume = " Run the same command to resume." if summary.out else ""
             self.note(f"Stopped after step {summary.steps}.{resume}")
+        elif summary.best_step is not None:
+            self.note(
+                f"Ended after step {summary.steps}, and kept step {summary.best_step}, the best held out."
+            )
         elif summary.resumed_from == summary.steps:
             self.note(f"Already trained for {summary.steps} steps. Raise --steps or --epochs to go on.")
         if summary.held_out_loss is not None and not summary.stopped:
@@ -114,7 +129,13 @@ class JobDisplay:
                 f"against {format_size(summary.fp32_adamw_bytes)} for fp32 AdamW"
             )
         if summary.out:
-            self.note(f"Saved the model and metrics.jsonl in {summary.out}")
+            self.note(
+                f"Saved the {'adapter' if summary.adapter else 'model'} and metrics.jsonl in {summary.out}"
+            )
+        if summary.out and summary.adapter and not summary.stopped:
+            out = shlex.quote(summary.out)
+            self.note(f"Try it:        potluck chat --model {out}")
+            self.note(f"For llama.cpp: potluck convert {out} {out}.gguf")
         if summary.sample is not None:
             self.note("Sample:\n" + "\n".join(f"  | {line}" for line in summary.sample.split("\n")))
 

@@ -27,16 +27,39 @@ def run_and_report(
     `changes` gives further options for `train`, from the prepared job.
     """
     from potluck.recipes.finetune import optimizer_kernels, run_job, summarize
-    from potluck.recipes.job import prepare_job
+    from potluck.recipes.job import with_job_that_fits
 
-    with job_display(sys.stderr if as_json else sys.stdout) as display, prepare_job(options, display) as job:
+    def run(job: Any) -> tuple[Any, Any, Any]:
         display.begin(job, optimizer_kernels(job, update_on_host))
         with deferred_interrupt(*TERMINATIONS) as terminated:
             result = run_job(job, train, on_step=display.step, stop=terminated, **changes(job))
         summary = summarize(job, result, update_on_host)
         display.end(summary)
+        return result, summary, terminated
+
+    with job_display(sys.stderr if as_json else sys.stdout) as display:
+        result, summary, terminated = with_job_that_fits(options, display, run)
     if as_json:
         print_json(asdict(summary))
     if summary.stopped:
         raise typer.Exit(128 + (terminated.number or signal.SIGINT))
     return result
+
+
+def plan_and_report(options: JobOptions, *, as_json: bool) -> None:
+    """Show what the job would hold, how long it would take, and one sample. Nothing is written."""
+    from potluck.recipes.finetune import optimizer_kernels, plan_job
+    from potluck.recipes.job import with_job_that_fits
+
+    def show(job: Any) -> dict[str, Any]:
+        display.begin(job, optimizer_kernels(job))
+        display.note(f"\n{(sample := job.samples.show(job.base.tokenizer))}\n")
+        plan, steps = plan_job(job), job.schedule.steps
+        display.plan(plan, steps)
+        more = {"steps": steps, "seq_len": job.samples.seq_len, "sample": sample}
+        return asdict(plan) | {"peak_bytes": plan.peak_bytes} | more
+
+    with job_display(sys.stderr if as_json else sys.stdout) as display:
+        facts = with_job_that_fits(options, display, show)
+    if as_json:
+        print_json(facts)

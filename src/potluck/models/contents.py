@@ -33,6 +33,7 @@ class LazyTensor(NamedTuple):
     type: str | None  # The key of FORMATS or FLOATS to keep it in, if one fits.
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
+    flipped: bool = False  # Whether it is to be quantized along its last axis but one.
 
 
 class Contents(NamedTuple):
@@ -98,6 +99,15 @@ def pretrained_contents(name: str) -> Contents:
             return contents_of(load_model(name, dtype="auto"))
         seen.add(id(tensor))
         tensors[own] = LazyTensor(_type_of(tensor), shape, read)
+    return Contents(model.config, model.generation_config, tensors)
+
+
+def unread_contents(model: Any) -> Contents:
+    """Of a model on the meta device."""
+    unique = {id(each): (name, each) for name, each in reversed(model.state_dict(keep_vars=True).items())}
+    tensors = {
+        name: LazyTensor(_type_of(each), tuple(each.shape), each.detach) for name, each in unique.values()
+    }
     return Contents(model.config, model.generation_config, tensors)
 
 

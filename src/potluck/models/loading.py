@@ -12,16 +12,16 @@ from torch import Tensor, nn
 from potluck import torch_private
 from potluck.errors import Error
 from potluck.models.adapters.folder import Base, absolute, find_base, is_adapter, with_adapter
-from potluck.models.contents import Contents, LazyTensor, pretrained_contents, with_progress
+from potluck.models.contents import Contents, LazyTensor, pretrained_contents, unread_contents, with_progress
 from potluck.models.gguf.architectures import BY_MODEL_TYPE
 from potluck.models.gguf.layout import place_of, type_in_file
 from potluck.models.gguf.reading import read_model
 from potluck.models.gguf.sources import gguf_file
 from potluck.models.gguf.tokenizer import read_tokenizer
-from potluck.models.meta import rebuilt_buffers, skeleton
+from potluck.models.meta import meta_model, rebuilt_buffers, skeleton
 from potluck.models.pretrained import load_model, load_tokenizer
 from potluck.weights.dtypes import check_dtype
-from potluck.weights.formats import FLOATS
+from potluck.weights.formats import FLOATS, FORMATS
 from potluck.weights.mixes import check_mix, format_for
 from potluck.weights.quantized import QuantizedTensor
 from potluck.weights.recoding import encoded
@@ -65,13 +65,22 @@ class Source:
 
     @property
     def is_quantized(self) -> bool:
-        return bool(self.file or self.base.quantize) and self.contents.is_quantized
+        if self.base.quantize:
+            return self.base.quantize not in FLOATS
+        return bool(self.file) and self.contents.is_quantized
 
     @cached_property
     def contents(self) -> Contents:
         """Of the base."""
         contents = self._in_file[0] if self.file else pretrained_contents(self.base.name)
         return with_mix(contents, self.base.quantize) if self.base.quantize else contents
+
+    def outline(self) -> Contents:
+        """`contents`, from the configuration alone unless the base is a GGUF file. Nothing is read."""
+        if self.file and not self.base.quantize:
+            return self.contents if self.is_quantized else hollow(self.contents)
+        contents = self._in_file[0] if self.file else unread_contents(meta_model(self.base.name))
+        return hollow(with_mix(contents, self.base.quantize) if self.base.quantize else contents)
 
     def model(self, dtype: torch.dtype | None = None) -> Any:
         if self.file or self.base.quantize:
@@ -125,7 +134,7 @@ def with_mix(contents: Contents, mix: str) -> Contents:
     tensors = dict(contents.tensors)
     for name, (kind, flipped) in _types(contents, mix).items():
         tensors[name] = tensors[name]._replace(
-            type=kind, read=partial(_as_type, tensors[name], kind, flipped)
+            type=kind, read=partial(_as_type, tensors[name], kind, flipped), flipped=flipped
         )
     return contents._replace(tensors=tensors)
 
@@ -142,6 +151,22 @@ def kept_narrow(contents: Contents) -> Contents:
     for name, (kind, _) in _types(contents, "F16").items():
         if kind != "F32" and tensors[name].type in ("F16", "BF16"):
             tensors[name] = tensors[name]._replace(read=partial(read, tensors[name]))
+    return contents._replace(tensors=tensors)
+
+
+def hollow(contents: Contents) -> Contents:
+    """The same types and shapes, for a plan. Nothing is read, and memory that is never written costs none."""
+
+    def read(lazy: LazyTensor) -> Tensor:
+        if lazy.type not in FORMATS:
+            return torch.empty(lazy.shape, dtype=FLOATS.get(str(lazy.type), torch.int64))
+        format = FORMATS[lazy.type]
+        *stack, rows, columns = lazy.shape
+        rows, columns = (columns, rows) if lazy.flipped else (rows, columns)
+        blocks = torch.empty(*stack, rows, columns // format.size * format.nbytes, dtype=torch.uint8)
+        return QuantizedTensor(blocks, lazy.type, lazy.shape, flipped=lazy.flipped)
+
+    tensors = {name: lazy._replace(read=partial(read, lazy)) for name, lazy in contents.tensors.items()}
     return contents._replace(tensors=tensors)
 
 

@@ -17,10 +17,13 @@ from potluck.errors import Error
 from potluck.models import pretrained as models
 from potluck.models.adapters.digest import weights_digest
 from potluck.models.adapters.folder import Base, write_adapter
-from potluck.models.loading import Source, assembled, find_source, kept_narrow, with_mix
+from potluck.models.contents import unread_contents
+from potluck.models.loading import Source, assembled, find_source, hollow, kept_narrow, with_mix
+from potluck.models.meta import skeleton
 from potluck.models.small_model import Shape, SmallTransformer
 from potluck.recipes import adapter
 from potluck.recipes.adapter import Lora
+from potluck.recipes.memory import check_all_weights_fit
 from potluck.recipes.options import JobOptions
 from potluck.waiting import waiting_for
 from potluck.weights.dtypes import check_dtype
@@ -59,9 +62,14 @@ def byte_base(seq_len: int | None, seed: int) -> BaseModel:
 
 @waiting_for("checking the model")
 def pretrained_base(
-    name: str, seq_len: int | None, options: JobOptions | None = None, *, exact: bool = True
+    name: str,
+    seq_len: int | None,
+    options: JobOptions | None = None,
+    devices: Sequence[str] = (),
+    *,
+    exact: bool = True,
 ) -> BaseModel:
-    """Unless `exact`, a quantized model's products may round their inputs."""
+    """Unless `exact`, a quantized model's products may round their inputs. For a plan it has no weights."""
     options = options or JobOptions()
     source = find_source(name, options.quantize)
     config = source.contents.config if source.file else models.load_config(source.base.name)
@@ -70,13 +78,15 @@ def pretrained_base(
         raise ValueError(f"--seq-len is {seq_len}, but {name} reads at most {context} tokens. Lower it.")
     has_adapter = adapter.trains_adapter(source, options)
     tokenizer = models.PretrainedTokenizer(source.tokenizer())
-    model = _frozen(source, exact) if has_adapter else _widened(source)
+    if not has_adapter:
+        check_all_weights_fit(skeleton(config), options, list(devices))
+    model = _frozen(source, exact, options.plan) if has_adapter else _widened(source, options.plan)
     if tokenizer.size > (rows := model.get_input_embeddings().weight.shape[0]):
         raise Error(
             f"The tokenizer of {name} has {tokenizer.size} tokens, but the model has only {rows}. "
             "Save it with its own tokenizer, or after resize_token_embeddings."
         )
-    if _looks_ahead(model):
+    if not options.plan and _looks_ahead(model):
         raise Error(
             f"{name} reads later tokens, as an encoder does, so predicting them would teach it nothing. "
             "Choose a causal language model, such as GPT-2, Llama or Qwen."
@@ -86,6 +96,9 @@ def pretrained_base(
     lora, write = None, models.save_model
     if has_adapter:
         model, lora = adapter.adapted(model, source, options)
+    if options.plan:
+        digest = ""
+    elif has_adapter:
         base = replace(source.base, digest=source.base.digest or weights_digest(source.base.name))
         parts = (tokenizer.digest(), base.digest, base.quantize, adapter.adapter_digest(source))
         digest = hashlib.sha256(repr(parts).encode()).hexdigest()
@@ -106,20 +119,23 @@ def pretrained_base(
     )
 
 
-def _frozen(source: Source, exact: bool) -> Any:
+def _frozen(source: Source, exact: bool, for_plan: bool) -> Any:
     """A float32 model whose matrices stay as they are stored: in their file, and in blocks or 16 bits."""
+    contents = source.outline() if for_plan else source.contents
     if source.is_quantized:
-        return assembled(source.contents, torch.float32 if exact else None)
-    if source.file or source.contents.dtype != torch.float32:
-        return assembled(kept_narrow(source.contents), torch.float32)
+        return assembled(contents, torch.float32 if exact else None)
+    if for_plan or source.file or contents.dtype != torch.float32:
+        return assembled(kept_narrow(contents), torch.float32)
     return models.load_model(source.base.name)
 
 
-def _widened(source: Source) -> Any:
+def _widened(source: Source, for_plan: bool) -> Any:
     """A float32 model whose weights can all be trained."""
-    if not source.file:
-        return models.load_model(source.base.name)
-    return assembled(with_mix(source.contents, "F32"), torch.float32)
+    if for_plan:
+        return assembled(hollow(unread_contents(skeleton(source.outline().config))), torch.float32)
+    if source.file:
+        return assembled(with_mix(source.contents, "F32"), torch.float32)
+    return models.load_model(source.base.name)
 
 
 def _cast(model: nn.Module, dtype: torch.dtype | None) -> nn.Module:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,16 @@ from potluck.models.small_model import SmallTransformer
 from potluck.optim.kernels.choice import kernel_name
 from potluck.recipes import demo, held_out
 from potluck.recipes.job import Job
+from potluck.recipes.memory import as_flags, remedies_as_flags
 from potluck.recipes.metrics import MetricsFile
 from potluck.recipes.plot import plot_records
 from potluck.recipes.survey import SHADER
+from potluck.recipes.tensorboard import Board
 from potluck.training.failures import Diverged
+from potluck.training.planning.api import plan_training
+from potluck.training.planning.plan import TrainingPlan
 from potluck.training.records import Result, StepRecord
+from potluck.waiting import waiting_for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +36,7 @@ class JobSummary:
     steps: int  # in all, with those of the runs that this one resumed
     resumed_from: int
     stopped: bool
+    best_step: int | None  # the one that --patience kept
     loss: float | None
     held_out_before: float | None
     held_out_loss: float | None
@@ -38,6 +44,7 @@ class JobSummary:
     fp32_adamw_bytes: int
     kernels: dict[str, str]
     out: str | None
+    adapter: bool  # whether that is what `out` holds
     sample: str | None
 
 
@@ -56,6 +63,12 @@ def optimizer_kernels(job: Job, update_on_host: bool = False) -> dict[str, str]:
     return {device: name(device) for device in job.devices}
 
 
+def plan_job(job: Job) -> TrainingPlan:
+    with remedies_as_flags(), waiting_for("planning"):
+        plan = plan_training(job.base.model, job.data, next_token_loss, **job.train_options())
+    return replace(plan, notes=list(map(as_flags, plan.notes)))
+
+
 def run_job(
     job: Job, train: Callable[..., Result], *, on_step: Callable[[StepRecord], None], **changes: Any
 ) -> Result:
@@ -65,15 +78,19 @@ def run_job(
     kept, unless the loss had diverged, and the error is raised.
     """
     metrics = MetricsFile(job.folder.path / "metrics.jsonl") if job.folder else None
+    board = Board(job.folder.path / "tensorboard") if job.folder and job.options.tensorboard else None
 
     def record(step: StepRecord) -> None:
         if metrics:
-            metrics.append(step)
+            row = metrics.append(step)
+            if board:
+                board.append(row)
         on_step(step)
 
     options = job.train_options() | {"on_step": record, "verbose": False} | changes
     try:
-        result = train(job.base.model, job.data, next_token_loss, **options)
+        with remedies_as_flags():
+            result = train(job.base.model, job.data, next_token_loss, **options)
     except BaseException as error:
         if not hasattr(error, "result"):
             raise
@@ -91,6 +108,9 @@ def run_job(
                     step = len(result.loss_history)
                     warnings.warn(f"The model of step {step} is saved in {job.folder.path}.", stacklevel=2)
             raise
+    finally:
+        if board:
+            board.close()
     _keep(job, result, metrics)
     return result
 
@@ -104,10 +124,11 @@ def _keep(job: Job, result: Result, metrics: MetricsFile | None) -> None:
         job.folder.install(lambda staging: _save(job, result.model, staging))
         if examples := job.samples.eval_examples:
             rounded = job.options.save_dtype not in (None, "fp32")
-            after = None if rounded else _held_out_after(job, result)
-            job.folder.install(held_out.HeldOut.of(examples, _held_out_before(result), after).write)
+            kept = len(result.loss_history) if result.best_step is None else result.best_step
+            after = None if rounded else _held_out_at(result, kept)
+            job.folder.install(held_out.HeldOut.of(examples, _held_out_at(result, 0), after).write)
         if job.options.plot:
-            start = {"step": 0, "eval_loss": _held_out_before(result)}
+            start = {"step": 0, "eval_loss": _held_out_at(result, 0)}
             job.folder.install(
                 lambda staging: plot_records({"": [start, *metrics.read()]}, staging / "loss.png")
             )
@@ -119,29 +140,26 @@ def summarize(job: Job, result: Result, update_on_host: bool = False) -> JobSumm
         tokenizer, prompt = job.base.tokenizer, job.data.store[0][0][:12].tolist()
         tokens = demo.continue_tokens(result.model, prompt, end=tokenizer.end[0], seed=job.options.seed)
         sample = tokenizer.decode(tokens)
+    last = result.eval_history[-1].step if result.eval_history else 0
     return JobSummary(
         steps=len(result.loss_history),
         resumed_from=result.resumed_from,
         stopped=result.stopped,
+        best_step=result.best_step,
         loss=result.loss_history[-1] if result.loss_history else None,
-        held_out_before=_held_out_before(result),
-        held_out_loss=result.eval_history[-1].loss if result.eval_history else None,
+        held_out_before=_held_out_at(result, 0),
+        held_out_loss=_held_out_at(result, result.best_step if result.best_step is not None else last),
         optimizer_bytes=result.optimizer_bytes,
         fp32_adamw_bytes=8 * sum(p.numel() for p in result.model.parameters() if p.requires_grad),
         kernels=optimizer_kernels(job, update_on_host),
         out=str(job.folder.path) if job.folder and result.loss_history else None,
+        adapter=job.base.lora is not None,
         sample=sample,
     )
 
 
-def _held_out_before(result: Result) -> float | None:
-    return next((record.loss for record in result.eval_history if record.step == 0), None)
-
-
-def _held_out_after(job: Job, result: Result) -> float | None:
-    """Of the result's model, if that was evaluated."""
-    last = len(result.loss_history)
-    return next((record.loss for record in result.eval_history if record.step == last), None)
+def _held_out_at(result: Result, step: int) -> float | None:
+    return next((record.loss for record in result.eval_history if record.step == step), None)
 
 
 def _save(job: Job, model: nn.Module, folder: Path) -> None:

@@ -1,28 +1,31 @@
 """Prepare a language-model job: check everything, tokenize the data, and settle the defaults."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from potluck.data.packing import PackedRows
 from potluck.data.samples import StoreSubset
 from potluck.devices.vulkan import adapters
-from potluck.recipes import adapter, demo
+from potluck.errors import OutOfMemory
+from potluck.recipes import adapter, demo, memory
 from potluck.recipes.base_model import BaseModel, byte_base, pretrained_base
 from potluck.recipes.folder import RunFolder
 from potluck.recipes.job_data import Listener, Samples, Sources, make_samples, open_sources
 from potluck.recipes.optimizer import RateSchedule, Scheduler, build_optimizer
-from potluck.recipes.options import JobOptions
+from potluck.recipes.options import RECOMPUTE, JobOptions
 from potluck.training.parallel.choice import choose_layout
 
 # AMD's architectures that have matrix units for bf16.
 _AMD_BF16 = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +66,8 @@ class Job:
             "micro_batch_size": options.micro_batch_size,
             "devices": options.devices,
             "shares": options.shares,
+            "memory": None if options.memory is None else memory.limits(options, self.devices),
+            "recompute": RECOMPUTE[options.recompute],
             "optimizer": partial(build_optimizer, name=options.optimizer, weight_decay=options.weight_decay),
             "scheduler": partial(Scheduler, schedule=self.schedule),
             "max_norm": options.max_norm or None,
@@ -72,18 +77,41 @@ class Job:
             "eval_data": self.eval_data,
             "eval_first": bool(self.eval_data),
             "eval_every": eval_every if self.eval_data else None,
+            "patience": options.patience,
             "checkpoint_dir": self.folder.checkpoints if self.folder else None,
             "checkpoint_every": options.checkpoint_every,
         }
 
 
+def with_job_that_fits(options: JobOptions, listener: Listener, work: Callable[[Job], T]) -> T:
+    """`work(job)`. Where the longest example decides the length and is too long for the memory, that does."""
+    with prepare_job(options, listener) as job:
+        try:
+            return work(job)
+        except OutOfMemory as error:
+            length, begun = (
+                getattr(error, "remedies", {}).get("seq_len"),
+                job.folder and job.folder.has_checkpoint,
+            )
+            if not (length and job.base.lora) or job.options.seq_len or begun:
+                raise
+    listener.note(f"Rows of {job.samples.seq_len:,} tokens do not fit in memory, so --seq-len is {length:,}.")
+    del job
+    with prepare_job(options, listener, fitted_seq_len=length) as job:
+        return work(job)
+
+
 @contextmanager
-def prepare_job(options: JobOptions, listener: Listener) -> Iterator[Job]:
+def prepare_job(options: JobOptions, listener: Listener, fitted_seq_len: int | None = None) -> Iterator[Job]:
     """The job, with its folder claimed. Quick checks come first, and the folder is made after them."""
     devices = list(choose_layout(options.devices, options.shares, say=lambda text: None).devices)
+    memory.limits(options, devices)
     folder = RunFolder(options.out) if options.out else None
     marker = folder.check() if folder else {}
     resumed = marker if folder and folder.has_checkpoint else None
+    folder = None if options.plan else folder
+    fitted_seq_len = resumed.get("fitted_seq_len") if resumed else fitted_seq_len
+    options = replace(options, seq_len=options.seq_len or fitted_seq_len)
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="potluck-")))
         sources = open_sources(options, resumed, scratch, listener)
@@ -93,7 +121,9 @@ def prepare_job(options: JobOptions, listener: Listener) -> Iterator[Job]:
         if options.model is None:
             base = byte_base(options.seq_len, options.seed)
         else:
-            base = pretrained_base(options.model, options.seq_len, options, exact=precision == "fp32")
+            base = pretrained_base(
+                options.model, options.seq_len, options, devices, exact=precision == "fp32"
+            )
         batch_size = options.batch_size or base.batch_size
         names = {"model": base.name, "data": sources.name}
         if folder:
@@ -107,9 +137,12 @@ def prepare_job(options: JobOptions, listener: Listener) -> Iterator[Job]:
             }
             stack.enter_context(folder.claimed())
             folder.check_same_run(run, names)
-            folder.mark(run=run, names=names, precision=precision, reading=sources.corpus.rules)
+            settled = {"precision": precision, "fitted_seq_len": fitted_seq_len}
+            folder.mark(run=run, names=names, **settled, reading=sources.corpus.rules)
         tokens = (folder.path if folder else scratch) / "tokens"
         samples = make_samples(sources, base, options, devices, tokens, listener)
+        if options.patience and not samples.eval_data:
+            raise ValueError("--patience needs held-out samples, and there are too few. Give --eval-data.")
         steps = options.steps or (None if options.data or options.epochs else demo.STEPS)
         epochs = None if steps else options.epochs or 1
         steps = steps or -(-(epochs or 1) * len(samples.data) // samples.batch_size)

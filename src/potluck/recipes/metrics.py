@@ -15,7 +15,8 @@ class MetricsFile:
         self.path = path
         self._next_step: int | None = None
 
-    def append(self, record: StepRecord) -> None:
+    def append(self, record: StepRecord) -> dict[str, Any]:
+        """Returns the row that it wrote."""
         row = {
             "step": record.step,
             "loss": record.loss,
@@ -35,6 +36,7 @@ class MetricsFile:
         except OSError as error:
             raise Error(f"Cannot write {self.path}: {error.strerror}. Mend that, then run again.") from error
         self._next_step = record.step + 1
+        return finite
 
     def keep_until(self, step: int) -> None:
         """Drop later steps, which a killed run logged but did not checkpoint, and a half-written line."""

@@ -311,6 +311,12 @@ def _peer_options(
         )
     if options.shares != "auto":
         raise ValueError("--shares divides a batch over devices, and a peer trains on one. Leave it out.")
+    if options.patience is not None:
+        raise ValueError("--patience would stop each peer at a step of its own. Leave it out.")
+    if options.plan:
+        raise ValueError(
+            '--plan does not count what peers exchange. For the rest, run "potluck train --plan".'
+        )
     if bits.lower() not in ("4", "8", "none"):
         raise ValueError(f"--bits takes 4, 8 or none, not {bits!r}.")
     own = {"algorithm": algorithm, "local_steps": local_steps, "weighting": weighting, **more}
