@@ -1,17 +1,21 @@
 """Jobs that train an adapter: over a GGUF file, a Hugging Face folder, or an earlier adapter."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 
 import pytest
 import torch
-from models.gguf_models import logits, tiny, tokenizer
+from models.gguf_models import logits, text, tiny, tokenizer
 from recipes.test_finetune import Notes, metrics, run
 from safetensors.torch import load_file
 
 import potluck
-from potluck.recipes.job import prepare_job
+from potluck.devices.vulkan import adapters
+from potluck.recipes.finetune import plan_job, run_job
+from potluck.recipes.held_out import HeldOut
+from potluck.recipes.job import prepare_job, with_job_that_fits
 from potluck.recipes.options import JobOptions
 from potluck.weights.quantized import QuantizedTensor
 
@@ -37,6 +41,10 @@ def options(bases, tmp_path):
     data.write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
     flags = {"steps": 4, "lr": 1e-2, "batch_size": 4, "devices": "cpu"}
     return JobOptions(model=str(bases / "q4.gguf"), data=data, eval_data=data, out=tmp_path / "out", **flags)
+
+
+def train(job):
+    return run_job(job, potluck.train, on_step=lambda record: None)
 
 
 def weights(options):
@@ -70,8 +78,6 @@ def test_a_quantized_model_gets_an_adapter_that_peft_and_the_engine_open(options
     [("bf16", {"lora": 4}, "BF16"), ("f16.gguf", {"lora": 4}, "F16"), ("bf16", {"quantize": "q4_0"}, "Q4_0")],
 )
 def test_a_frozen_base_is_not_widened_and_opens_again_as_it_was_trained(options, bases, base, flags, kept):
-    from potluck.recipes.held_out import HeldOut
-
     options = replace(options, model=str(bases / base), **flags)
     with prepare_job(options, Notes()) as job:
         frozen = [each for each in job.base.model.parameters() if each.ndim > 1 and not each.requires_grad]
@@ -132,3 +138,82 @@ def test_an_adapters_flags_are_checked_before_the_folder_is_made(options, bases,
     with pytest.raises(ValueError, match=message):
         run(replace(options, model=str(bases / base), **flags))
     assert not options.out.exists()
+
+
+@pytest.mark.parametrize(
+    ("base", "flags"),
+    [("q4.gguf", {}), ("bf16", {"quantize": "q4_0"}), ("bf16", {"lora": 4}), ("bf16", {}), ("f16.gguf", {})],
+)
+def test_a_plan_needs_no_weights_writes_nothing_and_is_the_one_that_runs(
+    options, bases, base, flags, tmp_path
+):
+    options = replace(options, model=str(bases / base), memory="1GiB", **flags)
+    asked = replace(options, plan=True)
+    if base == "bf16":
+        bare = shutil.copytree(
+            bases / base, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors")
+        )
+        asked = replace(asked, model=str(bare))
+    plan = with_job_that_fits(asked, Notes(), plan_job)
+    assert not options.out.exists()
+    ran = with_job_that_fits(options, Notes(), train).plan
+    assert (plan.weight_bytes, plan.peak_bytes) == (ran.weight_bytes, ran.peak_bytes)
+
+
+def test_a_job_that_does_not_fit_names_flags_that_make_it_fit(options, bases):
+    options = replace(options, model=str(bases / "bf16"), memory="400KiB")
+    with pytest.raises(MemoryError, match=r"is missing.*--memory 1MiB.*--lora 16"):
+        run(options)
+    assert not options.out.exists()
+    options = replace(options, lora=16, memory="20KiB")
+    with pytest.raises(MemoryError, match=r"--memory (\w+)") as error:
+        run(options)
+    assert run(replace(options, memory=re.search(r"--memory (\w+)", str(error.value))[1])).steps == 4
+    with pytest.raises(ValueError, match="--memory has 2 sizes, but the devices are cpu"):
+        run(replace(options, memory="1GiB,none"))
+
+
+def test_an_example_too_long_for_the_memory_is_trained_in_pieces_and_a_resumed_run_keeps_them(options):
+    options.data.write_text(json.dumps({"prompt": "a", "completion": text(500)}))
+    options, notes = replace(options, batch_size=1, recompute="always"), Notes()
+    short = with_job_that_fits(replace(options, plan=True, seq_len=128, memory="1GiB"), Notes(), plan_job)
+    options = replace(options, memory=str(short.peak_bytes[0] + 4096))
+    with_job_that_fits(options, notes, train)
+    assert "so --seq-len is 128" in "".join(notes)
+    assert run(replace(options, steps=5, memory=None)).resumed_from == 4
+
+
+def test_patience_keeps_the_best_adapter_and_tensorboard_has_every_step(options, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    other = tmp_path / "other.jsonl"
+    other.write_text(options.data.read_text().replace("red", "naïve").replace("sleeps", "follows"))
+    options = replace(options, eval_data=other, steps=200, eval_every=2, patience=2, tensorboard=True)
+    run(options, stop_at=3)
+    summary = run(options)
+    losses = [loss for loss in metrics(options, "eval_loss") if loss is not None]
+    assert (summary.steps, summary.held_out_loss) == (summary.best_step + 4, min(losses))
+    assert HeldOut.read(options.out).loss(str(options.out)) == pytest.approx(min(losses), abs=0.02)
+    events = EventAccumulator(str(options.out / "tensorboard")).Reload()
+    assert [each.value for each in events.Scalars("train/loss")] == pytest.approx(metrics(options, "loss"))
+    assert [each.value for each in events.Scalars("eval/loss")] == pytest.approx(losses)
+
+
+@pytest.mark.parametrize(
+    ("limits", "precision"),
+    [
+        ({"cooperative": (16, 16, 16)}, "bf16"),
+        ({"fp16_arithmetic": True}, "bf16"),
+        ({"fp16_arithmetic": True, "few_registers": True}, "fp32"),
+        ({"fp16_arithmetic": True, "software": True}, "fp32"),
+    ],
+)
+def test_auto_is_mixed_on_vulkan_gpus_that_gain_unless_the_run_began_in_fp32(
+    options, limits, precision, monkeypatch
+):
+    run(began := replace(options, out=options.out.with_name("began"), steps=1))
+    card = adapters.Adapter(0, "A card", "discrete", "", limits=adapters.Limits(**limits))
+    monkeypatch.setattr(adapters, "adapter", lambda index: card)
+    for each, expected in ((options, precision), (began, "fp32")):
+        with prepare_job(replace(each, devices="vulkan:0"), Notes()) as job:
+            assert job.precision == expected
