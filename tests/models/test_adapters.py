@@ -75,7 +75,7 @@ def test_one_changed_bit_of_the_weights_is_noticed_and_edited_metadata_is_not(ho
         byte = file.read(1)[0]
         file.seek(-1, 1)
         file.write(bytes([byte ^ 1]))
-    with pytest.raises(potluck.Error, match=r"has changed.*--adapter-only --base"):
+    with pytest.raises(potluck.Error, match=r"has changed.*--base"):
         potluck.load(adapter)
     with pytest.warns(UserWarning, match="has other weights"):
         convert(find_source(str(adapter), base=str(base)), home / "rebased", merge=False)

@@ -15,6 +15,7 @@ from potluck.recipes.options import OPTIMIZERS, PRECISIONS, JobOptions, flag
 _HELP = {
     "model": ("SOURCE", "A Hugging Face folder or name, a GGUF file, owner/repo:TYPE, or an adapter. "
               "Without it, a small byte-level transformer is trained from scratch."),
+    "base": ("SOURCE", "The base of the adapter that --model names, if it has moved or is to be another."),
     "data": ("PATH", "Text, or chats, instructions or questions and answers as JSON, CSV, TSV or Parquet: "
              "a file, a folder, or a data set's owner/name. Without it, Python's reference manual."),
     "columns": ("PAIRS", "The data's own names for its columns or keys, as in question=Q,answer=A."),

@@ -5,7 +5,11 @@ from typing import Annotated
 import typer
 
 Model = Annotated[
-    str, typer.Option(help="A Hugging Face folder or name, a GGUF file, or owner/repo:TYPE on the Hub.")
+    str, typer.Option(help="A Hugging Face folder or name, a GGUF file, owner/repo:TYPE, or an adapter.")
+]
+Base = Annotated[
+    str | None,
+    typer.Option(metavar="SOURCE", help="The adapter's base, if it has moved or is to be another."),
 ]
 Devices = Annotated[str | None, typer.Option(help='Devices to put whole layers on, such as "vulkan:0,cpu".')]
 Replicas = Annotated[

@@ -71,7 +71,7 @@ def pretrained_base(
 ) -> BaseModel:
     """Unless `exact`, a quantized model's products may round their inputs. For a plan it has no weights."""
     options = options or JobOptions()
-    source = find_source(name, options.quantize)
+    source = find_source(name, options.quantize, options.base)
     config = source.contents.config if source.file else models.load_config(source.base.name)
     context = models.context_length(config)
     if seq_len and context and seq_len > context:

@@ -25,7 +25,7 @@ _CHOICES = {
     "recompute": tuple(RECOMPUTE),
     "save_dtype": SAVE_DTYPES,
 }
-_NEED_A_MODEL = ("lora", "lora_alpha", "lora_dropout", "lora_targets", "quantize", "save_dtype")
+_NEED_A_MODEL = ("base", "lora", "lora_alpha", "lora_dropout", "lora_targets", "quantize", "save_dtype")
 
 
 def flag(field: str) -> str:
@@ -37,6 +37,7 @@ class JobOptions:
     """One field for each flag of `potluck train`. None leaves the choice to the job."""
 
     model: str | None = None
+    base: str | None = None
     data: Path | None = None
     columns: str | None = None
     encoding: str | None = None

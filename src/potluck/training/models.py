@@ -18,10 +18,11 @@ from potluck.weights.origins import is_from_file, mark_as_read
 from potluck.weights.quantized import QuantizedTensor
 
 
-def own_model(model: nn.Module | Callable[[], nn.Module], seed: int) -> nn.Module:
+def own_model(model: nn.Module | Callable[[], nn.Module], seed: int, *, for_plan: bool = False) -> nn.Module:
     """A model to train, on the CPU: a copy of the module, or what the function builds under `seed`.
 
-    Its frozen weights take no memory of their own unless they are written, on either side.
+    Its frozen weights take no memory of their own unless they are written, on either side. Nor do
+    any others `for_plan`.
     """
     if not isinstance(model, nn.Module):
         if not callable(model):
@@ -48,7 +49,7 @@ def own_model(model: nn.Module | Callable[[], nn.Module], seed: int) -> nn.Modul
     if not trainable(model):
         raise ValueError("The model has no parameter with requires_grad=True, so there is nothing to train.")
     # A function's model is copied too, since the function may hand out modules that the caller keeps.
-    owned = copy.deepcopy(model, _host_copies(model)).cpu()
+    owned = copy.deepcopy(model, _host_copies(model, for_plan)).cpu()
     owned = _in_training_mode(owned)
     for module in _rescaling(owned):
         if module.training:  # It may have been called in eval mode.
@@ -81,7 +82,7 @@ def _in_training_mode(model: nn.Module) -> nn.Module:
     return model
 
 
-def _host_copies(model: nn.Module) -> dict[int, object]:
+def _host_copies(model: nn.Module, lazily: bool) -> dict[int, object]:
     """Copies for deepcopy's memo. It would copy a GPU's weights on the GPU, and refuse computed tensors."""
     copies: dict[int, object] = {}
     mappings = Mappings()
@@ -90,8 +91,8 @@ def _host_copies(model: nn.Module) -> dict[int, object]:
             continue
         if not parameter.is_cpu:
             twin = nn.Parameter(parameter.detach().cpu(), parameter.requires_grad)
-        elif not parameter.requires_grad and parameter.layout == torch.strided:
-            twin = nn.Parameter(mappings.private_view(parameter), requires_grad=False)
+        elif (lazily or not parameter.requires_grad) and parameter.layout == torch.strided:
+            twin = nn.Parameter(mappings.private_view(parameter), parameter.requires_grad)
         else:
             continue
         copies[id(parameter)] = twin

@@ -33,6 +33,7 @@ def chat(
     memory: flags.Memory = None,
     dtype: flags.Dtype = "auto",
     quantize: flags.Quantize = None,
+    base: flags.Base = None,
     context: Annotated[
         int | None, typer.Option(min=2, help="The most tokens to remember.  [default: the model's context]")
     ] = None,
@@ -70,7 +71,7 @@ def chat(
         from potluck.inference.pretrained import Setup
 
     torch.seed() if seed is None else torch.manual_seed(seed)
-    setup = Setup(model, devices, replicas, shares, memory, dtype, quantize)
+    setup = Setup(model, devices, replicas, shares, memory, dtype, quantize, base)
     opened, tokenizer = setup.open()
     conversation = Conversation(
         opened,

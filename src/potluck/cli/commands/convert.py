@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from potluck.cli import layout_flags as flags
 from potluck.cli.output import say
 from potluck.errors import Error
 from potluck.waiting import waiting_for
@@ -32,10 +33,7 @@ def convert(
         bool,
         typer.Option("--adapter-only", help="Do not merge. As GGUF, this is for llama.cpp's --lora."),
     ] = False,
-    base: Annotated[
-        str | None,
-        typer.Option(metavar="SOURCE", help="The adapter's base, if it has moved or is to be another."),
-    ] = None,
+    base: flags.Base = None,
     evaluate: Annotated[
         bool, typer.Option("--eval/--no-eval", help="Measure the result on the run's held-out samples.")
     ] = True,

@@ -37,6 +37,7 @@ def generate(
     memory: flags.Memory = None,
     dtype: flags.Dtype = "auto",
     quantize: flags.Quantize = None,
+    base: flags.Base = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to add to a prompt.")] = 128,
     stop: choice.Stop = None,
     temperature: choice.Temperature = None,
@@ -83,7 +84,7 @@ def generate(
             print(printable(text), end="", flush=True)
 
         torch.seed() if seed is None else torch.manual_seed(seed)
-        result = Setup(model, devices, replicas, shares, memory, dtype, quantize).generate(
+        result = Setup(model, devices, replicas, shares, memory, dtype, quantize, base).generate(
             texts,
             chat=chat,
             system=system,

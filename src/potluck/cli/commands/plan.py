@@ -22,6 +22,7 @@ def plan(
     memory: flags.Memory = None,
     dtype: flags.Dtype = "auto",
     quantize: flags.Quantize = None,
+    base: flags.Base = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Prompts at a time.")] = 1,
     context: Annotated[
         int | None, typer.Option(min=1, help="Tokens in a prompt and its answer. The model's, up to 2048.")
@@ -30,7 +31,7 @@ def plan(
 ) -> None:
     """Show what each device would hold to generate text, and how fast.
 
-    No weights are fetched, unless the model is a GGUF file or is to be quantized.
+    No weights are fetched, unless the model is a GGUF file or an adapter, or is to be quantized.
 
     \b
     Examples:
@@ -43,7 +44,7 @@ def plan(
 
     try:
         with waiting_for("planning"):
-            found, context = Setup(model, devices, replicas, shares, memory, dtype, quantize).plan(
+            found, context = Setup(model, devices, replicas, shares, memory, dtype, quantize, base).plan(
                 batch_size, context
             )
     except DoesNotFit as error:

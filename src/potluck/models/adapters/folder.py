@@ -76,7 +76,10 @@ def find_base(folder: Path, given: str | None = None) -> Base:
         if wanted.digest:
             warnings.warn(f"{given} has other weights than those that {folder} was trained on.", stacklevel=2)
         return base
-    remedy = f'Put it beside that folder, or give its new place as "{_NAME}" in {folder / CONFIG}.'
+    remedy = (
+        f'Put it beside that folder, or give its place with --base, or for good as "{_NAME}" in '
+        f"{folder / CONFIG}."
+    )
     if not wanted.name:
         raise Error(f'{folder} does not name its base model. Give it as "{_NAME}" in {folder / CONFIG}.')
     named, parent = Path(wanted.name).expanduser(), folder.absolute().parent
@@ -92,8 +95,7 @@ def find_base(folder: Path, given: str | None = None) -> Base:
     if there or on_hub:
         raise Error(
             f"The base of {folder} has changed: {wanted.name} no longer has the weights that it was trained "
-            f"on. Find the original. {remedy} To use the adapter on other weights, run "
-            f'"potluck convert {folder} NEW_FOLDER --adapter-only --base MODEL".'
+            f"on. Find the original. {remedy} --base also takes a model with other weights."
         )
     others = f" {os.path.abspath(near[0])} has its name, but other weights." if near else ""
     raise Error(f"The base of {folder} has moved or is gone: there is no {wanted.name}.{others} {remedy}")

@@ -67,7 +67,7 @@ def plan_training(
     check_data(data)
     notes: list[str] = []
     with torch.inference_mode(False), torch.enable_grad(), preserved_randomness():
-        owned = own_model(model, settings.seed)
+        owned = own_model(model, settings.seed, for_plan=True)
         layout = choose_layout(given["devices"], given["shares"], notes.append, owned)
         task = TrainingTask(owned, data, resolve_loss_fn(owned, loss_fn), settings, None)
         batch = (

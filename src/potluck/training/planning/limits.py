@@ -10,6 +10,7 @@ from potluck.devices.sizes import memory_limits
 from potluck.training.models import trainable
 from potluck.training.planning.plan import JobDoesNotFit, TrainingPlan
 from potluck.training.settings import Settings
+from potluck.weights.formats import FORMATS
 from potluck.weights.quantized import QuantizedTensor
 
 _USABLE = 0.95  # Of free memory. A driver takes some for its kernels and commands.
@@ -76,7 +77,10 @@ def lighter_model(model: nn.Module, room: int) -> dict[str, Any]:
     if 2 * gradient_bytes(model) > weights and _ADAPTER * weights <= room:
         return {"lora": 16}
     small = _ADAPTER * _QUANTIZED_BYTES * sum(parameter.numel() for parameter in model.parameters())
-    return {"quantize": "q4_k_m"} if small <= room and not _is_quantized(model) else {}
+    in_blocks = any(
+        isinstance(each, QuantizedTensor) and each.format in FORMATS for each in model.parameters()
+    )
+    return {"quantize": "q4_k_m"} if small <= room and not in_blocks else {}
 
 
 def _is_quantized(model: nn.Module) -> bool:
