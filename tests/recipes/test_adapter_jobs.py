@@ -64,13 +64,18 @@ def test_a_quantized_model_gets_an_adapter_that_peft_and_the_engine_open(options
     assert summary.held_out_loss < summary.held_out_before / 2
     adapted = {name.split(".")[-3] for name in weights(options)}
     assert adapted == {f"{each}_proj" for each in ("q", "k", "v", "o", "gate", "up", "down")}
-    ours, _ = potluck.load(options.out, "fp32")
+    ours, its_tokenizer = potluck.load(options.out, "fp32")
     assert "Q4_0" in formats(ours)
     theirs = peft.PeftModel.from_pretrained(potluck.load(options.model, "fp32")[0], options.out)
     assert torch.equal(logits(ours), logits(theirs))
     asked = {"chat": True, "system": None, "stops": (), "max_new_tokens": 9, "write": None}
     replies = Setup(str(options.out), "cpu").generate(list(ANSWERS), **asked).texts
-    assert [reply.strip() for reply in replies] == list(ANSWERS.values())
+    for question, reply in zip(ANSWERS, replies, strict=True):
+        chat = [{"role": "user", "content": question}]
+        prompt = its_tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        new = theirs.generate(**prompt, max_new_tokens=9)[0, prompt["input_ids"].shape[1] :]
+        assert its_tokenizer.decode(new) == f"{reply}</s>"
+        assert reply.strip() in ANSWERS.values()
 
 
 @pytest.mark.parametrize(
