@@ -106,7 +106,8 @@ def continuation(tokenizer: Any, earlier: list[int], new: list[int], special: bo
     """The text that `new` adds. Decoded alone, its first word could lose its space."""
     options = {"skip_special_tokens": not special, "clean_up_tokenization_spaces": False}
     before, after = tokenizer.decode(earlier, **options), tokenizer.decode(earlier + new, **options)
-    return after[len(before) :] if after.startswith(before) else tokenizer.decode(new, **options)
+    whole = after.startswith(before) and not before.endswith("\ufffd")  # Or a character lies across the two.
+    return after[len(before) :] if whole else tokenizer.decode(new, **options)
 
 
 def token_bytes(tokenizer: Any, token: int) -> bytes:

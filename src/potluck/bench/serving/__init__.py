@@ -1,0 +1,1 @@
+"""`potluck bench serve`: speed beside llama-server, and endurance."""
