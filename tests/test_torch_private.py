@@ -49,6 +49,13 @@ def test_a_copy_on_write_has_the_same_address_until_it_is_written():
     assert original.sum() == 4 and private.storage_address(twin) == twin.data_ptr() != original.data_ptr()
 
 
+def test_a_hook_knows_that_it_is_in_a_backward_pass():
+    x, seen = torch.ones(1, requires_grad=True), [private.in_backward_pass()]
+    x.register_hook(lambda _: seen.append(private.in_backward_pass()))
+    (2 * x).backward()
+    assert seen == [False, True]
+
+
 def test_lists_are_copied_and_scaled_in_place():
     targets = [torch.zeros(2), torch.zeros(1, dtype=torch.bfloat16)]
     private.foreach_copy_(targets, [torch.ones(2), torch.full((1,), 2.0)])

@@ -45,6 +45,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("load", "quantize", "restore_quantized"):  # Quantized weights come from these.
+        import_module("potluck.backends.torch.eager_quantized")
     if name not in _HOMES:
         return pickles.find(__name__, name)  # AdamW4bit, Device, and the classes of what potluck returns
     return getattr(import_module(_HOMES[name]), name)

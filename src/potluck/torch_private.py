@@ -97,6 +97,10 @@ def below_spare_key(op: OpOverload, keyset: Any, args: Sequence[Any], kwargs: Ma
     return op.redispatch(keyset & _BELOW_SPARE, *args, **kwargs)
 
 
+def in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def is_transforming() -> bool:
     """Whether tensors may be fake, as under `torch.compile`, or be wrapped by `vmap` and its like."""
     fake_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)

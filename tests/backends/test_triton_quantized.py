@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -10,14 +11,16 @@ import torch.nn.functional as F
 from backends.test_torch_code import split_of
 from inference.tiny_models import assert_same, eager, text
 from triton_offline import compile_only, mend_interpreter
-from weights.random_blocks import random_blocks, references_on_the_cpu  # noqa: F401
+from weights.random_blocks import random_blocks, references_on_the_cpu, with_random_blocks  # noqa: F401
 
 import potluck
 from potluck.backends import blocks as shared
+from potluck.backends.torch import eager_quantized
 from potluck.backends.torch.codegen import compile_split, written_in_place
 from potluck.backends.torch.cuda_quantized import scratch_bytes
 from potluck.backends.torch.fusion import fuse
 from potluck.backends.torch.memory import is_view
+from potluck.weights import quantized
 from potluck.weights.backward import QUANTIZED_LINEAR_BACKWARD
 from potluck.weights.formats import FORMATS
 from potluck.weights.operations import DEQUANTIZE, QUANTIZED_EXPERT_LINEAR, QUANTIZED_LINEAR
@@ -136,6 +139,36 @@ def test_kernels_pick_each_rows_expert(rows, exact, monkeypatch):
         *tensors,
         tolerance=1e-5 if exact else 2e-3,
     )
+
+
+@runs_kernels
+@pytest.mark.parametrize(("rows", "halves"), [(3, False), (20, False), (20, True)])
+def test_kernels_serve_an_eager_model_and_its_gradients(rows, halves, monkeypatch):
+    model = torch.nn.Sequential(torch.nn.Embedding(9, 64), torch.nn.Linear(64, 32))
+    models = [each.to(DEVICE) for each in with_random_blocks(model, ["Q4_0", "Q8_0"])]
+    if INTERPRETING:  # Its tensors are on the CPU, so torch's dispatch would not choose these kernels.
+        monkeypatch.setattr(eager_quantized, "_has_triton", lambda _: True)
+        for name in ("DEQUANTIZE", "QUANTIZED_LINEAR", "QUANTIZED_LINEAR_BACKWARD"):
+            monkeypatch.setattr(quantized, name, partial(eager_quantized.run, getattr(quantized, name)))
+    monkeypatch.setattr(type(FORMATS["Q4_0"]), "decode", lambda *_: pytest.fail("A reference ran."))
+    ids, results = torch.randint(9, (1, rows), device=DEVICE), []
+    for embedding, linear in models:
+        x = embedding(ids).requires_grad_()
+        with torch.autocast(DEVICE, DTYPES[-1], enabled=halves):
+            y = linear(x)
+        results.append([x, y, *torch.autograd.grad(y.square().sum(), x)])
+    for ours, exact in zip(*results, strict=True):
+        tolerance = 2 * torch.finfo(DTYPES[-1]).eps if halves else 1e-5
+        assert ours.dtype == exact.dtype and (ours - exact).abs().max() <= tolerance * exact.abs().max()
+
+
+@pytest.mark.slow
+def test_whatever_gives_quantized_weights_gives_cuda_its_kernels():
+    check = "torch._C._dispatch_has_kernel_for_dispatch_key('potluck::quantized_linear_backward', 'CUDA')"
+    program = (
+        f"import sys, torch; from potluck import quantize; assert {check} and 'triton' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @pytest.mark.slow

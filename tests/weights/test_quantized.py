@@ -133,3 +133,26 @@ def test_what_cannot_take_a_quantized_model_names_the_remedy(tmp_path):
         model.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=r"is quantized.*adapter"):
         potluck.train(model.requires_grad_(), [text()], steps=1, devices="cpu")
+
+
+def test_a_gradient_is_never_rounded_to_8_bits():
+    weight = QuantizedTensor(random_blocks("Q4_0", 32, 64), "Q4_0", (32, 64), exact=False)
+    x, grad = torch.randn(3, 32, requires_grad=True), torch.randn(3, 64)
+    (x @ weight).backward(grad)
+    torch.testing.assert_close(x.grad, grad @ weight.dequantize().T, rtol=0, atol=1e-5)
+
+
+def test_training_rounds_no_activations_even_where_it_needs_no_gradient():
+    layers = torch.nn.Sequential(torch.nn.Linear(64, 32), torch.nn.Linear(32, 1).requires_grad_(False))
+    data, results = list(torch.randn(4, 64)), []
+
+    def loss_fn(model, batch):
+        with torch.no_grad():
+            target = model(batch)
+        return (model(batch) + target).square().mean()
+
+    for model in with_random_blocks(layers, ["Q4_0"], exact=False):
+        options = {"eval_data": data, "eval_first": True, "devices": "cpu", "verbose": False}
+        result = potluck.train(model, data, loss_fn, steps=1, batch_size=4, **options)
+        results.append([*result.loss_history, result.eval_history[0].loss])
+    assert results[0] == pytest.approx(results[1], rel=1e-5)

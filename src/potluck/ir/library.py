@@ -32,3 +32,8 @@ def define(
     target = getattr(torch.ops.potluck, name).default
     REFERENCES[target] = reference
     return target
+
+
+def implement(op: Any, dispatch_key: str, kernel: Callable[..., Any]) -> None:
+    """Run `kernel` in the reference's place on one kind of device, such as "CUDA"."""
+    _LIBRARY.impl(op, kernel, dispatch_key)

@@ -16,6 +16,7 @@ from potluck.data.records import Chat
 from potluck.data.tokenizers import PLAIN_CHAT_TEMPLATE, plain_chat
 from potluck.errors import Error
 from potluck.waiting import waiting_for
+from potluck.weights.origins import mark_as_read
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -106,6 +107,7 @@ def load_model(name: str, *, dtype: torch.dtype | str = torch.float32, encoder: 
             f"{name} lacks {len(missing)} of the weights of a {type(model).__name__}, such as {missing[0]}. "
             "Give a whole causal language model."
         )
+    mark_as_read(model.parameters())
     return model
 
 

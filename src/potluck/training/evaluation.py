@@ -11,6 +11,7 @@ from potluck.training.loss import choose_collate_fn, weight_in_batch
 from potluck.training.metrics import MetricsFn, Sums, added, as_sums, read_metrics
 from potluck.training.replicas.replica import Replica
 from potluck.training.samples import SampleStream, to_device
+from potluck.weights.quantized import exact_products
 
 
 def sum_held_out(
@@ -55,5 +56,6 @@ def _measure(replica: Replica, metrics: MetricsFn, piece: MicroBatch) -> dict[st
     piece.reseed(device)
     if replica.compiled:
         replica.weights()  # This brings its mirror up to date.
-    with torch.autocast(device.type, torch.bfloat16, enabled=replica.settings.precision == "bf16"):
+    halves = replica.settings.precision == "bf16"
+    with exact_products(), torch.autocast(device.type, torch.bfloat16, enabled=halves):
         return read_metrics(metrics(replica.model, to_device(batch, device)))

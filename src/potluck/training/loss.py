@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -13,6 +13,7 @@ from torch import nn
 from potluck import torch_private
 from potluck.devices.eager import typed_memory_errors
 from potluck.training.labels import LabelLoss, is_transformers_model
+from potluck.weights.quantized import exact_products
 
 LossFn = Callable[[Any, Any], Any]
 
@@ -70,10 +71,10 @@ def compute_loss(
     loss_fn: LossFn, model: nn.Module, batch: Any, samples: int, device: torch.device, precision: str | None
 ) -> Loss:
     """Run `loss_fn` on a batch of `samples` samples that is already on `device`."""
-    if precision == "bf16":
-        with torch.autocast(device.type, torch.bfloat16):
-            value, count = call_loss_fn(loss_fn, model, batch)
-    else:
+    with (
+        exact_products(),
+        torch.autocast(device.type, torch.bfloat16) if precision == "bf16" else nullcontext(),
+    ):
         value, count = call_loss_fn(loss_fn, model, batch)
     return counted(value, value.item(), None if count is None else float(count), samples)
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from potluck import torch_private
+from potluck.backends.torch import eager_quantized  # noqa: F401 (registers kernels)
 from potluck.errors import Error
 from potluck.training.randomness import preserved_randomness, reseed
 from potluck.weights.mappings import Mappings

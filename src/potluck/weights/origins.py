@@ -13,7 +13,7 @@ _MARK = "potluck_as_read"
 
 def mark_as_read(weights: Iterable[Tensor]) -> None:
     """For weights that were cast or rearranged on their way from a file, which then does not map them."""
-    for weight in weights:
+    for weight in (weight for weight in weights if not isinstance(weight, QuantizedTensor)):
         setattr(weight, _MARK, _state(weight))
 
 

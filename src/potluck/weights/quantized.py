@@ -5,7 +5,9 @@ operation gets a dequantized copy. Nothing can write to it.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import pairwise
 from typing import Any
 
@@ -15,16 +17,28 @@ from torch import Tensor
 from potluck import torch_private
 from potluck.errors import Error
 from potluck.ir.ops import aten
+from potluck.weights.backward import QUANTIZED_LINEAR_BACKWARD
 from potluck.weights.formats import FLOATS, FORMATS
 from potluck.weights.operations import DEQUANTIZE, QUANTIZED_LINEAR
 
-_PIECE = 1 << 22  # Elements that the backward pass holds unpacked at once.
+_PIECE = 1 << 22  # Elements of a 16-bit matrix that are widened at once.
+_EXACT = ContextVar("exact", default=False)
 _GROUPED = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
 _READ_ONLY = (
     "A quantized weight cannot be changed in place, as merging an adapter would. To merge one, write the "
     "model with potluck.save. To train all the weights, start from a model that is not quantized."
 )
+
+
+@contextmanager
+def exact_products() -> Iterator[None]:
+    """No eager product rounds its input, even without gradients, as in a checkpointed layer."""
+    token = _EXACT.set(True)
+    try:
+        yield
+    finally:
+        _EXACT.reset(token)
 
 
 class _ReadOnly(Tensor):
@@ -247,7 +261,10 @@ def _without_unpacking(func: Any, args: Sequence[Any], named: dict[str, Any]) ->
     if func in (aten.detach.default, aten.alias.default):
         return weight._with()
     if func is aten._to_copy.default and (dtype := named.get("dtype") or weight.dtype).is_floating_point:
-        return weight._with(blocks=weight.blocks.to(named.get("device") or weight.device), dtype=dtype)
+        # A copy on another device has its rows in order, so that no product there has to gather them.
+        device = named.get("device") or weight.device
+        blocks = weight.blocks if device == weight.device else weight.rows().to(device)
+        return weight._with(blocks=blocks, dtype=dtype)
     if _swaps_last_axes(func, args):
         return weight._with(shape=_swapped(weight.shape), flipped=not weight.flipped)
     # For an input that is not contiguous, `linear` repeats the weight and multiplies in a batch.
@@ -281,13 +298,18 @@ def _swaps_last_axes(func: Any, args: Sequence[Any]) -> bool:
 
 
 def _product(x: Tensor, matrix: QuantizedTensor) -> Tensor:
+    if FLOATS.get(matrix.format) == x.dtype:
+        return x @ matrix.stored()
     rows = matrix.rows()
     if matrix.flipped and matrix.format in FLOATS:
         pieces = rows.split(max(1, _PIECE // len(matrix)))
         return torch.cat([x @ unpacked(piece, matrix.format, x.dtype).T for piece in pieces], 1)
     if matrix.flipped:
-        return QUANTIZED_LINEAR(x, rows, None, matrix.format, matrix.exact or torch.is_grad_enabled())
+        training = torch.is_grad_enabled() or _EXACT.get() or torch_private.in_backward_pass()
+        return QUANTIZED_LINEAR(x, rows, None, matrix.format, matrix.exact or training)
     # The sum runs across the rows of blocks, as in a linear layer's backward pass.
+    if matrix.format in FORMATS:
+        return QUANTIZED_LINEAR_BACKWARD(x, rows, matrix.format)
     step, wide = max(1, _PIECE // matrix.shape[1]), torch.promote_types(x.dtype, torch.float32)
     y = x.new_zeros(len(x), matrix.shape[1], dtype=wide)
     for part, piece in zip(x.split(step, 1), rows.split(step), strict=True):
