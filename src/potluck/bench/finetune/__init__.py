@@ -1,0 +1,1 @@
+"""LoRA on a quantized model, beside peft. Start with `speeds.py`."""

@@ -1,0 +1,123 @@
+"""One job of `potluck train`, with its speed and its memory."""
+
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import fields
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch
+
+import potluck
+from potluck.backends.registry import open_backend
+from potluck.devices.vulkan import adapters
+from potluck.errors import Error
+from potluck.recipes.finetune import run_job
+from potluck.recipes.job import prepare_job
+from potluck.recipes.options import JobOptions, flag
+from potluck.training.records import StepRecord
+
+WARM_UP = 2  # Steps that do not count. The first compiles, and CUDA records its graph after it.
+_POLL = 0.01  # Seconds.
+
+
+class Measured(NamedTuple):
+    speed: float  # Tokens a second.
+    peak: int  # Bytes on the device, without the driver's own.
+    planned: int = 0
+    detail: str = ""
+
+
+class Silent:
+    def note(self, text: str) -> None: ...
+
+    def tokenizing(self, done: int, total: int) -> None: ...
+
+
+def measure(options: JobOptions) -> Measured:
+    """In a process of its own, on one device."""
+    records: list[StepRecord] = []
+    with _in_use(options.devices) as used, _highest(used) as peak, prepare_job(options, Silent()) as job:
+        plan = run_job(job, potluck.train, on_step=records.append).plan
+    assert plan, "an adapter's job has a plan"
+    timed = records[WARM_UP:]
+    speed = sum(record.count for record in timed) / sum(record.duration for record in timed)
+    detail = f"micro-batches of {plan.micro_batch_size[0]}, {plan.recomputed[0]:.0%} recomputed"
+    return Measured(speed, peak[0], plan.peak_bytes[0], detail)
+
+
+def time_command(options: JobOptions) -> tuple[float, int]:
+    """Seconds from the command to its first step, and its peak of host memory beyond mapped files."""
+    assert options.out
+    command, metrics = [sys.executable, "-m", "potluck", "train"], options.out / "metrics.jsonl"
+    for field in fields(options):
+        if (value := getattr(options, field.name)) != field.default:
+            command += [flag(field.name), str(value)]
+    with tempfile.TemporaryFile() as output:
+        start, seconds = time.perf_counter(), None
+        process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
+        with process, _highest(lambda: _anonymous(process)) as peak:
+            while process.poll() is None or seconds is None:
+                if seconds is None and metrics.exists() and metrics.stat().st_size:
+                    seconds = time.perf_counter() - start
+                if process.returncode:
+                    break
+                time.sleep(_POLL)
+        if process.returncode or seconds is None:
+            output.seek(0)
+            raise Error(f"`{' '.join(command)}` failed:\n{output.read().decode(errors='replace')[-2000:]}")
+    return seconds, peak[0]
+
+
+def _anonymous(process: psutil.Process) -> int:
+    """Only Linux tells mapped files apart. Elsewhere they count too."""
+    try:
+        memory = process.memory_info()
+    except psutil.NoSuchProcess:
+        return 0
+    return int(memory.rss - getattr(memory, "shared", 0))
+
+
+@contextmanager
+def _in_use(device: str) -> Iterator[Callable[[], int]]:
+    """A function for the bytes that this process has taken of a device's memory since it was opened."""
+    if device.startswith("cuda"):
+        torch.cuda.init()
+        yield lambda: torch.cuda.max_memory_reserved(device)
+    elif device == "cpu":
+        before = _anonymous(process := psutil.Process())
+        yield lambda: _anonymous(process) - before
+    else:
+        adapter = adapters.adapter(int(device.partition(":")[2]))
+        with closing(open_backend(device)):
+            free = adapters.memory(adapter)[1]
+            yield lambda: free - adapters.memory(adapter)[1]
+
+
+@contextmanager
+def _highest(gauge: Callable[[], int]) -> Iterator[list[int]]:
+    """A list whose one item is the gauge's highest reading in the block."""
+    peak, done = [0], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(_POLL):
+            peak[0] = max(peak[0], gauge())
+
+    thread = threading.Thread(target=watch)
+    thread.start()
+    try:
+        yield peak
+    finally:
+        done.set()
+        thread.join()
+
+
+def write_text(path: Path, tokens: int) -> None:
+    """For the benchmarks' vocabulary, in which each letter is a token."""
+    path.write_text("abcdefg" * (tokens // 7 + 1))
