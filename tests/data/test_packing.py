@@ -76,6 +76,11 @@ def test_one_long_example_does_not_widen_the_rows_of_the_short_ones(tmp_path):
     assert {collate_rows([row], width=width, limit=1000)["inputs"].shape[1] for row in rows} == {width, 1000}
 
 
+def test_a_tail_of_longer_examples_leaves_a_step_rows_to_divide():
+    lengths = np.random.default_rng(0).lognormal(4.5, 0.7, 5000).astype(int) + 1
+    assert 1.5 * choose_width(lengths, 8, 2048) < min(lengths.max(), 8 * lengths.mean())
+
+
 def gradients(model, batch):
     total, count = next_token_loss(model, batch)
     found = torch.autograd.grad(total, list(model.parameters()), allow_unused=True, materialize_grads=True)

@@ -75,9 +75,13 @@ def choose_width(lengths: np.ndarray, batch_size: int, limit: int) -> int:
     """
     widest = min(limit, rounded_length(int(batch_size * lengths.mean())))
     tried = np.sort(lengths)[:: -(-len(lengths) // _TRIED)]
-    width, filled = min(int(lengths.max()), widest), {}
+    longest, usual = int(lengths.max()), int(np.quantile(lengths, 0.95))
+    width, filled = min(longest if longest < 1.5 * usual else rounded_length(usual), widest), {}
     while True:
-        filled[width] = np.minimum(tried, width).sum() / (width * sum(1 for _ in _rows(tried, width)))
+        rows = sum(1 for _ in _rows(tried, width)) / len(tried)  # for each example
+        # A longer example widens every row of its step.
+        widened = np.maximum(lengths - width, 0).mean() * max(1, round(batch_size * rows))
+        filled[width] = tried.mean() / (rows * width + widened)
         if filled[width] >= _FULL or width == widest:
             return max(filled, key=filled.__getitem__)
         width = rounded_length(width + 1, widest)

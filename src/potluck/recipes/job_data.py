@@ -56,7 +56,8 @@ class Sources:
                 yield f"as {kind}: {_some(paths, most=10)}"
         ways = [dict(keys) for keys in self.corpus.remarks.keys]
         for keys in ways:
-            if not any(keys.items() < other.items() for other in ways) and [*keys] != ["messages"]:
+            obvious = "answer" not in keys and all(part == key for part, key in keys.items())
+            if not (obvious or any(keys.items() < other.items() for other in ways)):
                 yield ", ".join(f"the {part} from {quoted([key])}" for part, key in keys.items())
 
     def identity(self, options: JobOptions, base: BaseModel) -> dict[str, Any]:
