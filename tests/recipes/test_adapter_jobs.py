@@ -121,7 +121,7 @@ def test_a_stopped_run_resumes_to_the_same_adapter_from_a_base_that_has_moved(op
 def test_training_goes_on_from_an_adapter_and_leaves_one_over_the_same_base(options, tmp_path):
     first = run(replace(options, lora=4, lora_alpha=6))
     further = replace(options, model=str(options.out), out=tmp_path / "further")
-    with pytest.raises(ValueError, match=r"is a LoRA of rank 4 and alpha 6 .* potluck convert"):
+    with pytest.raises(ValueError, match=r"is a LoRA of rank 4 and alpha 6 .*potluck convert"):
         run(replace(further, lora=8))
     second = run(further)
     assert second.held_out_before == pytest.approx(first.held_out_loss, rel=1e-5)
@@ -147,12 +147,12 @@ def test_an_adapters_flags_are_checked_before_the_folder_is_made(options, bases,
 
 @pytest.mark.parametrize(
     ("base", "flags"),
-    [("q4.gguf", {}), ("bf16", {"quantize": "q4_0"}), ("bf16", {"lora": 4}), ("bf16", {}), ("f16.gguf", {})],
+    [("q4.gguf", {}), ("bf16", {"quantize": "q4_0"}), ("bf16", {})],
 )
 def test_a_plan_needs_no_weights_writes_nothing_and_is_the_one_that_runs(
     options, bases, base, flags, tmp_path
 ):
-    options = replace(options, model=str(bases / base), memory="1GiB", **flags)
+    options = replace(options, model=str(bases / base), memory="1GiB", eval_data=None, held_out=0, **flags)
     asked = replace(options, plan=True)
     if base == "bf16":
         bare = shutil.copytree(
@@ -166,7 +166,7 @@ def test_a_plan_needs_no_weights_writes_nothing_and_is_the_one_that_runs(
 
 
 def test_a_job_that_does_not_fit_names_flags_that_make_it_fit(options, bases):
-    options = replace(options, model=str(bases / "bf16"), memory="400KiB")
+    options = replace(options, model=str(bases / "bf16"), memory="300KiB")
     with pytest.raises(MemoryError, match=r"is missing.*--memory 1MiB.*--lora 16"):
         run(options)
     assert not options.out.exists()

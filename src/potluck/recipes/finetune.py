@@ -12,7 +12,7 @@ from torch import nn
 
 from potluck.data.samples import next_token_loss
 from potluck.devices.eager import is_eager
-from potluck.errors import Error
+from potluck.errors import Error, OutOfMemory
 from potluck.models.small_model import SmallTransformer
 from potluck.optim.kernels.choice import kernel_name
 from potluck.recipes import demo, held_out
@@ -97,6 +97,8 @@ def run_job(
         result = (
             error.result[0] if isinstance(error.result, list) else error.result
         )  # A simulation has several.
+        if isinstance(error, OutOfMemory) and not hasattr(error, "remedies") and not result.loss_history:
+            plan_job(job)  # The first evaluation comes before any plan. A plan's error says what would fit.
         if not isinstance(error, KeyboardInterrupt):
             if (
                 job.folder

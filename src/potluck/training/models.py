@@ -185,7 +185,8 @@ def way_home(model: nn.Module) -> Callable[[], nn.Module]:
         moved = [(table, name, table.get(name), home) for table, name, home in kept]
         twins: dict[int, nn.Parameter] = {}  # Tied weights stay tied.
         for table, name, now, home in moved:
-            if now is not None and not now.is_cpu and _same(now, home):
+            # `Module.cpu` swaps a quantized weight in place, which fails while a traced step has a view.
+            if now is not None and (isinstance(now, QuantizedTensor) or not now.is_cpu) and _same(now, home):
                 table[name] = twins.setdefault(id(now), nn.Parameter(home, requires_grad=False))
         return model.cpu()
 
