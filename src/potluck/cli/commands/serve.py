@@ -28,6 +28,7 @@ def serve(
     memory: flags.Memory = None,
     dtype: flags.Dtype = "auto",
     quantize: flags.Quantize = None,
+    base: flags.Base = None,
     name: Annotated[str | None, typer.Option(help="What clients call the model.  [default: --model]")] = None,
     host: Annotated[
         str, typer.Option(help="Any but loopback needs --api-key or --no-api-key.")
@@ -91,7 +92,7 @@ def serve(
         from potluck.server import listening
 
     listening.serve(
-        Setup(model, devices, replicas, shares, memory, dtype, quantize),
+        Setup(model, devices, replicas, shares, memory, dtype, quantize, base),
         Sizes(max_batch, context, cache_tokens, chunk),
         name or model,
         (host, port),
