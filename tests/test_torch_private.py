@@ -83,6 +83,75 @@ def test_storage_is_shared_while_a_view_lives():
     assert not private.shares_storage(tensor)
 
 
+def test_users_of_a_storage_are_counted_and_known_as_aliases():
+    tensor = torch.ones(4)
+    views = [tensor[:2], tensor.data]
+    assert private.storage_users(tensor) == 3 and private.is_alias_of(*views)
+    assert not private.is_alias_of(tensor, tensor.clone())
+
+
+def test_clipping_hands_an_allowed_subclass_over_in_lists_unless_subclasses_are_off():
+    seen = []
+
+    class Seen(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            seen.append(function)
+            with private.without_subclasses():
+                return function(*args, **kwargs or {})
+
+    private.allow_in_foreach(Seen)
+    tensors = [torch.ones(4).as_subclass(Seen) for _ in range(4)]
+    assert nn.utils.get_total_norm(tensors) == 4 and seen.count(private.foreach_norm) == 1
+    private.foreach_zero_(tensors)
+    assert not tensors[0].any()
+
+
+def test_hooks_are_found_on_tensors_and_modules():
+    layer = nn.Linear(1, 1)
+    assert not any(private.gradient_hooks(layer.weight)) and not private.module_hooks(layer)
+    layer.weight.register_hook(abs), layer.weight.register_post_accumulate_grad_hook(id)
+    assert [list(hooks.values()) for hooks in private.gradient_hooks(layer.weight)] == [[abs], [id]]
+    layer.register_forward_hook(min), layer.register_full_backward_hook(max)
+    with nn.modules.module.register_module_forward_pre_hook(print):
+        assert private.module_hooks(layer) == [print, min, max]
+    assert all(hasattr(layer.weight, name) for name in private.TENSOR_NOTES)
+
+
+def test_a_module_keeps_its_attributes_in_tables_and_converts_through_one_method():
+    layer, seen = nn.Sequential(nn.BatchNorm1d(1)), []
+    found = {name for m in layer.modules() for table in private.MODULE_TABLES for name in vars(m)[table]}
+    assert found >= {"0", "weight", "running_mean"}
+    vars(layer[0])[private.CONVERT] = lambda function: seen.append(function(torch.ones(1)).dtype)
+    layer.half()
+    assert seen == [torch.half] and private.tree_map(abs, {"a": (-1,)}) == {"a": (1,)}
+
+
+def test_hooks_on_saved_tensors_are_set_aside_and_put_back():
+    x, packed = torch.ones(1, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(packed.append, lambda _: x):
+        with private.without_saved_tensor_hooks():
+            assert x.sin() and not packed
+        assert x.sin() and len(packed) == 1
+
+
+def test_a_backward_pass_says_what_it_wants():
+    a, b, seen = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
+
+    def note(_):
+        wanted = [private.is_awaited(node) for node, _ in product.grad_fn.next_functions]
+        seen.append((private.accumulates_everywhere(), private.keeps_graph(), wanted))
+
+    (product := a * b).register_hook(note)
+    torch.autograd.grad(product, a, retain_graph=True)
+    product.backward(inputs=[b], retain_graph=True)
+    product.backward()
+    assert seen == [(False, True, [True, False]), (False, True, [False, True]), (True, False, [True, True])]
+    with private.FakeTensorMode():
+        assert private.is_faking()
+    assert not private.is_faking()
+
+
 def test_the_guard_tells_layouts_apart():
     same = private.tensor_guard([torch.ones(2, 2)])
     assert same(torch.zeros(2, 2))

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from potluck.training.api import train
     from potluck.training.planning.api import plan_training
     from potluck.weights.api import quantize
+    from potluck.wrapping.api import unwrap, wrap
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,6 +30,8 @@ __all__ = [
     "schedule",
     "shard",
     "train",
+    "unwrap",
+    "wrap",
 ]
 
 # Loaded on first use, so that `import potluck` and `potluck --help` do not wait for torch.
@@ -41,6 +44,8 @@ _HOMES = {
     "schedule": "potluck.inference.api",
     "shard": "potluck.inference.api",
     "train": "potluck.training.api",
+    "unwrap": "potluck.wrapping.api",
+    "wrap": "potluck.wrapping.api",
 }
 
 

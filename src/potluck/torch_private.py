@@ -34,6 +34,9 @@ storage_address: Callable[[Tensor], int] = torch._C._data_address  # type: ignor
 foreach_copy_ = torch._foreach_copy_
 foreach_div_ = torch._foreach_div_
 foreach_mul_ = torch._foreach_mul_
+foreach_norm, foreach_zero_ = torch._foreach_norm, torch._foreach_zero_
+is_alias_of = torch._C._is_alias_of  # whether two tensors have one storage
+without_subclasses = torch._C.DisableTorchFunctionSubclass  # Their `__torch_function__` is not called.
 silu, gelu = torch._C._nn.silu, torch._C._nn.gelu  # torch.nn.functional's, without its Python
 
 
@@ -42,16 +45,57 @@ def sparse_values(tensor: Tensor) -> Tensor:
     return tensor._values()
 
 
+def storage_users(tensor: Tensor) -> int:
+    """How many living tensors are views of this one's memory, itself included."""
+    storage = tensor.untyped_storage()  # This object is a user too.
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
 def shares_storage(tensor: Tensor) -> bool:
     """Whether another living tensor is a view of the same memory."""
-    storage = tensor.untyped_storage()  # This object is the second user, after the tensor itself.
-    return torch._C._storage_Use_Count(storage._cdata) > 2
+    return storage_users(tensor) > 1
+
+
+def allow_in_foreach(subclass: type) -> None:
+    """Have `clip_grad_norm_` give all tensors of a subclass to one call, as it does plain ones."""
+    from torch.utils import _foreach_utils
+
+    _foreach_utils._foreach_supported_types.append(subclass)
 
 
 def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A test, in C++, that as many other tensors have these types, dtypes, devices, shapes and strides."""
     guards = torch._C._dynamo.guards.TensorGuards
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+# Autograd
+
+# A tensor's attributes that say nothing of its numbers: its version, then two dicts of hooks, or None.
+TENSOR_NOTES = ("_version", "_backward_hooks", "_post_accumulate_grad_hooks")
+gradient_hooks: Callable[[Tensor], tuple[Any, Any]] = attrgetter(*TENSOR_NOTES[1:])
+# These three are for use inside a backward pass. The first is false for `grad` and for `backward(inputs=)`.
+accumulates_everywhere: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+
+
+@contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """Such as those of a checkpoint that the caller is in."""
+    engine = torch._C._autograd
+    with contextlib.ExitStack() as stack:
+        while hooks := engine._top_saved_tensors_default_hooks(True):
+            engine._pop_saved_tensors_default_hooks()
+            stack.callback(engine._push_saved_tensors_default_hooks, *hooks)
+        yield
+
+
+def is_awaited(node: Any) -> bool:
+    """Whether the running backward pass wants the gradient of the leaf that this node adds to."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # Raised only for a leaf that `torch.autograd.grad` was asked for.
+        return True
 
 
 # Operations
@@ -101,10 +145,14 @@ def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_faking() -> bool:
+    """Whether tensors may be fake, as in any trace."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def is_transforming() -> bool:
     """Whether tensors may be fake, as under `torch.compile`, or be wrapped by `vmap` and its like."""
-    fake_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
-    return fake_mode is not None or torch._C._are_functorch_transforms_active()
+    return is_faking() or torch._C._are_functorch_transforms_active()
 
 
 has_storage = torch._C._has_storage  # A tensor that `vmap` has wrapped has none.
@@ -118,6 +166,15 @@ Loss = nn.modules.loss._Loss
 own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 unsaved_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # The dicts in which a module finds those attributes.
+CONVERT = "_apply"  # The method through which `to`, `cuda` and `half` reach every tensor.
+
+
+def module_hooks(module: nn.Module) -> list[Any]:
+    """The forward and backward hooks that a call of the module would run, the global ones too."""
+    kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    tables = (t for kind in kinds for t in (vars(module)[kind], getattr(nn.modules.module, "_global" + kind)))
+    return [hook for table in tables for hook in table.values()]
 
 
 def copy_with_own_tensors(module: nn.Module) -> nn.Module:
@@ -191,6 +248,9 @@ def size_functions() -> Mapping[str, Any]:
     from torch.utils._sympy import functions
 
     return vars(functions)
+
+
+tree_map = _pytree.tree_map
 
 
 def container_type(item: Any) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from itertools import chain, repeat
 from operator import attrgetter, is_
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, Protocol, overload
 
 import torch
 from torch import Tensor
@@ -31,6 +31,21 @@ class _Prepared(NamedTuple):
     rules: list[tuple[int, int]]  # each rule's group, and one of its parameters, which has the step count
 
 
+class Stepper(Protocol):
+    """Steps parameters where their numbers are, as a wrapped model's are on its device. It keeps their state.
+
+    A parameter names its own in the attribute `potluck_stepper`, which its class has.
+    """
+
+    def step(
+        self, optimizer: "AdamW4bit", parameters: Sequence[Tensor], states: dict[Tensor, Any]
+    ) -> set[int]:
+        """Gives the ids of the parameters that it has seen to, whose states it has taken out of `states`."""
+
+    def give_back(self, optimizer: "AdamW4bit") -> dict[Tensor, Any]:
+        """The states that it holds, which it then forgets."""
+
+
 class AdamW4bit(Optimizer):
     """A replacement for `torch.optim.AdamW` that keeps 1.06 bytes of state a parameter, not 8.
 
@@ -47,6 +62,7 @@ class AdamW4bit(Optimizer):
 
     __module__ = "potluck"  # See pickles.py.
     _prepared: _Prepared | None = None
+    _steppers: tuple[Stepper, ...] = ()  # Those that hold some of the state.
     _choose_kernel = staticmethod(kernel_for)
 
     def __init__(
@@ -67,6 +83,22 @@ class AdamW4bit(Optimizer):
         # The version sits in the groups, since some checkpoint tools keep only those and the state.
         super().__init__(params, {**defaults, "format_version": FORMAT_VERSION})
 
+    @property
+    def state(self) -> Any:
+        self.take_back_state()
+        return vars(self)["state"]
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self.take_back_state()
+        vars(self)["state"] = state
+
+    def take_back_state(self) -> None:
+        """Fetch the state that a wrapped model's device holds. The next step sends it again."""
+        while self._steppers:
+            vars(self)["state"].update(self._steppers[0].give_back(self))
+            self._steppers = self._steppers[1:]
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
             check_options(self.defaults | param_group)
@@ -83,6 +115,7 @@ class AdamW4bit(Optimizer):
         # torch would cast codes and scales to the parameter's dtype, so they go around it:
         # out after the user's last pre-hook, and back in before the first post-hook.
         states: dict[Tensor, Any] = {}
+        self.take_back_state()
 
         def take(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             groups, found = fit_state_dict(saved, self.param_groups)
@@ -111,7 +144,12 @@ class AdamW4bit(Optimizer):
 
     def _update(self) -> None:
         params = list(chain.from_iterable(group["params"] for group in self.param_groups))
-        grads = list(map(attrgetter("grad"), params))
+        if any(hasattr(kind, "potluck_stepper") for kind in set(map(type, params))):
+            if len(done := self._step_elsewhere(params)) == len(params):
+                return
+            grads: list[Any] = [None if id(param) in done else param.grad for param in params]
+        else:
+            grads = list(map(attrgetter("grad"), params))
         positions: Sequence[int] = range(len(params))
         if any(map(is_, grads, repeat(None))):
             positions = [position for position in positions if grads[position] is not None]
@@ -122,7 +160,7 @@ class AdamW4bit(Optimizer):
             if (
                 prepared is None
                 or (prepared.groups, prepared.positions) != (self._group_facts(), positions)
-                or not prepared.snapshot.holds(params, grads, self.state)
+                or not prepared.snapshot.holds(params, grads, vars(self)["state"])
             ):
                 prepared = self._prepared = self._prepare(positions, params, grads)
             steps = prepared.snapshot.steps
@@ -132,13 +170,23 @@ class AdamW4bit(Optimizer):
         prepared.snapshot.count_step()
         torch.autograd.graph.increment_version(params)
 
+    def _step_elsewhere(self, params: Sequence[Tensor]) -> set[int]:
+        by_stepper: dict[Stepper, list[Tensor]] = {}
+        for param in params:
+            if stepper := getattr(param, "potluck_stepper", None):
+                by_stepper.setdefault(stepper, []).append(param)
+        self._steppers = tuple(dict.fromkeys([*self._steppers, *by_stepper]))
+        states = vars(self)["state"]
+        return set().union(*(stepper.step(self, own, states) for stepper, own in by_stepper.items()))
+
     def _group_facts(self) -> list[tuple[int, str]]:
         return [(len(group["params"]), group["codes"]) for group in self.param_groups]
 
     def _prepare(
         self, positions: Sequence[int], params: Sequence[Tensor], grads: Sequence[Tensor]
     ) -> _Prepared:
-        states = [self.state[param] for param in params]
+        every = vars(self)["state"]
+        states = [every[param] for param in params]
         for group in self.param_groups:
             check_options({**group, "lr": 0.0})  # Reading a tensor lr would wait for its GPU.
         groups = [index for index, group in enumerate(self.param_groups) for _ in group["params"]]
@@ -156,7 +204,7 @@ class AdamW4bit(Optimizer):
             keys.append(KEYS[form])
         return _Prepared(
             Launches(entries, grads, self._choose_kernel),
-            Snapshot(params, grads, states, keys, self.state),
+            Snapshot(params, grads, states, keys, every),
             self._group_facts(),
             positions,
             [(group, follower) for (group, _), (_, follower) in rules.items()],

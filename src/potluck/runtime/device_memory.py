@@ -20,6 +20,10 @@ class DeviceMemory:
         self.reserved = 0  # Bytes that the session's user holds, or will, apart from what is loaded.
         self._blocks: list[dict[Weight, int]] = []  # What was loaded for schedules, with each one's bytes.
 
+    @property
+    def held_bytes(self) -> int:
+        return self.reserved + sum(sum(sizes.values()) for sizes in self._blocks) + sum(self.arena_sizes)
+
     def bytes_with(self, needs: Sequence[Memory], met: Sequence[Memory]) -> int:
         """What the device would hold after `take(needs)`, at the peak of any of those or of `met`."""
         held = sum(sum(sizes.values()) for sizes in (*self._blocks, self._missing(needs)))

@@ -130,6 +130,23 @@ class Session:
         self.reserve(schedule)
         return self._executor.start(self._bound[schedule], inputs)
 
+    def route(self, schedule: Schedule) -> Route | None:
+        """How a schedule is bound now. While that is the same object, so is the memory that it uses."""
+        if schedule in self._bound:
+            self._bound.move_to_end(schedule)
+        return self._bound.get(schedule)
+
+    def run(self, route: Route, inputs: Sequence[torch.Tensor]) -> Callable[[], list[torch.Tensor]]:
+        """As `start`, for a route that is made of some of a bound one's tasks."""
+        return self._executor.start(route, inputs)
+
+    def drop_arenas(self) -> None:
+        """Free the activations' memory, until a schedule needs it again."""
+        self.changes += 1
+        _unbind(self._bound, list(self._bound))
+        for memory in self.memories:
+            memory.drop_arena()
+
     def drop(self, weights: Collection[Weight]) -> None:
         """Free these now, with the schedules that read them."""
 

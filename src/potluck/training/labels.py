@@ -29,6 +29,22 @@ def is_transformers_model(model: nn.Module) -> bool:
     return hasattr(getattr(model, "config", None), "model_type")
 
 
+def has_eager_attention(model: nn.Module) -> bool:
+    return getattr(getattr(model, "config", None), "_attn_implementation", "") == "eager"
+
+
+def scores_padding(batch: Any) -> bool:
+    """Whether a language model predicts a label from a position that has only padding before it."""
+    mask, labels = (
+        map(batch.get, ("attention_mask", "labels")) if isinstance(batch, Mapping) else (None, None)
+    )
+    if not (
+        torch.is_tensor(mask) and torch.is_tensor(labels) and mask.dim() == 2 and mask.shape == labels.shape
+    ):
+        return False
+    return bool(((mask.cumsum(1) == 0)[:, :-1] & (labels[:, 1:] != _IGNORED)).any())
+
+
 @dataclass(frozen=True)
 class _Reduction:
     """How a model's loss adds up over a batch."""

@@ -27,7 +27,7 @@ _PRODUCTS = ("linear", "mm", "matmul", "conv", "attention")
 
 def fold(graph: Graph, typical: Callable[[Any], Any]) -> Graph:
     """`typical` gives a number for a size, to compare the places where an edge could go."""
-    free, ops = _free_and_fixed(graph)
+    free, ops = free_and_fixed(graph)
     ops = _shared_first(graph, ops, free)
     layers = _Layers(graph, ops, free, typical)
     calls = {
@@ -45,14 +45,14 @@ def fold(graph: Graph, typical: Callable[[Any], Any]) -> Graph:
             folded.append(Op(block, inputs, {}, outputs))
             start, made = span.stop, set()
         else:
-            folded += _with_views([ops[start]], free, made)
+            folded += with_views([ops[start]], free, made)
             start += 1
     for value in graph.outputs:
         folded += _views_of(value, free, made)
     return _with_distinct_values(replace(graph, ops=tuple(folded)))
 
 
-def _free_and_fixed(graph: Graph) -> tuple[dict[Value, Op], list[Op]]:
+def free_and_fixed(graph: Graph) -> tuple[dict[Value, Op], list[Op]]:
     """Views and fills take no work and no memory, so they may be repeated anywhere. The rest are fixed."""
     free: dict[Value, Op] = {}
     strided: set[Value] = set()
@@ -112,7 +112,7 @@ def _views_of(value: Value, free: dict[Value, Op], made: set[Op]) -> Iterator[Op
         yield op
 
 
-def _with_views(ops: Sequence[Op], free: dict[Value, Op], made: set[Op]) -> Iterator[Op]:
+def with_views(ops: Sequence[Op], free: dict[Value, Op], made: set[Op]) -> Iterator[Op]:
     for op in ops:
         for value in op.inputs:
             yield from _views_of(value, free, made)
@@ -179,7 +179,7 @@ class _Layers:
     def block(self, span: range) -> tuple[Block, tuple[Value, ...], tuple[Value, ...]] | None:
         """The block that a span is a call of, with that call's inputs and outputs."""
         own = self._ops[span.start : span.stop]
-        ops = list(_with_views(own, self._free, set()))
+        ops = list(with_views(own, self._free, set()))
         made = [value for op in ops for value in op.outputs]
         inside = set(made)
         inputs = tuple(dict.fromkeys(value for op in ops for value in op.inputs if value not in inside))

@@ -62,9 +62,11 @@ class Schedule:
         return [max(0, own.peak - limit) for own, limit in zip(self.memory, machine.limits, strict=True)]
 
 
-def assemble(graph: Graph, wanted: Mapping[Op, int], machine: Machine, parallel: bool) -> Schedule:
+def assemble(
+    graph: Graph, wanted: Mapping[Op, int], machine: Machine, parallel: bool, pause: int = 0
+) -> Schedule:
     placement = {op: machine.runs(op, wanted[op]) for op in graph.ops}
-    runs = split(graph, placement, parallel)
+    runs = split(graph, placement, parallel, pause)
     lowerings = {run: machine.backends[run.device].lower(run.split) for run in runs}
     direct, lent = _direct(runs, machine.backends)
     used = [machine.backends[device] for device in {run.device for run in runs}]

@@ -1,7 +1,7 @@
 """Cut a placed graph into runs of operations on one device, and estimate how long they take."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from potluck.backends.interface import Split
 from potluck.backends.rates import NOMINAL, Rates
@@ -24,9 +24,13 @@ class Run:
     downloads: tuple[Value, ...]
 
 
-def split(graph: Graph, placement: Placement, parallel: bool = True) -> list[Run]:
-    """In an order that can run. Each device keeps the graph's order, and is sent a value only once."""
-    groups = _groups(graph, placement, parallel)
+def split(graph: Graph, placement: Placement, parallel: bool = True, pause: int = 0) -> list[Run]:
+    """In an order that can run. Each device keeps the graph's order, and is sent a value only once.
+
+    The first `pause` operations are in runs of their own, which come first.
+    """
+    parts = (replace(graph, ops=ops) for ops in (graph.ops[:pause], graph.ops[pause:]) if ops)
+    groups = [group for part in parts for group in _groups(part, placement, parallel)]
     if parallel:
         groups = _cut_where_others_wait(groups, placement)
     maker = {value: i for i, ops in enumerate(groups) for op in ops for value in op.outputs}

@@ -33,9 +33,12 @@ class Effects:
         ]
         self._tensors = [(table, dict(table.items())) for table in tables]
         self._attributes = [(vars(module), dict(vars(module))) for module in self._modules]
-        held = [item for _, old in self._attributes for name, item in old.items() if name not in _TORCHS_OWN]
+        held = [pair for _, old in self._attributes for pair in old.items() if pair[0] not in _TORCHS_OWN]
         self._containers = [
-            (each, dict(each) if isinstance(each, dict) else list(each)) for each in _containers(held, _DEPTH)
+            (name, each, dict(each) if isinstance(each, dict) else list(each))
+            for name, item in held
+            if isinstance(item, list | dict | deque | tuple)
+            for each in _containers([item], _DEPTH)
         ]
         if any(nn.parameter.is_lazy(tensor) for _, old in self._tensors for tensor in old.values()):
             raise Untraceable("a lazy module has no weights until the model has been called once")
@@ -53,8 +56,8 @@ class Effects:
                     del table[name]
                 for name, was in old.items():
                     table[name] = was
-            for container, copy in self._containers:
-                if len(container) != len(copy) or any(map(operator.is_not, _items(container), _items(copy))):
+            for _, container, copy in self._containers:
+                if _differ(container, copy):
                     container.clear()
                     container.update(copy) if isinstance(container, dict) else container.extend(copy)
 
@@ -72,6 +75,18 @@ class Effects:
                     raise Untraceable(f"the model carries {name} from call to call, and it is no buffer")
         now = self._numbers(function)
         counters += [key[-1] for key, was in numbers.items() if now.get(key, was) != was]
+
+    def assigned(self) -> Iterator[tuple[dict[str, Any], str, Any]]:
+        """The plain attributes that the call has set: a module's `vars`, a name and a value."""
+        for table, old in self._attributes:
+            yield from (
+                (table, name, new) for name, new in table.items() if name not in old or new is not old[name]
+            )
+
+    def filled(self) -> Iterator[tuple[str, Any]]:
+        """The lists and dicts that the call has changed, other than of hooks, with their names."""
+        changed = ((name, now) for name, now, copy in self._containers if _differ(now, copy))
+        return ((name, container) for name, container in changed if not name.endswith("forward_hooks"))
 
     def carried(self, tape: Tape) -> Iterator[str]:
         """The attributes, other than buffers, that the call has computed anew from what they held."""
@@ -124,6 +139,10 @@ def _containers(items: Iterable[Any], depth: int) -> Iterator[Any]:
             yield item
         if depth and isinstance(item, list | dict | tuple):
             yield from _containers(itertools.islice(_items(item), _WIDTH), depth - 1)
+
+
+def _differ(container: Any, copy: Any) -> bool:
+    return len(container) != len(copy) or any(map(operator.is_not, _items(container), _items(copy)))
 
 
 def _items(container: Any) -> Iterable[Any]:

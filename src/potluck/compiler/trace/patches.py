@@ -31,10 +31,10 @@ def patched() -> Iterator[None]:
             raise Untraceable("it assigns to a tensor's .data, where it could use .data.copy_")
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_replaced(Tensor, "data", property(data.__get__, set_data)))  # type: ignore[attr-defined]
+        stack.enter_context(replaced(Tensor, "data", property(data.__get__, set_data)))  # type: ignore[attr-defined]
         stack.enter_context(_passing_for(torch.SymInt, int))
         stack.enter_context(_passing_for(torch.SymFloat, float))
-        stack.enter_context(_replaced(*torch_private.causal_mask_detector, _said_to_be_causal))
+        stack.enter_context(replaced(*torch_private.causal_mask_detector, _said_to_be_causal))
         yield
 
 
@@ -60,7 +60,7 @@ def rewinding(draws: Draws) -> Iterator[None]:
         put(state)
         _, draws.count = counts.get(id(state), (state, draws.count))
 
-    with _replaced(torch, "get_rng_state", get_state), _replaced(torch, "set_rng_state", set_state):
+    with replaced(torch, "get_rng_state", get_state), replaced(torch, "set_rng_state", set_state):
         yield
 
 
@@ -75,7 +75,7 @@ def _passing_for(symbolic: type, plain: type) -> Iterator[None]:
     def text(size: Any) -> str:
         return repr(plain(size)) if _model_asks() else own_repr(size)
 
-    with _replaced(symbolic, "__getattribute__", attribute), _replaced(symbolic, "__repr__", text):
+    with replaced(symbolic, "__getattribute__", attribute), replaced(symbolic, "__repr__", text):
         yield
 
 
@@ -85,7 +85,7 @@ def _model_asks() -> bool:
 
 
 @contextlib.contextmanager
-def _replaced(owner: object, name: str, new: Any) -> Iterator[None]:
+def replaced(owner: object, name: str, new: Any) -> Iterator[None]:
     old = vars(owner).get(name)
     setattr(owner, name, new)
     try:

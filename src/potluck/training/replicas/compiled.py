@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from potluck.devices.eager import is_eager
 from potluck.errors import Error
 from potluck.optim.adamw import AdamW4bit
 from potluck.training.draws.sites import MicroBatch, NewSites, SampleDraws, Sites
-from potluck.training.labels import LabelLoss
+from potluck.training.labels import LabelLoss, has_eager_attention, scores_padding
 from potluck.training.loss import Loss, LossFn, counted
 from potluck.training.parallel.batchnorm import MEETING
 from potluck.training.planning.fitting import Fitting, described, levels_for
@@ -76,7 +76,7 @@ class CompiledReplica(Replica):
         self._summed: list[tuple[Any, int]] = []  # the micro-batches in the device's gradients, and seeds
         self._unit = 1  # the samples whose mean has a weight of 1 in the sums
         self._divisor = 1.0
-        self._eager_attention = getattr(getattr(model, "config", None), "_attn_implementation", "") == "eager"
+        self._eager_attention = has_eager_attention(model)
         self._copied = False  # whether the buffers were copied before this step
 
     def _steps_on_host(self, asked: bool) -> bool:
@@ -116,7 +116,7 @@ class CompiledReplica(Replica):
         return described(self._compiler, largest[True], samples, size, largest.get(False))
 
     def _for_capture(self, batch: Any) -> Any:
-        if self._eager_attention and self._compiler.fuses_attention and _scores_padding(batch):
+        if self._eager_attention and self._compiler.fuses_attention and scores_padding(batch):
             # Autograd gives such a query's scores a gradient, although all are hidden. Fused kernels do not.
             self._compiler.fuses_attention = False
             warnings.warn(
@@ -278,15 +278,3 @@ class CompiledReplica(Replica):
         ]:
             self._device_model.upload(changed)
             self._versions.update((id(tensor), torch_private.version(tensor)) for tensor in changed)
-
-
-def _scores_padding(batch: Any) -> bool:
-    """Whether a language model predicts a label from a position that has only padding before it."""
-    mask, labels = (
-        map(batch.get, ("attention_mask", "labels")) if isinstance(batch, Mapping) else (None, None)
-    )
-    if not (
-        torch.is_tensor(mask) and torch.is_tensor(labels) and mask.dim() == 2 and mask.shape == labels.shape
-    ):
-        return False
-    return bool(((mask.cumsum(1) == 0)[:, :-1] & (labels[:, 1:] != IGNORED)).any())

@@ -1,0 +1,323 @@
+"""Keep a model's parameters and buffers and their copies on a device in agreement, with few copies.
+
+The host's tensor is fetched when something uses it, and sent when something may have written to it. A view,
+an array or a pointer could do either unseen, so while one is alive the tensor is *lent*: it is fetched after
+every change on the device, and sent before every call.
+"""
+
+import warnings
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from potluck import torch_private
+from potluck.autograd.device import Device
+from potluck.autograd.gradients import Gradient, Gradients
+from potluck.autograd.steps import Steps
+from potluck.autograd.watched import DESCRIBING, KEEPER, Keeper, Watched, keeper_of, release, watch
+from potluck.errors import CaptureError, Error
+from potluck.ir.graph import DeviceState, Source, Weight
+from potluck.runtime.tensors import DeviceTensor, download, upload
+from potluck.weights.quantized import QuantizedTensor
+from potluck.weights.sources import Sources
+
+MOVED = (
+    "A wrapped model stays a CPU model to its caller, and cannot move to {}. Leave out .to(device), give "
+    'transformers use_cpu=True and Lightning accelerator="cpu", or call potluck.unwrap(model) first.'
+)
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_POINTERS = frozenset(
+    {
+        Tensor.numpy,
+        Tensor.__array__,
+        Tensor.__dlpack__,
+        Tensor.data_ptr,
+        Tensor.untyped_storage,
+        Tensor.storage,
+    }
+)
+_OWN_USERS = 2  # Of a storage: the tensor, and its mirror's `alias`.
+_PATIENCE = 2  # Tensors that are fetched one by one. Whoever reads more will read them all.
+_COSTLY = 1 << 30  # Bytes that lent tensors may cost before a warning.
+
+
+class _Mirrored(Watched):
+    __slots__ = ()
+    describing = DESCRIBING | {Tensor.stride, Tensor.is_contiguous}
+
+    @property
+    def grad(self) -> Tensor | None:
+        return vars(self)[KEEPER].gradient.get()
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        vars(self)[KEEPER].gradient.set(value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    @property
+    def potluck_stepper(self) -> Steps:
+        """What `AdamW4bit` hands this parameter to."""
+        return vars(self)[KEEPER].mirrors.steps
+
+
+class Mirror(Keeper):
+    """A frozen parameter is a `Source`, as in inference. Any other tensor is state on the device."""
+
+    def __init__(self, mirrors: "Mirrors", name: str, tensor: Tensor) -> None:
+        self.mirrors, self.tensor, self.alias = mirrors, tensor, tensor.data
+        # The alias counts its own versions, so the session sends a source only when we say so.
+        self.source = Source(name, self.alias)
+        self.weight = Weight(self.source, tuple(tensor.shape), tensor.dtype)
+        self.held: DeviceTensor | None = None
+        self.behind = False  # Whether only the device has the current numbers.
+        self.gradient = Gradient(mirrors.gradients, name, tensor)
+        self.is_buffer = not isinstance(tensor, nn.Parameter)
+
+    @property
+    def is_shared(self) -> bool:
+        return torch_private.storage_users(self.alias) > _OWN_USERS
+
+    def bring(self) -> None:
+        if self.behind:
+            self.mirrors.fetch([self], ahead=True)
+
+    def used(self, function: Any, result: Any) -> None:
+        name = getattr(function, "__name__", "")
+        if function == _SET_DATA:
+            self.mirrors.repoint(self)
+        elif self.is_buffer or (name.endswith("_") and not name.endswith("__")):
+            self.mirrors.written.add(self)  # Fused optimizers and batch norm write without counting it.
+        results = result if isinstance(result, list | tuple) else [result]
+        views = (x for x in results if isinstance(x, Tensor) and x is not self.tensor)
+        if function in _POINTERS or any(torch_private.is_alias_of(x, self.alias) for x in views):
+            self.mirrors.lent.add(self)
+
+
+class _Sources(Sources):
+    def __init__(self, mirrors: dict[int, Mirror], exact: bool) -> None:
+        super().__init__(exact=exact)
+        self._mirrors = mirrors
+
+    def of(self, name: str, tensor: Tensor, literal: bool = False) -> Source:
+        if isinstance(tensor, Watched) and id(tensor) not in self._mirrors:
+            raise CaptureError("The model uses a tensor of another wrapped model. Wrap one that holds both.")
+        own = self._mirrors.get(id(tensor))
+        return own.source if own else super().of(name, tensor, literal)
+
+
+class Mirrors:
+    """Of the tensors of `roots`. Methods that move numbers are called within the device's `use`."""
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.gradients = device, Gradients(device)
+        self.steps = Steps(self)
+        self.roots: list[nn.Module] = []
+        self.weights: dict[int, Weight] = {}  # By the tensor's id, as is the next.
+        self.by_id: dict[int, Mirror] = {}
+        self.by_weight: dict[Weight, Mirror] = {}
+        self.sources = _Sources(self.by_id, exact=True)
+        self.revision = 0  # Rises when earlier graphs are out of date.
+        self.all_fp32 = True
+        self.written: set[Mirror] = set()
+        self.lent: set[Mirror] = set()
+        self.promising: weakref.WeakSet[Any] = weakref.WeakSet()  # Calls with results that are not made yet.
+        self.before_change: Callable[[Mirrors, Collection[Mirror]], None] = lambda *_: None
+        self.is_open = True
+        self._tensors: list[Tensor] = []  # In the order of `by_id`, as are their versions when last sent.
+        self._versions: list[int] = []
+        self._names: set[str] = set()
+        self._misses = self._wasted = 0
+
+    def adopt(self) -> None:
+        """Follow the roots' tensors as they are now: added, replaced, removed, or no longer frozen."""
+        self._note_writes()
+        named = {id(tensor): (name, tensor) for name, tensor in self._named()}
+        gone = {m.source.name: m for key, m in self.by_id.items() if key not in named}
+        self._forget(list(gone.values()))
+        for key, (name, tensor) in named.items():
+            if isinstance(tensor, QuantizedTensor):
+                self.weights[key] = Weight(self.sources.of(name, tensor), tuple(tensor.shape), tensor.dtype)
+            elif key not in self.by_id:
+                self._add(name, tensor, gone.get(name))
+        self.make_state([m for m in self.by_id.values() if m.is_buffer or m.tensor.requires_grad])
+        self._tensors = [mirror.tensor for mirror in self.by_id.values()]
+        self._versions = list(map(torch_private.version, self._tensors))
+        parameters = [t for _, t in named.values() if isinstance(t, nn.Parameter) and t.is_floating_point()]
+        self.all_fp32 = all(parameter.dtype == torch.float32 for parameter in parameters)
+
+    def _named(self) -> Iterator[tuple[str, Tensor]]:
+        for root in self.roots:
+            for name, tensor in root.named_parameters():
+                if not isinstance(tensor, nn.Parameter):
+                    raise CaptureError(
+                        f"{name} is no nn.Parameter, as under torch.func.functional_call, which a wrapped "
+                        "model cannot take. Call potluck.unwrap(model) first."
+                    )
+                yield name, tensor
+            yield from root.named_buffers()
+
+    def _add(self, name: str, tensor: Tensor, earlier: Mirror | None) -> None:
+        check_tensor(name, tensor, self.device)
+        shared = torch_private.storage_users(tensor) > 1
+        mirror = Mirror(self, name, tensor)
+        # A buffer that the loop assigns anew keeps its place on the device, and its graphs.
+        same = earlier and (earlier.weight.shape, earlier.weight.dtype) == (tensor.shape, tensor.dtype)
+        if earlier and same and earlier.is_buffer and mirror.is_buffer:
+            mirror.weight, mirror.held = earlier.weight, earlier.held
+            self.written.add(mirror)
+        # Frozen weights often lie side by side in a mapped file.
+        if shared and (tensor.requires_grad or tensor.untyped_storage().nbytes() == tensor.nbytes):
+            self.lent.add(mirror)
+        self.by_id[id(tensor)] = self.by_weight[mirror.weight] = mirror
+        self.weights[id(tensor)] = mirror.weight
+        watch(tensor, mirror, _Mirrored)
+
+    def make_state(self, mirrors: Iterable[Mirror]) -> None:
+        for mirror in mirrors:
+            if not (old := mirror.weight).is_cache:
+                name = mirror.source.name
+                while name in self._names:
+                    name += "'"
+                self._names.add(name)
+                mirror.weight = self.weights[id(mirror.tensor)] = Weight(
+                    DeviceState(name), old.shape, old.dtype
+                )
+                mirror.gradient.name = name
+                self.by_weight[mirror.weight] = mirror
+                if any(old in memory.tensors for memory in self.device.session.memories):
+                    self.device.session.drop([old])
+                    self.revision += 1
+
+    def _forget(self, mirrors: Sequence[Mirror]) -> None:
+        if not all(mirror.is_buffer for mirror in mirrors):
+            self.steps.close()
+        self.fetch(mirrors)
+        self.gradients.fetch([mirror.gradient for mirror in mirrors])
+        for mirror in mirrors:
+            release(mirror.tensor)
+            del self.by_id[id(mirror.tensor)], self.weights[id(mirror.tensor)]
+            self.written.discard(mirror)
+            self.lent.discard(mirror)
+            self.revision += not mirror.is_buffer
+
+    def repoint(self, mirror: Mirror) -> None:
+        """After an assignment to the tensor's `data`, as `model.half()` and `vector_to_parameters` make."""
+        tensor, alias = mirror.tensor, mirror.alias
+        if not tensor.is_cpu:
+            device, tensor.data = tensor.device, alias
+            raise Error(MOVED.format(device))
+        if (tensor.shape, tensor.dtype) != (alias.shape, alias.dtype):
+
+            def start_again() -> None:
+                self._note_writes()
+                self._forget([mirror])
+                self.revision += 1
+                self._tensors = [each.tensor for each in self.by_id.values()]
+                self._versions = list(map(torch_private.version, self._tensors))
+
+            self.device.use(start_again)
+        elif (tensor.data_ptr(), tensor.stride()) != (alias.data_ptr(), alias.stride()):
+            alias.data = tensor
+            self.lent.add(mirror)
+
+    def hold(self, mirrors: Iterable[Mirror]) -> None:
+        """Give state its memory on the device."""
+        if missing := [mirror for mirror in mirrors if mirror.held is None and mirror.weight.is_cache]:
+            tensors = self.device.hold([mirror.weight for mirror in missing])
+            self._upload(list(zip(tensors, missing, strict=True)))
+            for mirror, held in zip(missing, tensors, strict=True):
+                mirror.held = held
+
+    def _upload(self, pairs: Sequence[tuple[DeviceTensor, Mirror]]) -> None:
+        if not self.device.backend.blocking:
+            return upload((held, mirror.alias) for held, mirror in pairs)
+        for held, mirror in pairs:  # The CPU would keep the tensor itself.
+            self.device.view(held).copy_(mirror.alias)
+
+    def _note_writes(self) -> None:
+        if (versions := list(map(torch_private.version, self._tensors))) != self._versions:
+            pairs = zip(self._tensors, versions, self._versions, strict=True)
+            self.written.update(self.by_id[id(tensor)] for tensor, new, old in pairs if new != old)
+            self._versions = versions
+
+    def send(self) -> None:
+        """Bring the device up to date."""
+        self._note_writes()
+        if not (changed := [mirror for mirror in self.written | self.lent if not mirror.behind]):
+            return
+        self.before_change(self, changed)
+        self._upload([(mirror.held, mirror) for mirror in changed if mirror.held])
+        torch.autograd.graph.increment_version(
+            [mirror.alias for mirror in changed if not mirror.weight.is_cache]
+        )
+        self.device.session.refresh()
+        self.written.clear()
+        self.lent = {mirror for mirror in self.lent if mirror.is_shared}
+        self._complain()
+
+    def _complain(self) -> None:
+        before = self._wasted
+        self._wasted = before + sum(mirror.weight.nbytes for mirror in self.lent) if self.lent else 0
+        if before <= _COSTLY + 4 * sum(m.weight.nbytes for m in self.lent) < self._wasted:
+            warnings.warn(
+                f"Something holds a view of {min(m.source.name for m in self.lent)}, as a state_dict does, "
+                f"so it crosses to {self.device.backend.id} in every step. Keep a clone in its place.",
+                stacklevel=1,
+            )
+
+    def changed(self, mirrors: Sequence[Mirror]) -> None:
+        """The device has written to these. Nothing was waiting to be sent."""
+        self._misses, shared = 0, []
+        for mirror in mirrors:
+            if not mirror.behind:
+                mirror.behind = True
+                if mirror.is_shared:
+                    shared.append(mirror)
+                elif mirror.weight.dtype.is_floating_point:
+                    mirror.alias.data.fill_(torch.nan)  # For C++ code that goes round the watch.
+        torch.autograd.graph.increment_version([mirror.tensor for mirror in mirrors])
+        self._versions = list(map(torch_private.version, self._tensors))
+        self.fetch(shared)
+        self.lent.update(shared)
+
+    def fetch(self, mirrors: Iterable[Mirror], ahead: bool = False) -> None:
+        self._misses += ahead
+        chosen = self.by_id.values() if ahead and self._misses > _PATIENCE else mirrors
+        if behind := [mirror for mirror in chosen if mirror.behind]:
+            with torch_private.without_modes():  # A trace of the model may be what reads them.
+                self.device.use(lambda: download((m.held, m.alias.data) for m in behind if m.held))
+            for mirror in behind:
+                mirror.behind = False
+
+    def close(self) -> None:
+        def bring_home() -> None:
+            self.before_change(self, ())
+            self.steps.close()
+            self._forget(list(self.by_id.values()))
+
+        self.device.use(bring_home)
+        self.is_open, self.roots, self._tensors, self._versions = False, [], [], []
+        self.by_weight.clear()
+        self.device.session.close()
+
+
+def check_tensor(name: str, tensor: Tensor, device: Device) -> None:
+    if nn.parameter.is_lazy(tensor):
+        raise ValueError(f"{name} has no shape yet. Call the model once before potluck.wrap.")
+    if keeper_of(tensor):
+        raise Error(f"{name} belongs to another wrapped model too. Wrap one module that holds both.")
+    if not tensor.is_cpu:
+        raise Error(f"{name} is on {tensor.device}. " + MOVED.format(tensor.device))
+    dense = tensor.layout == torch.strided and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    if not (dense and device.backend.holds(tensor.dtype)):
+        kind = tensor.dtype if dense else f"{type(tensor).__name__} of {tensor.layout}"
+        raise CaptureError(
+            f"{name} is a {kind}, which {device.backend.id} cannot hold. Make it a dense tensor of float32, "
+            "as model.float() does."
+        )

@@ -1,0 +1,67 @@
+"""`potluck.wrap` and `potluck.unwrap`."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from potluck.autograd.device import Device
+from potluck.devices.listing import DeviceRequest, resolve_devices
+from potluck.devices.sizes import memory_limits
+from potluck.inference.options import Limit, check_model
+from potluck.wrapping.methods import Options, Wrapping, wrappings_of
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def wrap(
+    model: M,
+    devices: DeviceRequest = "auto",
+    memory: Limit | Sequence[Limit] = None,
+    precision: str | None = None,
+) -> M:
+    """Run a model's forward and backward passes on a device, inside any training loop. Returns the model.
+
+    To its caller it stays a CPU model. `memory` limits the device, and `precision="bf16"` is as autocast.
+
+    >>> model = wrap(torch.nn.Linear(4, 1), devices="cpu")
+    >>> model(torch.ones(3, 4)).sum().backward()
+    >>> unwrap(model).bias.grad
+    tensor([3.])
+    """
+    _check(model)
+    check_model(model, None, None)
+    if precision not in (None, "bf16"):
+        raise ValueError(f'precision must be None or "bf16", not {precision!r}.')
+    ids = resolve_devices(devices, vulkan=True)
+    ids = ids[:1] if isinstance(devices, str) and devices.strip().lower() == "auto" else ids
+    if len(ids) > 1:
+        raise ValueError(
+            f"potluck.wrap takes one device, not {', '.join(ids)}. Name one, wrap each of several models for "
+            "its own, or use potluck.train, which divides a batch among them."
+        )
+    options = Options(ids[0], memory_limits(memory, 1)[0], torch.bfloat16 if precision else None)
+    # Models that share a module or a tensor share their device too.
+    earlier = wrappings_of(model)
+    roots = [root for each in earlier for root in each.roots]
+    if [each.options for each in earlier] != [options]:
+        for each in earlier:
+            each.close()
+        earlier = [Wrapping(options, Device(options.device, options.limit))]
+    inner = set(model.modules())
+    earlier[0].cover([*(root for root in roots if root not in inner), model])
+    return model
+
+
+def unwrap(model: M) -> M:
+    """Bring weights, gradients and optimizer state to the host, release the device, and return the model."""
+    _check(model)
+    for each in wrappings_of(model):
+        each.close()
+    return model
+
+
+def _check(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {model!r:.80}.")
