@@ -59,6 +59,7 @@ def test_each_example_is_in_one_row_whole(tmp_path, seed):
     assert sorted(np.stack(x).tolist() for x in found) == sorted(np.stack(x).tolist() for x in examples)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [50, 400])
 @pytest.mark.parametrize("limit", [400, 1024, 8192])
 def test_chats_of_40_to_400_tokens_fill_one_shape_and_keep_their_steps(tmp_path, count, limit):

@@ -86,6 +86,7 @@ def read_one(tmp_path, value, columns=None, **options):
     return record
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CONTAINERS)
 def test_every_shape_in_every_container_gives_the_same_chats(tmp_path, name):
     digests = set()
