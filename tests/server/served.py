@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from http.client import HTTPConnection
 
 import openai
+import psutil
 import torch
 import transformers
 from models.tiny_models import byte_pair_tokenizer
@@ -104,6 +105,13 @@ class Served:
         response.data = response.read()
         connection.close()
         return response
+
+    def replicas(self):
+        """Their processes, in order."""
+        children = sorted(
+            psutil.Process(self.process.pid).children(), key=lambda each: (each.create_time(), each.pid)
+        )
+        return [child for child in children if "spawn_main" in " ".join(child.cmdline())]
 
     def metric(self, name):
         """Its samples' values."""

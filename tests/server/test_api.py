@@ -225,7 +225,6 @@ def test_a_client_that_leaves_frees_its_cache(server):
             "response_format",
         ),
         ({"tool_choice": "required"}, 400, "tool_choice"),
-        ({"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, 400, "tools"),
         ({"chat_template_kwargs": {"tokenize": True}}, 400, "chat_template_kwargs"),
         ({"prompt": [[1], [320]]}, 400, "prompt"),
         ({"prompt": []}, 400, "prompt"),

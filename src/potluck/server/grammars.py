@@ -12,9 +12,9 @@ from potluck.server.refusal import Refusal
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
-def grammar(choices: Sequence[tuple[str, dict[str, Any], str]], param: str) -> str:
-    """For one of the choices: a text, JSON that follows a schema, and another text."""
-    rules = ["start: " + " | ".join(f"choice{i}" for i in range(len(choices)))]
+def grammar(choices: Sequence[tuple[str, dict[str, Any], str]], param: str, spaced: bool = False) -> str:
+    """For one of the choices: a text, JSON that follows a schema, and another text. A space may lead if `spaced`."""
+    rules = ["start: " + '" "? ' * spaced + f"({' | '.join(f'choice{i}' for i in range(len(choices)))})"]
     for i, (before, schema, after) in enumerate(choices):
         parts = (before and json.dumps(before), f"value{i}", after and json.dumps(after))
         rules += [

@@ -28,8 +28,8 @@ def serve(
     say: Callable[[str], None],
 ) -> None:
     """Until SIGTERM or Ctrl-C. It is an error if every replica is lost."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # While starting, it too ends the replicas.
     with _bound(*address) as listener, ExitStack() as stack:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # While starting, it too ends the replicas.
         with waiting_for("loading the model"):
             replicas, model = stack.enter_context(started(setup, sizes))
 

@@ -73,22 +73,22 @@ class Prompts:
         if body.max_tokens == 0:
             raise Refusal("max_tokens must be 1 or more.", "max_tokens")
         tools = [] if body.tool_choice == "none" else body.tools
-        text, rules, hidden, reader = (
-            self._rendered(body, tools),
-            _format_grammar(body),
-            {*self._special},
-            None,
-        )
+        text, reader, hidden = self._rendered(body, tools), None, {*self._special}
+        options = {
+            "alternatives": body.top_logprobs if body.logprobs else None,
+            "grammar": _format_grammar(body),
+        }
         if tools or body.tool_choice not in ("none", "auto"):
-            opener, rules, form = self._calling(body)
+            forced = body.tool_choice != "auto"
+            form, options["grammar"] = self._calling(body, forced)
+            options["call_marker"] = None if forced else form.marker
             parameters = {tool.function.name: tool.function.parameters for tool in tools}
-            text, reader = text + opener, partial(CallReader, form, parameters, begun=rules is not None)
+            text, reader = text + form.opener * forced, partial(CallReader, form, parameters, begun=forced)
             spelled = "".join([form.opener, form.after_name, *(form.around_value or ())])
             hidden -= {token for token, name in self._special.items() if name in spelled}
         encode = self._encoded if self._model.has_encoder else lambda text: self._plain.encode([text])[0]
         tokens = self._checked(text, encode, "messages")
-        alternatives = body.top_logprobs if body.logprobs else None
-        jobs = self._jobs(body, tokens, "messages", None, alternatives=alternatives, grammar=rules)
+        jobs = self._jobs(body, tokens, "messages", None, **options)
         stops = body.stops if self._tokenizer.chat_template else [*body.stops, PLAIN_NEXT_TURN]
         return Order(jobs, stops, frozenset(hidden), reader)
 
@@ -112,8 +112,8 @@ class Prompts:
     def _call_format(self) -> CallFormat | None:
         return learn_format(partial(self._plain.render, invite_reply=False))
 
-    def _calling(self, body: schemas.ChatCompletion) -> tuple[str, str | None, CallFormat]:
-        """The text that the reply is made to begin with, the grammar of the rest, and how that is read."""
+    def _calling(self, body: schemas.ChatCompletion, forced: bool) -> tuple[CallFormat, str | None]:
+        """How calls are read, and their grammar if they are forced or strict. A forced one is always JSON."""
         functions = [tool.function for tool in body.tools]
         if isinstance(body.tool_choice, schemas.Tool):
             functions = [each for each in functions if each.name == body.tool_choice.function.name]
@@ -127,19 +127,21 @@ class Prompts:
             raise Refusal(
                 'response_format would forbid every call. Give it with tool_choice "none".', "response_format"
             )
-        if body.tool_choice == "auto":
-            if any(each.strict for each in functions):
-                message = (
-                    'strict needs a tool_choice that is "required" or names a function. Or set it to false.'
-                )
-                raise Refusal(message, "tools")
-            return "", None, form
-        form = form if form.key else CallFormat()
+        if not (forced or any(each.strict for each in functions)):
+            return form, None
+        if not (forced or form.key):
+            message = 'This model writes no calls as JSON, so strict needs a tool_choice other than "auto".'
+            raise Refusal(message, "tools")
+        form, start = form if form.key else CallFormat(), '{"name": ' * forced
         calls = [
-            (f'{{"name": {json.dumps(each.name)}, "{form.key}": ', {"type": "object"} | each.parameters, "}")
+            (
+                f'{start}{json.dumps(each.name)}, "{form.key}": ',
+                {"type": "object"} | (each.parameters if forced or each.strict else {}),
+                "}",
+            )
             for each in functions
         ]
-        return form.opener, grammar(calls, "tools"), form
+        return form, grammar(calls, "tools", spaced=not forced)
 
     def _rows(self, given: Any, param: str, copies: int) -> list[list[int]]:
         if len(texts := _listed(given)) * copies > schemas.MOST_TEXTS:

@@ -74,7 +74,7 @@ def started(setup: Setup, sizes: Sizes) -> Iterator[tuple[list[Replica], Ready]]
     threads = max(1, torch.get_num_threads() // max(1, sum("cpu" in devices for devices, _ in groups)))
     try:
         replicas.extend(Replica(devices, own, sizes, threads) for devices, own in groups)
-        import_transformers()  # Meanwhile. The tokenizer needs it.
+        _ = import_transformers().PreTrainedTokenizerFast  # Meanwhile. Unpickling the tokenizer needs it.
         starting, readies = {each.pipe: each for each in replicas}, {}
         while starting:
             for pipe in wait(list(starting)):

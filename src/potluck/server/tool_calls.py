@@ -14,7 +14,7 @@ from potluck.data.records import Chat
 
 Schemas = Mapping[str, Mapping[str, Any]]  # Of each tool's arguments.
 _ARGUMENTS = {"probe_text": "probe_value", "probe_times": 75319}
-_PAIRS = re.compile("(.*)probe_text(.+)probe_value(.+)probe_times\\2" + "75319(.*)", re.DOTALL)
+_PAIRS = re.compile("(.*)probe_text(.+)probe_value(.+)probe_times(?:\\2)75319(.*)", re.DOTALL)
 
 
 class Call(NamedTuple):

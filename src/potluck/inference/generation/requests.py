@@ -16,6 +16,7 @@ from potluck.ir.sampling import NO_TOKEN
 ROW = 64  # Tokens of a prompt in one row of a step, at most.
 _SHORTEST_ROW = 16
 _SMALLEST_TABLE = 1024
+_NO_PENALTIES = np.array([1, 0, 0, 0], np.float32)
 
 
 @dataclass(eq=False)
@@ -114,7 +115,7 @@ def pack(pieces: Sequence[Piece], shape: StepShape, width: int, vocabulary: int)
         seeds=np.zeros(picks, np.int64),
         sources=np.zeros(count, np.int64),
         targets=np.ones(picks, np.int64),
-        penalties=np.ones((picks, 4), np.float32),
+        penalties=np.tile(_NO_PENALTIES, (picks, 1)),
         penalized=np.full((picks, table), vocabulary, np.int64),
         amounts=np.zeros((picks, 2, table), np.float32),
     )

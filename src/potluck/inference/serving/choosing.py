@@ -1,22 +1,16 @@
 """What the host does with a token's scores: log-probabilities, and keeping to a grammar."""
 
 from collections.abc import Sequence
-from functools import cache
-from typing import Any
+from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from potluck.errors import Error
-from potluck.inference.serving.messages import Chance, Event, Job, Ready
+from potluck.inference.serving.constraint import Constraint
+from potluck.inference.serving.messages import Chance, Event, Job, JobFailed, Ready
 from potluck.ir.sampling import NO_TOKEN, SAMPLE
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's, for a token that cannot come: JSON has no infinity.
-
-
-class JobFailed(Error):
-    """One job cannot go on. The others can."""
 
 
 NOT_FINITE = (
@@ -41,7 +35,10 @@ class Progress:
         self.wants_scores = job.alternatives is not None or job.grammar is not None
         self.scores_prompt = job.scores_prompt and not job.made
         self._prompt_chances: list[Chance] = []
-        self._matcher: Any = None
+
+    @cached_property
+    def _constraint(self) -> Constraint | None:
+        return Constraint(self.job, self._model) if self.job.grammar else None
 
     def score_prompt(self, start: int, scores: Tensor) -> None:
         """Takes the scores of the prompt's tokens from `start` on."""
@@ -54,8 +51,8 @@ class Progress:
         token = drawn if drawn is not None and self._stands(drawn) else self._draw(scores.float())
         if token == NO_TOKEN:
             raise JobFailed(NOT_FINITE)
-        if job.grammar and not self._grammar().consume_token(token):
-            raise JobFailed("The reply cannot be kept to its schema any further. Give a simpler one.")
+        if self._constraint:
+            self._constraint.consume(token)
         wanted = job.alternatives is not None
         return self.add(token, chances(scores[None], [token], job.alternatives or 0)[0] if wanted else None)
 
@@ -63,43 +60,22 @@ class Progress:
         job = self.job
         prompt_chances = self._prompt_chances if self.scores_prompt and not job.made else None
         job.made.append(token)
-        ended = token in job.sampling.ends or (self._matcher and self._matcher.is_stopped())
+        ended = token in job.sampling.ends or (self._constraint and self._constraint.is_complete)
         finish = "stop" if ended else "length" if len(job.made) >= job.max_tokens else None
         return Event(job.id, token, chance, finish, prompt_chances=prompt_chances)
 
     def _stands(self, drawn: int) -> bool:
         """Without filters, an allowed token is the one that a draw among the allowed would give."""
-        if self.job.grammar is None or drawn == NO_TOKEN:
+        if self._constraint is None or drawn == NO_TOKEN:
             return True
         temperature, *filters = self.job.sampling.settings
-        return (not temperature or filters == [0, 1, 0]) and self._grammar().validate_tokens([drawn]) == 1
+        return (not temperature or filters == [0, 1, 0]) and self._constraint.allows(drawn)
 
     def _draw(self, scores: Tensor) -> int:
         sampling = self.job.sampling
-        if self.job.grammar:
-            allowed = np.frombuffer(self._grammar().compute_logit_bias(), np.uint8)[: len(scores)]
-            scores = scores.masked_fill(torch.from_numpy(allowed == 0), -torch.inf)
+        if self._constraint:
+            scores = self._constraint.masked(scores)
         if not sampling.temperature:
             return int(scores.argmax()) if scores.max().isfinite() else NO_TOKEN
         seed = torch.tensor([sampling.seed_for(len(self.job.made))])
         return int(SAMPLE(scores[None], torch.tensor([sampling.settings], dtype=torch.float32), seed))
-
-    def _grammar(self) -> Any:
-        from llguidance import LLMatcher
-
-        if self._matcher is None:
-            model = self._model
-            vocabulary = _vocabulary(model.tokenizer, model.vocabulary, model.ends)
-            self._matcher = LLMatcher(vocabulary, self.job.grammar or "", log_level=0)
-            self._matcher.consume_tokens(self.job.made)
-        return self._matcher
-
-
-@cache
-def _vocabulary(tokenizer: Any, size: int, ends: frozenset[int]) -> Any:
-    from llguidance.hf import from_tokenizer
-
-    try:
-        return from_tokenizer(tokenizer, max(size, len(tokenizer)), sorted(ends) or None)
-    except ValueError as error:
-        raise JobFailed(f"This model's tokenizer cannot be kept to a grammar: {error}") from None

@@ -6,8 +6,8 @@ from itertools import islice
 from potluck.errors import OutOfMemory
 from potluck.inference.generation.batching import Engine
 from potluck.inference.generation.requests import Request
-from potluck.inference.serving.choosing import NOT_FINITE, JobFailed, Progress
-from potluck.inference.serving.messages import Event, Inbox, Job, Ready, Report
+from potluck.inference.serving.choosing import NOT_FINITE, Progress
+from potluck.inference.serving.messages import Event, Inbox, Job, JobFailed, Ready, Report
 from potluck.inference.serving.sizing import CHUNK_ALONE
 from potluck.ir.attention import PAGE
 

@@ -11,8 +11,8 @@ from potluck.errors import OutOfMemory
 from potluck.inference.generation.requests import power_of_two
 from potluck.inference.generation.sampling import PenaltyTable
 from potluck.inference.program import Program
-from potluck.inference.serving.choosing import JobFailed, Progress
-from potluck.inference.serving.messages import Event, Inbox, Job, Ready, Report
+from potluck.inference.serving.choosing import Progress
+from potluck.inference.serving.messages import Event, Inbox, Job, JobFailed, Ready, Report
 from potluck.ir.penalties import penalize
 
 _EMBEDDED = 4096  # Tokens in one call, with their padding.

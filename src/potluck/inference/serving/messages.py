@@ -6,6 +6,7 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import Any, NamedTuple
 
+from potluck.errors import Error
 from potluck.inference.generation.sampling import Sampling
 
 
@@ -55,6 +56,7 @@ class Job:
     alternatives: int | None = None  # Unless None, tokens come with a `Chance` that has so many.
     scores_prompt: bool = False  # Whether the prompt's tokens do too.
     grammar: str | None = None
+    call_marker: str | None = None  # If given, the grammar applies only to the tool calls after this text.
     made: list[int] = field(
         default_factory=list
     )  # The tokens so far, for the next replica if this one is lost.
@@ -87,6 +89,10 @@ class Report(NamedTuple):
     running: int = 0
     unread: int = 0  # Tokens of prompts.
     cache_tokens: int = 0  # In pages that jobs hold.
+
+
+class JobFailed(Error):
+    """One job cannot go on. The others can."""
 
 
 class Closed(Exception):

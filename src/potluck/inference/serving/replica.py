@@ -34,12 +34,16 @@ def run(pipe: Connection, setup: Setup, sizes: Sizes, threads: int) -> None:
     inbox = Inbox(pipe)
     with suppress(Closed):
         try:
-            if embedder := setup.open_embedder():
-                _serve_embeddings(*embedder, inbox, setup, sizes)
-            else:
-                _serve_text(*setup.open(), inbox, setup, sizes)
+            serve(inbox, setup, sizes)
         except (Error, ValueError, OSError) as error:
             inbox.send(Error(str(error)))
+
+
+def serve(inbox: Inbox, setup: Setup, sizes: Sizes) -> None:
+    if embedder := setup.open_embedder():
+        _serve_embeddings(*embedder, inbox, setup, sizes)
+    else:
+        serve_text(*setup.open(), inbox, setup, sizes)
 
 
 def _serve_embeddings(model: Any, tokenizer: Any, inbox: Inbox, setup: Setup, sizes: Sizes) -> None:
@@ -51,7 +55,7 @@ def _serve_embeddings(model: Any, tokenizer: Any, inbox: Inbox, setup: Setup, si
         embed(program, inbox, ready)
 
 
-def _serve_text(model: Any, tokenizer: Any, inbox: Inbox, setup: Setup, sizes: Sizes) -> None:
+def serve_text(model: Any, tokenizer: Any, inbox: Inbox, setup: Setup, sizes: Sizes) -> None:
     vocabulary = model.config.get_text_config(decoder=True).vocab_size
     ends = end_tokens(model, tokenizer) | {*PretrainedTokenizer(tokenizer).end_of_turn()}
     general = Ready(
