@@ -13,8 +13,9 @@ _STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator"
 
 
 def grammar(choices: Sequence[tuple[str, dict[str, Any], str]], param: str, spaced: bool = False) -> str:
-    """For one of the choices: a text, JSON that follows a schema, and another text. A space may lead if `spaced`."""
-    rules = ["start: " + '" "? ' * spaced + f"({' | '.join(f'choice{i}' for i in range(len(choices)))})"]
+    """One of the choices: a text, JSON that follows a schema, and a text. If `spaced`, a space may lead."""
+    names = " | ".join(f"choice{i}" for i in range(len(choices)))
+    rules = [f'start: " "? ({names})' if spaced else f"start: {names}"]
     for i, (before, schema, after) in enumerate(choices):
         parts = (before and json.dumps(before), f"value{i}", after and json.dumps(after))
         rules += [

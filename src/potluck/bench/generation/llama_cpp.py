@@ -23,6 +23,7 @@ from potluck.weights.mixes import MixFacts, format_for
 from potluck.weights.quantizers import encode
 
 NO_MATRICES = {"GGML_VK_DISABLE_COOPMAT": "1", "GGML_VK_DISABLE_COOPMAT2": "1"}
+FIRST_WORD = 259  # Before it come three special tokens, and one for each byte.
 _QUANTIZED_RUN = 256 * 1021  # A prime number of blocks, so that neighbouring rows differ.
 
 
@@ -55,10 +56,13 @@ def device_flags(program: str, device: str) -> list[str]:
     raise Error(f"`{program} --list-devices` does not show the {names[device]} as a Vulkan device.")
 
 
-def write_model(name: str, path: Path, short: bool = False, mix: str | None = None) -> None:
+def write_model(
+    name: str, path: Path, short: bool = False, mix: str | None = None, words_only: bool = False
+) -> None:
     """One of `LLAMAS` in f16 or a `mix`, with made-up words. Every matrix repeats one run of random numbers.
 
     A `short` one has two layers and few tokens, which is enough to make a driver compile the same shaders.
+    With `words_only`, the tokens before `FIRST_WORD` score 0, so that top-k never lets invalid UTF-8 through.
     """
     (vocabulary, width, inner, layers, heads), key_heads = LLAMAS[name]
     if short:
@@ -103,6 +107,9 @@ def write_model(name: str, path: Path, short: bool = False, mix: str | None = No
         form = format_for(mix, f"{key}.weight", columns, facts) if mix else "F16"
         length = columns if form == "F16" else FORMATS[form].row_bytes(columns)
         data = repeated(form)[: rows * length].reshape(rows, length)
+        if words_only and rows == vocabulary:
+            data = data.copy()
+            data[:FIRST_WORD] = 0
         writer.add_tensor(f"{key}.weight", data, raw_dtype=gguf.GGMLQuantizationType[form])
     for key in ["output", *(f"blk.{i}.{part}" for i in range(layers) for part in ("attn", "ffn"))]:
         writer.add_tensor(f"{key}_norm.weight", np.ones(width, np.float32))

@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from potluck import load
-from potluck.bench.generation.llama_cpp import write_model
+from potluck.bench.generation.llama_cpp import FIRST_WORD, write_model
 from potluck.bench.harness.models import random_model
 from potluck.bench.harness.rows import Row
 from potluck.bench.serving.clients import ROUTE, in_clients, stream
@@ -24,7 +24,6 @@ from potluck.models.streamers import continuation
 _CLIENTS = 32
 _CACHE_TOKENS = 4096  # Too few for all the clients, so some wait.
 _DISTINCT = 200
-_FIRST_WORD = 259
 _FLAT = 1.02
 _MALFORMED = [
     b'{"prompt": [3, 4',
@@ -65,11 +64,11 @@ def _good_cases(folder: Path, count: int, draws: random.Random) -> list[_Case]:
     for matrix in (each for each in model.parameters() if each.dim() == 2):
         matrix.data.normal_(0, 0.2, generator=generator)  # With smaller ones it would repeat its last token.
     # The tokens of single bytes are left out, since how invalid UTF-8 reads depends on where it is cut.
-    model.generation_config.suppress_tokens = list(range(_FIRST_WORD))
+    model.generation_config.suppress_tokens = list(range(FIRST_WORD))
     save_model(model, folder)
     tokenizer.save_pretrained(folder)
-    barred = dict.fromkeys(map(str, range(_FIRST_WORD)), -100)
-    words = range(_FIRST_WORD, model.config.vocab_size)
+    barred = dict.fromkeys(map(str, range(FIRST_WORD)), -100)
+    words = range(FIRST_WORD, model.config.vocab_size)
     starts, cases = [draws.choices(words, k=length) for length in (0, 0, 70, 200)], []
     for _ in range(count):
         prompt, new = (

@@ -44,7 +44,8 @@ class Benchmark:
         with tempfile.TemporaryDirectory(prefix="potluck-") as folder:
             request = Request(round(statistics.mean(self._lengths(_PROMPTS_ALONE))), self.tokens, _SAMPLING)
             trial = Trial(self.model, self.device, True, {MIX: {"alone": request}}, self.rounds, Path(folder))
-            llama_cpp.write_model(self.model, trial.file(), mix=MIX)
+            # llama-server fails a reply that is not UTF-8.
+            llama_cpp.write_model(self.model, trial.file(), mix=MIX, words_only=True)
             ours = self._measure(
                 [*POTLUCK, "--model", trial.file(), "--devices", self.device, "--max-batch", self.clients]
             )
@@ -97,7 +98,7 @@ class Benchmark:
         draws, vocabulary, found = random.Random(0), LLAMAS[self.model][0][0], {}
 
         def prompts(lengths: Sequence[int]) -> list[list[int]]:
-            return [draws.choices(range(3, vocabulary), k=length) for length in lengths]
+            return [draws.choices(range(llama_cpp.FIRST_WORD, vocabulary), k=length) for length in lengths]
 
         def ask(clients: int, texts: Sequence[list[int]], tokens: int = self.tokens) -> list[Streamed]:
             bodies = [

@@ -48,7 +48,8 @@ class Progress:
     def choose(self, scores: Tensor, drawn: int | None = None) -> Event:
         """`drawn` is the devices' choice, which knew nothing of the grammar."""
         job = self.job
-        token = drawn if drawn is not None and self._stands(drawn) else self._draw(scores.float())
+        allowed = self._constraint.masked(scores.float()) if self._constraint else scores.float()
+        token = drawn if drawn is not None and self._stands(drawn, allowed) else self._draw(allowed)
         if token == NO_TOKEN:
             raise JobFailed(NOT_FINITE)
         if self._constraint:
@@ -64,17 +65,15 @@ class Progress:
         finish = "stop" if ended else "length" if len(job.made) >= job.max_tokens else None
         return Event(job.id, token, chance, finish, prompt_chances=prompt_chances)
 
-    def _stands(self, drawn: int) -> bool:
+    def _stands(self, drawn: int, allowed: Tensor) -> bool:
         """Without filters, an allowed token is the one that a draw among the allowed would give."""
         if self._constraint is None or drawn == NO_TOKEN:
             return True
         temperature, *filters = self.job.sampling.settings
-        return (not temperature or filters == [0, 1, 0]) and self._constraint.allows(drawn)
+        return (not temperature or filters == [0, 1, 0]) and bool(allowed[drawn].isfinite())
 
     def _draw(self, scores: Tensor) -> int:
         sampling = self.job.sampling
-        if self._constraint:
-            scores = self._constraint.masked(scores)
         if not sampling.temperature:
             return int(scores.argmax()) if scores.max().isfinite() else NO_TOKEN
         seed = torch.tensor([sampling.seed_for(len(self.job.made))])

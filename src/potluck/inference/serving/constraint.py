@@ -15,7 +15,7 @@ _REMEMBERED = 256  # Bytes of free text, in which to find a call's start.
 
 
 class Constraint:
-    """The grammar is of the whole reply. With a `call_marker`, it is of each call from after its `"name":`."""
+    """The grammar is of the whole reply. With a `call_marker`, it is of each call after its `"name":`."""
 
     def __init__(self, job: Job, model: Ready) -> None:
         self._vocabulary = _vocabulary(model.tokenizer, model.vocabulary, model.ends)
@@ -28,9 +28,6 @@ class Constraint:
     @property
     def is_complete(self) -> bool:
         return self._applies and self._matcher.is_stopped()
-
-    def allows(self, token: int) -> bool:
-        return not self._applies or self._matcher.validate_tokens([token]) == 1
 
     def masked(self, scores: torch.Tensor) -> torch.Tensor:
         if not self._applies:
