@@ -10,7 +10,7 @@ from potluck.compiler.passes.quantized import with_blocks
 from potluck.compiler.passes.training.adapters import simplify_adapters
 from potluck.compiler.passes.training.backward import simplify_backward
 from potluck.compiler.passes.training.loss import fuse_losses
-from potluck.compiler.passes.training.products import narrow_products, tile_products
+from potluck.compiler.passes.training.products import narrow_products
 from potluck.compiler.passes.training.recompute import recompute
 from potluck.compiler.passes.training.stores import (
     adding_gradients,
@@ -19,6 +19,7 @@ from potluck.compiler.passes.training.stores import (
     storing_outputs,
     with_loads,
 )
+from potluck.compiler.passes.training.tiles import tile_products
 from potluck.compiler.planning.machine import Machine
 from potluck.compiler.planning.schedule import Schedule, assemble
 from potluck.compiler.trace.capture import Capture

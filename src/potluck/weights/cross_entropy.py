@@ -67,11 +67,12 @@ def linear_cross_entropy_backward(
     grad: Tensor,
     grad_of_sums: Tensor | None,
     wanted: Sequence[int],
+    factors: Sequence[Tensor | None],
     dtypes: Sequence[torch.dtype],
 ) -> list[Tensor]:
     """Where d is the gradient for z: `d @ weight` for each weight, `d.T @ input` for each input, `d.sum(0)`.
 
-    The results are those at the `wanted` places of that list, in these `dtypes`.
+    The results are those at the `wanted` places of that list, times these `factors`, in these `dtypes`.
     """
     matrices, scored = _matrices(weights, formats), labels != ignored
     logits, gains = _logits(inputs, matrices, scales, bias, cap)
@@ -81,7 +82,10 @@ def linear_cross_entropy_backward(
         d += grad_of_sums[:, None] * (1 - logits.shape[1] * chances)
     d = (d * gains).where(scored[:, None], 0)
     results = [*(d @ matrix for matrix in matrices), *(d.T @ x.float() for x in inputs), d.sum(0)]
-    return [results[place].to(dtype) for place, dtype in zip(wanted, dtypes, strict=True)]
+    return [
+        (results[place] * (1 if factor is None else factor)).to(dtype)
+        for place, factor, dtype in zip(wanted, factors, dtypes, strict=True)
+    ]
 
 
 def _matrices(weights: Sequence[Tensor], formats: Sequence[str]) -> list[Tensor]:
@@ -124,7 +128,7 @@ LINEAR_CROSS_ENTROPY = define(
 )
 LINEAR_CROSS_ENTROPY_BACKWARD = define(
     f"({_LAYER}, Tensor labels, int ignored, Tensor normalizers, Tensor grad, Tensor? grad_of_sums, "
-    "int[] wanted, ScalarType[] dtypes) -> Tensor[]",
+    "int[] wanted, Tensor?[] factors, ScalarType[] dtypes) -> Tensor[]",
     linear_cross_entropy_backward,
 )
 CROSS_ENTROPIES = (LINEAR_CROSS_ENTROPY, LINEAR_CROSS_ENTROPY_BACKWARD)

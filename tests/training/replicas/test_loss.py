@@ -9,13 +9,16 @@ from torch.nn import functional
 
 import potluck
 from potluck.backends.torch import cross_entropy as in_torch
+from potluck.backends.vulkan.backend import VulkanBackend
 from potluck.compiler import training
 from potluck.data.samples import next_token_loss
-from potluck.ir.ops import unrolled
+from potluck.ir.builder import VIEWS
+from potluck.ir.ops import aten, unrolled
 from potluck.training.replicas.device_model import DeviceModel
 from potluck.weights import cross_entropy
 from potluck.weights.backward import QUANTIZED_LINEAR_BACKWARD
 from potluck.weights.cross_entropy import LINEAR_CROSS_ENTROPY, LINEAR_CROSS_ENTROPY_BACKWARD
+from potluck.weights.formats import FLOATS
 from potluck.weights.operations import DEQUANTIZE, QUANTIZED_LINEAR
 from potluck.weights.quantized import QuantizedTensor
 
@@ -192,6 +195,18 @@ def test_a_label_that_is_no_class_is_an_error(label, device):
     compiled.close()
 
 
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_transposed_logits_are_not_held_either(reduction, steps):
+    def loss_fn(model, batch):
+        logits = model(batch["input_ids"]).transpose(1, 2)
+        return (
+            functional.cross_entropy(logits, batch["labels"], reduction=reduction) * batch["input_ids"]
+        ).sum()
+
+    check(Head(), loss_fn, "cpu", batch_of(3, 7))
+    assert not holds_logits(steps[0])
+
+
 def with_z_loss(model, batch):
     logits = model(batch["input_ids"]).flatten(0, 1)
     return functional.cross_entropy(logits, batch["labels"].flatten()) + logits.logsumexp(1).square().mean()
@@ -277,3 +292,37 @@ def test_qlora_reads_blocks_in_both_directions_and_unpacks_no_weight(targets, pr
 def test_an_adapter_on_a_bf16_head_is_part_of_the_loss(device, steps):
     check(adapted(["lm_head"], None, torch.bfloat16), own, device, batch_of(3, 7), tolerance=3e-2)
     assert not holds_logits(steps[0])
+
+
+@pytest.mark.slow
+def test_units_that_multiply_bf16_need_no_scan_of_an_operand(steps, monkeypatch):
+    """Any device can run what is compiled for those units."""
+    opened = VulkanBackend.__init__
+
+    def pretending(self, index):
+        opened(self, index)
+        self.multiplies_bf16 = True
+
+    monkeypatch.setattr(VulkanBackend, "__init__", pretending)
+    check(
+        adapted(["up_proj", "down_proj"]), own, "vulkan:0", batch_of(3, 7), precision="bf16", tolerance=4e-2
+    )
+    products = [op for op in steps[0] if op.target in (aten.mm.default, QUANTIZED_LINEAR_BACKWARD)]
+    assert {op.args[0].dtype for op in products} == {torch.bfloat16}
+    assert sum(op.target is aten.amax.default for op in steps[0]) <= 4  # Attention's, which is in float16.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("form", ["BF16", "F16"])
+def test_frozen_16_bit_weights_are_multiplied_as_they_are_stored(form, device, steps):
+    model = Head(frozen=True)
+    model.embed = nn.Sequential(nn.Embedding(CLASSES, 24), nn.Linear(24, 64), nn.Tanh(), nn.Linear(64, 32))
+    for layer in (model.embed[1], model.embed[3], model.head):
+        stored = layer.weight.detach().to(FLOATS[form]).view(torch.uint8)
+        layer.weight = nn.Parameter(QuantizedTensor(stored, form, layer.weight.shape), requires_grad=False)
+    check(model, next_token, device, batch_of(3, 7))
+    check(model, next_token, device, batch_of(3, 7), precision="bf16", tolerance=3e-2)
+    if form == "BF16" or device.startswith("vulkan"):  # Autocast multiplies in bf16.
+        made = [op.outputs[0].shape for op in steps[-1] if op.target not in VIEWS]
+        assert {(64, 24), (32, 64), (CLASSES, 32)}.isdisjoint(made)

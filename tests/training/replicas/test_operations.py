@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from training.replicas.against_autograd import Pair, check
 
-from potluck.compiler.passes.training import products
+from potluck.compiler.passes.training import tiles
 
 
 @pytest.fixture(autouse=True)
@@ -66,8 +66,8 @@ def test_mixed_precision_neither_overflows_nor_underflows(size):
 
 
 def test_padded_and_divided_products_give_the_same_gradients(monkeypatch):
-    monkeypatch.setattr(products, "_WORTH_PADDING", 0)
-    monkeypatch.setattr(products, "_SHORTEST_PART", 8)
+    monkeypatch.setattr(tiles, "_WORTH_PADDING", 0)
+    monkeypatch.setattr(tiles, "_SHORTEST_PART", 8)
     check_layer(nn.Linear(16, 29), 128, 16)
 
 

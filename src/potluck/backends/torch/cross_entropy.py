@@ -5,6 +5,7 @@ does with its values. The CPU computes only the scored rows. A CUDA graph's size
 """
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -113,7 +114,7 @@ def linear_cross_entropy(*arguments: Any) -> list[Tensor]:
 
 
 def linear_cross_entropy_backward(*arguments: Any) -> list[Tensor]:
-    *layer, normalizer, grad, of_sums, wanted, dtypes = arguments
+    *layer, normalizer, grad, of_sums, wanted, factors, dtypes = arguments
     sweep = _Sweep(*layer)
     inputs, terms, cap = sweep.inputs, len(sweep.inputs), sweep.cap or 1.0
     normalizer, grad = sweep.taken(normalizer, torch.inf), sweep.taken(grad) * cap
@@ -122,6 +123,9 @@ def linear_cross_entropy_backward(*arguments: Any) -> list[Tensor]:
     if len(grad) and any(x.dtype == torch.float16 for x in inputs):
         unit = ((slope.abs() + grad.abs()).amax() / _HALF_TOP).clamp(min=2.0**-126)
         grad, slope, even = grad / unit, slope / unit, None if even is None else even / unit
+    units = {
+        place: [x for x in (unit, own) if x is not None] for place, own in zip(wanted, factors, strict=True)
+    }
     shapes = gradient_shapes([x.shape for x in inputs], sweep.classes)
     results = {
         place: grad.new_zeros(shapes[place]) if place < terms else grad.new_empty(shapes[place], dtype=dtype)
@@ -140,10 +144,10 @@ def linear_cross_entropy_backward(*arguments: Any) -> list[Tensor]:
                 result.add_(product(operands[x.dtype], matrices[place]))
             else:
                 part = product(operands[x.dtype].T, x) if place < 2 * terms else d.sum(0)
-                result[start : start + size] = part if unit is None else part.mul_(unit)
+                result[start : start + size] = reduce(Tensor.mul_, units[place], part)
         del matrices, d, gains, operands
     return [
-        sweep.back(result if unit is None else result.mul_(unit)).to(dtype) if place < terms else result
+        sweep.back(reduce(Tensor.mul_, units[place], result)).to(dtype) if place < terms else result
         for (place, result), dtype in zip(results.items(), dtypes, strict=True)
     ]
 

@@ -13,16 +13,18 @@ import torch
 from potluck.backends.blocks import FEW_ROWS
 from potluck.backends.interface import Split
 from potluck.backends.torch import cpu_attention, cpu_sampling
+from potluck.backends.torch.chains import with_chains
 from potluck.backends.torch.cuda_quantized import KERNELS, quantized_matvec
 from potluck.backends.torch.memory import is_view
 from potluck.devices.kernels import require_triton
 from potluck.errors import Error
 from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD, PAGED_ATTENTION
 from potluck.ir.experts import EXPERT_LINEAR
-from potluck.ir.ops import Op, Value, aten, blocks_in, values_in
+from potluck.ir.ops import Op, Value, aten, blocks_in, unrolled, values_in
 from potluck.ir.penalties import PENALIZE
 from potluck.ir.sampling import SAMPLE
 from potluck.ir.sizes import Varying
+from potluck.weights.cross_entropy import LINEAR_CROSS_ENTROPY
 from potluck.weights.kernels.cpu import quantized_linear
 from potluck.weights.operations import QUANTIZED_LINEAR, has_cpu_kernels
 
@@ -101,9 +103,15 @@ def _in_blocks_too(rewrite: Callable[[Split], Split]) -> Callable[[Split], Split
     return whole
 
 
-@_in_blocks_too
 def fuse(split: Split) -> Split:
     """The same split if nothing fuses."""
+    targets = {op.target for op in unrolled(split.ops)}
+    trains = LINEAR_CROSS_ENTROPY in targets or any("_backward" in str(target) for target in targets)
+    return _in_blocks_too(with_chains)(_with_kernels(split)) if trains else _with_kernels(split)
+
+
+@_in_blocks_too
+def _with_kernels(split: Split) -> Split:
     patterns = _Patterns(split)
     ops = [patterns.fused(op) or op for op in split.ops]
     if ops == list(split.ops):

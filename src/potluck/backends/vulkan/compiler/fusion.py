@@ -80,7 +80,15 @@ def _shared(nodes: Sequence[Node], outputs: Mapping[Node, object]) -> set[Node]:
             own = end if node.kind in _FUSING or (node.kind == "gather" and place > 0) else (node, place)
             if ends.setdefault(arg, own) != own:
                 shared.add(arg)
-    return shared
+    return shared | {_narrowest(node) for node in shared}
+
+
+def _narrowest(node: Node) -> Node:
+    """The 16-bit result that a node only widens, which is then the one to store. Or else the node."""
+    source = node
+    while source.kind in ("reshape", "retype") and source.dtype.itemsize > 2:
+        source = source.args[0]
+    return source if source.kind == "step" and source.is_float and source.dtype.itemsize == 2 else node
 
 
 class _Fusion:

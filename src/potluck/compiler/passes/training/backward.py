@@ -43,12 +43,13 @@ def _two_slices(builder: Builder, op: Op) -> tuple[Value, ...] | None:
 
 def _undone_factor(builder: Builder, op: Op) -> tuple[Value, ...] | None:
     """The gradients of fused attention already have the scale that autograd gives them."""
-    first = _made_by(builder, op.args[0], aten.mul.Tensor)
-    if not (first and first.args[0].dtype == op.outputs[0].dtype):
+    widening = _made_by(builder, op.args[0], aten._to_copy.default)  # Under autocast.
+    first = _made_by(builder, (widening or op).args[0], aten.mul.Tensor)
+    if not (first and all(value.dtype.is_floating_point for value in (*first.inputs, *op.inputs))):
         return None
     factors = first.args[1], op.args[1]
     undone = all(type(factor) is float for factor in factors) and math.isclose(math.prod(factors), 1)
-    return first.args[:1] if undone else None
+    return (builder.cast(first.args[0], op.outputs[0].dtype),) if undone else None
 
 
 def _logits(builder: Builder, x: Value, class_weights: Value | None) -> Value | None:

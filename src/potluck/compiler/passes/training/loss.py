@@ -5,6 +5,7 @@ forwards from that one's, to the products and sums that they end in. If anything
 their gradient, they must exist whole, and the loss stays as it is.
 """
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from potluck.compiler.passes.attention.structure import apply, full
+from potluck.compiler.passes.training.class_axis import with_classes_last
 from potluck.ir.builder import Builder, begin_copy
 from potluck.ir.graph import Graph, readers
 from potluck.ir.ops import Op, Value, aten
@@ -58,6 +60,7 @@ class _End(NamedTuple):
 
 
 def fuse_losses(graph: Graph) -> Graph:
+    graph = with_classes_last(graph)
     makers, read_by = {value: op for op in graph.ops for value in op.outputs}, readers(graph.ops)
     losses = []
     for op in graph.ops:
@@ -117,7 +120,11 @@ def _moved(builder: Builder, x: Value, moves: tuple[Op, ...]) -> Value:
 
 
 def _times(builder: Builder, x: Value, factor: float) -> Value:
-    return x if abs(factor - 1) < 1e-12 else apply(builder, aten.mul.Tensor, x, factor)
+    return x if math.isclose(factor, 1) else apply(builder, aten.mul.Tensor, x, factor)
+
+
+def _scale(builder: Builder, factor: float) -> Value | None:
+    return None if math.isclose(factor, 1) else full(builder, (), factor, torch.float32)
 
 
 class _Loss:
@@ -141,6 +148,8 @@ class _Loss:
         if self._backward:
             self._grad, self._grad_of_sums = self._gradients(self._backward.args[0])
             self._follow(self._backward.outputs[0], (), 1 / (self.layer.cap or 1), bool(self.layer.cap))
+        if len({end.place for end in self._ends}) < len(self._ends):
+            raise _Unknown
         # A frozen layer's one gradient comes with the loss, so its logits are made only once.
         self._at_once = not self._sum and {end.place for end in self._ends} == {0}
 
@@ -250,7 +259,7 @@ class _Loss:
             [_moved(builder, new[term.product.args[-2]], term.moves) for term in terms],
             [builder.permute(new[term.product.args[-1]], (1, 0)) for term in terms],
             [""] * len(terms),
-            [None if term.scale == 1 else full(builder, (), term.scale, torch.float32) for term in terms],
+            [_scale(builder, term.scale) for term in terms],
             bias,
             self.layer.cap,
             builder.cast(new[self._labels], torch.int64),
@@ -287,20 +296,20 @@ class _Loss:
         arguments = (given, *self._one_class(builder, new), self._wide[1])
         grad = builder.one(self._grad.target, arguments, (self._rows, 1), torch.float32)
         if self._at_once:
-            result = apply(builder, aten.mul.Tensor, grad, rest[0])
+            result = _times(builder, apply(builder, aten.mul.Tensor, grad, rest[0]), end.factor)
         else:
             columns = [grad, self._grad_of_sums and builder.cast(new[self._grad_of_sums], torch.float32)]
-            layer = self._arguments(builder, new)
-            dtypes = {each.place: each.op.outputs[0].dtype for each in self._ends}
-            shapes = gradient_shapes([x.shape for x in layer[0]], self._classes)
             gradients = [column and builder.view(column, (self._rows,)) for column in columns]
-            results = builder.emit(
+            layer, wanted = self._arguments(builder, new), [each.place for each in self._ends]
+            factors = [_scale(builder, each.factor) for each in self._ends]
+            dtypes = [each.op.outputs[0].dtype for each in self._ends]
+            shapes = gradient_shapes([x.shape for x in layer[0]], self._classes)
+            result = builder.emit(
                 LINEAR_CROSS_ENTROPY_BACKWARD,
-                (*layer, normalizers, *gradients, list(dtypes), list(dtypes.values())),
+                (*layer, normalizers, *gradients, wanted, factors, dtypes),
                 {},
-                [(shapes[place], dtype) for place, dtype in dtypes.items()],
-            )
-            result = results[list(dtypes).index(end.place)]
-        result = builder.cast(_times(builder, result, end.factor), out.dtype)
+                [(shapes[place], dtype) for place, dtype in zip(wanted, dtypes, strict=True)],
+            )[wanted.index(end.place)]
+        result = builder.cast(result, out.dtype)
         result = builder.permute(result, (1, 0)) if end.transposed else _moved(builder, result, end.moves)
         return (builder.view(result, out.shape),)

@@ -1,33 +1,29 @@
-"""Give matrix products the operands that a GPU multiplies fastest: 16-bit, aligned, and in enough pieces."""
+"""Give matrix products the operands that a GPU multiplies fastest, which are of 16 bits."""
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 
 from potluck.backends.blocks import LARGEST_OPERAND
 from potluck.compiler.passes.attention.structure import full
+from potluck.compiler.passes.training.adapters import widens
 from potluck.compiler.passes.training.magnitudes import Magnitude, Magnitudes
+from potluck.compiler.passes.training.tiles import is_plain
 from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD
 from potluck.ir.builder import VIEWS, Builder, begin_copy
-from potluck.ir.graph import Graph
+from potluck.ir.graph import Graph, readers
 from potluck.ir.ops import Op, Value, aten
-from potluck.ir.sizes import Varying
 from potluck.weights.backward import QUANTIZED_LINEAR_BACKWARD
-from potluck.weights.cross_entropy import CROSS_ENTROPIES, LINEAR_CROSS_ENTROPY
+from potluck.weights.cross_entropy import CROSS_ENTROPIES, LINEAR_CROSS_ENTROPY_BACKWARD
 from potluck.weights.operations import QUANTIZED_LINEAR
 
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default)
 _CONVOLUTION = aten.convolution.default
 _ON_BLOCKS = (QUANTIZED_LINEAR, QUANTIZED_LINEAR_BACKWARD)
 _SCORE_GAIN = 8.0  # Of queries and of keys. They overflow if their bounds make a product above 2^24.
-_TILE = 128
-# A quicker product gains less from being cut.
-_WANTED_TILES = {torch.float32: 768, torch.float16: 384, torch.bfloat16: 384}
-_SHORTEST_PART = 512
-_USUAL_ROWS = 4096
-_WORTH_PADDING = 1 << 28  # Multiplications.
 
 
 def narrow_products(
@@ -42,6 +38,7 @@ def narrow_products(
     builder, new = begin_copy(graph)
     dtype = _frozen_dtype(graph) or (torch.bfloat16 if multiplies_bf16 else torch.float16)
     operands = _Operands(builder, dtype, scaled=not (multiplies_bf16 and dtype == torch.bfloat16))
+    terms = _terms(graph) if halves else {}
     for old in graph.ops:
         builder.module, builder.recomputed = old.module, old.recomputed
         wide, op = old.outputs[0].dtype == torch.float32, old.reading(new)
@@ -50,15 +47,31 @@ def narrow_products(
         elif halves and old.target in CROSS_ENTROPIES and supports(old):
             outputs = _narrowed_loss(builder, operands, op)
         elif halves and old.target in _ON_BLOCKS and wide and supports(old):
-            outputs = (_narrowed_on_blocks(builder, operands, op),)
-        elif (old.target in _PRODUCTS or (halves and old.target is _CONVOLUTION and supports(old))) and (
-            wide and _plain(old)
-        ):
-            outputs = (_narrowed_product(builder, operands if halves else None, op),)
+            outputs = (operands.result(_narrowed_on_blocks(builder, operands, op), old in terms),)
+        elif halves and old.target is aten.add.Tensor and wide and operands.are_results(op.args):
+            outputs = (operands.result(builder.copy(old, new)[0], old in terms),)
+        elif halves and old.target in (*_PRODUCTS, _CONVOLUTION) and wide and is_plain(old) and supports(old):
+            of_adapter = terms.get(old) == 0 and old.target is aten.mm.default and widens(old)
+            outputs = (operands.result(_narrowed_product(builder, operands, op, of_adapter), old in terms),)
+        elif old.target is aten.addmm.default and wide and is_plain(old):
+            outputs = (_narrowed_product(builder, None, op, False),)
         else:
             outputs = builder.copy(old, new)
         new.update(zip(old.outputs, outputs, strict=True))
     return builder.graph(graph.inputs, [new[value] for value in graph.outputs])
+
+
+def _terms(graph: Graph) -> dict[Op, int]:
+    """The operations whose result is only added to something as large, and on which side."""
+    read_by, found = readers(graph.ops), {}
+    for op in graph.ops:
+        x, (reader, *others) = op.outputs[0], read_by.get(op.outputs[0], [op])
+        if reader.target is aten.view.default and not others:
+            x, (reader, *others) = reader.outputs[0], read_by.get(reader.outputs[0], [op])
+        alike = [each.shape for each in reader.inputs] == [x.shape] * 2
+        if reader.target is aten.add.Tensor and alike and x in reader.inputs and not others:
+            found[op] = reader.inputs.index(x)
+    return found
 
 
 def _frozen_dtype(graph: Graph) -> torch.dtype | None:
@@ -81,10 +94,27 @@ class _Operands:
         self.magnitudes = Magnitudes(builder)
         self._builder, self._dtype, self._scaled = builder, dtype, scaled
 
+    def result(self, x: Value, only_added: bool) -> Value:
+        """Note a product's result. Beside plain bfloat16 operands it is stored so too, as under autocast."""
+        if not (self._scaled or only_added or type(x.numel) is int):  # A weight's gradient has a fixed size.
+            x = self._builder.cast(self._builder.cast(x, self._dtype), x.dtype)
+        self.magnitudes.products.add(x)
+        return x
+
+    def are_results(self, terms: Sequence[object]) -> bool:
+        """Whether all are products' results of one size, so that one of those can write their sum."""
+        if not all(isinstance(x, Value) for x in terms):
+            return False
+        makers = [(x, self._builder.maker.get(x)) for x in cast(Sequence[Value], terms)]
+        bases = [op.args[0] if op and op.target is aten.view.default else x for x, op in makers]
+        return len({x.numel for x in bases}) == 1 and self.magnitudes.products.issuperset(bases)
+
     def narrowed(self, x: Value, dtype: torch.dtype | None = None) -> tuple[Value, list[Magnitude]]:
         """Also what to multiply a product of it by."""
         builder, dtype, views, units = self._builder, dtype or self._dtype, [], []
         while (op := builder.maker.get(x)) and (op.target in VIEWS or op.target is aten.unfold.default):
+            if _merges_heads(builder, op):
+                break
             views.append(op)
             x = op.args[0]
         if op and op.target is aten._to_copy.default and op.args[0].dtype == dtype:
@@ -99,7 +129,15 @@ class _Operands:
         return x, units
 
 
-def _narrowed_product(builder: Builder, operands: _Operands | None, op: Op) -> Value:
+def _merges_heads(builder: Builder, op: Op) -> bool:
+    """Whether a view must copy attention's heads together. The rounding can then be that copy."""
+    before = builder.maker.get(op.args[0])
+    swaps = before and before.target is aten.permute.default and list(before.args[1]) == [0, 2, 1, 3]
+    return op.target is aten.view.default and bool(swaps) and len(op.outputs[0].shape) == 2
+
+
+def _narrowed_product(builder: Builder, operands: _Operands | None, op: Op, of_adapter: bool) -> Value:
+    """An adapter's term is stored until the layer's own product adds it, so it is stored in bfloat16."""
     (out,), units = op.outputs, []
     rest: tuple[object, ...]
     if op.target in _PRODUCTS:
@@ -112,11 +150,9 @@ def _narrowed_product(builder: Builder, operands: _Operands | None, op: Op) -> V
     if operands:
         (a, of_a), (b, of_b) = operands.narrowed(a), operands.narrowed(b)
         units = of_a + of_b
-    result = _times(builder, builder.one(target, (a, b, *rest), out.shape, out.dtype), units)
-    result = _apply(builder, aten.add.Tensor, result, *bias) if bias else result
-    if operands:
-        operands.magnitudes.products.add(result)
-    return result
+    sums = builder.one(target, (a, b, *rest), out.shape, torch.bfloat16 if of_adapter else out.dtype)
+    result = _times(builder, builder.cast(sums, out.dtype), units)
+    return _apply(builder, aten.add.Tensor, result, *bias) if bias else result
 
 
 def _narrowed_on_blocks(builder: Builder, operands: _Operands, op: Op) -> Value:
@@ -125,53 +161,37 @@ def _narrowed_on_blocks(builder: Builder, operands: _Operands, op: Op) -> Value:
     x, units = operands.narrowed(op.args[0])
     _, *rest = (arguments | {"bias": None} if bias else arguments).values()
     result = _times(builder, builder.one(op.target, (x, *rest), out.shape, out.dtype), units)
-    result = _apply(builder, aten.add.Tensor, result, bias) if bias else result
-    operands.magnitudes.products.add(result)
-    return result
+    return _apply(builder, aten.add.Tensor, result, bias) if bias else result
 
 
 def _narrowed_loss(builder: Builder, operands: _Operands, op: Op) -> tuple[Value, ...]:
     """The operands' units go into each term's scale, and into the gradients that are products of them."""
-    given, inputs, weights, scales, of_inputs, of_weights = op.arguments, [], [], [], [], []
-    for x, weight, scale in zip(given["inputs"], given["weights"], given["scales"], strict=True):
-        own: list[Magnitude] = []
-        its: list[Magnitude] = []
+
+    def times(factor: Value | None, units: list[Magnitude]) -> Value | None:
+        return _times(builder, factor or full(builder, (), 1.0, torch.float32), units) if units else factor
+
+    given = op.arguments
+    inputs, weights = ([(x, list[Magnitude]()) for x in given[name]] for name in ("inputs", "weights"))
+    for term, (x, weight) in enumerate(zip(given["inputs"], given["weights"], strict=True)):
         if x.dtype == torch.float32:
-            x, own = operands.narrowed(x, weight.dtype if weight.dtype in LARGEST_OPERAND else None)
-            weight, its = operands.narrowed(weight) if weight.dtype == torch.float32 else (weight, [])
-        if own or its:
-            scale = _times(builder, scale or full(builder, (), 1.0, torch.float32), own + its)
-        for found, item in zip(
-            (inputs, weights, scales, of_inputs, of_weights), (x, weight, scale, own, its), strict=True
-        ):
-            found.append(item)
-    arguments = given | {"inputs": inputs, "weights": weights, "scales": scales}
-    if op.target is LINEAR_CROSS_ENTROPY:
-        units = [[]] * (len(op.outputs) - 1) + [of_weights[0] if given["slopes"] else []]
-    else:
-        units = [[*of_weights, *of_inputs, []][place] for place in given["wanted"]]
-    results = builder.emit(op.target, tuple(arguments.values()), {}, [(x.shape, x.dtype) for x in op.outputs])
-    return tuple(_times(builder, result, own) for result, own in zip(results, units, strict=True))
-
-
-def tile_products(graph: Graph) -> Graph:
-    """Pad odd rows, and cut long sums into parts. This needs a call's own sizes."""
-    builder, new = begin_copy(graph)
-    for op in graph.ops:
-        if (
-            op.target in (aten.mm.default, aten.bmm.default)
-            and _plain(op)
-            and op.outputs[0].dtype == torch.float32
-        ):
-            builder.recomputed = op.recomputed
-            new[op.outputs[0]] = _product(builder, *op.reading(new).args)
-        else:
-            new.update(zip(op.outputs, builder.copy(op, new), strict=True))
-    return builder.graph(graph.inputs, [new[value] for value in graph.outputs])
-
-
-def _plain(op: Op) -> bool:
-    return not op.kwargs and all(value.numel for value in op.inputs)
+            inputs[term] = operands.narrowed(x, weight.dtype if weight.dtype in LARGEST_OPERAND else None)
+            weights[term] = operands.narrowed(weight) if weight.dtype == x.dtype else (weight, [])
+    scales = [times(scale, x[1] + w[1]) for scale, x, w in zip(given["scales"], inputs, weights, strict=True)]
+    arguments = given | {
+        "inputs": [x for x, _ in inputs],
+        "weights": [w for w, _ in weights],
+        "scales": scales,
+    }
+    if op.target is LINEAR_CROSS_ENTROPY_BACKWARD:
+        units = [*(own for _, own in weights + inputs), []]
+        arguments["factors"] = [
+            times(factor, units[place])
+            for factor, place in zip(given["factors"], given["wanted"], strict=True)
+        ]
+    *first, last = builder.emit(
+        op.target, tuple(arguments.values()), {}, [(x.shape, x.dtype) for x in op.outputs]
+    )
+    return *first, _times(builder, last, weights[0][1] if given.get("slopes") else [])
 
 
 def _apply(builder: Builder, target: object, x: Value, *others: object) -> Value:
@@ -232,59 +252,3 @@ def _narrowed_attention(builder: Builder, magnitudes: Magnitudes, op: Op) -> tup
     gradients = of_queries, of_keys, _times(builder, results[2], [units["grad"]])
     magnitudes.products.update(gradients)
     return gradients
-
-
-def _product(builder: Builder, a: Value, b: Value) -> Value:
-    rows, columns = a.shape[-2], b.shape[-1]
-    if len(a.shape) == 2 and a.numel * columns >= _WORTH_PADDING:
-        a, b = _aligned(builder, a, b)
-    *batch, m, k = a.shape
-    n = b.shape[-1]
-    # Each number of parts is another kernel, so it must not follow the batch's size. The backend cuts a sum
-    # whose own length varies.
-    tiles = math.prod(math.ceil((_USUAL_ROWS if type(size) is Varying else size) / _TILE) for size in (m, n))
-    wanted, parts = 0 if type(k) is Varying else _WANTED_TILES[a.dtype], 1
-    while tiles * parts < wanted and k % (16 * parts) == 0 and k >= 2 * parts * _SHORTEST_PART:
-        parts *= 2
-    if parts == 1 or math.prod(batch) > 1:
-        result = builder.one(
-            aten.bmm.default if batch else aten.mm.default, (a, b), (*batch, m, n), torch.float32
-        )
-    else:
-        # A weight's gradient is a long sum into few tiles, which would leave most of a GPU idle.
-        a = builder.permute(builder.view(a, (m, parts, k // parts)), (1, 0, 2))
-        b = builder.view(b, (parts, k // parts, n))
-        pieces = builder.one(aten.bmm.default, (a, b), (parts, m, n), torch.float32)
-        if parts > 4:
-            result = builder.one(aten.sum.dim_IntList, (pieces, [0]), (m, n), torch.float32)
-        else:
-            result = builder.select(pieces, 0, 0)
-            for part in range(1, parts):
-                result = _apply(builder, aten.add.Tensor, result, builder.select(pieces, 0, part))
-        result = builder.view(result, (*batch, m, n))
-    return builder.slice(builder.slice(result, len(batch), 0, rows), len(batch) + 1, 0, columns)
-
-
-def _aligned(builder: Builder, a: Value, b: Value) -> tuple[Value, Value]:
-    """Rows of an odd length, such as a vocabulary of 50,257, cannot be read 16 bytes at a time: pad them."""
-
-    def stored(x: Value) -> tuple[Value, bool]:
-        op = builder.maker.get(x)
-        return (op.args[0], True) if op and op.target is aten.permute.default else (x, False)
-
-    sizes = [*a.shape, b.shape[1]]  # M, K and N.
-    for first, x in enumerate((a, b)):
-        axis = first + (not stored(x)[1])
-        if sizes[axis] % 8:
-            sizes[axis] += -sizes[axis] % (256 if sizes[axis] > 8192 else 8)
-
-    def padded(x: Value, shape: list[int]) -> Value:
-        base, flipped = stored(x)
-        shape = shape[::-1] if flipped else shape
-        if tuple(shape) == base.shape:
-            return x
-        padding = [0, shape[1] - base.shape[1], 0, shape[0] - base.shape[0]]
-        base = builder.one(aten.constant_pad_nd.default, (base, padding), shape, x.dtype)
-        return builder.permute(base, (1, 0)) if flipped else base
-
-    return padded(a, sizes[:2]), padded(b, sizes[1:])

@@ -152,7 +152,7 @@ def linear_cross_entropy(out: Value, *arguments: Any) -> tuple[Node, ...]:
 
 @rule("potluck.linear_cross_entropy_backward")
 def linear_cross_entropy_backward(out: Value, *arguments: Any) -> tuple[Node, ...]:
-    *layer, normalizer, grad, of_sums, wanted, dtypes = arguments
+    *layer, normalizer, grad, of_sums, wanted, factors, dtypes = arguments
     sweep = _Sweep(*layer)
     terms, unit = len(sweep.inputs), None
     normalizer, grad, of_sums = (x and sweep.to_front(x) for x in (normalizer, grad, of_sums))
@@ -160,7 +160,11 @@ def linear_cross_entropy_backward(out: Value, *arguments: Any) -> tuple[Node, ..
         bound = real("ABS", grad) + real("ABS", of_sums) * sweep.classes if of_sums else real("ABS", grad)
         unit = _stored(arithmetic("MAX", reduce("MAX", bound, [0]) * (1 / min(tops)), 2.0**-126))
         grad, of_sums = (x and _stored(x / unit) for x in (grad, of_sums))
-    factor = unit * (sweep.cap or 1) if unit else sweep.cap or 1
+
+    def finished(place: int, x: Node) -> Node:
+        at = wanted.index(place)
+        return (x * (unit or 1) * (sweep.cap or 1) * (factors[at] or 1)).retype(dtypes[at])
+
     parts: dict[int, list[Node]] = {place: [] for place in wanted}
     for start, size in pieces_of(sweep.classes):
         matrices, piece = sweep.piece(start, size)
@@ -169,18 +173,18 @@ def linear_cross_entropy_backward(out: Value, *arguments: Any) -> tuple[Node, ..
         d = d + of_sums * (1.0 - chances * sweep.classes) if of_sums else d
         d = where(sweep.live, sweep.through_cap(d, piece), 0.0)
         operands = {dtype: _stored(d.retype(dtype)) for dtype in dict.fromkeys(x.dtype for x in sweep.inputs)}
-        for (place, own), dtype in zip(parts.items(), dtypes, strict=True):
+        for place, own in parts.items():
             x = sweep.inputs[place % terms]
             if place < terms:
                 product = sweep.product(operands[x.dtype], matrices[place].swap(0, 1))
                 own[:] = [_stored(product + own[0] if own else product)]
             elif place < 2 * terms:
                 product = sweep.product(operands[x.dtype].swap(0, 1), x.swap(0, 1), over_rows=True)
-                own.append((product * factor).retype(dtype))
+                own.append(finished(place, product))
             else:
-                own.append((reduce("ADD", operands[x.dtype], [0]) * factor).reshape([size]).retype(dtype))
+                own.append(finished(place, reduce("ADD", operands[x.dtype], [0])).reshape([size]))
     return tuple(
-        sweep.back(own[0]) * factor
+        finished(place, sweep.back(own[0]))
         if place < terms
         else node("assemble", own, (sweep.classes, *own[0].shape[1:]), own[0].dtype)
         for place, own in parts.items()
