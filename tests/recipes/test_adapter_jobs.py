@@ -7,11 +7,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+import typer
 from models.gguf_models import logits, text, tiny, tokenizer
 from recipes.test_finetune import Notes, metrics, run
 from safetensors.torch import load_file
+from typer.testing import CliRunner
 
 import potluck
+from potluck.cli.commands import peers as peers_command
 from potluck.devices.vulkan import adapters
 from potluck.recipes.finetune import plan_job, run_job
 from potluck.recipes.held_out import HeldOut
@@ -222,3 +225,21 @@ def test_auto_is_mixed_on_vulkan_gpus_that_gain_unless_the_run_began_in_fp32(
     for each, expected in ((options, precision), (began, "fp32")):
         with prepare_job(replace(each, devices="vulkan:0"), Notes()) as job:
             assert job.precision == expected
+
+
+def test_peers_train_an_adapter_within_a_limit_and_refuse_by_name_what_they_cannot_do(options):
+    app = typer.Typer()
+    peers_command.register(app)
+    given = ["--model", options.model, "--data", options.data, "--out", options.out, "--steps", 3]
+    given = ["peers", "simulate", *map(str, given), "--peers", "2", "--devices", "cpu", "--held-out", "1"]
+    for refused in (["--patience", "2"], ["--plan"]):
+        assert str(CliRunner().invoke(app, given + refused).exception).startswith(refused[0])
+    flags = (
+        "--lora 2 --no-pack --memory 1GiB --recompute always --save-dtype bf16 --tensorboard --batch-size 1"
+    )
+    CliRunner().invoke(app, given + flags.split(), catch_exceptions=False)
+    assert all(each.dtype == torch.bfloat16 and each.any() for each in weights(options).values())
+    assert potluck.load(options.out)[0].active_peft_config.r == 2
+    assert any((options.out / "tensorboard").iterdir())
+    small = [*given, "--out", str(options.out.with_name("small")), "--memory", "20KiB"]
+    assert "--memory" in str(CliRunner().invoke(app, small).exception)
