@@ -158,3 +158,11 @@ def test_llama_cpp_computes_the_same_with_the_adapters_file(case, settings, llam
     assert distance(theirs, ours) < (2e-3 if case.startswith(("gemma", "gpt2")) else 1e-4)
     with model.disable_adapter():
         assert distance(theirs, logits(model, ids)) > 0.05
+
+
+def test_an_adapter_is_saved_even_if_its_base_is_gone(home):
+    model, its_tokenizer = potluck.load(home / "models/base.gguf")
+    (home / "models/base.gguf").rename(home / "renamed.gguf")
+    with pytest.warns(UserWarning, match="by name alone"):
+        potluck.save(model := tuned(model), its_tokenizer, home / "saved", merge=False)
+    assert distance(results(home / "saved", base=home / "renamed.gguf"), logits(model)) < 0.02

@@ -3,5 +3,5 @@
 Start at `pretrained.py`, which opens and saves Hugging Face models. `meta` builds one without its weights,
 `decoding` gives it a cache of keys and values for generation, and `streamers` receive the generated tokens.
 `loading` and `saving` move a model's `contents` a tensor at a time, to and from folders and `gguf/` files.
-`small_model` is the demo's transformer, which needs only torch.
+`adapters/` go over such a model. `small_model` is the demo's transformer, which needs only torch.
 """

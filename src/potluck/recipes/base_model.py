@@ -79,7 +79,9 @@ def pretrained_base(
     has_adapter = adapter.trains_adapter(source, options)
     tokenizer = models.PretrainedTokenizer(source.tokenizer())
     if not has_adapter:
-        check_all_weights_fit(skeleton(config), options, list(devices))
+        with models.opening("model", name):
+            shapes = skeleton(config)
+        check_all_weights_fit(shapes, options, list(devices))
     model = _frozen(source, exact, options.plan) if has_adapter else _widened(source, options.plan)
     if tokenizer.size > (rows := model.get_input_embeddings().weight.shape[0]):
         raise Error(

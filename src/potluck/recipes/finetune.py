@@ -18,10 +18,9 @@ from potluck.optim.kernels.choice import kernel_name
 from potluck.recipes import demo, held_out
 from potluck.recipes.job import Job
 from potluck.recipes.memory import as_flags, remedies_as_flags
-from potluck.recipes.metrics import MetricsFile
+from potluck.recipes.metrics import Board, MetricsFile
 from potluck.recipes.plot import plot_records
 from potluck.recipes.survey import SHADER
-from potluck.recipes.tensorboard import Board
 from potluck.training.failures import Diverged
 from potluck.training.planning.api import plan_training
 from potluck.training.planning.plan import TrainingPlan

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
 from potluck.devices.sizes import memory_limits, parse_size
@@ -34,6 +35,8 @@ def check_all_weights_fit(model: nn.Module, options: JobOptions, devices: list[s
     """From the shapes of a model on the meta device, before its weights are read and widened."""
     with remedies_as_flags():
         for device, limit in zip(devices, limits(options, devices), strict=True):
+            if limit is None and device.startswith("cuda"):  # To ask what is free would take some of it.
+                limit = torch.cuda.get_device_properties(device).total_memory
             check_state(model, device, limit_of(device, limit))
 
 

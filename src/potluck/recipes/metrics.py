@@ -9,6 +9,8 @@ from typing import Any
 from potluck.errors import Error
 from potluck.training.records import StepRecord
 
+_TAGS = {"eval_loss": "eval/loss", "lr": "train/learning_rate"}  # As transformers' Trainer names them.
+
 
 class MetricsFile:
     def __init__(self, path: Path) -> None:
@@ -59,3 +61,25 @@ class MetricsFile:
                     continue
                 if line.endswith(b"\n") and isinstance(row, dict) and isinstance(row.get("step"), int):
                     yield row, file.tell()
+
+
+class Board:
+    """The same rows, as TensorBoard's events."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._writer: Any = None
+
+    def append(self, row: dict[str, Any]) -> None:
+        if self._writer is None:
+            from torch.utils.tensorboard import SummaryWriter
+
+            # A killed run has logged steps that this one repeats. TensorBoard is told to forget them.
+            self._writer = SummaryWriter(str(self._folder), purge_step=row["step"], flush_secs=10)
+        for key, value in row.items():
+            if key != "step" and value is not None:
+                self._writer.add_scalar(_TAGS.get(key, f"train/{key}"), value, row["step"])
+
+    def close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()

@@ -49,6 +49,11 @@ def write_adapter(model: Any, base: Base, draft: Path, folder: Path) -> None:
     model.save_pretrained(draft, save_embedding_layers=False if fixed else "auto")
     (draft / "README.md").unlink(missing_ok=True)  # A form with nothing filled in.
     savable_generation_config(inner.generation_config).save_pretrained(draft)
+    try:
+        digest = base.digest or (weights_digest(base.name) if base.name else None)
+    except Error as error:  # That must not lose what was trained.
+        digest = None
+        warnings.warn(f"{folder} will know its base by name alone. {error}", stacklevel=2)
     for path in draft.rglob(CONFIG):  # An adapter that has a name of its own is in a subfolder.
         config = json.loads(path.read_bytes()) | {_NAME: base.name or None}
         if isinstance(config.get("target_modules"), list):
@@ -58,7 +63,7 @@ def write_adapter(model: Any, base: Base, draft: Path, folder: Path) -> None:
         record = {
             "format": _FORMAT,
             "version": VERSION,
-            "sha256": base.digest or (weights_digest(base.name) if base.name else None),
+            "sha256": digest,
             "quantize": base.quantize,
             "relative_path": os.path.relpath(base.name, place) if local else None,
         }
