@@ -261,7 +261,7 @@ def test_an_adapter_on_a_gguf_file_trains_as_on_the_unpacked_weights(files, tmp_
 @pytest.mark.parametrize("devices", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("source", "options"),
-    [("q8_0.gguf", {}), ("folder", {}), ("folder", {"dtype": "float32"})],
+    [("q8_0.gguf", {}), ("folder", {}), ("folder", {"dtype": "float32"}), ("folder", {"quantize": "q8_0"})],
 )
 def test_a_loaded_base_is_neither_copied_nor_saved(files, tmp_path, source, options, devices):
     model = adapted(files / source, **options)

@@ -263,7 +263,7 @@ def test_memory_that_halving_cannot_find_is_an_error(model, data, message):
         ({"worker_timeout": 0}, ValueError, "worker_timeout"),
         ({"data": []}, ValueError, "empty"),
         ({"data": iter([1])}, TypeError, r"len\(\) and \[i\]"),
-        ({"data": torch.utils.data.DataLoader([1])}, TypeError, r"\.dataset"),
+        ({"data": torch.utils.data.DataLoader([1])}, ValueError, "has its own batch_size"),
         ({"model": "gpt2"}, TypeError, "nn.Module"),
         ({"model": nn.ReLU()}, ValueError, "nothing to train"),
         ({"model": nn.LazyLinear(2)}, ValueError, "no shape yet"),

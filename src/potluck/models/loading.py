@@ -23,6 +23,7 @@ from potluck.models.pretrained import load_model, load_tokenizer
 from potluck.weights.dtypes import check_dtype
 from potluck.weights.formats import FLOATS, FORMATS
 from potluck.weights.mixes import check_mix, format_for
+from potluck.weights.origins import mark_as_read
 from potluck.weights.quantized import QuantizedTensor
 from potluck.weights.recoding import encoded
 from potluck.weights.roles import matrices
@@ -214,4 +215,5 @@ def assembled(contents: Contents, dtype: torch.dtype | None) -> Any:
         raise Error(
             f"{unset[0]} is not among the model's weights. Load the model, then use potluck.quantize."
         )
+    mark_as_read(model.parameters())
     return model

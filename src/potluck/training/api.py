@@ -36,9 +36,9 @@ from potluck.training.parallel.supervisor import run_workers
 from potluck.training.parallel.torchrun import run_under_torchrun, under_torchrun
 from potluck.training.planning.batching import EagerOutOfMemory
 from potluck.training.planning.plan import JobDoesNotFit
+from potluck.training.reading.loaders import resolve_data
 from potluck.training.records import Result, StepRecord
-from potluck.training.samples import check_data
-from potluck.training.settings import Parameters, Settings, real_number
+from potluck.training.settings import Parameters, real_number
 from potluck.training.task import TrainingTask
 
 
@@ -47,7 +47,7 @@ def train(
     data: Any,
     loss_fn: LossFn | None = None,
     *,
-    batch_size: int = 32,
+    batch_size: int | None = None,
     steps: int | None = None,
     epochs: int | None = None,
     devices: DeviceRequest = "auto",
@@ -56,7 +56,7 @@ def train(
     optimizer: Callable[[Parameters], Optimizer] | None = None,
     scheduler: Callable[[Optimizer], LRScheduler] | None = None,
     max_norm: float | None = None,
-    shuffle: bool = True,
+    shuffle: bool | None = None,
     seed: int = 0,
     collate_fn: Callable[[list[Any]], Any] | None = None,
     micro_batch_size: int | None = None,
@@ -88,10 +88,10 @@ def train(
 
     Args:
         model: A module, which is left untouched, or a function that builds one.
-        data: Anything with `len()` and `[i]`.
+        data: Anything with `len()` and `[i]`, an `IterableDataset`, or a `DataLoader` over either.
         loss_fn: `loss_fn(model, batch)` gives the mean over the batch's samples, or `(total, count)`.
             It may be left out for a transformers model, whose labels are then counted.
-        batch_size: Samples in a step, over all devices together.
+        batch_size: Samples in a step, over all devices together. By default a `DataLoader`'s, or 32.
         steps: How long to train. Give either this or `epochs`.
         epochs: Passes over the data. The last step may be short.
         devices: "auto", a count, or ids such as "cuda:0,vulkan:1,cpu". Each mention is a worker.
@@ -102,7 +102,7 @@ def train(
         scheduler: A function from the optimizer to a scheduler, which is stepped once a step.
             `ReduceLROnPlateau` is stepped at every `eval_every`, or without that at every epoch's end.
         max_norm: Clip the whole batch's gradient to this norm.
-        shuffle: Give each epoch its own order.
+        shuffle: Give each epoch its own order. The default, unless a `DataLoader` does not. Not for streams.
         seed: Decides the order of samples, dropout, and the weights that a function builds.
         collate_fn: Makes a micro-batch from a list of samples.
         micro_batch_size: The most samples that a worker runs at once.
@@ -127,7 +127,7 @@ def train(
     Whatever ends the run early, an error or Ctrl-C, is raised once the last good step is saved. Its `result`
     attribute holds the result so far.
     """
-    settings = Settings(
+    options = dict(
         batch_size=batch_size,
         steps=steps,
         epochs=epochs,
@@ -150,7 +150,7 @@ def train(
         checkpoint_dir=checkpoint_dir,
         checkpoint_every=checkpoint_every,
     )
-    check_data(data)
+    data, settings, readers = resolve_data(data, options)
     if not real_number("worker_timeout", worker_timeout) > 0:
         raise ValueError(f"worker_timeout must be above 0 seconds, not {worker_timeout}.")
     observer = Observer(on_step, stop, Console(verbose))
@@ -159,7 +159,9 @@ def train(
         owned = own_model(model, settings.seed)
         layout = None if under_torchrun() else choose_layout(devices, shares, observer.console.say, owned)
         checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir)
-        task = TrainingTask(owned, data, resolve_loss_fn(owned, loss_fn), settings, checkpoints)
+        task = TrainingTask(
+            owned, data, resolve_loss_fn(owned, loss_fn), settings, checkpoints, None, readers
+        )
         interrupted = stack.enter_context(deferred_interrupt(signal.SIGINT))
         terminated = stack.enter_context(deferred_interrupt(*TERMINATIONS if checkpoints else ()))
         observer.stops += [interrupted, terminated]

@@ -17,6 +17,7 @@ from potluck.training.checkpoint.pace import SavePace
 from potluck.training.checkpoint.progress import Best, Progress
 from potluck.training.failures import Diverged, SharedFailure, together
 from potluck.training.models import host_copy
+from potluck.training.reading.sources import UNKNOWN_LENGTH, Streamed
 from potluck.training.records import EvalRecord, StepRecord
 from potluck.training.strategy import Restart, Stopped, Strategy, Turns
 from potluck.training.task import TrainingTask
@@ -44,6 +45,12 @@ class Loop:
             self._replica.load(start["model"], update, strategy.step.owned)
             start.clear()
         self._replica.keep_state_of(strategy.step.owned)
+        if isinstance(task.data, Streamed) and self.progress.step < self.last:
+            with self._group.excuse():  # Reading up to where a resumed run stands may take long.
+                task.data.at(self.progress.position)
+        plateau = isinstance(self._replica.scheduler, ReduceLROnPlateau)
+        if plateau and len(task.data) == UNKNOWN_LENGTH and not self._settings.eval_every:
+            raise ValueError("A stream with no len() has no epochs for ReduceLROnPlateau. Give eval_every=.")
         self.unsaved = False  # whether the run has changed since its last checkpoint
         self.error: BaseException | None = None  # what ended the run, if its model is still sound
         self._pace = SavePace()

@@ -10,22 +10,39 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
 from potluck.training.randomness import derive_seed, reseed
+from potluck.training.reading.sources import Source
 
 # Indexing these draws no random numbers, so they are spared the cost of seeding each sample.
 _INERT = (list, tuple, range, np.ndarray, np.memmap, torch.Tensor, TensorDataset)
 
 
 def check_data(data: Any, name: str = "data") -> None:
+    """For what `reading/loaders.py` has left, and for peers, who take neither loaders nor streams."""
     if isinstance(data, DataLoader):
-        raise TypeError(f"{name} is a DataLoader, but potluck makes the batches. Give its .dataset.")
+        raise TypeError(f"{name} is a DataLoader, but peers make their own batches. Give its .dataset.")
     indexable = hasattr(data, "__len__") and hasattr(data, "__getitem__")
     named = isinstance(data, Mapping) and len(data) > 0 and 0 not in data
     if not indexable or named or isinstance(data, str | bytes | IterableDataset):
         raise TypeError(
-            f"{name} must have len() and [i], as a list or a Dataset has, but it is a {type(data).__name__}."
+            f"{name} must have len() and [i], as a list or a Dataset has, but it is a {type(data).__name__}. "
+            "potluck.train also takes a DataLoader or an IterableDataset."
         )
     if len(data) == 0:
         raise ValueError(f"{name} is empty. Give it at least one sample.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Collated:
+    """A data set with a `collate_fn` of its own, which counts before the run's."""
+
+    data: Any
+    collate_fn: Callable[[list[Any]], Any]
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.data[index]
 
 
 class SampleStream:
@@ -47,7 +64,8 @@ class SampleStream:
         collate_fn: Callable[[list[Any]], Any] | None = None,
     ) -> None:
         self._data, self._length = data, len(data)
-        self._seed, self._shuffle, self._collate_fn = seed, shuffle, collate_fn
+        self._seed, self._shuffle = seed, shuffle
+        self._collate_fn = data.collate_fn if isinstance(data, Collated) else collate_fn
         # RandomState, since NumPy promises that its numbers never change; checkpoints rely on that.
         self._shuffler = np.random.RandomState(0)
         self._epoch, self._order = -1, np.empty(0, np.int64)
@@ -73,6 +91,8 @@ class SampleStream:
 
         Each `draw` gives `collate_fn` other random numbers.
         """
+        if isinstance(self._data, Source):
+            return self._collated([self._data.at(place) for place in places], places, draw)
         data, indices = self._data, self.indices(places)
         if self._collate_fn is None and type(data) is TensorDataset:
             rows = torch.from_numpy(indices)
@@ -84,6 +104,12 @@ class SampleStream:
             for place, index in zip(places, indices.tolist(), strict=True):
                 reseed(self._seed, "sample", place)
                 samples.append(data[index])
+        return self._collated(samples, places, draw)
+
+    def meanwhile(self) -> None:
+        """Called while a device computes. A stream that reads ahead does so now."""
+
+    def _collated(self, samples: list[Any], places: Sequence[int], draw: int) -> Any:
         if self._collate_fn is None:
             return default_collate(samples)
         reseed(self._seed + draw, "collate", places[0])

@@ -22,6 +22,7 @@ from potluck.training.parallel.layout import WorkerLayout, assign_owners
 from potluck.training.parallel.loss_check import DivisionCheck
 from potluck.training.parallel.writes import SharedWrites
 from potluck.training.planning.batching import Batching
+from potluck.training.reading.ahead import ReadAhead
 from potluck.training.records import DeviceSummary
 from potluck.training.replicas.replica import Replica
 from potluck.training.samples import pieces
@@ -66,6 +67,7 @@ class TrainingStep:
     ) -> None:
         self._replica, self.group, settings = replica, group, task.settings
         self._stream = task.stream()
+        self._ahead = ReadAhead(task, layout.devices[group.rank])
         self._device, self._update = layout.devices[group.rank], update
         self.samples, self.computing, self.exchanging, self.waiting = 0, 0.0, 0.0, 0.0  # over all steps
         # Peers have streams of their own, so they differ in their dropout too.
@@ -90,6 +92,7 @@ class TrainingStep:
         self._looked_for_gradient = False
 
     def close(self) -> None:
+        self._ahead.close()
         self._replica.clear_gradients()
         self._sync.close()
         self.writes.close()
@@ -186,12 +189,13 @@ class TrainingStep:
         # The batch's count is known only after the gradient sync. Until then the gradients are divided by
         # its number of samples, which keeps them near their final size; the update corrects that.
         total, count, divisor = 0.0, 0.0, float(samples)
+        self._ahead.expect(batches, number)
         replica.copy_buffers(len(batches))
         self.phase = "gradients"
         self._sync.begin()
         for index, places in enumerate(batches):
             watched = len(places) < samples and self._to_watch > 0
-            piece = MicroBatch(self._stream, places, self._key, number, watched=watched)
+            piece = MicroBatch(self._ahead, places, self._key, number, watched=watched)
             self._to_watch -= watched
             try:
                 with typed_memory_errors():
@@ -205,6 +209,7 @@ class TrainingStep:
                     if self._norms is not None and not loss.has_gradient:
                         self._norms.backward()
                     replica.backward(loss, divisor)
+                    self._ahead.meanwhile()
             except NewSites:
                 repeat = _NEW_DRAWS
                 break

@@ -13,6 +13,8 @@ from potluck.training.checkpoint.fingerprints import Fingerprint, count_changed,
 from potluck.training.checkpoint.folder import Checkpoints
 from potluck.training.checkpoint.progress import Progress
 from potluck.training.loss import LossFn, choose_collate_fn
+from potluck.training.reading.loaders import Readers
+from potluck.training.reading.sources import UNKNOWN_LENGTH, Source, examples
 from potluck.training.samples import SampleStream
 from potluck.training.settings import Settings
 
@@ -31,6 +33,7 @@ class TrainingTask:
     settings: Settings
     checkpoints: Checkpoints | None
     peer: str | None = None  # the name of the peer whose task it is
+    readers: Readers | None = None
 
     @cached_property
     def base(self) -> Base:
@@ -56,9 +59,11 @@ class TrainingTask:
         for name, parameter in self.model.named_parameters():
             dtype = str(parameter.dtype).removeprefix("torch.")
             parts[name] = f"{dtype} {list(parameter.shape)}{'' if parameter.requires_grad else ', frozen'}"
+        order = {"order": self.data.kind} if isinstance(self.data, Source) else {}
         return {
             "model": parts,
-            "data length": len(self.data),
+            "data length": "unknown" if len(self.data) == UNKNOWN_LENGTH else len(self.data),
+            **order,
             "batch size": self.settings.batch_size,
             "seed": self.settings.seed,
             "shuffle": self.settings.shuffle,
@@ -93,7 +98,7 @@ class TrainingTask:
         """Give `progress` this data's fingerprints, if they match those that it was saved with."""
         if (folder := self.settings.checkpoint_dir) is None:
             return
-        data, seed = self.data, self.settings.seed
+        data, seed = examples(self.data), self.settings.seed
         theirs, progress.fingerprints = progress.fingerprints, fingerprints(data, seed)
         found = _changes(theirs, progress.fingerprints, "samples", folder)
         theirs, repeats = progress.survey, bool(progress.fingerprints)

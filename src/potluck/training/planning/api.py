@@ -27,11 +27,11 @@ from potluck.training.planning.plan import TrainingPlan
 from potluck.training.planning.samples import NORMS, longest_demand
 from potluck.training.planning.state import has_shader, optimizer_bytes
 from potluck.training.randomness import preserved_randomness
+from potluck.training.reading.loaders import resolve_data
 from potluck.training.replicas.model_weights import ModelWeights
 from potluck.training.replicas.objective import Objective, inputs_of
 from potluck.training.replicas.replica import build_optimizer
 from potluck.training.replicas.step_compiler import Call, StepCompiler
-from potluck.training.samples import check_data
 from potluck.training.settings import Parameters, Settings
 from potluck.training.task import TrainingTask
 
@@ -61,10 +61,7 @@ def plan_training(
     given = arguments.arguments
     if given["steps"] is None and given["epochs"] is None:
         given["steps"] = 1
-    settings = Settings(
-        **{field.name: given[field.name] for field in fields(Settings) if field.name in given}
-    )
-    check_data(data)
+    data, settings, _ = resolve_data(data, {field.name: given[field.name] for field in fields(Settings)})
     notes: list[str] = []
     with torch.inference_mode(False), torch.enable_grad(), preserved_randomness():
         owned = own_model(model, settings.seed, for_plan=True)

@@ -10,6 +10,7 @@ import torch
 
 from potluck.data.packing import PackedRows
 from potluck.data.samples import StoreSubset
+from potluck.training.reading.sources import examples
 from potluck.training.samples import SampleStream
 from potluck.training.task import TrainingTask
 
@@ -39,7 +40,7 @@ def longest_demand(task: TrainingTask, samples: int, indivisible: str) -> Demand
         stream, indices = task.stream().over(data), longest(data, most)
         return lambda count: stream.batch(indices[:count])
 
-    own = longest_batches(task.data)
+    own = longest_batches(examples(task.data))
     every = [own, *map(longest_batches, settings.eval_sets.values())]
     held_out = max(every, key=lambda batches: elements(batches(1)))
     return Demand(own, samples, most, indivisible, None if held_out is own else held_out)

@@ -1,7 +1,7 @@
 """A loss and its gradients as compiled steps, over weights that stay on the device."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,9 +49,19 @@ class DeviceModel(DeviceWeights):
             raise
 
     def run(
-        self, function: Function, batch: Any, *, seed: int, gradients: bool, precision: str | None = None
+        self,
+        function: Function,
+        batch: Any,
+        *,
+        seed: int,
+        gradients: bool,
+        precision: str | None = None,
+        meanwhile: Callable[[], None] | None = None,
     ) -> tuple[float, ...]:
-        """The scalars that `function(model, batch)` returns. With `gradients`, the first one's are added."""
+        """The scalars that `function(model, batch)` returns. With `gradients`, the first one's are added.
+
+        `meanwhile` is called while the device computes.
+        """
         call = self.compiler.call(function, batch, gradients, precision, self.holding)
         step, tensors = self._find(call), list(call.tensors)
         self.wait_for_torch()
@@ -60,8 +70,15 @@ class DeviceModel(DeviceWeights):
             tensors.append(torch.tensor((seed + 2**63) % 2**64 - 2**63, dtype=torch.int64, device="cpu"))
         for index, slot in step.staged:
             slot.copy_(tensors[index].detach())
-        with plainly() if self.in_torch or step.schedule.fallbacks else contextlib.nullcontext():
-            self.session.start(step.schedule, [tensors[index] for index in step.uploaded])()
+        mode = plainly if self.in_torch or step.schedule.fallbacks else contextlib.nullcontext
+        with mode():
+            wait = self.session.start(step.schedule, [tensors[index] for index in step.uploaded])
+        try:
+            if meanwhile is not None:
+                meanwhile()
+        finally:
+            with mode():
+                wait()
         self.backend.synchronize()
         if gradients:
             self.holding = step.holding

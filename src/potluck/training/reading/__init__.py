@@ -1,0 +1,1 @@
+"""Data beyond `len()` and `[i]`: loaders, streams, and batches made early. Start at `loaders.py`."""
