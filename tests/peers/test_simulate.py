@@ -385,8 +385,9 @@ def test_a_stopped_simulation_saves_and_resumes(how, tmp_path):
     assert error(resumed[0], range(4)) < 1e-9
 
 
-def test_a_checkpoint_of_version_1_resumes(tmp_path):
-    shutil.copytree(Path(__file__).parent / "stored/checkpoints-v1", tmp_path, dirs_exist_ok=True)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_each_version_resumes(tmp_path, version):
+    shutil.copytree(Path(__file__).parent / f"stored/checkpoints-v{version}", tmp_path, dirs_exist_ok=True)
     results = on_bowls(BOWLS[:2], steps=150, checkpoint_dir=tmp_path)
     assert results[0].resumed_from == 3 and error(results[0], range(2)) < 1e-9
 
