@@ -179,7 +179,8 @@ class Loop:
 
     def _evaluate(self) -> EvalRecord | None:
         """Record the loss and the metrics on each held-out set. None if a stop cut that short."""
-        progress, losses, measured = self.progress, {}, {}
+        progress, losses = self.progress, {}
+        measured: dict[str, float] = {}
         try:
             for name, data in self._settings.eval_sets.items():
                 loss, sums = self._strategy.held_out(data)

@@ -75,8 +75,10 @@ class Mappings:
         first, last, offset, inode, path = self._found[after - 1]
         with suppress(OSError):
             file = File.of(os.fsdecode(path), os.stat(path))
-            if address + size <= last and file.inode == inode and os.access(path, os.R_OK):
-                return FileRange(file, offset + address - first, size)
+            start = offset + address - first
+            inside = address + size <= last and start + size <= file.size
+            if inside and file.inode == inode and os.access(path, os.R_OK):
+                return FileRange(file, start, size)
         return None
 
     def reopen(self, where: FileRange) -> Tensor:

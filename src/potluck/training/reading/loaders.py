@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -43,8 +44,9 @@ def resolve_data(data: Any, options: Mapping[str, Any]) -> tuple[Any, Settings, 
         if options[name] is None:
             options[name] = default
     held_out = options["eval_data"]
+    # The options are checked, with stand-ins for the held-out sets, before any stream is read.
     settings = Settings(**options | {"eval_data": _each_set(held_out, lambda *_: [None])})
-    settings = replace(settings, eval_data=_each_set(held_out, lambda *both: _held_out(*both, settings)))
+    settings = replace(settings, eval_data=_each_set(held_out, partial(_held_out, settings=settings)))
     if streamed:
         data = Streamed(data, settings.seed, settings.batch_size)
     else:
