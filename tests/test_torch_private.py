@@ -6,7 +6,6 @@ import re
 import subprocess
 import sys
 from datetime import timedelta
-from multiprocessing import active_children
 from pathlib import Path
 
 import pytest
@@ -55,13 +54,6 @@ def test_a_hook_knows_that_it_is_in_a_backward_pass():
     x.register_hook(lambda _: seen.append(private.in_backward_pass()))
     (2 * x).backward()
     assert seen == [False, True]
-
-
-def test_a_loaders_processes_can_be_stopped():
-    before, batches = set(active_children()), iter(torch.utils.data.DataLoader(range(9), num_workers=1))
-    assert set(active_children()) - before
-    private.stop_loader(batches)
-    assert not set(active_children()) - before
 
 
 def test_lists_are_copied_and_scaled_in_place():

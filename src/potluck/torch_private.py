@@ -141,11 +141,6 @@ def below_spare_key(op: OpOverload, keyset: Any, args: Sequence[Any], kwargs: Ma
     return op.redispatch(keyset & _BELOW_SPARE, *args, **kwargs)
 
 
-def stop_loader(batches: Any) -> None:
-    """End the processes of an iterator over a `DataLoader`, which torch does only when it is freed."""
-    batches._shutdown_workers()
-
-
 def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 

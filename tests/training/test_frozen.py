@@ -12,6 +12,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
+from backends.vulkan.conftest import driver  # noqa: F401
 from torch import nn
 from training import toy_models as toy
 
@@ -78,6 +79,15 @@ def test_a_frozen_weight_that_the_forward_pass_writes_is_saved_and_the_callers_s
     assert model[2].weight.equal(before)
     expected = toy.plain_loop(model, toy.points(), writing, steps=5, **OPTIONS)
     toy.assert_same(result.model, result.loss_history, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("driver")
+@pytest.mark.parametrize("options", [{"devices": "cpu", "recompute": True}, {"devices": "vulkan:0"}], ids=str)
+def test_a_compiled_step_copies_no_frozen_weight_on_the_host(options):
+    model, data = frozen_mlp().float(), toy.points(dtype=torch.float32)
+    result = potluck.train(model, data, toy.squared_error, steps=2, verbose=False, **options)
+    assert storage_address(result.model[2].weight) == storage_address(model[2].weight)
 
 
 def test_a_mapped_weight_that_the_caller_has_changed_is_not_taken_from_its_file(tmp_path):

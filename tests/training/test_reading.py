@@ -7,7 +7,14 @@ from multiprocessing import active_children
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, WeightedRandomSampler, default_collate
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    WeightedRandomSampler,
+    default_collate,
+    get_worker_info,
+)
 from training import toy_models as toy
 
 import potluck
@@ -171,6 +178,18 @@ def test_a_loaders_processes_make_the_batches_and_change_nothing(devices):
     with pytest.raises(KeyError, match="a bad sample") as caught:
         train(DataLoader(Noisy(bad=9), 4, num_workers=1), steps=9)
     assert len(caught.value.result.loss_history) == 2 and set(active_children()) <= before
+
+
+@pytest.mark.slow
+def test_when_one_of_a_loaders_processes_dies_the_run_ends_and_leaves_none():
+    class Dying(Noisy):
+        def __getitem__(self, index):
+            return os._exit(1) if index == 20 and get_worker_info() else super().__getitem__(index)
+
+    before = set(active_children())
+    with pytest.raises(RuntimeError, match="DataLoader worker") as caught:
+        train(DataLoader(Dying(), 4, num_workers=2), steps=9)
+    assert caught.value.result.stopped and set(active_children()) <= before
 
 
 class Slow(Noisy):

@@ -49,6 +49,12 @@ class FileRange(NamedTuple):
     size: int
 
 
+def address_of(tensor: Tensor) -> int:
+    """`data_ptr`, for reading only. That one would give a copy-on-write tensor a copy of its own."""
+    start = torch_private.storage_address(tensor)
+    return start and start + int(tensor.storage_offset()) * tensor.element_size()
+
+
 class Mappings:
     """This process's mappings, as they are at the first question, and the new ones that `reopen` makes."""
 

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from potluck.errors import Error
 from potluck.ir.graph import Quantized, Source
 from potluck.weights.formats import FLOATS
+from potluck.weights.mappings import address_of
 from potluck.weights.quantized import QuantizedTensor
 
 WeightFiles = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -47,7 +48,9 @@ class Sources:
         elif literal and tensor.nbytes <= _LITERAL:
             key = (tensor.shape, tensor.dtype, repr(tensor.tolist()))
         else:
-            key = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+            # Copy-on-write twins have one address, but each has its storage, and they may come to differ.
+            owner = id(storage) if (storage := tensor.untyped_storage()).resizable() else None
+            key = (tensor.device, address_of(tensor), owner, tensor.shape, tensor.stride(), tensor.dtype)
         return self._known.setdefault(key, Source(name, tensor, read))
 
 
@@ -55,8 +58,12 @@ def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether two tensors surely share elements. Strided ones that begin apart count as interleaved."""
     if a.device != b.device or not all(_has_elements(tensor) for tensor in (a, b)):
         return False
-    first, second = sorted((a, b), key=torch.Tensor.data_ptr)
-    return second.data_ptr() - first.data_ptr() < (first.nbytes if first.is_contiguous() else 1)
+    if a.untyped_storage() is not b.untyped_storage() and all(
+        x.untyped_storage().resizable() for x in (a, b)
+    ):
+        return False  # Copy-on-write twins share an address, but no write.
+    first, second = sorted((a, b), key=address_of)
+    return address_of(second) - address_of(first) < (first.nbytes if first.is_contiguous() else 1)
 
 
 def _has_elements(tensor: torch.Tensor) -> bool:

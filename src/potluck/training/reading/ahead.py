@@ -6,6 +6,7 @@ could not make it, since the model and the data both draw from the process's glo
 
 import signal
 import time
+import traceback
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
@@ -14,7 +15,6 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from potluck import torch_private
 from potluck.distributed.interrupts import TERMINATIONS
 from potluck.training.loss import choose_collate_fn
 from potluck.training.randomness import preserved_randomness
@@ -94,7 +94,7 @@ class ReadAhead(SampleStream):
 
     def close(self) -> None:
         if self._processes is not None:
-            torch_private.stop_loader(self._processes.batches)
+            del self._processes.batches  # torch stops the processes when their iterator goes.
             self._processes = None
 
 
@@ -120,7 +120,11 @@ class _Processes:
 
     def take(self, places: range) -> tuple[Any] | None:
         while self._places is not None and self._places.start <= places.start:
-            read, found = next(self.batches), self._places == places
+            try:
+                read, found = next(self.batches), self._places == places
+            except BaseException as error:
+                traceback.clear_frames(error.__traceback__)  # Or the error would keep the processes alive.
+                raise
             self._places = next(self._due, None)
             if found:
                 return read

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from potluck import torch_private
 from potluck.devices.sizes import format_size
 from potluck.errors import OutOfMemory
 from potluck.training.draws.eager import EagerDraws
@@ -68,4 +69,4 @@ class EagerReplica(Replica):
 def _address(tensor: torch.Tensor) -> int:
     """Of the memory that it shares with its views. 0 for a quantized or a sparse one."""
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return tensor.untyped_storage().data_ptr() if plain else 0
+    return torch_private.storage_address(tensor) if plain else 0

@@ -18,6 +18,7 @@ import torch
 from potluck.backends.vulkan.compiler.dispatch import CODES
 from potluck.backends.vulkan.runtime.device import Buffer, VulkanDevice
 from potluck.errors import Error
+from potluck.weights.mappings import address_of
 
 RING_BYTES, CHUNK_BYTES = 32 << 20, 8 << 20
 PINNED_BYTES, LARGE_BYTES = 128 << 20, 1 << 20
@@ -80,7 +81,7 @@ class Transfers:
         if not tensor.nbytes:
             return
         if self._leases and self.arena and tensor.is_contiguous():
-            start = tensor.data_ptr() - self.arena.host.ctypes.data
+            start = address_of(tensor) - self.arena.host.ctypes.data
             if 0 <= start < PINNED_BYTES:
                 ticket = self._device.copy(self.arena, start, buffer, offset, tensor.nbytes)
                 self._flights.append(_Flight(ticket, self._take(0), 0, held=tensor))
@@ -95,9 +96,9 @@ class Transfers:
             return
         start = self._take(tensor.nbytes)
         # Some of autograd's zeros have no memory, and so a null address.
-        plain = tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg() and tensor.data_ptr()
+        plain = tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg() and address_of(tensor)
         if tensor.nbytes < LARGE_BYTES and plain:
-            ctypes.memmove(self._pointer + start % RING_BYTES, tensor.data_ptr(), tensor.nbytes)
+            ctypes.memmove(self._pointer + start % RING_BYTES, address_of(tensor), tensor.nbytes)
         else:
             self._window(start, tensor.nbytes).view(tensor.dtype).view(tensor.shape).copy_(tensor)
         ticket = self._device.copy(self._ring, start % RING_BYTES, buffer, offset, tensor.nbytes)
