@@ -26,7 +26,7 @@ from potluck.training.console import Console
 from potluck.training.failures import DivergedAtOnce, release_frames, with_result
 from potluck.training.loss import LossFn, resolve_loss_fn
 from potluck.training.metrics import MetricsFn
-from potluck.training.models import load_weights, own_model
+from potluck.training.models import load_weights, moved_to, own_model
 from potluck.training.observer import Observer
 from potluck.training.parallel.choice import choose_layout, is_auto, is_count
 from potluck.training.parallel.data_parallel import RunEnding, ending_at, last_saved
@@ -211,7 +211,7 @@ def train(
                 observer.error = error  # The first failure is the one to mend.
         if (observer.error or ending.error) and not ending.progress.step:
             task = afresh()
-        task.model.cpu().eval()
+        moved_to(task.model, "cpu").eval()
         best = ending.progress.best if patience else None
         if best and best.weights:  # Worker processes send back the best ones as the model's own.
             load_weights(task.model, best.weights)

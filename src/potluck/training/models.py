@@ -168,6 +168,12 @@ def host_copy(weights: Mapping[str, Any]) -> dict[str, Any]:
     return {name: copied(value) for name, value in weights.items()}
 
 
+def moved_to(model: nn.Module, device: torch.device | str) -> nn.Module:
+    """`model.to` replaces even quantized weights that stay, and fails while a trace has views of them."""
+    stays = all(tensor.device == torch.device(device) for tensor in (*model.parameters(), *model.buffers()))
+    return model if stays else model.to(device)
+
+
 def way_home(model: nn.Module) -> Callable[[], nn.Module]:
     """For a model that is still on the CPU: a function that brings it back there from a GPU.
 
@@ -188,7 +194,7 @@ def way_home(model: nn.Module) -> Callable[[], nn.Module]:
             # `Module.cpu` swaps a quantized weight in place, which fails while a traced step has a view.
             if now is not None and (isinstance(now, QuantizedTensor) or not now.is_cpu) and _same(now, home):
                 table[name] = twins.setdefault(id(now), nn.Parameter(home, requires_grad=False))
-        return model.cpu()
+        return moved_to(model, "cpu")
 
     return bring_home
 

@@ -21,7 +21,7 @@ from potluck.storage.encoding import encode
 from potluck.training.draws.sites import MicroBatch, NewSites, Sites
 from potluck.training.draws.survey import survey
 from potluck.training.loss import Loss, LossFn, compute_loss
-from potluck.training.models import evaluating, load_weights
+from potluck.training.models import evaluating, load_weights, moved_to
 from potluck.training.planning.limits import gradient_bytes, limit_of, uncompiled_plan
 from potluck.training.planning.plan import TrainingPlan
 from potluck.training.planning.samples import Demand
@@ -46,7 +46,7 @@ class Replica(ABC):
     def __init__(self, model: nn.Module, loss_fn: LossFn, settings: Settings, device: str) -> None:
         self.device = torch_device(device)
         self._id, self._limit = device, limit_of(device, settings.memory)
-        self.model = model.to(self.device)
+        self.model = moved_to(model, self.device)
         trained = self._trained()
         self.parameters = list(trained)
         self.loss_fn, self.settings = loss_fn, settings
