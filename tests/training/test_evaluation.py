@@ -1,7 +1,9 @@
 import math
+import warnings
 
 import pytest
 import torch
+from backends.vulkan.conftest import driver  # noqa: F401
 from torch import nn
 from training import toy_models as toy
 from training.thread_workers import train_in_threads
@@ -100,6 +102,37 @@ def test_metrics_are_printed_beside_the_loss(capsys):
     found, expected = evaluated(scores)
     assert found == pytest.approx(expected)
     assert f"  accuracy {found['accuracy']:.4f}" in capsys.readouterr().out.partition("held-out loss")[2]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("driver")
+@pytest.mark.parametrize("options", [{"devices": "cpu", "recompute": True}, {"devices": "vulkan:0"}], ids=str)
+def test_a_compiled_worker_captures_metrics_or_says_that_it_cannot(options):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "metrics=")
+        found, expected = evaluated(scores, verbose=False, **options)
+    assert found == pytest.approx(expected)
+    with pytest.warns(UserWarning, match="metrics= runs eagerly on the CPU"):
+        found, expected = evaluated(lambda *both: {"a": scores(*both)["accuracy"].numpy()[()]}, **options)
+    assert found["a"] == pytest.approx(expected["accuracy"])
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("driver")
+def test_patience_returns_the_best_weights_of_a_vulkan_worker():
+    options = {
+        "steps": 50,
+        "lr": 1.0,
+        "eval_every": 1,
+        "patience": 2,
+        "devices": "vulkan:0",
+        "verbose": False,
+    }
+    far, near = ([x.float() for x in data] for data in (FAR, NEAR))
+    result = potluck.train(walker().float(), far, distance, eval_data=near, **options)
+    assert len(result.loss_history) == result.best_step + 2
+    best = min(record.loss for record in result.eval_history)
+    assert distance(result.model, near[0]).item() == pytest.approx(best, abs=1e-6)
 
 
 def test_a_metric_over_nothing_is_nan():

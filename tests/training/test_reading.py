@@ -7,6 +7,7 @@ from multiprocessing import active_children
 
 import pytest
 import torch
+from backends.vulkan.conftest import driver  # noqa: F401
 from torch.utils.data import (
     DataLoader,
     Dataset,
@@ -218,3 +219,18 @@ def test_a_batch_made_early_is_the_same_draws_nothing_and_keeps_its_error_for_it
         assert task.data.read == [2, 3, 0, 1, 2, 3, 4, 5] and batch[0].equal(expected[0])
         with pytest.raises(KeyError, match="a bad sample"):
             stream.batch(range(4, 6))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("driver")
+def test_a_vulkan_worker_makes_the_next_batch_before_it_waits_and_gets_the_same_result(monkeypatch):
+    def run():
+        data, read = Slow(), []
+        options = {"batch_size": 2, "steps": 4, "devices": "vulkan:0", "verbose": False}
+        model, note = toy.mlp(dtype=torch.float32), lambda _: read.append(len(data.read))
+        return potluck.train(model, data, toy.squared_error, on_step=note, **options).loss_history, read
+
+    early, read = run()
+    monkeypatch.setattr(ahead.ReadAhead, "meanwhile", lambda _: None)
+    losses, in_turn = run()
+    assert early == losses and [a - b for a, b in zip(read, in_turn, strict=True)] == [2, 2, 2, 0]

@@ -3,15 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from potluck.devices.eager import typed_memory_errors
 from potluck.training.draws.sites import MicroBatch
 from potluck.training.loss import choose_collate_fn, weight_in_batch
-from potluck.training.metrics import MetricsFn, Sums, added, as_sums, read_metrics
+from potluck.training.metrics import Sums, added, as_sums
 from potluck.training.replicas.replica import Replica
-from potluck.training.samples import SampleStream, to_device
-from potluck.weights.quantized import exact_products
+from potluck.training.samples import SampleStream
 
 
 def sum_held_out(
@@ -37,7 +34,7 @@ def sum_held_out(
                     batch = MicroBatch(stream, piece, (settings.seed, "eval"))
                     loss = replica.loss(batch)
                     if settings.metrics is not None:
-                        sums = added([sums, as_sums(_measure(replica, settings.metrics, batch), len(piece))])
+                        sums = added([sums, as_sums(replica.measure(batch), len(piece))])
             except MemoryError:
                 if len(piece) == 1:
                     raise
@@ -46,16 +43,3 @@ def sum_held_out(
             total, count, left = total + loss.total, count + loss.count, left[len(piece) :]
             after_batch()
     return (total, weight_in_batch(replica.loss_fn, count, settings.batch_size)), sums
-
-
-def _measure(replica: Replica, metrics: MetricsFn, piece: MicroBatch) -> dict[str, tuple[Any, ...]]:
-    batch, device = (
-        piece.stream.batch(piece.places),
-        replica.device,
-    )  # Anew, since the loss may change its own.
-    piece.reseed(device)
-    if replica.compiled:
-        replica.weights()  # This brings its mirror up to date.
-    halves = replica.settings.precision == "bf16"
-    with exact_products(), torch.autocast(device.type, torch.bfloat16, enabled=halves):
-        return read_metrics(metrics(replica.model, to_device(batch, device)))

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -11,11 +11,12 @@ from torch import nn
 from potluck import torch_private
 from potluck.data.store import IGNORED
 from potluck.devices.eager import is_eager
-from potluck.errors import Error
+from potluck.errors import CaptureError, Error
 from potluck.optim.adamw import AdamW4bit
 from potluck.training.draws.sites import MicroBatch, NewSites, SampleDraws, Sites
 from potluck.training.labels import LabelLoss, has_eager_attention, scores_padding
 from potluck.training.loss import Loss, LossFn, counted
+from potluck.training.metrics import CapturedMetrics
 from potluck.training.parallel.batchnorm import MEETING
 from potluck.training.planning.fitting import Fitting, described, levels_for
 from potluck.training.planning.limits import check_state, is_tight, limit_of
@@ -63,6 +64,7 @@ class CompiledReplica(Replica):
         self._mirrored = on_host or shared
         tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse]
         self._objective = Objective(loss_fn, model)
+        self._metrics = CapturedMetrics(settings.metrics) if settings.metrics else None
         sparse, pairs = (
             {table.weight for table in tables},
             zip(self._device_model.parameters, self.parameters, strict=True),
@@ -138,7 +140,7 @@ class CompiledReplica(Replica):
         weighted = weight != 1 or self.plans_ahead
         inputs = inputs_of(self._for_capture(batch), weight if weighted else None, piece.sample_seeds())
         self._compiler.must_keep_aim = self.divided_to_fit and not training and samples > 2
-        _, value, *count = self._run(inputs, seed, training)
+        _, value, *count = self._run(inputs, seed, training, piece.stream.meanwhile)
         if training:
             self._stale = not self._mirrored
             if count == [0] and not math.isfinite(value):
@@ -148,6 +150,19 @@ class CompiledReplica(Replica):
         elif written := [t for t in self._device_model.written_buffers if isinstance(t, nn.Parameter)]:
             self._download(written)  # Evaluation too may write a weight, as Embedding(max_norm=) does.
         return counted(_STAND_IN, value, count[0] if count else None, samples)
+
+    def measure(self, piece: MicroBatch) -> dict[str, tuple[Any, ...]]:
+        if (metrics := self._metrics) is not None:
+            inputs = inputs_of(piece.stream.batch(piece.places), None, piece.sample_seeds())
+            options: dict[str, Any] = {"seed": piece.step_seed(), "precision": self.settings.precision}
+            try:
+                return metrics.named(self._device_model.run(metrics, inputs, gradients=False, **options))
+            except (CaptureError, NewSites) as error:
+                self._metrics, why = None, str(error) or "It draws random numbers."
+                self.sites.new.clear()
+                warnings.warn(f"metrics= runs eagerly on the CPU, which is slower. {why}", stacklevel=2)
+        self._refresh()
+        return super().measure(piece)
 
     def survey(self, piece: MicroBatch) -> None:
         super().survey(piece)  # on the mirror, whose tensors it may write and put back
@@ -168,10 +183,12 @@ class CompiledReplica(Replica):
                 "statistics, and its gradient is NaN. Make the total a sum, not a mean times the count."
             )
 
-    def _run(self, inputs: Any, seed: int, gradients: bool) -> tuple[float, ...]:
+    def _run(
+        self, inputs: Any, seed: int, gradients: bool, meanwhile: Callable[[], None] | None = None
+    ) -> tuple[float, ...]:
         precision = self.settings.precision
         return self._device_model.run(
-            self._objective, inputs, seed=seed, gradients=gradients, precision=precision
+            self._objective, inputs, seed=seed, gradients=gradients, precision=precision, meanwhile=meanwhile
         )
 
     def backward(self, loss: Loss, divisor: float) -> None:

@@ -21,6 +21,7 @@ from potluck.storage.encoding import encode
 from potluck.training.draws.sites import MicroBatch, NewSites, Sites
 from potluck.training.draws.survey import survey
 from potluck.training.loss import Loss, LossFn, compute_loss
+from potluck.training.metrics import read_metrics
 from potluck.training.models import evaluating, load_weights, moved_to
 from potluck.training.planning.limits import gradient_bytes, limit_of, uncompiled_plan
 from potluck.training.planning.plan import TrainingPlan
@@ -30,6 +31,7 @@ from potluck.training.replicas.buffer_copies import BufferCopies
 from potluck.training.samples import to_device
 from potluck.training.settings import Parameters, Settings
 from potluck.training.task import MismatchError
+from potluck.weights.quantized import exact_products
 
 
 class Replica(ABC):
@@ -103,6 +105,14 @@ class Replica(ABC):
     @abstractmethod
     def _loss(self, batch: Any, piece: MicroBatch, first_seed: int) -> Loss:
         """`first_seed` is that of torch's generator."""
+
+    def measure(self, piece: MicroBatch) -> dict[str, tuple[Any, ...]]:
+        """What `metrics=` gives for a micro-batch, in an evaluation."""
+        assert self.settings.metrics is not None
+        batch, halves = piece.stream.batch(piece.places), self.settings.precision == "bf16"
+        piece.reseed(self.device)
+        with exact_products(), torch.autocast(self.device.type, torch.bfloat16, enabled=halves):
+            return read_metrics(self.settings.metrics(self.model, to_device(batch, self.device)))
 
     def survey(self, piece: MicroBatch) -> None:
         """Find where the samples lie in the draws that were new in this micro-batch."""
