@@ -73,15 +73,15 @@ def read_rates(path: Path) -> Rates | None:
 def measure(device: str) -> Rates:
     """Takes about a second and up to 200 MiB, on a worker of its own."""
     with contextlib.closing(open_backend(device)) as backend, torch.no_grad():
-        latency = _seconds(backend, _chain(64, 1))
-        launch = max(_seconds(backend, _chain(64, 64)) - latency, latency / 10) / 63
+        latency = seconds_of(backend, _chain(64, 1))
+        launch = max(seconds_of(backend, _chain(64, 64)) - latency, latency / 10) / 63
 
         def rate(work: Callable[[Any], tuple[Split, int]], sizes: Sequence[Any]) -> float:
             for size in sizes:
                 split, amount = work(size)
                 if not all(map(backend.supports, split.ops)):
                     return 0.0
-                if (seconds := _seconds(backend, split)) > 0.004:
+                if (seconds := seconds_of(backend, split)) > 0.004:
                     break
             return amount / max(seconds - latency, seconds / 4)
 
@@ -116,7 +116,7 @@ def _region(backend: Backend, nbytes: int) -> Region:
     return Region(backend.allocate(max(nbytes, 1)), 0, nbytes)
 
 
-def _seconds(backend: Backend, split: Split) -> float:
+def seconds_of(backend: Backend, split: Split) -> float:
     lowering = backend.lower(split)
     regions = {value: _region(backend, backend.size_of(value)) for value in (*split.inputs, *split.outputs)}
     scratch = [_region(backend, temporary.nbytes) for temporary in lowering.temporaries]

@@ -6,6 +6,7 @@ NaNs, with a guard band after every region, so reading or writing out of bounds 
 
 import dataclasses
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,9 +27,17 @@ GUARD = 256
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 
-def needs(present, what):
+def needs(present, what, switch="POTLUCK_REQUIRE_VULKAN"):
     if not present:
-        (pytest.fail if os.environ.get("POTLUCK_REQUIRE_VULKAN") == "1" else pytest.skip)(f"needs {what}")
+        (pytest.fail if os.environ.get(switch) == "1" else pytest.skip)(f"needs {what}")
+
+
+def needs_drivers():
+    """The folder of AMD's and Intel's drivers, and of a newer lavapipe."""
+    folder = Path.home() / ".cache/potluck-ci"
+    present = all((folder / name).exists() for name in ("mesa-backports", "lavapipe-26.2"))
+    needs(present, "the drivers of .ci/install-drivers", "POTLUCK_REQUIRE_DRIVERS")
+    return folder
 
 
 def validation_is_installed():

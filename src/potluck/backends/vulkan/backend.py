@@ -1,28 +1,33 @@
 """The backend interface, on one Vulkan device."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
 from potluck.backends.interface import Backend, Lowering, Region, Replay, Split
+from potluck.backends.rates import seconds_of
+from potluck.backends.vulkan import tuning
 from potluck.backends.vulkan.compiler import lowering as lowerings
 from potluck.backends.vulkan.compiler.routines import Code
 from potluck.backends.vulkan.runtime.context import Context
 from potluck.backends.vulkan.runtime.device import Buffer, VulkanDevice
 from potluck.backends.vulkan.runtime.recording import Joined, Recording
-from potluck.devices.vulkan.adapters import adapter, instance
-from potluck.errors import Error
+from potluck.devices.vulkan.adapters import Limits, adapter, instance
+from potluck.errors import Error, OutOfMemory
 from potluck.ir.ops import Op, Value
+from potluck.waiting import waiting_for
 
 
 class VulkanBackend(Backend):
     """The device `vulkan:index`. It is opened on first use, so that planning takes nothing from it."""
 
     def __init__(self, index: int) -> None:
-        self._adapter = adapter(index)
+        self._adapter, self._index = adapter(index), index
         self.id, self.name = f"vulkan:{index}", f"{self._adapter.name}, {self._adapter.driver}"
-        self.limits = self._adapter.limits
+        tuned = tuning.stored(self._adapter)
+        self.limits, self._is_tuned = tuned or self._adapter.limits, bool(tuned)
         if "VK_KHR_cooperative_matrix" in self._adapter.extensions and not self.limits.cooperative:
             self.name += ", without cooperative matrices"  # Measured speeds are stored under this name.
         self.multiplies_bf16 = bool(self.limits.cooperative and self.limits.cooperative_bf16)
@@ -36,9 +41,26 @@ class VulkanBackend(Backend):
             instance()  # Raises in a forked child.
             raise Error(f"{self.id} has been closed. Make a new program to use it again.")
         if self._opened is None:
+            if not self._is_tuned:
+                self._tune()
             self._opened = Context(VulkanDevice(self._adapter, self.id))
             self._release = weakref.finalize(self, self._opened.close)  # Runs at exit too.
         return self._opened
+
+    def _tune(self) -> None:
+        """On a worker of its own. With no memory to spare, the guesses stand until the next time."""
+
+        def seconds(work: Split, limits: Limits) -> float:
+            trying.limits = limits
+            return seconds_of(trying, work)
+
+        with (
+            waiting_for(f"timing kernels on {self.id}"),
+            contextlib.suppress(OutOfMemory),
+            contextlib.closing(VulkanBackend(self._index)) as trying,
+        ):
+            trying._is_tuned = True
+            self.limits = tuning.stored(self._adapter) or tuning.tune(self._adapter, seconds)
 
     @property
     def _is_open(self) -> bool:

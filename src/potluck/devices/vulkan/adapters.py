@@ -41,6 +41,10 @@ class Limits:
     few_registers: bool = False  # As in `Quirks`.
     software: bool = False
     least_subgroup: int | None = None  # Where a kernel may ask for a smaller size than `subgroup`.
+    attention_tile: int = 64  # As in `Quirks`, as is the next.
+    cores: int = 132
+    matvec_subgroup: int | None = None  # For quantized weights, in place of `subgroup`.
+    largest_tile: int = 128  # The rows of a product's.
 
 
 @dataclass(frozen=True)
@@ -270,6 +274,8 @@ def _describe(call: Commands, handle: int, given: dict[str, Any]) -> Adapter:
         cooperative=cooperative,
         cooperative_bf16=bool(bf16.shaderBFloat16CooperativeMatrix) and cooperative in bf16_shapes,
         few_registers=quirks.few_registers,
+        attention_tile=quirks.attention_tile,
+        cores=quirks.cores,
         software=kind == "software",
     )
     driver = f"{traits.driver} {p12.driverInfo.decode(errors='replace')}".strip()

@@ -5,7 +5,7 @@ No other code asks for a device's vendor to choose a kernel. docs/vulkan.md expl
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -20,8 +20,18 @@ class Quirks:
         0  # The size that kernels ask for, where the driver gives a choice. 0 is the driver's own.
     )
     few_registers: bool = False  # For each thread, so that tiles must be small.
+    attention_tile: int = 64  # The most rows that attention loads ahead, or half of those on matrix units.
+    cores: int = 132  # That tiles are chosen to fill. This is a large GPU's.
+    timed: bool = False  # The choices in backends/vulkan/tuning.py are timed when it is first opened.
     stops_at_reset: bool = False  # Nothing runs after a reset, so only the copies of results need a seal.
     slower_than_cpu: bool = False  # "auto" leaves it out.
+
+
+_NUMBERS: dict[str, Sequence[int]] = {  # What an override may give. The other quirks are 0 or 1.
+    "subgroup": (0, 4, 8, 16, 32, 64, 128),
+    "attention_tile": (16, 32, 64),
+    "cores": range(1, 1025),
+}
 
 
 class Traits(NamedTuple):
@@ -41,6 +51,7 @@ _SMALL_INTEL = re.compile(r"HD Graphics|\bGT[01]\b|\((RPL-S|ADL-N)\)")  # 32 exe
 # Every row that matches applies, in order.
 _TABLE: list[tuple[Callable[[Traits], object], dict[str, Any]]] = [
     (lambda gpu: gpu.driver == "NVIDIA", {"stops_at_reset": True}),
+    (lambda gpu: gpu.vendor == AMD, {"attention_tile": 16, "timed": True}),  # A longer tile spills registers.
     # AMD's own drivers offer matrices on every card. Mesa's offers only real ones.
     (
         lambda gpu: gpu.vendor == AMD and gpu.driver != "radv" and not gpu.mixed_dot_products,
@@ -51,7 +62,9 @@ _TABLE: list[tuple[Callable[[Traits], object], dict[str, Any]]] = [
         {"slower_than_cpu": True},
     ),
     # Intel's subgroups share a fixed file of registers, so the smallest leaves each thread the most.
-    (lambda gpu: gpu.vendor == INTEL, {"few_registers": True, "subgroup": 16}),
+    (lambda gpu: gpu.vendor == INTEL, {"few_registers": True, "attention_tile": 16, "subgroup": 16}),
+    (lambda gpu: gpu.vendor == INTEL, {"cores": 32, "timed": True}),
+    (lambda gpu: gpu.vendor == INTEL and gpu.integrated, {"cores": 8}),
     # Before Xe2, whose least subgroup is 16, matrices are emulated (Iris Xe) or spill registers (Arc A).
     (lambda gpu: gpu.vendor == INTEL and gpu.least_subgroup < 16, {"cooperative": False, "subgroup": 8}),
     (
@@ -68,7 +81,7 @@ def quirks_of(gpu: Traits, given: dict[str, Any]) -> Quirks:
     False
     """
     known = {name: value for matches, row in _TABLE if matches(gpu) for name, value in row.items()}
-    return Quirks(**known | given)
+    return Quirks(**known | ({"cores": gpu.compute_units} if gpu.compute_units else {}) | given)
 
 
 def overrides() -> dict[str, Any]:
@@ -83,8 +96,9 @@ def overrides() -> dict[str, Any]:
         name, _, value = map(str.strip, entry.lower().partition("="))
         if name not in kinds:
             raise ValueError(f"{OVERRIDE} has {entry!r}. Give name=number, for any of {', '.join(kinds)}.")
-        allowed = ["0", "1"] if kinds[name] is bool else ["0", "4", "8", "16", "32", "64", "128"]
-        if value not in allowed:
-            raise ValueError(f"{OVERRIDE} has {entry!r}. Set {name} to one of {', '.join(allowed)}.")
+        allowed = _NUMBERS.get(name, (0, 1))
+        if not (value.isdecimal() and int(value) in allowed):
+            listed = ", ".join(map(str, allowed)) if len(allowed) < 9 else f"{allowed[0]} to {allowed[-1]}"
+            raise ValueError(f"{OVERRIDE} has {entry!r}. Set {name} to one of {listed}.")
         given[name] = kinds[name](int(value))
     return given

@@ -164,9 +164,10 @@ class Attention:
         lanes = min(power_of_two(ceil_div(max(self.depths), word)), limits.subgroup)
         held = ceil_div(max(self.depths), word * lanes) * word  # Of each row, by each thread.
         line = 16 * ceil_div(self.depths[1], 4) + 8  # The shared bytes of a row's sums in one subgroup.
-        most = max(min(max(_room(limits), 32) // held, limits.shared_bytes // (2 * line), 8), 1)
+        room = _room(limits) if limits.few_registers else max(_room(limits), 32)
+        most = max(min(room // held, limits.shared_bytes // (2 * line), 8), 1)
         rows = ceil_div(self.sharing, ceil_div(self.sharing, most))
-        threads = fitting_threads(2 * limits.subgroup if limits.software else 256, limits)
+        threads = fitting_threads(min((2 if limits.software else 8) * limits.subgroup, 256), limits)
         while (
             threads > limits.subgroup and threads // limits.subgroup * rows * line >= limits.shared_bytes // 2
         ):
@@ -221,14 +222,12 @@ class Attention:
             if limits.software:  # Lavapipe takes a subgroup's barrier for the whole workgroup's.
                 shapes = [(m, k)]
             for own, tile in [*shapes, (64, 32), (64, 16)]:
-                yield cooperative_tiling(depths, own // m, tile, limits)
-        packed = (
-            self.is_narrow and limits.fp16_arithmetic and depth <= 128
-        )  # Longer sums would round too much.
-        word, threads = (
-            8 if packed else 4,
-            fitting_threads(32 if limits.software and depth <= 64 else 128, limits),
-        )
+                yield cooperative_tiling(depths, own // m, min(tile, 2 * limits.attention_tile), limits)
+        # Longer sums would round too much. Intel gives an fp16 number a whole register.
+        packed = self.is_narrow and limits.fp16_arithmetic and depth <= 128 and not limits.few_registers
+        # With more threads, each holds less of the tile that is being loaded.
+        wanted = 256 if limits.few_registers else 32 if limits.software and depth <= 64 else 128
+        word, threads = 8 if packed else 4, fitting_threads(wanted, limits)
         room = _room(limits) // 2 if self.of_scores and not limits.software else _room(limits)
         # The most scores of each row that a thread holds.
         across = 1 if limits.software else 2 if _room(limits) < 64 else 8 if packed else 4
@@ -236,7 +235,7 @@ class Attention:
             lanes = min(power_of_two(ceil_div(depth, 16)), limits.subgroup, tile)
             elements = ceil_div(depth, word * lanes) * word  # Of each row, in each thread.
             held = max(min(room // elements, 4), 1)
-            if tile // lanes <= across or tile == 2:
+            if (tile // lanes <= across and tile <= limits.attention_tile) or tile == 2:
                 yield lanes_tiling(
                     depths, packed, threads, lanes, held, tile, 8 if limits.subgroup >= 32 else 1
                 )

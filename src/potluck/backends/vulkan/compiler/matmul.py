@@ -15,7 +15,6 @@ from potluck.backends.vulkan.compiler.views import View
 from potluck.devices.vulkan.adapters import Limits
 from potluck.ir.sizes import Varying
 
-_CORES = 132  # Of a large GPU, which tiles are chosen to fill. Vulkan does not say how many a device has.
 _HALVES = torch.float16, torch.bfloat16
 _ALWAYS_ALONG_K = {"matvec": "A", "matmul_packed": "AB"}  # Operands that a shader reads so in any layout.
 
@@ -150,9 +149,9 @@ class Product:
             best, *rest = (self.few_rows_tiling(rows, limits) for rows in (power_of_two(m), *others))
             return [best, *(tiling for tiling in rest if tiling != best)]
         offered = self.cooperative_tilings(limits) if cooperative else self.arithmetic_tilings(limits)
-        *larger, smallest = (tiling for tiling in offered if tiling.fits(limits))
+        *larger, smallest = (t for t in offered if t.fits(limits) and t.m <= limits.largest_tile)
         # On matrix units, small tiles are so much slower that large ones win with half the cores idle.
-        enough = 4 if limits.software else _CORES // 2 + 1 if cooperative else _CORES * 3 // 4
+        enough = 4 if limits.software else limits.cores // 2 + 1 if cooperative else limits.cores * 3 // 4
         any_m, any_n = (max(size, 128) if type(size) is Varying else size for size in (m, n))
         if limits.software and self.varies:  # Compiling small tiles would cost a CPU more than they save.
             enough, m, n = 0, any_m, any_n
@@ -176,7 +175,9 @@ class Product:
             yield packed_tiling(64, 64, 2, 1, ahead=self.in_words)
         else:
             # On a CPU, large tiles save loads but take a second to compile, so only large products get them.
-            if not limits.software:
+            if limits.few_registers and not limits.software:
+                yield plain_tiling(128, 64, 16, 2, 1)
+            elif not limits.software:
                 yield plain_tiling(128, 128, 8, 2, 2)
             elif math.prod(self.sizes) >= 1 << 26:
                 yield plain_tiling(128, 128, 4, 4, 4)
@@ -212,7 +213,7 @@ class Product:
         Where there are more tiles than cores, shorter steps leave room for a second workgroup on each.
         """
         _, _, n, k = self.sizes
-        longest //= 2 if type(n) is Varying or n > side * _CORES else 1
+        longest //= 2 if type(n) is Varying or n > side * limits.cores else 1
         wanted = 128 if type(k) is Varying else max(k, 64)
         tilings = [
             self.cooperative_tiling(side, step, side, step * side // 1024, limits)

@@ -77,8 +77,8 @@ class QuantizedMatvec:
 
     def launch(self, program: ShaderProgram, limits: Limits) -> Dispatch:
         m = self.operands[0].shape[0]
-        if limits.few_registers:  # A small subgroup has more of them for each thread.
-            limits = replace(limits, subgroup=limits.least_subgroup or limits.subgroup)
+        if limits.matvec_subgroup:
+            limits = replace(limits, subgroup=limits.matvec_subgroup)
         if len(self.operands) > 2 or (m == 1 and type(m) is not Varying):
             return self.dispatch(program, 1, limits)
         if limits.software:  # One kernel for every length.
