@@ -223,6 +223,7 @@ def test_a_model_with_an_encoder_is_served():
 def test_a_strict_call_keeps_to_its_schema_from_its_name_on_and_the_text_around_it_is_free():
     model, tokenizer = llama.__wrapped__(4, 2), byte_pair_tokenizer()
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    model.generation_config.eos_token_id = None  # To this tokenizer it is a quotation mark.
     rules = grammar([('"paint", "arguments": ', {"const": {"coats": 2}}, "}")], "tools", spaced=True)
     starts = [
         'A {"name": "',

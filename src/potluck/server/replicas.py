@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
+from typing import Any
 
 import torch
 
@@ -39,7 +40,8 @@ class Replica:
         self.tickets: dict[int, _Ticket] = {}
         self.load, self.latest, self.lost = Load(Capacity(0, 0)), Report([]), False
 
-    def read(self) -> Ready | Report:
+    def read(self) -> Any:
+        """`Ready` first, and then each `Report`."""
         try:
             message = self.pipe.recv()
         except (EOFError, OSError):

@@ -7,7 +7,7 @@ import shutil
 import statistics
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -54,30 +54,22 @@ class Benchmark:
                 (generated,) = run_fresh([(trial.measure, {})], gc.collect)
 
         def row(case: str, unit: str, key: str, target: float | None) -> Row:
-            beside = (_RIVAL, theirs[key], target) if theirs else ("", None, None)
-            return Row(f"{self.model}, {case}", unit, ours[key], *beside, unit == "ms", device=self.device)
+            alone = Row(
+                f"{self.model}, {case}", unit, ours[key], lower_is_better=unit == "ms", device=self.device
+            )
+            return replace(alone, rival=_RIVAL, theirs=theirs[key], target=target) if theirs else alone
 
         if "one" in self.groups:
             yield row("one client, first token", "ms", "wait", 1)
-            yield row("one client", "tokens/s", "speed", None)
-            own = generated[MIX]["alone"]
-            yield Row(
-                f"{self.model}, one client",
-                "tokens/s",
-                ours["speed"],
-                "generate",
-                own,
-                0.95,
-                device=self.device,
-            )
+            yield (speed := row("one client", "tokens/s", "speed", None))
+            yield replace(speed, rival="generate", theirs=generated[MIX]["alone"], target=0.95)
         if "many" in self.groups:
             yield row(f"{self.clients} clients", "tokens/s", "throughput", 2)
             yield row(f"{self.clients} clients, first token, 99th percentile", "ms", "tail", 1)
         if "chat" in self.groups:
             case = f"tenth turn of a chat of {2 * self.longest:,}, first token"
-            yield row(case, "ms", "tenth", None)
-            first = ("the first turn", ours["first"], 2)
-            yield Row(f"{self.model}, {case}", "ms", ours["tenth"], *first, True, device=self.device)
+            yield (tenth := row(case, "ms", "tenth", None))
+            yield replace(tenth, rival="the first turn", theirs=ours["first"], target=2)
 
     def _rival(self) -> list[object] | None:
         """Each slot holds the chat. Copying caches to the host, its default, would only slow it here."""
