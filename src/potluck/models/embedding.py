@@ -9,6 +9,7 @@ from torch import Tensor
 
 from potluck.errors import Error
 from potluck.models.pretrained import (
+    HUB_NAME,
     context_length,
     forget_code,
     import_transformers,
@@ -47,7 +48,8 @@ class Embedder(torch.nn.Module):
 
 def pooling_of(name: str) -> Pooling | None:
     """None unless this names an embedding model."""
-    if Path(name).is_file() or (not Path(name).is_dir() and (":" in name or name.count("/") > 1)):
+    path = Path(name)
+    if not (path.is_dir() or (HUB_NAME.fullmatch(name) and not path.exists() and path.suffix != ".gguf")):
         return None
     with opening("model", name):
         if (modules := _file(name, "modules.json")) is None:

@@ -18,7 +18,7 @@ from potluck.errors import Error
 from potluck.waiting import waiting_for
 from potluck.weights.origins import mark_as_read
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def import_transformers() -> Any:
@@ -60,7 +60,7 @@ def load_config(name: str, *, encoder: bool = False) -> Any:
         raise Error(f'This takes a Hugging Face folder. Make one with "potluck convert {name} FOLDER".')
     elif path.exists():
         raise Error(f"{name} is a file. Give the model's folder, which holds config.json and the weights.")
-    elif not _HUB_NAME.fullmatch(name):
+    elif not HUB_NAME.fullmatch(name):
         raise Error(f"There is no folder {name}. Give a model's folder, or its name on the Hugging Face Hub.")
     transformers = import_transformers()
     with opening("model", name):

@@ -213,7 +213,7 @@ class Prompts:
                 include={"top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
             ),
             temperature=body.temperature * (body.temperature >= _COLDEST),
-            top_k=max(0, body.top_k),
+            top_k=body.top_k if 0 < body.top_k < size else 0,
             logit_bias={int(key): amount for key, amount in body.logit_bias.items()},
             min_new_tokens=body.min_tokens,
             ends=stops if body.ignore_eos else stops | self._model.ends,

@@ -97,11 +97,17 @@ def embed(program: Program, inbox: Inbox, model: Ready) -> None:
         for row, job in enumerate(jobs):
             tokens[row, : len(job.prompt)], mask[row, len(job.prompt) :] = torch.tensor(job.prompt), 0
         try:
-            vectors = program(tokens, mask).numpy()
-            events = [Event(job.id, finish="stop", vector=vectors[i].tobytes()) for i, job in enumerate(jobs)]
+            events = [_embedded(*each) for each in zip(jobs, program(tokens, mask), strict=False)]
         except OutOfMemory as error:
             if len(jobs) > 1:
                 room = tokens.numel() // 2
                 continue
             events = [Event(jobs[0].id, finish="error", error=str(error).partition("\n")[0])]
         inbox.send(Report(events))
+
+
+def _embedded(job: Job, vector: Tensor) -> Event:
+    if not vector.isfinite().all():
+        message = "The embedding holds NaN. If the model overflows in float16, serve it with --dtype fp32."
+        return Event(job.id, finish="error", error=message)
+    return Event(job.id, finish="stop", vector=vector.numpy().tobytes())
