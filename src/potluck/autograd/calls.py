@@ -9,6 +9,7 @@ import warnings
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -54,7 +55,7 @@ class Compiled:
         signature, own = passes.signature, mirrors.by_weight
         changed = [own[weight] for weight in signature.changed]
         read = frozenset(own[weight] for weight in signature.read if weight in own) - {*changed}
-        trained = [own[weight].tensor for weight in signature.trained]
+        trained = [own[weight].leaf for weight in signature.trained]
         stored = [own[weight].gradient for weight in signature.stored]
         return Compiled(demand, passes, read, [mirror.tensor for mirror in read], changed, trained, stored)
 
@@ -65,7 +66,7 @@ class Call:
     def __init__(self, mirrors: Mirrors, kind: "Kind", compiled: Compiled, tensors: Sequence[Tensor]) -> None:
         self.mirrors, self._kind, self.compiled, self._first = mirrors, kind, compiled, compiled
         passes, signature = compiled.passes, compiled.passes.signature
-        mirrors.send()
+        mirrors.send(chain(compiled.read, compiled.changed))
         if compiled.changed:
             keep_promises(mirrors, compiled.changed)
         copies = signature.written or len(signature.made) < len(signature.results)
@@ -157,7 +158,8 @@ class Call:
         signature, device = self.compiled.passes.signature, self.mirrors.device
         seeded = frozenset(i for i, gradient in enumerate(gradients) if gradient is not None)
         demand = Demand(self.compiled.demand.read, seeded, *self._destinations(node))
-        if (seeded, *demand[2:]) != (frozenset(signature.seeded), *self.compiled.demand[2:]):
+        expected = self.compiled.demand.returned.intersection(signature.trained), self.compiled.demand.skipped
+        if (seeded, *demand[2:]) != (frozenset(signature.seeded), *expected):
             self._kind.demand = demand._replace(read=self._kind.demand.read)
             self._repeat(demand)
         self._check_hooks()
@@ -209,7 +211,8 @@ class Call:
             nodes = [each for each, _ in node.next_functions[self._count :]]
             wanted = frozenset(w for w, n in zip(weights, nodes, strict=True) if torch_private.is_awaited(n))
             return wanted, frozenset(weights) - wanted
-        if dist.is_available() and dist.is_initialized():  # DistributedDataParallel's hooks cannot be seen.
+        # DistributedDataParallel has hooks that cannot be seen.
+        if self._kind.returns_all or (dist.is_available() and dist.is_initialized()):
             return frozenset(weights), frozenset()
         hooked = map(any, map(torch_private.gradient_hooks, tensors))
         return (

@@ -15,7 +15,8 @@ from potluck.compiler.passes.training.stores import fetching_for_the_host
 from potluck.compiler.planning.machine import Machine
 from potluck.compiler.planning.schedule import Schedule, assemble
 from potluck.devices.eager import is_eager
-from potluck.devices.sizes import format_size
+from potluck.devices.listing import DeviceRequest, resolve_devices
+from potluck.devices.sizes import format_size, memory_limits
 from potluck.errors import OutOfMemory
 from potluck.interrupts import shielded
 from potluck.ir.builder import Builder
@@ -29,6 +30,17 @@ from potluck.training.planning.limits import limit_of
 
 _SHAPES = 256  # How many of the latest graphs and shapes stay ready.
 T = TypeVar("T")
+
+
+def one_device(devices: DeviceRequest, memory: Any) -> tuple[str, int | None]:
+    """Its id and its limit."""
+    ids = resolve_devices(devices, vulkan=True)
+    if len(ids) > 1 and not (isinstance(devices, str) and devices.strip().lower() == "auto"):
+        raise ValueError(
+            f"In a loop of your own, a model runs on one device, not on {', '.join(ids)}. Name one, give each "
+            "of several models its own, or use potluck.train, which divides a batch among them."
+        )
+    return ids[0], memory_limits(memory, 1)[0]
 
 
 @dataclass(eq=False)

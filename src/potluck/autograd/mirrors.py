@@ -41,7 +41,7 @@ _POINTERS = frozenset(
 )
 _OWN_USERS = 2  # Of a storage: the tensor, and its mirror's `alias`.
 _PATIENCE = 2  # Tensors that are fetched one by one. Whoever reads more will read them all.
-_COSTLY = 1 << 30  # Bytes that lent tensors may cost before a warning.
+_COSTLY, _OFTEN = 256 << 10, 8  # Lent tensors of so many bytes, sent so often in a row, bring a warning.
 
 
 class _Mirrored(Watched):
@@ -77,6 +77,7 @@ class Mirror(Keeper):
         self.held: DeviceTensor | None = None
         self.behind = False  # Whether only the device has the current numbers.
         self.gradient = Gradient(mirrors.gradients, name, tensor)
+        self.leaf = tensor  # What autograd knows it by. See `graphs.py`.
         self.is_buffer = not isinstance(tensor, nn.Parameter)
 
     @property
@@ -165,12 +166,14 @@ class Mirrors:
     def _add(self, name: str, tensor: Tensor, earlier: Mirror | None) -> None:
         check_tensor(name, tensor, self.device)
         shared = torch_private.storage_users(tensor) > 1
-        mirror = Mirror(self, name, tensor)
         # A buffer that the loop assigns anew keeps its place on the device, and its graphs.
         same = earlier and (earlier.weight.shape, earlier.weight.dtype) == (tensor.shape, tensor.dtype)
-        if earlier and same and earlier.is_buffer and mirror.is_buffer:
-            mirror.weight, mirror.held = earlier.weight, earlier.held
+        if earlier and same and earlier.is_buffer and not isinstance(tensor, nn.Parameter):
+            mirror = earlier
+            mirror.tensor = mirror.leaf = mirror.gradient.parameter = mirror.alias.data = tensor
             self.written.add(mirror)
+        else:
+            mirror = Mirror(self, name, tensor)
         # Frozen weights often lie side by side in a mapped file.
         if shared and (tensor.requires_grad or tensor.untyped_storage().nbytes() == tensor.nbytes):
             self.lent.add(mirror)
@@ -246,10 +249,12 @@ class Mirrors:
             self.written.update(self.by_id[id(tensor)] for tensor, new, old in pairs if new != old)
             self._versions = versions
 
-    def send(self) -> None:
-        """Bring the device up to date."""
+    def send(self, needed: Iterable[Mirror]) -> None:
+        """Bring the device's copies of these up to date."""
         self._note_writes()
-        if not (changed := [mirror for mirror in self.written | self.lent if not mirror.behind]):
+        if not (self.written or self.lent):
+            return
+        if not (changed := [m for m in (self.written | self.lent).intersection(needed) if not m.behind]):
             return
         self.before_change(self, changed)
         self._upload([(mirror.held, mirror) for mirror in changed if mirror.held])
@@ -257,16 +262,18 @@ class Mirrors:
             [mirror.alias for mirror in changed if not mirror.weight.is_cache]
         )
         self.device.session.refresh()
-        self.written.clear()
-        self.lent = {mirror for mirror in self.lent if mirror.is_shared}
-        self._complain()
+        self.written.difference_update(changed)
+        self.lent.difference_update([mirror for mirror in changed if not mirror.is_shared])
+        if not self.device.backend.blocking:
+            self._complain(
+                [mirror for mirror in changed if mirror in self.lent and mirror.leaf is mirror.tensor]
+            )
 
-    def _complain(self) -> None:
-        before = self._wasted
-        self._wasted = before + sum(mirror.weight.nbytes for mirror in self.lent) if self.lent else 0
-        if before <= _COSTLY + 4 * sum(m.weight.nbytes for m in self.lent) < self._wasted:
+    def _complain(self, lent: Sequence[Mirror]) -> None:
+        self._wasted = self._wasted + 1 if sum(mirror.weight.nbytes for mirror in lent) > _COSTLY else 0
+        if self._wasted == _OFTEN:
             warnings.warn(
-                f"Something holds a view of {min(m.source.name for m in self.lent)}, as a state_dict does, "
+                f"Something holds a view of {min(m.source.name for m in lent)}, as a state_dict does, "
                 f"so it crosses to {self.device.backend.id} in every step. Keep a clone in its place.",
                 stacklevel=1,
             )

@@ -32,6 +32,7 @@ from potluck.weights.sources import overlap
 
 _KEPT = 16  # States of the module's Python whose graphs are kept.
 _LEVELS = range(0, LEVELS + 1, 2)
+_USUAL = Demand()
 _HALVES = (torch.bfloat16, torch.float16)
 
 
@@ -59,7 +60,7 @@ class _Variant:
 
 
 class Runner:
-    """Runs `function`, which is the `forward` of `module`. Unless `lazy`, every result is made."""
+    """Runs `function`, which is the `forward` of `module`. `demand` is the first guess of what callers want."""
 
     def __init__(
         self,
@@ -67,9 +68,9 @@ class Runner:
         module: nn.Module,
         function: Callable[..., Any],
         precision: torch.dtype | None = None,
-        lazy: bool = True,
+        demand: Demand = _USUAL,
     ) -> None:
-        self.mirrors, self.module, self.precision, self._lazy = mirrors, module, precision, lazy
+        self.mirrors, self.module, self.precision, self.demand = mirrors, module, precision, demand
         self.function = function if precision is None else functools.partial(_widened, function, precision)
         self._variants: list[_Variant] = []
         self._revision, self._states, self._reads_text = mirrors.revision, 0, False
@@ -115,9 +116,7 @@ class Runner:
             variant = self._variant()
             used = arguments if self._reads_text else arguments._replace(spec=without_text(arguments.spec))
             if (kind := variant.kinds.get(used)) is None:
-                kind = variant.kinds[used] = Kind(
-                    self, variant, used, Demand() if self._lazy else Demand(None)
-                )
+                kind = variant.kinds[used] = Kind(self, variant, used)
                 if len(variant.kinds) > 4 * _KEPT:
                     del variant.kinds[next(iter(variant.kinds))]
             try:
@@ -160,8 +159,9 @@ class Runner:
 class Kind:
     """Calls that differ only in their sizes. What the caller wanted of the last is expected of the next."""
 
-    def __init__(self, runner: Runner, variant: _Variant, arguments: _Arguments, demand: Demand) -> None:
-        self._runner, self._variant, self._arguments, self.demand = runner, variant, arguments, demand
+    def __init__(self, runner: Runner, variant: _Variant, arguments: _Arguments) -> None:
+        self._runner, self._variant, self._arguments, self.demand = runner, variant, arguments, runner.demand
+        self.returns_all = bool(runner.demand.returned)
         self.repeats = self.forced = 0
 
     def compiled(

@@ -45,7 +45,7 @@ class Steps:
         own = [m for p in parameters if (m := vars(p)[KEEPER]).held and m.weight.dtype in DTYPES]
         mirrors = [m for m in own if m.gradient.present or m.gradient.on_host is not None]
         if mirrors:
-            self._mirrors.send()
+            self._mirrors.send(mirrors)
             stepping = self._of(optimizer)
             if mirrors != stepping.mirrors:
                 self._admit(stepping, mirrors, optimizer.param_groups, states)

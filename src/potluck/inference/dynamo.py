@@ -7,10 +7,13 @@ import copy
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
+from potluck.autograd.device import Device, one_device
+from potluck.autograd.graphs import Graphs
 from potluck.backends.allocate import aligned
 from potluck.compiler.inference import Compiler
 from potluck.compiler.planning.layouts import BatchAxes, CompiledGraph, WholeOperations
@@ -23,30 +26,28 @@ from potluck.ir.graph import Graph
 from potluck.runtime.session import Session
 from potluck.weights.sources import Sources
 
-_OPTIONS = ("devices", "memory", "parallel")
+_OPTIONS = ("devices", "memory", "parallel", "gradients")
 _GRAPHS = 256  # How many graphs and shapes of one compiled model stay bound.
 # torch.compile passes the same `options` object with each of a model's graphs.
-_SHARED: weakref.WeakValueDictionary[int, "_Devices"] = weakref.WeakValueDictionary()
+_SHARED: weakref.WeakValueDictionary[int, "_Devices | Graphs"] = weakref.WeakValueDictionary()
 
 
 def backend(
     graph: torch.fx.GraphModule, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """Results carry no gradients, as with `potluck.schedule`."""
+    """Without the option `gradients`, results carry none, as with `potluck.schedule`."""
     shared = _SHARED.get(id(options)) or _SHARED.setdefault(id(options), _open(options))
     fixed = [isinstance(example, torch.nn.Parameter) for example in example_inputs]
-    programs: dict[tuple[int, ...], Program] = {}
+    programs: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
     def run(*args: Any) -> Any:
         # One graph can serve several modules, such as each layer of a stack.
         parameters = [arg for arg, is_fixed in zip(args, fixed, strict=True) if is_fixed]
-        key = tuple(parameter.data_ptr() for parameter in parameters)
+        key = tuple((parameter.data_ptr(), parameter.requires_grad) for parameter in parameters)
         if key not in programs:
             if len(programs) >= _GRAPHS:
                 del programs[next(iter(programs))]
-            programs[key] = Program(
-                _WithParameters(graph, fixed, parameters), shared.compiler, shared.session
-            )
+            programs[key] = shared.program(partial(_WithParameters, graph, fixed), parameters)
         return programs[key](*(arg for arg, is_fixed in zip(args, fixed, strict=True) if not is_fixed))
 
     return run
@@ -57,11 +58,18 @@ class _Devices:
     compiler: Compiler
     session: Session
 
+    def program(self, make: Callable[[Sequence[Any]], Any], parameters: Sequence[Any]) -> Program:
+        return Program(make(parameters), self.compiler, self.session)
 
-def _open(options: Mapping[str, Any] | None) -> _Devices:
+
+def _open(options: Mapping[str, Any] | None) -> _Devices | Graphs:
     given = options or {}
     if unknown := [key for key in given if key not in _OPTIONS]:
         raise ValueError(f"The potluck backend takes the options {', '.join(_OPTIONS)}, not {unknown[0]!r}.")
+    if not isinstance(gradients := given.get("gradients", False), bool):
+        raise TypeError(f"The option gradients must be True or False, not {gradients!r}.")
+    if gradients:
+        return Graphs(Device(*one_device(given.get("devices", "auto"), given.get("memory"))), options)
     ids = resolve_devices(given.get("devices", "auto"), vulkan=True)
     layout = _BesideOtherGraphs({}, given.get("parallel", True), options=options)
     machine = Machine(ids, memory_limits(given.get("memory"), len(ids)))

@@ -6,9 +6,8 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from potluck.autograd.device import Device
-from potluck.devices.listing import DeviceRequest, resolve_devices
-from potluck.devices.sizes import memory_limits
+from potluck.autograd.device import Device, one_device
+from potluck.devices.listing import DeviceRequest
 from potluck.inference.options import Limit, check_model
 from potluck.wrapping.methods import Options, Wrapping, wrappings_of
 
@@ -34,14 +33,7 @@ def wrap(
     check_model(model, None, None)
     if precision not in (None, "bf16"):
         raise ValueError(f'precision must be None or "bf16", not {precision!r}.')
-    ids = resolve_devices(devices, vulkan=True)
-    ids = ids[:1] if isinstance(devices, str) and devices.strip().lower() == "auto" else ids
-    if len(ids) > 1:
-        raise ValueError(
-            f"potluck.wrap takes one device, not {', '.join(ids)}. Name one, wrap each of several models for "
-            "its own, or use potluck.train, which divides a batch among them."
-        )
-    options = Options(ids[0], memory_limits(memory, 1)[0], torch.bfloat16 if precision else None)
+    options = Options(*one_device(devices, memory), torch.bfloat16 if precision else None)
     # Models that share a module or a tensor share their device too.
     earlier = wrappings_of(model)
     roots = [root for each in earlier for root in each.roots]

@@ -32,7 +32,7 @@ class Generation:
     def _prepare(self) -> Program:
         mirrors, device = self._mirrors, self._mirrors.device
         mirrors.adopt()
-        mirrors.send()
+        mirrors.send(mirrors.by_id.values())
         # Inference arranges weights in its own way, so it has a copy of those that training changes.
         state = [mirror for mirror in mirrors.by_id.values() if isinstance(mirror.weight.source, DeviceState)]
         mirrors.fetch(state)

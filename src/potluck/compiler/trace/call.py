@@ -51,7 +51,7 @@ class Demand(NamedTuple):
 
 class Signature(NamedTuple):
     result: TreeSpec  # Of what the call returns, and of what it assigns to `attributes`.
-    places: tuple[int | Tensor, ...]  # Of that tree's tensors: a result, ~n for input n, or a real tensor.
+    places: tuple[int | Tensor, ...]  # Of that tree's tensors: a result, ~n for input n, or a parameter.
     attributes: tuple[tuple[dict[str, Any], str], ...]
     results: tuple[Value, ...]
     differentiable: frozenset[int]
@@ -233,8 +233,7 @@ def _results(
         return numbers[id(tensor)]
 
     places = tuple(
-        t if not isinstance(t, torch_private.FakeTensor) else inputs[id(t)] if id(t) in inputs else number(t)
-        for t in tensors
+        inputs[id(t)] if id(t) in inputs else t if isinstance(t, nn.Parameter) else number(t) for t in tensors
     )
     return results, places, {i: number(tensor) for i, tensor in enumerate(given) if tape.was_written(tensor)}
 

@@ -49,7 +49,8 @@ def fuse(outputs: Mapping[Node, Sequence[Storage]], writes: Sequence[Node], limi
             home = View.dense(storage, node.dtype, node.shape)
             if fusion.terms[node].bare != home:
                 fusion.write(node, home)
-                fusion.terms[node] = Term.load(home)
+                if node.kind != "input":  # A later write in place must go to the input, not to its copy.
+                    fusion.terms[node] = Term.load(home)
         if node in shared and node not in outputs:
             if len(term.steps) > 1:
                 fusion.store(node)
