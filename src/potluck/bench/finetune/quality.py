@@ -1,8 +1,8 @@
 """The held-out loss of `potluck train` on a quantized model, beside peft's on its dequantized weights."""
 
-import copy
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -51,7 +51,9 @@ def rows(model: str, device: str, steps: int) -> Iterator[Row]:
 
 def _with_peft(job: Job, base: Any) -> float:
     peft, adapted = import_module("peft"), job.base.model
-    model = peft.get_peft_model(base, copy.deepcopy(adapted.active_peft_config)).train()
+    model = peft.get_peft_model(
+        base, replace(adapted.active_peft_config, base_model_name_or_path=None)
+    ).train()
     peft.set_peft_model_state_dict(
         model, peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
     )

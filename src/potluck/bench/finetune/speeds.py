@@ -92,7 +92,11 @@ def _speed_rows(model: str, device: str, ours: Measured, theirs: Measured | None
         target,
         detail=ours.detail,
     )
-    peak = ours.peak / _GIB
+    if not (peak := ours.peak / _GIB):
+        yield row(
+            f"{model}, the plan's peak", "GiB", ours.planned / _GIB, detail="the driver reports no usage"
+        )
+        return
     yield row(f"{model}, memory on the device", "GiB", peak, name, theirs and theirs.peak / _GIB, None, True)
     close = ours.peak <= ours.planned <= 1.1 * ours.peak
     yield row(

@@ -1,0 +1,30 @@
+"""`potluck bench finetune`, at sizes that take seconds."""
+
+import pytest
+
+import potluck
+from potluck.bench.finetune import quality, speeds
+from potluck.bench.finetune.trials import time_command
+from potluck.bench.generation.llama_cpp import write_model
+from potluck.recipes.options import JobOptions
+
+pytestmark = pytest.mark.slow
+
+
+def test_every_case_gives_its_rows():
+    setup = speeds.Setup("tiny", ["cpu"], "1GiB", batch_size=2, length=128, steps=3, rival=True)
+    rows = {row.case.removeprefix("tiny, "): row for row in speeds.rows(speeds.CASES, setup)}
+    assert len(rows) == 6 and all(row.ours > 0 for row in rows.values())
+    assert rows["chats of 40 to 400 tokens"].theirs == rows["full rows"].ours
+
+
+def test_a_command_that_fails_is_reported_with_its_message(tmp_path):
+    with pytest.raises(potluck.Error, match=r"missing\.txt"):
+        time_command(JobOptions(data=tmp_path / "missing.txt", out=tmp_path / "run", devices="cpu"))
+
+
+def test_the_held_out_loss_is_pefts_on_the_dequantized_model(tmp_path):
+    write_model("tiny", tmp_path / "tiny.gguf")
+    (row,) = quality.rows(str(tmp_path / "tiny.gguf"), "cpu", steps=4)
+    gain = float(row.detail.split()[0]) - row.theirs
+    assert gain > 0.01 and abs(row.ours - row.theirs) < gain / 10
