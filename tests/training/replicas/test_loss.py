@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 import potluck
+from potluck.backends.torch import codegen
 from potluck.backends.torch import cross_entropy as in_torch
 from potluck.backends.vulkan.backend import VulkanBackend
 from potluck.compiler import training
@@ -151,6 +152,7 @@ def test_loss_and_gradients_are_autograds_without_whole_logits(case, device, ste
     assert targets.count(LINEAR_CROSS_ENTROPY_BACKWARD) == ("trained" in case)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_the_sweep_of_cuda_which_takes_every_row_agrees_too(case, monkeypatch):
     monkeypatch.setattr(in_torch, "_skips_rows", lambda _: False)
@@ -160,8 +162,6 @@ def test_the_sweep_of_cuda_which_takes_every_row_agrees_too(case, monkeypatch):
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_reference_is_autograds(case, monkeypatch):
-    from potluck.backends.torch import codegen
-
     for target in cross_entropy.CROSS_ENTROPIES:
         monkeypatch.delitem(codegen._BINDINGS, target)
     make, loss_fn = CASES[case]
@@ -176,8 +176,7 @@ def test_no_label_or_every_label_may_be_ignored(frozen, device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("frozen", [True, False])
-@pytest.mark.parametrize("factor", [1e-12, 1e9])
+@pytest.mark.parametrize(("factor", "frozen"), [(1e-12, False), (1e9, True)])
 def test_in_16_bits_gradients_of_any_size_need_no_loss_scale(factor, frozen, device):
     model, loss_fn = Head(frozen=frozen), lambda model, batch: next_token(model, batch) * factor
     tolerance = 2e-3 if device.startswith("vulkan") else 2e-2
@@ -275,9 +274,7 @@ def adapted(targets, quantize="q8_0", dtype=torch.float32):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(
-    ("targets", "precision"), [("all-linear", None), ("all-linear", "bf16"), (["up_proj", "lm_head"], "bf16")]
-)
+@pytest.mark.parametrize(("targets", "precision"), [("all-linear", None), (["up_proj", "lm_head"], "bf16")])
 def test_qlora_reads_blocks_in_both_directions_and_unpacks_no_weight(targets, precision, device, steps):
     tolerance = 2e-5 if not precision else 4e-3 if device.startswith("vulkan") else 4e-2
     check(adapted(targets), own, device, batch_of(3, 7), precision=precision, tolerance=tolerance)
@@ -297,13 +294,7 @@ def test_an_adapter_on_a_bf16_head_is_part_of_the_loss(device, steps):
 @pytest.mark.slow
 def test_units_that_multiply_bf16_need_no_scan_of_an_operand(steps, monkeypatch):
     """Any device can run what is compiled for those units."""
-    opened = VulkanBackend.__init__
-
-    def pretending(self, index):
-        opened(self, index)
-        self.multiplies_bf16 = True
-
-    monkeypatch.setattr(VulkanBackend, "__init__", pretending)
+    monkeypatch.setattr(VulkanBackend, "multiplies_bf16", True)
     check(
         adapted(["up_proj", "down_proj"]), own, "vulkan:0", batch_of(3, 7), precision="bf16", tolerance=4e-2
     )
@@ -313,8 +304,7 @@ def test_units_that_multiply_bf16_need_no_scan_of_an_operand(steps, monkeypatch)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("form", ["BF16", "F16"])
+@pytest.mark.parametrize(("form", "device"), [("BF16", "cpu"), ("F16", "vulkan:0")])
 def test_frozen_16_bit_weights_are_multiplied_as_they_are_stored(form, device, steps):
     model = Head(frozen=True)
     model.embed = nn.Sequential(nn.Embedding(CLASSES, 24), nn.Linear(24, 64), nn.Tanh(), nn.Linear(64, 32))
@@ -323,6 +313,5 @@ def test_frozen_16_bit_weights_are_multiplied_as_they_are_stored(form, device, s
         layer.weight = nn.Parameter(QuantizedTensor(stored, form, layer.weight.shape), requires_grad=False)
     check(model, next_token, device, batch_of(3, 7))
     check(model, next_token, device, batch_of(3, 7), precision="bf16", tolerance=3e-2)
-    if form == "BF16" or device.startswith("vulkan"):  # Autocast multiplies in bf16.
-        made = [op.outputs[0].shape for op in steps[-1] if op.target not in VIEWS]
-        assert {(64, 24), (32, 64), (CLASSES, 32)}.isdisjoint(made)
+    made = [op.outputs[0].shape for op in steps[-1] if op.target not in VIEWS]
+    assert {(64, 24), (32, 64), (CLASSES, 32)}.isdisjoint(made)

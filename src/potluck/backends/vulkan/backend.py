@@ -3,6 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 
 import torch
 
@@ -30,10 +31,13 @@ class VulkanBackend(Backend):
         self.limits, self._is_tuned = tuned or self._adapter.limits, bool(tuned)
         if "VK_KHR_cooperative_matrix" in self._adapter.extensions and not self.limits.cooperative:
             self.name += ", without cooperative matrices"  # Measured speeds are stored under this name.
-        self.multiplies_bf16 = bool(self.limits.cooperative and self.limits.cooperative_bf16)
         self.largest_block = min(self.limits.allocation_bytes, 1 << 62)
         self._opened: Context | None = None
         self._closed = False
+
+    @cached_property
+    def multiplies_bf16(self) -> bool:  # type: ignore[override]
+        return bool(self.limits.cooperative and self.limits.cooperative_bf16)
 
     @property
     def _context(self) -> Context:

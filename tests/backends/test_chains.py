@@ -1,0 +1,97 @@
+"""Fused kernels of training beside the operations that they replace: on a GPU, or in the interpreter."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from triton_offline import compile_only, mend_interpreter
+
+import potluck
+from potluck.backends.interface import Split
+from potluck.backends.torch.chains import add_product, run_chain
+from potluck.backends.torch.codegen import compile_split, written_in_place
+from potluck.backends.torch.fusion import fuse
+from potluck.backends.torch.memory import is_view
+from potluck.compiler.trace.captures import Captures
+from potluck.compiler.trace.gradients import Gradients
+from potluck.compiler.trace.tree_spec import flatten
+from potluck.compiler.training import fuse_step
+from potluck.ir.symbols import Binding, specialize
+from potluck.weights.sources import Sources
+
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = torch.device("cpu" if INTERPRETING else "cuda")
+
+
+def step_of(dtype=torch.float32, autocast=False, length=3, width=96):
+    """A split that returns an adapted Llama's loss and gradients, and its inputs."""
+    import peft
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": width, "intermediate_size": 2176, "num_attention_heads": 2, "vocab_size": 50}
+    model = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1, num_key_value_heads=1)).to(dtype)
+    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(potluck.quantize(model, "q8_0") if autocast else model, config)
+    model.get_input_embeddings().weight.requires_grad_(not autocast)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    subject = Gradients(
+        lambda model, ids: (model(ids, labels=ids).loss,), model, trained, {}, Sources(), autocast=autocast
+    )
+    tensors, spec = flatten(torch.randint(0, 50, (3, length)))
+    capture, binding = Captures().find(0, subject, spec, tensors)
+    graph = specialize(fuse_step(specialize(capture.graph, Binding(capture.equalities))), binding)
+    inputs = [*tensors, torch.tensor(0), *(weight.load() for weight in graph.weights.values())]
+    return Split(graph.ops, (*graph.inputs, *graph.weights), graph.outputs), inputs
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.float16, 2e-2)], ids=str)
+@(pytest.mark.slow if INTERPRETING else pytest.mark.gpu)
+def test_kernels_give_the_plain_steps_loss_and_gradients(dtype, tolerance, monkeypatch):
+    if INTERPRETING:
+        mend_interpreter(monkeypatch)
+    split, inputs = step_of(dtype)
+    fused, inputs = fuse(split), [x.to(DEVICE) for x in inputs]
+    assert {run_chain, add_product} <= {op.target for op in fused.ops}
+    into = {v: torch.empty(v.shape, dtype=v.dtype, device=DEVICE) for v in written_in_place(fused)}
+    before = [x.clone() for x in inputs]
+    found, expected = compile_split(fused, DEVICE, into)(*inputs), compile_split(split, DEVICE)(*inputs)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours - theirs).abs().max() <= tolerance * theirs.abs().max()
+    assert all(map(torch.equal, inputs, before))
+
+
+@pytest.mark.slow
+def test_them_in_the_interpreter():
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-qx",
+        "-p",
+        "no:cacheprovider",
+        __file__,
+        "-k",
+        "test_kernels",
+    ]
+    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-2000:]
+    assert "skipped" not in done.stdout
+
+
+@pytest.mark.slow
+def test_qloras_chains_spare_traffic_and_compile_for_a_card(monkeypatch):
+    def traffic(split):
+        return sum(x.nbytes for op in split.ops if not is_view(op) for x in (*op.inputs, *op.outputs))
+
+    split, _ = step_of(autocast=True, length=1024, width=1024)
+    fused = fuse(split)
+    assert traffic(fused) < 0.65 * traffic(split)
+    built = compile_only(monkeypatch, ("cuda", 90, 32))
+    for op in fused.ops:
+        if op.target is run_chain and op.args[0].sums and op.args[0].shape[-1] == 1024:
+            chain, values, numbers = op.args
+            run_chain(chain, [torch.empty(x.shape, dtype=x.dtype) for x in values], numbers)
+    assert built and all("ld.global.v4" in kernel.asm["ptx"] for kernel in built)
