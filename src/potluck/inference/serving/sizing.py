@@ -14,7 +14,8 @@ from potluck.ir.attention import PAGE
 CHUNK_ALONE = 512  # Tokens of prompts in a step that keeps no reply waiting, at least.
 _PAUSE = 0.1  # Seconds for which a chunk may keep the replies waiting.
 _USUAL_LENGTH = 4096  # Tokens. By default the cache holds a batch of such texts, if memory allows.
-_MODEST_BYTES = 2 << 30  # By default a cache takes no more, or on a GPU twice the weights.
+# By default a CPU's cache takes the weights' size, within these. A GPU's takes twice it, or the larger one.
+_MODEST_BYTES = (256 << 20, 2 << 30)
 _FILLED = 0.85  # Of the room that is left. The driver and larger steps need the rest.
 
 
@@ -35,7 +36,8 @@ def _default_pages(engine: Engine, sizes: Sizes, context: int) -> int:
     small = engine.plan_fixed(1, 1, 16)
     page_bytes = sum(small.cache_bytes) / 2  # There is a page for padding too.
     on_cpu = any(size for name, size in zip(small.devices, small.cache_bytes, strict=True) if name == "cpu")
-    modest = int(max(_MODEST_BYTES, 0 if on_cpu else 2 * sum(small.weight_bytes)) / page_bytes)
+    (least, most), weights = _MODEST_BYTES, sum(small.weight_bytes)
+    modest = int((min(max(least, weights), most) if on_cpu else max(most, 2 * weights)) / page_bytes)
     wanted = min(modest, max(pages_for(context), sizes.batch * pages_for(min(context, _USUAL_LENGTH))))
     wanted = max(wanted, pages_for(context) if sizes.context else 1)
     for chunk in (CHUNK_ALONE, ROW):  # Smaller chunks leave more for the cache.
@@ -71,7 +73,7 @@ def _compile_ahead(engine: Engine, batch: int, chunk: int, context: int) -> None
     """The largest first, since memory that grows is laid out again."""
     totals = [chunk >> halved for halved in range(chunk.bit_length() - 4)]
     for total in totals:
-        for count in (4, 2, 1):
+        for count in (8, 4, 2, 1):
             if count <= min(batch, max(1, total // ROW)):
                 engine.reserve(_requests(engine, _lengths(total, count, context)))
     for count in {step_shape([1] * count).rows: count for count in range(batch, 0, -1)}.values():
