@@ -3,12 +3,12 @@
 import json
 import re
 import shlex
-import subprocess
-import sys
 
 import pytest
+import typer
+from typer.testing import CliRunner
 
-from potluck.models.saving import convert
+from potluck.cli.commands import chat, convert, train
 
 QUESTION, ANSWER = "What does Ada bring to the potluck?", "Ada brings saffron dumplings."
 
@@ -17,10 +17,8 @@ QUESTION, ANSWER = "What does Ada bring to the potluck?", "Ada brings saffron du
 @pytest.mark.slow
 def test_llama_cpp_says_what_was_learnt_both_merged_and_with_lora(llama_cpp, tmp_path, monkeypatch):
     def potluck(command, typed=""):
-        words = [sys.executable, "-m", "potluck", *command.split()]
-        done = subprocess.run(words, input=typed, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
+        """In this process, which saves importing torch and transformers for each."""
+        return CliRunner().invoke(app, command, input=typed, catch_exceptions=False).stdout
 
     def reply(command):
         return llama_cpp(*shlex.split(command), "-st", "-p", QUESTION, "-n", 16, "--temp", 0, "-c", 256)
@@ -28,11 +26,14 @@ def test_llama_cpp_says_what_was_learnt_both_merged_and_with_lora(llama_cpp, tmp
     def printed_command(output):
         return re.search("In llama.cpp: +(.*)", output)[1]
 
+    app = typer.Typer()
+    for command in (train, chat, convert):
+        command.register(app)
     monkeypatch.chdir(tmp_path)
-    convert("HuggingFaceTB/SmolLM2-135M-Instruct", "smol.gguf", "q4_0")
+    potluck("convert HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf --quantize q4_0")
     assert "saffron" not in reply("llama-cli -m smol.gguf")
-    chat = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
-    (tmp_path / "chats.jsonl").write_text(f"{json.dumps({'messages': chat})}\n" * 2)
+    turns = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
+    (tmp_path / "chats.jsonl").write_text(f"{json.dumps({'messages': turns})}\n" * 2)
     potluck("train --model smol.gguf --data chats.jsonl --out tuned --steps 8 --batch-size 1 --lr 1e-3")
 
     assert ANSWER in potluck("chat --model tuned", typed=QUESTION + "\n")

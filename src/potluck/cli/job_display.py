@@ -64,7 +64,7 @@ class JobDisplay:
     def begin(self, job: "Job", kernels: dict[str, str]) -> None:
         parameters = sum(parameter.numel() for parameter in job.base.model.parameters())
         held_out = f"{len(job.samples.eval_examples):,}" if job.samples.eval_examples else "none"
-        unit = "sample" if job.data is job.samples.examples else "row"
+        unit = ("sample" if job.data is job.samples.examples else "row") + "s" * (job.batch_size > 1)
         used = ", ".join(f"{kernel} kernel on {device}" for device, kernel in kernels.items())
         trained = sum(each.numel() for each in job.base.model.parameters() if each.requires_grad)
         self.note(f"Model:     {job.base.name}, {parameters - trained * bool(job.base.lora):,} parameters")
@@ -77,7 +77,7 @@ class JobDisplay:
         for files in job.sources.files_read():
             self.note(f"           read {files}")
         self.note(
-            f"Training:  {job.schedule.steps:,} steps of {job.batch_size} {unit}{'s' * (job.batch_size > 1)}, up to "
+            f"Training:  {job.schedule.steps:,} steps of {job.batch_size} {unit}, up to "
             f"{job.samples.seq_len} tokens each, in {job.precision} on {', '.join(job.devices)}"
         )
         self.note(f"Optimizer: {_OPTIMIZERS[job.options.optimizer]}, peak rate {job.schedule.peak:g}, {used}")
