@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from potluck import torch_private
 from potluck.backends.rates import NOMINAL, TYPICAL_GPU, Rates, rates_path, read_rates
-from potluck.compiler.passes.training.dropping import LEVELS
+from potluck.compiler.passes.training.dropping import FEWEST_CUTS, LEVELS
 from potluck.compiler.planning.budget import Choice, Cost, choose, halvings
 from potluck.compiler.planning.cost import flops, seconds
 from potluck.ir.ops import Block, Op
@@ -54,7 +54,7 @@ class Fitting:
             fitting = (
                 at for at in levels if at >= choice.level and compiler.cost(later, at).peak <= compiler.limit
             )
-            choice = choice._replace(level=next(fitting, levels[-1]))
+            choice = choice._replace(level=next(fitting, max(choice.level, levels[-1])))
             step = max(step, compiler.compile(later, choice.level), key=lambda each: each.peak)
         if choice != (self.demand.most, levels[0]):
             compiler.levels, compiler.aim = sorted({choice.level, *levels[::_COARSE]}), step.peak
@@ -90,12 +90,16 @@ class Fitting:
                 return found
             return found._replace(seconds=_seconds(compiler.compile(calls(size), level), rates))
 
-        return choose(cost, self.demand.samples, self._sizes, levels_for(self.recompute), compiler.limit)
+        sizes, limit = self._sizes, compiler.limit
+        choice = choose(cost, self.demand.samples, sizes, levels_for(self.recompute), limit)
+        if choice is None and self.recompute and cost(sizes[-1], FEWEST_CUTS).peak <= limit:
+            return Choice(sizes[-1], FEWEST_CUTS)
+        return choice
 
     def _refusal(self) -> JobDoesNotFit:
         compiler, demand, size = self.compiler, self.demand, self._sizes[-1]
         call, levels = self._training(size), levels_for(self.recompute)
-        level = min(levels[-1], levels[0], key=lambda at: compiler.cost(call, at).peak)
+        level = min(levels[-1], FEWEST_CUTS if self.recompute else 0, levels[0], key=lambda at: compiler.cost(call, at).peak)
         closest = compiler.compile(call, level)
         remedies: dict[str, Any] = {}
         if closest.weight_bytes + closest.state_bytes < compiler.limit:

@@ -16,11 +16,13 @@ from potluck.ir.graph import is_random
 from potluck.ir.library import REFERENCES
 from potluck.ir.ops import IN_PLACE, Op, Value
 
-LEVELS = 16
+LEVELS = 16  # At the last of these, only what crosses the cuts is kept.
+FEWEST_CUTS = LEVELS + 1  # A last resort: segments are joined, if that lowers the peak at all.
 _FLOPS_A_BYTE = 100  # What a GPU computes in the time that it takes to move one.
 _SMALL = 64  # A value with less than this part of a layer's input is not worth dropping.
 _LONGER = 2**0.5  # From one length of segment that is tried to the next.
-_WORTH_LONGER = 0.95  # Longer segments repeat more, so they must bring the peak down to this part.
+_WORTH_LONGER = 0.8  # Longer segments repeat more, so they must bring the peak down to this part.
+_DISCOUNT = 0.02  # On a value's bytes at a cut, for each doubling of what it costs to make.
 
 # The activations to keep in order to have each value, if only cheap operations are repeated. A value that is
 # not cheap needs itself. Weights, inputs and what all layers share are not listed: they stay in any case.
@@ -42,13 +44,18 @@ class Activations:
         known = getattr(op.target, "namespace", None) == "aten" or op.target in REFERENCES
         return known and _is_costly(op, needs) and not (is_random(op) or op.target in IN_PLACE)
 
-    def to_drop(self, forward: Sequence[Op], backward: Sequence[Op], needs: Needs, part: float) -> set[Op]:
-        """The operations to repeat, in order to free this part of all that can be freed."""
+    def to_drop(self, forward: Sequence[Op], backward: Sequence[Op], needs: Needs, level: int) -> set[Op]:
+        """The operations to repeat, in order to free `level` parts in `LEVELS` of all that can be freed."""
         kept = _needed_by(backward, needs)
         costly = [op for op in forward if _is_costly(op, needs)]
         held = [sum(self.nbytes(value) for value in op.outputs if value in kept) for op in costly]
         crossing = _crossing(costly, needs)
-        cuts = _best_cuts(held, [sum(map(self.nbytes, values)) for values in crossing])
+        prices = self._prices(costly, kept, needs)
+        before, costs = [0, *itertools.accumulate(held)], [sum(map(prices.__getitem__, values)) for values in crossing]
+        cuts = _best_cuts(before, costs)
+        if level == FEWEST_CUTS:
+            thinned = (cuts[step - 1 :: step] for step in range(1, len(cuts) + 1))
+            cuts = min(thinned, key=lambda some: _peak(before, costs, some), default=[])
         anchors = {value for cut in cuts for value in crossing[cut]}
         small = max(map(self.nbytes, anchors), default=0) / _SMALL
         makers = {
@@ -63,13 +70,24 @@ class Activations:
             if held[i] and op.outputs[0] in makers:
                 ops = _with_sources(op, makers, kept, needs)
                 choices.append((sum(map(self._work, ops)) / held[i], i, ops))
-        wanted = part * sum(held[i] for _, i, _ in choices)
+        wanted = level * sum(held[i] for _, i, _ in choices) / LEVELS
         dropped: set[Op] = set()
         for _, i, ops in sorted(choices, key=lambda choice: choice[:2]):
             if wanted > 0:
                 dropped |= ops
                 wanted -= held[i]
         return dropped
+
+    def _prices(self, ops: Sequence[Op], kept: Collection[Value], needs: Needs) -> dict[Value, int]:
+        """Of a value at a cut. Among equals, a cut should follow the longest product, which is then spared."""
+        depths: dict[Value, int] = {}  # The terms in each element's sum.
+        for op in ops:
+            own = self._typical(flops(op)) // max(self._numel(op.outputs[0].shape), 1)
+            sources = (depths[value] for value in _needed_by([op], needs) if value not in kept)
+            depths |= dict.fromkeys(op.outputs, max([own, *sources]))
+        return {
+            value: int(self.nbytes(value) * (1 - _DISCOUNT * math.log2(1 + depth))) for value, depth in depths.items()
+        }
 
     def _work(self, op: Op) -> int:
         moved = sum(map(self.nbytes, (*op.inputs, *op.outputs)))
@@ -103,24 +121,27 @@ def _crossing(ops: Sequence[Op], needs: Needs) -> list[frozenset[Value]]:
     return crossing[:0:-1]
 
 
-def _best_cuts(held: Sequence[int], crossing: Sequence[int]) -> list[int]:
-    """The cuts with the least peak: all that crosses them, and all that the largest segment holds."""
-    before = [0, *itertools.accumulate(held)]
+def _peak(before: Sequence[int], costs: Sequence[int], cuts: Sequence[int]) -> int:
+    """All that crosses the cuts, and the largest segment. `before` is what is held ahead of each place."""
+    segments = (before[stop] - before[start] for start, stop in itertools.pairwise([0, *cuts, -1]))
+    return sum(costs[cut] for cut in cuts) + max(segments)
+
+
+def _best_cuts(before: Sequence[int], costs: Sequence[int]) -> list[int]:
     best: list[int] = []
-    least, most = math.inf, float(max(held, default=0))
+    least, most = math.inf, float(max((b - a for a, b in itertools.pairwise(before)), default=0))
     while 0 < most < min(least, before[-1] * _LONGER):
-        cuts = _cheapest_cuts(before, crossing, most)
-        segments = (before[stop] - before[start] for start, stop in itertools.pairwise([0, *cuts, len(held)]))
-        if (peak := sum(crossing[cut] for cut in cuts) + max(segments)) < _WORTH_LONGER * least:
+        cuts = _cheapest_cuts(before, costs, most)
+        if (peak := _peak(before, costs, cuts)) < _WORTH_LONGER * least:
             best, least = cuts, peak
         most *= _LONGER
     return best
 
 
-def _cheapest_cuts(before: Sequence[int], crossing: Sequence[int], most: float) -> list[int]:
-    """Of those whose segments hold `most` at most. `before` is what is held ahead of each place."""
+def _cheapest_cuts(before: Sequence[int], costs: Sequence[int], most: float) -> list[int]:
+    """Of those whose segments hold `most` at most."""
     totals, previous, window = [0], [0], deque([0])  # The window's totals rise.
-    for place, cost in enumerate([*crossing[1:], 0], 1):
+    for place, cost in enumerate([*costs[1:], 0], 1):
         while before[place] - before[window[0]] > most:
             window.popleft()
         totals.append(totals[window[0]] + cost)

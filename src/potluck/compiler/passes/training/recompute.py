@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from potluck.compiler.passes.attention.fuse import SOFTMAXES
-from potluck.compiler.passes.training.dropping import LEVELS, Activations, Needs
+from potluck.compiler.passes.training.dropping import Activations, Needs
 from potluck.compiler.trace.checkpoints import CHECKPOINTED
 from potluck.ir.builder import VIEWS
 from potluck.ir.graph import Graph, is_random, prune, readers
@@ -29,7 +29,7 @@ _SLACK = 1.125  # For the scales, statistics and masks that come with a tensor.
 def recompute(graph: Graph, typical: Callable[[Any], Any], level: int = 0) -> Graph:
     """The forward pass is what the first output depends on. `typical` gives a number for a size.
 
-    A `level` drops so many parts in `LEVELS` of the bytes that can be dropped.
+    A `level` drops so many sixteenths of the bytes that can be dropped.
     """
     forward = prune(replace(graph, outputs=graph.outputs[:1])).ops
     # What comes among the forward pass's operations, as a buffer's update does, can read their own results.
@@ -38,7 +38,7 @@ def recompute(graph: Graph, typical: Callable[[Any], Any], level: int = 0) -> Gr
     again, needs = _worth_repeating(graph, forward, activations.nbytes)
     dropped = [op for op in forward if op.module == CHECKPOINTED and activations.can_drop(op, needs)]
     if level:
-        dropped += activations.to_drop(forward, graph.ops[start:], needs, level / LEVELS)
+        dropped += activations.to_drop(forward, graph.ops[start:], needs, level)
     again |= {value: op for op in dropped for value in op.outputs}
     for op in forward:
         if op.target in VIEWS and op.inputs[0] in again:
