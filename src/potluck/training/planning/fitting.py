@@ -14,12 +14,13 @@ from potluck.compiler.planning.budget import Choice, Cost, choose, halvings
 from potluck.compiler.planning.cost import flops, seconds
 from potluck.ir.ops import Block, Op
 from potluck.training.models import evaluating
-from potluck.training.planning.limits import lighter_model
+from potluck.training.planning.limits import lighter_model, weight_bytes
 from potluck.training.planning.plan import JobDoesNotFit, TrainingPlan
 from potluck.training.planning.samples import Demand
 from potluck.training.replicas.step_compiler import Call, Compiled, StepCompiler
 
 _COARSE = 4  # Other shapes than the planned one take every fourth level, since each level is compiled anew.
+_SECOND_SAMPLE = 0.5  # What it adds to the activations of the first, at the least.
 _SHORTEST = 16  # Tokens.
 
 
@@ -91,6 +92,11 @@ class Fitting:
             return found._replace(seconds=_seconds(compiler.compile(calls(size), level), rates))
 
         sizes, limit = self._sizes, compiler.limit
+        model = compiler.weights.model
+        if len(sizes) > 1 and self.recompute and 2 * weight_bytes(model) > limit:
+            # So little is left that one sample may be all that fits, which spares the trace of several.
+            least = cost(1, LEVELS)
+            sizes = [1] if least.peak + _SECOND_SAMPLE * least.activations > limit else sizes
         choice = choose(cost, self.demand.samples, sizes, levels_for(self.recompute), limit)
         if choice is None and self.recompute and cost(sizes[-1], FEWEST_CUTS).peak <= limit:
             return Choice(sizes[-1], FEWEST_CUTS)

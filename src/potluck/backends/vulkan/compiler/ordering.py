@@ -6,6 +6,7 @@ from potluck.backends.vulkan.compiler.dispatch import Dispatch
 from potluck.backends.vulkan.compiler.views import Storage
 
 _REACH = 4  # Levels that a dispatch may move ahead. Further, its result would hold memory for long.
+_LARGE = 16 << 20  # Bytes of a result that gains too little by moving ahead for the memory that it would hold.
 
 
 def levels(dispatches: Sequence[Dispatch]) -> list[list[Dispatch]]:
@@ -21,7 +22,7 @@ def levels(dispatches: Sequence[Dispatch]) -> list[list[Dispatch]]:
         ]
         if dispatch.piece_of is None or assembling.get(target) is not dispatch.piece_of:
             after.append(written.get(target, -1))
-        level = max(max(after) + 1, len(result) - _REACH)
+        level = max(max(after) + 1, len(result) - (1 if int(target.nbytes) >= _LARGE else _REACH))
         if level == len(result):
             result.append([])
         result[level].append(dispatch)
