@@ -1,5 +1,6 @@
 """A transformers model's own loss: the batches that it takes, and what it is a mean over."""
 
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from potluck.training.randomness import preserved_randomness
 
 _IGNORED = -100
 _PADDING = {"input_ids": 0, "attention_mask": 0, "token_type_ids": 0, "labels": _IGNORED}
+_STOCK = ("torch", "transformers", "peft", "potluck")
+_ROUTING = re.compile("moe|expert|router|gating", re.IGNORECASE)
 _PADDED_KEYS = {"input_ids", "attention_mask", "labels"}
 
 
@@ -103,6 +106,15 @@ class LabelLoss:
         if key not in self._padding or any(value.dim() != 1 for value in column):
             raise ValueError(f"The samples' {key} differ in shape. Give a collate_fn that pads them.")
         return pad_sequence(column, batch_first=True, padding_value=self._padding[key])
+
+    def keeps_rows_apart(self, model: Any) -> bool:
+        """Whether this is a stock causal model's mean over its labels. Experts' balancing loss mixes rows."""
+        if not (self._reduction and self._reduction.shifted):
+            return False
+        kinds = {type(module) for module in model.modules()}
+        return all(
+            kind.__module__.partition(".")[0] in _STOCK and not _ROUTING.search(kind.__name__) for kind in kinds
+        )
 
     def guess_reduction(self, model: Any, batch: Any) -> None:
         """For a plan, which may not run the model. Its memory hardly depends on the guess."""

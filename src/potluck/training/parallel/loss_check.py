@@ -19,6 +19,7 @@ from potluck.devices.eager import typed_memory_errors
 from potluck.distributed.process_group import HOST, ProcessGroup
 from potluck.errors import Error
 from potluck.training.draws.sites import MicroBatch
+from potluck.training.labels import LabelLoss
 from potluck.training.loss import Loss, compute_loss
 from potluck.training.parallel.batchnorm import batch_norms
 from potluck.training.parallel.trial import Trial, few_tokens
@@ -93,7 +94,10 @@ class DivisionCheck:
         If the user `asked` for the division, a difference is also refused, or for a plain mean warned of.
         """
         what, settings = "dividing a batch keeps its loss", self._replica.settings
-        self.done = True
+        self.done, loss_fn = True, self._replica.loss_fn
+        alone = self._group.size == 1 and not asked  # Then no worker's data or share can be at fault.
+        if alone and isinstance(loss_fn, LabelLoss) and loss_fn.keeps_rows_apart(self._replica.model):
+            return False  # Trying would take two more traces of a large model.
         if any(layer.running_mean is None for layer in batch_norms(self._replica.model)):
             self._doubt = what, "a BatchNorm layer has no running statistics"
             return False

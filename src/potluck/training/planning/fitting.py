@@ -19,7 +19,7 @@ from potluck.training.planning.plan import JobDoesNotFit, TrainingPlan
 from potluck.training.planning.samples import Demand
 from potluck.training.replicas.step_compiler import Call, Compiled, StepCompiler
 
-_COARSE = 4  # Other shapes than the planned one take every fourth level, since each level is compiled anew.
+_COARSE = 8  # Other shapes than the planned one take every eighth level, since each level is compiled anew.
 _SECOND_SAMPLE = 0.5  # What it adds to the activations of the first, at the least.
 _SHORTEST = 16  # Tokens.
 

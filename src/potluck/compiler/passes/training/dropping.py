@@ -16,7 +16,7 @@ from potluck.ir.graph import is_random
 from potluck.ir.library import REFERENCES
 from potluck.ir.ops import IN_PLACE, Op, Value
 
-LEVELS = 16  # At the last of these, only what crosses the cuts is kept.
+LEVELS = 32  # At the last of these, only what crosses the cuts is kept.
 FEWEST_CUTS = LEVELS + 1  # A last resort: segments are joined, if that lowers the peak at all.
 _FLOPS_A_BYTE = 100  # What a GPU computes in the time that it takes to move one.
 _SMALL = 64  # A value with less than this part of a layer's input is not worth dropping.

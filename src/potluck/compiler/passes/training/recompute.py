@@ -13,6 +13,7 @@ import torch
 
 from potluck.compiler.passes.attention.fuse import SOFTMAXES
 from potluck.compiler.passes.training.dropping import Activations, Needs
+from potluck.compiler.passes.training.ordering import freeing_early
 from potluck.compiler.trace.checkpoints import CHECKPOINTED
 from potluck.ir.builder import VIEWS
 from potluck.ir.graph import Graph, is_random, prune, readers
@@ -29,7 +30,7 @@ _SLACK = 1.125  # For the scales, statistics and masks that come with a tensor.
 def recompute(graph: Graph, typical: Callable[[Any], Any], level: int = 0) -> Graph:
     """The forward pass is what the first output depends on. `typical` gives a number for a size.
 
-    A `level` drops so many sixteenths of the bytes that can be dropped.
+    A `level` drops so many parts in `LEVELS` of the bytes that can be dropped.
     """
     forward = prune(replace(graph, outputs=graph.outputs[:1])).ops
     # What comes among the forward pass's operations, as a buffer's update does, can read their own results.
@@ -43,7 +44,13 @@ def recompute(graph: Graph, typical: Callable[[Any], Any], level: int = 0) -> Gr
     for op in forward:
         if op.target in VIEWS and op.inputs[0] in again:
             again[op.outputs[0]] = op
-    return replace(graph, ops=(*graph.ops[:start], *_repeating(graph.ops[start:], forward, again)))
+    backward = list(_repeating(graph.ops[start:], forward, again))
+    given = {*graph.inputs, *graph.weights}
+    for op in graph.ops[:start]:
+        if op.target in VIEWS and op.inputs[0] in given:
+            given.add(op.outputs[0])
+    backward = freeing_early(backward, given.union(graph.outputs), activations.nbytes)
+    return replace(graph, ops=(*graph.ops[:start], *backward))
 
 
 def _repeating(backward: Sequence[Op], forward: Sequence[Op], again: Mapping[Value, Op]) -> Iterator[Op]:
