@@ -3,9 +3,10 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from potluck.backends.interface import Backend
-from potluck.compiler.compile import compile_graph, unchanged
+from potluck.compiler.compile import compile_graph
 from potluck.compiler.passes.attention.fuse import fuse_attention
 from potluck.compiler.passes.attention.masks import with_spans
+from potluck.compiler.passes.attention.widths import with_narrow_attention
 from potluck.compiler.passes.quantized import with_blocks
 from potluck.compiler.passes.training.adapters import simplify_adapters
 from potluck.compiler.passes.training.backward import simplify_backward
@@ -77,7 +78,7 @@ def step_graph(
         machine,
         ("step", halves, bf16, fuses_attention),
         before=fuse_step if fuses_attention else fuse_layers,
-        after=unchanged if in_torch else narrowed,
+        after=with_narrow_attention if in_torch else narrowed,
         variant=((level, tuple((weight.source.name, weight in some) for weight in gradients)), stored),
         sized=sized,
     )
