@@ -113,7 +113,8 @@ class LabelLoss:
             return False
         kinds = {type(module) for module in model.modules()}
         return all(
-            kind.__module__.partition(".")[0] in _STOCK and not _ROUTING.search(kind.__name__) for kind in kinds
+            kind.__module__.partition(".")[0] in _STOCK and not _ROUTING.search(kind.__name__)
+            for kind in kinds
         )
 
     def guess_reduction(self, model: Any, batch: Any) -> None:

@@ -61,7 +61,8 @@ def plan_training(
     given = arguments.arguments
     if given["steps"] is None and given["epochs"] is None:
         given["steps"] = 1
-    data, settings, _ = resolve_data(data, {field.name: given[field.name] for field in fields(Settings)})
+    named = {field.name: given[field.name] for field in fields(Settings) if field.name in given}
+    data, settings, _ = resolve_data(data, named)
     notes: list[str] = []
     with torch.inference_mode(False), torch.enable_grad(), preserved_randomness():
         owned = own_model(model, settings.seed, for_plan=True)

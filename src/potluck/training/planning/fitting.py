@@ -105,7 +105,12 @@ class Fitting:
     def _refusal(self) -> JobDoesNotFit:
         compiler, demand, size = self.compiler, self.demand, self._sizes[-1]
         call, levels = self._training(size), levels_for(self.recompute)
-        level = min(levels[-1], FEWEST_CUTS if self.recompute else 0, levels[0], key=lambda at: compiler.cost(call, at).peak)
+        level = min(
+            levels[-1],
+            FEWEST_CUTS if self.recompute else 0,
+            levels[0],
+            key=lambda at: compiler.cost(call, at).peak,
+        )
         closest = compiler.compile(call, level)
         remedies: dict[str, Any] = {}
         if closest.weight_bytes + closest.state_bytes < compiler.limit:

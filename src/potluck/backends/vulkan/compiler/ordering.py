@@ -6,7 +6,9 @@ from potluck.backends.vulkan.compiler.dispatch import Dispatch
 from potluck.backends.vulkan.compiler.views import Storage
 
 _REACH = 4  # Levels that a dispatch may move ahead. Further, its result would hold memory for long.
-_LARGE = 16 << 20  # Bytes of a result that gains too little by moving ahead for the memory that it would hold.
+_LARGE = (
+    16 << 20
+)  # Bytes of a result that gains too little by moving ahead for the memory that it would hold.
 
 
 def levels(dispatches: Sequence[Dispatch]) -> list[list[Dispatch]]:

@@ -51,7 +51,10 @@ class Activations:
         held = [sum(self.nbytes(value) for value in op.outputs if value in kept) for op in costly]
         crossing = _crossing(costly, needs)
         prices = self._prices(costly, kept, needs)
-        before, costs = [0, *itertools.accumulate(held)], [sum(map(prices.__getitem__, values)) for values in crossing]
+        before, costs = (
+            [0, *itertools.accumulate(held)],
+            [sum(map(prices.__getitem__, values)) for values in crossing],
+        )
         cuts = _best_cuts(before, costs)
         if level == FEWEST_CUTS:
             thinned = (cuts[step - 1 :: step] for step in range(1, len(cuts) + 1))
@@ -86,7 +89,8 @@ class Activations:
             sources = (depths[value] for value in _needed_by([op], needs) if value not in kept)
             depths |= dict.fromkeys(op.outputs, max([own, *sources]))
         return {
-            value: int(self.nbytes(value) * (1 - _DISCOUNT * math.log2(1 + depth))) for value, depth in depths.items()
+            value: int(self.nbytes(value) * (1 - _DISCOUNT * math.log2(1 + depth)))
+            for value, depth in depths.items()
         }
 
     def _work(self, op: Op) -> int:
