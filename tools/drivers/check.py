@@ -35,7 +35,8 @@ def main() -> None:
         for kernel, (seconds, spilled) in zip(kernels, results, strict=True):
             if spilled or seconds > MOST_SECONDS:
                 faults += 1
-                print(f"  spills {spilled} in {seconds:.1f} s: {kernel._replace(listing=None)}", flush=True)
+                tiles = {n: v for n, v in kernel.constants if n.startswith(("TILE", "PASS", "SUBGROUP"))}
+                print(f"  spills {spilled} in {seconds:.1f} s: {kernel.shader} with {tiles}", flush=True)
     sys.exit(f"{faults} kernels spill or are slow to compile." if faults else None)
 
 

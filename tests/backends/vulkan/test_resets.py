@@ -39,17 +39,21 @@ def test_every_shader_gives_the_same_results_in_parts(vulkan, monkeypatch, submi
 
 
 @pytest.mark.slow
-def test_one_long_product_is_divided_until_the_device_has_shown_itself_fast(driver, monkeypatch):
+def test_one_long_product_is_divided_except_while_the_device_shows_itself_fast(driver, monkeypatch):
     model, x, pieces = nn.Linear(64, 512), rand(256, 64), []
     submit = submissions.Submissions.submit
     monkeypatch.setattr(
         submissions.Submissions, "submit", lambda run: (submit(run), pieces.append(len(run._pieces)))[0]
     )
-    assume_speed(monkeypatch, 1e4, 1e12)
+    assume_speed(monkeypatch, 1, 1e12)
+    monkeypatch.setattr(submissions, "SUBMISSION_SECONDS", 1000)
     with potluck.schedule(model, "vulkan:0") as program:
-        for _ in range(20):
+        for _ in range(3):
             torch.testing.assert_close(program(x), model(x).detach())
-    assert pieces[0] >= 8 and pieces[-1] == 1
+        assert pieces[0] >= 8 and pieces[-1] == 1
+        monkeypatch.setattr(submissions, "SUBMISSION_SECONDS", 1e-7)
+        torch.testing.assert_close(program(x), model(x).detach())
+        assert pieces[-1] >= 8
 
 
 def test_a_sum_over_a_broadcast_is_divided_though_it_moves_few_bytes(vulkan, monkeypatch, submitted):  # noqa: F811

@@ -43,7 +43,7 @@ class Limits:
     least_subgroup: int | None = None  # Where a kernel may ask for a smaller size than `subgroup`.
     attention_tile: int = 64  # As in `Quirks`, as is the next.
     cores: int = 132
-    matvec_subgroup: int | None = None  # For quantized weights, in place of `subgroup`.
+    matvec_subgroup: int | None = None  # For one row by quantized weights, in place of `subgroup`.
     largest_tile: int = 128  # The rows of a product's.
 
 

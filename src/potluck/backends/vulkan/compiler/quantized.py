@@ -77,10 +77,10 @@ class QuantizedMatvec:
 
     def launch(self, program: ShaderProgram, limits: Limits) -> Dispatch:
         m = self.operands[0].shape[0]
-        if limits.matvec_subgroup:
-            limits = replace(limits, subgroup=limits.matvec_subgroup)
         if len(self.operands) > 2 or (m == 1 and type(m) is not Varying):
-            return self.dispatch(program, 1, limits)
+            return self.dispatch(
+                program, 1, replace(limits, subgroup=limits.matvec_subgroup or limits.subgroup)
+            )
         if limits.software:  # One kernel for every length.
             return self.dispatch(program, 2, limits)
         rows = min(power_of_two(m), max(_TILES))

@@ -102,27 +102,35 @@ class Submissions:
     def submit(self) -> int:
         """Queue one run, and return its ticket."""
         device = self._device
-        if len(self._pieces) == 1:
+        if len(self._pieces) == 1 and self._longest <= SUBMISSION_SECONDS:
             return device.submit(self._pieces)
         finished, seen = device.queue.last_wait
         if self._timing and self._timing[0] <= finished:
             # The host may have looked late, or other work come first, so this never overrates the device.
             speedup, self._timing = sum(self._seconds) / (seen - self._timing[1]), None
-            most = SUBMISSION_SECONDS * speedup
-            if self._most < self._longest and most >= min(self._longest, 2 * self._most):
-                self._record_all(most)
-            self._batches = [self._pieces[part] for part in _divide(self._seconds, most)]
+            self._adapt(SUBMISSION_SECONDS * speedup)
         start = time.perf_counter()
         for batch in self._batches:
             ticket = device.submit(batch)
         self._timing = self._timing or (device.queue.submissions, start)
         return ticket
 
+    def _adapt(self, most: float) -> None:
+        """The same work may become slower, as attention does when its spans grow."""
+        self._discard(self._retired)  # The run that was timed came after all that used them.
+        now, wanted = (min(each, self._longest) for each in (self._most, max(most, SUBMISSION_SECONDS)))
+        if wanted != now and (wanted == self._longest or not now / 4 < wanted < 2 * now):
+            self._record_all(wanted)
+        self._batches = [self._pieces[part] for part in _divide(self._seconds, most)]
+
+    def _discard(self, buffers: list[int]) -> None:
+        while buffers:
+            self._device.discard(buffers.pop())
+
     def close(self) -> None:
         """The caller has waited for its runs."""
-        for buffers in (self._pieces, self._retired):
-            while buffers:
-                self._device.discard(buffers.pop())
+        self._discard(self._pieces)
+        self._discard(self._retired)
 
 
 def _in_parts(whole: BoundDispatch, most: float, limit: int) -> Iterator[BoundDispatch]:
