@@ -155,7 +155,7 @@ def _as_one(chain: list[Op], is_needed: Callable[[Value], bool]) -> Op:
     names: dict[Value, str] = {}
     tensors: list[Value] = []
     numbers: list[float] = []
-    lines = []
+    lines: list[str] = []
 
     def name(argument: Value | float) -> str:
         if not isinstance(argument, Value):

@@ -24,6 +24,7 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _TIMES, _OVER = (aten.mul.Tensor, aten.mul.Scalar), (aten.div.Tensor, aten.div.Scalar)
 _ROW_MOVES = (aten.view.default, aten.slice.Tensor, aten.slice_backward.default)
 _IGNORED = -1
+_Rule = Callable[[Builder, dict[Value, Value], Op], tuple[Value, ...]]
 
 
 class _Unknown(Exception):
@@ -244,10 +245,13 @@ class _Loss:
         pairs = ((self._makers.get(a), b), (self._makers.get(b), a))
         return any(op and op.target is aten.permute.default and op.args[0] is x for op, x in pairs)
 
-    def rules(self) -> dict[Op, Callable[[Builder, dict[Value, Value], Op], tuple[Value, ...]]]:
+    def rules(self) -> dict[Op, _Rule]:
         """What to write in the place of each of the loss's operations. The rest are then not needed."""
-        rules = {self._loss: self._write_loss} | {end.op: self._write_end for end in self._ends}
-        return rules | {self._sum: self._write_sum} if self._sum else rules
+        rules: dict[Op, _Rule] = {end.op: self._write_end for end in self._ends}
+        rules[self._loss] = self._write_loss
+        if self._sum:
+            rules[self._sum] = self._write_sum
+        return rules
 
     def _arguments(self, builder: Builder, new: dict[Value, Value]) -> tuple[Any, ...]:
         terms, bias = self.layer.terms, None
