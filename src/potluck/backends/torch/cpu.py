@@ -13,7 +13,7 @@ from potluck.backends.torch.cross_entropy import sweep_bytes
 from potluck.backends.torch.fusion import with_fewer_calls
 from potluck.backends.torch.memory import borrowed_outputs, is_view, peak_bytes, plain_attention_bytes
 from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD, PAGE, PAGED_ATTENTION
-from potluck.ir.ops import Op, Value, unrolled
+from potluck.ir.ops import Op, Value, aten, unrolled
 from potluck.weights.backward import PIECE, QUANTIZED_LINEAR_BACKWARD
 from potluck.weights.cross_entropy import CROSS_ENTROPIES
 from potluck.weights.formats import FORMATS
@@ -78,6 +78,10 @@ class CpuBackend(Backend):
 
 
 def _workspace_bytes(op: Op) -> int:
+    if torch.Tag.pointwise in getattr(op.target, "tags", ()):  # torch first copies operands to one dtype.
+        operands = op.inputs[op.target is aten.where.self :]
+        widest = max(value.dtype.itemsize for value in (*operands, *op.outputs))
+        return sum(value.numel * widest for value in operands if value.dtype.itemsize < widest)
     if op.target in (DEQUANTIZE, QUANTIZED_LINEAR, QUANTIZED_EXPERT_LINEAR):
         return _quantized_bytes(op)
     if op.target is QUANTIZED_LINEAR_BACKWARD:

@@ -82,7 +82,7 @@ class Activations:
         return dropped
 
     def _prices(self, ops: Sequence[Op], kept: Collection[Value], needs: Needs) -> dict[Value, int]:
-        """Of a value at a cut. Among equals, a cut should follow the longest product, which is then spared."""
+        """Of a value at a cut. Among equals, one after a long product spares that product."""
         depths: dict[Value, int] = {}  # The terms in each element's sum.
         for op in ops:
             own = self._typical(flops(op)) // max(self._numel(op.outputs[0].shape), 1)
