@@ -53,6 +53,8 @@ def pretend_gpus(monkeypatch, bf16=False):
     monkeypatch.setattr(cuda, "_KERNELS", [*cuda._KERNELS, "CPU"])  # A build without CUDA lists none for it.
     for module in (cuda, cuda_attention):
         monkeypatch.setattr(module, "has_triton", lambda device: True)
-    limits = Limits(32, 1024, 48 << 10, allocation_bytes=2 << 30, cooperative=(16, 16, 16), cooperative_bf16=bf16)
+    limits = Limits(
+        32, 1024, 48 << 10, allocation_bytes=2 << 30, cooperative=(16, 16, 16), cooperative_bf16=bf16
+    )
     card = dataclasses.replace(vulkan.adapter(0), name=f"a card, {bf16}", limits=limits)
     monkeypatch.setattr(vulkan, "adapter", lambda index: card)

@@ -172,5 +172,9 @@ class StepCompiler:
         loaded = sum(int(nbytes) for weight, nbytes in memory.weights.items() if not weight.is_cache)
         held = sum(aligned(weight.nbytes, ALIGNMENT) for weight in own.mirrors if weight.is_cache)
         state = sum(aligned(weight.nbytes, ALIGNMENT) for weight in own.gradients) + self.optimizer_bytes
-        tables = 0 if own.in_torch else _TABLE_BYTES + (loaded + held) // 1024  # More layers, more tables.
-        return held + state + tables, loaded + held, state, int(sum(memory.blocks) + memory.private) + tables
+        activations, beside = int(sum(memory.blocks) + memory.private), 0
+        if not own.in_torch:
+            beside = _TABLE_BYTES + (loaded + held) // 1024  # More layers have more tables.
+        elif own.backend.id == "cpu":  # The micro-batches before and after, and what torch's kernels hold.
+            beside = 2 * int(sum(value.nbytes for value in schedule.graph.inputs)) + activations // 64
+        return held + state + beside, loaded + held, state, activations + beside
