@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -37,10 +38,9 @@ def test_a_llamas_kernels_compile_quickly_and_spill_nothing_on_five_real_drivers
 
 
 @pytest.mark.slow
-def test_the_check_sees_the_spills_of_an_h100s_tiles():
-    overrides = "attention_tile=64,few_registers=0"
-    done = check("--only", "rdna2", "iris-xe", POTLUCK_VULKAN_QUIRKS=overrides)
-    assert done.returncode == 1 and all("spills" in part for part in done.stdout.split("iris-xe:"))
+def test_the_check_sees_the_spills_of_an_h100s_subgroups_and_tiles():
+    done = check("--only", "rdna3", POTLUCK_VULKAN_QUIRKS="attention_tile=64,subgroup=32")
+    assert done.returncode == 1 and re.search(r"spills \d+ .* attention_cooperative", done.stdout)
 
 
 @pytest.mark.parametrize(
