@@ -166,3 +166,14 @@ def test_an_adapter_is_saved_even_if_its_base_is_gone(home):
     with pytest.warns(UserWarning, match="by name alone"):
         potluck.save(model := tuned(model), its_tokenizer, home / "saved", merge=False)
     assert distance(results(home / "saved", base=home / "renamed.gguf"), logits(model)) < 0.02
+
+
+def test_the_default_merge_keeps_a_change_far_smaller_than_its_step(home):
+    model, its_tokenizer = potluck.load(home / "models/base.gguf")
+    layer = (model := tuned(model)).get_decoder().layers[0].mlp.up_proj
+    layer.scaling["default"] /= 30
+    potluck.save(model, its_tokenizer, home / "merged.gguf")
+    written = potluck.load(home / "merged.gguf")[0].model.layers[0].mlp.up_proj.weight
+    change = layer.get_delta_weight("default").detach()
+    kept = ((written.dequantize() - layer.weight.dequantize()) * change).sum() / change.square().sum()
+    assert written.format == "Q8_0" and kept == pytest.approx(1, abs=0.1)

@@ -34,6 +34,7 @@ class LazyTensor(NamedTuple):
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
     flipped: bool = False  # Whether it is to be quantized along its last axis but one.
+    merged: bool = False  # Whether an adapter has changed it.
 
 
 class Contents(NamedTuple):
@@ -74,7 +75,8 @@ def contents_of(model: Any) -> Contents:
             )
         kind = _type_of(tensor)
         if merge:  # Rounding to few bits again would lose much of the adapter's change.
-            tensors[name] = LazyTensor("Q8_0" if kind in FORMATS else kind, tuple(tensor.shape), merge)
+            kind = "Q8_0" if kind in FORMATS else kind
+            tensors[name] = LazyTensor(kind, tuple(tensor.shape), merge, merged=True)
         elif id(tensor) not in seen:
             seen.add(id(tensor))
             tensors[name] = LazyTensor(kind, tuple(tensor.shape), tensor.detach)

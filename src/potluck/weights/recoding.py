@@ -32,6 +32,24 @@ def encoded(tensor: Tensor, type: str) -> Tensor:
     return result.view(*leading, -1)
 
 
+def unbiased_q8_0(tensor: Tensor) -> Tensor:
+    """As `encoded`, but each number is rounded up or down at random, so that on average it is exact.
+
+    This keeps a change that is smaller than a step, as an adapter's is. The nearest blocks to a quantized
+    matrix with such a change are those of the matrix without it.
+    """
+    generator, pieces = torch.Generator().manual_seed(0), []
+    for blocks in tensor.detach().reshape(-1, 32).split(PIECE // 32):
+        blocks = blocks.float().cpu()
+        scales = (blocks.abs().amax(1, keepdim=True) / 127).half()
+        if not scales.isfinite().all():
+            raise Error("A merged weight is not finite, or is too large for Q8_0. Train the adapter again.")
+        steps = (blocks / scales).nan_to_num_(0).add_(torch.rand(blocks.shape, generator=generator))
+        codes = steps.floor_().clamp_(-127, 127).to(torch.int8)
+        pieces.append(torch.cat([scales.view(torch.uint8), codes.view(torch.uint8)], 1))
+    return torch.cat(pieces).view(*tensor.shape[:-1], -1)
+
+
 def narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """A contiguous tensor of that dtype, in which no number has become infinite."""
     cast = tensor.to(dtype).contiguous()

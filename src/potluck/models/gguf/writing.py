@@ -16,7 +16,7 @@ from potluck.models.gguf.layout import Place, place_of, type_in_file
 from potluck.models.gguf.tokenizer import tokenizer_metadata
 from potluck.models.meta import skeleton
 from potluck.weights import gguf
-from potluck.weights.recoding import encoded
+from potluck.weights.recoding import encoded, unbiased_q8_0
 
 
 def write_model(contents: Contents, tokenizer: Any, path: Path, mix: str | None) -> None:
@@ -53,8 +53,9 @@ def write_model(contents: Contents, tokenizer: Any, path: Path, mix: str | None)
             if tensor.ndim == 1:
                 yield place.file_order(tensor.float().cpu() + place.plus_one)
             else:
-                rows = place.file_order(encoded(tensor.mT if place.flipped else tensor, types[name]))
-                yield from rows.chunk(len(place.names), 1)
+                tensor, kind = tensor.mT if place.flipped else tensor, types[name]
+                rows = unbiased_q8_0(tensor) if lazy.merged and kind == "Q8_0" else encoded(tensor, kind)
+                yield from place.file_order(rows).chunk(len(place.names), 1)
 
     if has_vision:
         warnings.warn(
