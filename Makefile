@@ -38,7 +38,9 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
 	@touch $@
 
 # A GPU build of torch brings its own Triton. Beside a CPU build, the tests need one to interpret and compile.
+# timm comes without torchvision, which only its data loaders need, and which must match the build of torch.
 $(VENV)/.installed-tests: $(VENV)/.installed requirements-test.txt
 	$(INSTALL) --requirement requirements-test.txt
+	$(INSTALL) --no-deps timm==1.0.32
 	$(BIN)/python -c "import triton" 2>/dev/null || $(INSTALL) "triton==3.6.0; sys_platform == 'linux'"
 	@touch $@

@@ -46,9 +46,9 @@ def test_moving_names_the_frameworks_switches_and_harms_nothing(model, move):
 def test_a_hook_inside_is_refused_and_one_on_the_called_module_fires(model, register):
     seen = []
     loss_of(model)
-    with getattr(model[2], register)(lambda *_: seen.append(1)):
-        with pytest.raises(potluck.Error, match="on 2 would never fire"):
-            loss_of(model)
+    refused = pytest.raises(potluck.Error, match="on 2 would never fire")
+    with getattr(model[2], register)(lambda *_: seen.append(1)), refused:
+        loss_of(model)
     with getattr(model, register)(lambda *_: seen.append(2)):
         model(batch()[0].requires_grad_()).sum().backward()
     assert seen == [2]

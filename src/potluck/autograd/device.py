@@ -37,8 +37,8 @@ def one_device(devices: DeviceRequest, memory: Any) -> tuple[str, int | None]:
     ids = resolve_devices(devices, vulkan=True)
     if len(ids) > 1 and not (isinstance(devices, str) and devices.strip().lower() == "auto"):
         raise ValueError(
-            f"In a loop of your own, a model runs on one device, not on {', '.join(ids)}. Name one, give each "
-            "of several models its own, or use potluck.train, which divides a batch among them."
+            f"In a loop of your own, a model runs on one device, not on {', '.join(ids)}. Name one, give "
+            "each of several models its own, or use potluck.train, which divides a batch among them."
         )
     return ids[0], memory_limits(memory, 1)[0]
 

@@ -98,9 +98,9 @@ class Gradients:
             if not plain or own.requires_grad or torch_private.shares_storage(own):
                 staying.append(gradient)
             elif not gradient.present:
-                if own.any():
+                gradient.factor = 1.0 if own.any() else None
+                if gradient.factor:
                     self.send([(gradient, own)])
-                    gradient.factor = 1.0
                 _GRAD.__set__(gradient.parameter, None)
                 own.data, gradient.shown, gradient.present = gradient.blank, own, True
                 watch(own, gradient, _Shown)

@@ -7,6 +7,7 @@ every change on the device, and sent before every call.
 
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -75,6 +76,7 @@ class Mirror(Keeper):
         self.source = Source(name, self.alias)
         self.weight = Weight(self.source, tuple(tensor.shape), tensor.dtype)
         self.held: DeviceTensor | None = None
+        self.users = _OWN_USERS  # How many users its storage has when nobody else holds a view.
         self.behind = False  # Whether only the device has the current numbers.
         self.gradient = Gradient(mirrors.gradients, name, tensor)
         self.leaf = tensor  # What autograd knows it by. See `graphs.py`.
@@ -82,7 +84,7 @@ class Mirror(Keeper):
 
     @property
     def is_shared(self) -> bool:
-        return torch_private.storage_users(self.alias) > _OWN_USERS
+        return torch_private.storage_users(self.alias) > self.users
 
     def bring(self) -> None:
         if self.behind:
@@ -141,11 +143,13 @@ class Mirrors:
         named = {id(tensor): (name, tensor) for name, tensor in self._named()}
         gone = {m.source.name: m for key, m in self.by_id.items() if key not in named}
         self._forget(list(gone.values()))
+        known = set(self.by_id)
         for key, (name, tensor) in named.items():
             if isinstance(tensor, QuantizedTensor):
                 self.weights[key] = Weight(self.sources.of(name, tensor), tuple(tensor.shape), tensor.dtype)
             elif key not in self.by_id:
                 self._add(name, tensor, gone.get(name))
+        self._count_users([mirror for key, mirror in self.by_id.items() if key not in known])
         self.make_state([m for m in self.by_id.values() if m.is_buffer or m.tensor.requires_grad])
         self._tensors = [mirror.tensor for mirror in self.by_id.values()]
         self._versions = list(map(torch_private.version, self._tensors))
@@ -165,7 +169,6 @@ class Mirrors:
 
     def _add(self, name: str, tensor: Tensor, earlier: Mirror | None) -> None:
         check_tensor(name, tensor, self.device)
-        shared = torch_private.storage_users(tensor) > 1
         # A buffer that the loop assigns anew keeps its place on the device, and its graphs.
         same = earlier and (earlier.weight.shape, earlier.weight.dtype) == (tensor.shape, tensor.dtype)
         if earlier and same and earlier.is_buffer and not isinstance(tensor, nn.Parameter):
@@ -174,12 +177,21 @@ class Mirrors:
             self.written.add(mirror)
         else:
             mirror = Mirror(self, name, tensor)
-        # Frozen weights often lie side by side in a mapped file.
-        if shared and (tensor.requires_grad or tensor.untyped_storage().nbytes() == tensor.nbytes):
-            self.lent.add(mirror)
         self.by_id[id(tensor)] = self.by_weight[mirror.weight] = mirror
         self.weights[id(tensor)] = mirror.weight
         watch(tensor, mirror, _Mirrored)
+
+    def _count_users(self, new: Sequence[Mirror]) -> None:
+        """Weights may lie side by side in one storage, as those of a mapped file do."""
+        places = {mirror: mirror.alias.untyped_storage() for mirror in new}
+        neighbours = Counter(storage.data_ptr() for storage in places.values())
+        for mirror, storage in places.items():
+            if storage.nbytes() > mirror.alias.nbytes and mirror.tensor.requires_grad:
+                mirror.users = _OWN_USERS * neighbours[storage.data_ptr()]
+            elif storage.nbytes() > mirror.alias.nbytes:  # Quantized weights may be there too.
+                mirror.users = torch_private.storage_users(mirror.alias)
+            if mirror.is_shared:
+                self.lent.add(mirror)
 
     def make_state(self, mirrors: Iterable[Mirror]) -> None:
         for mirror in mirrors:
@@ -226,7 +238,7 @@ class Mirrors:
 
             self.device.use(start_again)
         elif (tensor.data_ptr(), tensor.stride()) != (alias.data_ptr(), alias.stride()):
-            alias.data = tensor
+            alias.data, mirror.users = tensor, _OWN_USERS
             self.lent.add(mirror)
 
     def hold(self, mirrors: Iterable[Mirror]) -> None:

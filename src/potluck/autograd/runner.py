@@ -60,7 +60,7 @@ class _Variant:
 
 
 class Runner:
-    """Runs `function`, which is the `forward` of `module`. `demand` is the first guess of what callers want."""
+    """Runs `function`, which is the `forward` of `module`. `demand` is a guess of what callers want."""
 
     def __init__(
         self,

@@ -73,7 +73,7 @@ class Wrapping:
                 link.replace_forward(module)
                 vars(module)[torch_private.CONVERT] = types.MethodType(_convert, module)
                 if hasattr(type(module), "can_generate") and hasattr(type(module), "generate"):
-                    vars(module)["generate"] = types.MethodType(_generate_for(type(module)), module)
+                    vars(module).setdefault("generate", types.MethodType(_generate_for(type(module)), module))
 
     def follow(self, called: nn.Module) -> None:
         """A module is being called from outside. If that is by a `forward` that someone has put in the place
@@ -203,11 +203,13 @@ def _generate_for(kind: Any) -> Callable[..., Any]:
         if link is None or not link.wrapping.is_open or link.wrapping.is_generating:
             return kind.generate(self, *args, **kwargs)
         link.generation = link.generation or Generation(link.wrapping.mirrors, self)
-        link.wrapping.is_generating = True
+        # The engine refuses a model that has a `generate` of its own.
+        link.wrapping.is_generating, ours = True, vars(self).pop("generate", None)
         try:
             return link.generation(*args, **kwargs)
         finally:
             link.wrapping.is_generating = False
+            vars(self).update({"generate": ours} if ours else {})
 
     return _standing_for(types.MethodType(kind.generate, kind), generate)
 
