@@ -59,7 +59,8 @@ def plain_attention_bytes(op: Op, queries: int) -> int:
     """The workspace of the reference of `attention` or of its backward pass, for so many of the queries."""
     query, value, backward = op.arguments["query"], op.arguments["value"], op.target is ATTENTION_BACKWARD
     (batch, heads, _, depth), (keys, value_depth) = query.shape, value.shape[2:]
-    copies_of_scores = (6 if backward else 3) + (7 if op.arguments["dropout"] else 0)
+    copies_of_scores = 5 + bool(op.arguments["softcap"]) if backward else 3
+    copies_of_scores += 7 if op.arguments["dropout"] else 0
     numbers = copies_of_scores * queries * keys + 2 * (queries + keys) * (depth + value_depth)
     return batch * heads * numbers * max(query.dtype.itemsize, 4)
 
