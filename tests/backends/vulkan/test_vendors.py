@@ -29,6 +29,7 @@ def check(*arguments, **environment):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_a_llamas_kernels_compile_quickly_and_spill_nothing_on_five_real_drivers():
     done = check()
     assert done.returncode == 0, done.stdout + done.stderr

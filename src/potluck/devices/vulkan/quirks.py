@@ -6,7 +6,7 @@ No other code asks for a device's vendor to choose a kernel. docs/vulkan.md expl
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 AMD, INTEL, NVIDIA = 0x1002, 0x8086, 0x10DE
@@ -16,9 +16,7 @@ OVERRIDE, _MATRIX_SWITCH = "POTLUCK_VULKAN_QUIRKS", "POTLUCK_VULKAN_COOPERATIVE"
 @dataclass(frozen=True)
 class Quirks:
     cooperative: bool = True  # Cooperative matrices, if the driver offers them, are worth using.
-    subgroup: int = (
-        0  # The size that kernels ask for, where the driver gives a choice. 0 is the driver's own.
-    )
+    subgroup: int = 0  # The size that kernels ask for, if the driver allows it. 0 is the driver's own.
     few_registers: bool = False  # For each thread, so that tiles must be small.
     attention_tile: int = 64  # The most rows that attention loads ahead, or half of those on matrix units.
     cores: int = 132  # That tiles are chosen to fill. This is a large GPU's.
@@ -81,7 +79,9 @@ def quirks_of(gpu: Traits, given: dict[str, Any]) -> Quirks:
     False
     """
     known = {name: value for matches, row in _TABLE if matches(gpu) for name, value in row.items()}
-    return Quirks(**known | ({"cores": gpu.compute_units} if gpu.compute_units else {}) | given)
+    if gpu.compute_units:
+        known["cores"] = gpu.compute_units
+    return Quirks(**known | given)
 
 
 def overrides() -> dict[str, Any]:
@@ -91,7 +91,7 @@ def overrides() -> dict[str, Any]:
         if switch not in ("0", "1"):
             raise ValueError(f"{_MATRIX_SWITCH} is {switch!r}. Set it to 0 or 1, or leave it unset.")
         given["cooperative"] = switch == "1"
-    kinds = {field.name: type(field.default) for field in fields(Quirks)}
+    kinds = {name: type(default) for name, default in asdict(Quirks()).items()}
     for entry in filter(str.strip, os.environ.get(OVERRIDE, "").split(",")):
         name, _, value = map(str.strip, entry.lower().partition("="))
         if name not in kinds:
