@@ -49,7 +49,7 @@ def _digest(readers: dict[str, Callable[[], Tensor]]) -> str:
 
     def line(name: str) -> str:
         content = readers[name]().reshape(-1).view(torch.uint8).numpy()
-        return f"{name} {hashlib.sha256(content).hexdigest()}\n"
+        return f"{name} {hashlib.sha256(content.data).hexdigest()}\n"
 
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
         return hashlib.sha256("".join(threads.map(line, sorted(readers))).encode()).hexdigest()
