@@ -8,7 +8,7 @@ The life of a split is `supports` (each operation), `lower` (pure), `bind` (once
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -29,6 +29,7 @@ class Split:
     ops: tuple[Op, ...]
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
+    trains: bool = False  # Whether it is known to be a part of a training step.
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,7 @@ class Backend(ABC):
     largest_block = 1 << 62  # The most that one `allocate` can give. No region spans two blocks.
     multiplies_bf16 = False  # Whether its matrix units take bfloat16, so that operands need no scaling.
     blocking = False  # Whether a replay computes in the calling thread.
+    copies_alongside = False  # Whether the copies of `alongside` leave the device free to compute.
 
     @abstractmethod
     def supports(self, op: Op) -> bool:
@@ -171,6 +173,26 @@ class Backend(ABC):
         That function is called at most once, from any thread, possibly after many later calls, and
         not at all if the call fails elsewhere. No other call may wait for it to be called.
         """
+
+    def alongside(
+        self,
+        replay: Replay,
+        loads: Iterable[tuple[Region, torch.Tensor]],
+        stores: Sequence[tuple[Region, Value]],
+    ) -> list[Callable[[], torch.Tensor]]:
+        """Queue a run, and copies from and to host memory whose regions the run does not touch.
+
+        All begin after earlier work, and later work waits for all. `loads` reads its tensors as they are
+        needed, once the run is queued. The functions returned are as `download`'s, but give CPU tensors.
+        """
+        replay()
+        for region, tensor in loads:
+            self.upload(region, tensor)
+        return [self.download(region, value) for region, value in stores]
+
+    def host_size_of(self, nbytes: int) -> int:
+        """The host memory that `alongside` takes for a tensor of so many bytes."""
+        return nbytes
 
     def reads_spans(self, op: Op) -> bool:
         """Whether a call of torch's attention would be no slower here as `potluck.attention` with spans."""

@@ -8,6 +8,7 @@ from potluck.compiler.passes.attention.fuse import fuse_attention
 from potluck.compiler.passes.attention.masks import with_spans
 from potluck.compiler.passes.attention.widths import with_narrow_attention
 from potluck.compiler.passes.quantized import with_blocks
+from potluck.compiler.passes.sections import in_sections
 from potluck.compiler.passes.training.adapters import simplify_adapters
 from potluck.compiler.passes.training.backward import simplify_backward
 from potluck.compiler.passes.training.loss import fuse_losses
@@ -87,12 +88,20 @@ def step_graph(
 
 
 def schedule_step(
-    graph: Graph, machine: Machine, outputs: Sequence[Weight], inputs: Mapping[Value, tuple[Weight, Weight]]
+    graph: Graph,
+    machine: Machine,
+    outputs: Sequence[Weight],
+    inputs: Mapping[Value, tuple[Weight, Weight]],
+    streams: bool = False,
 ) -> Schedule:
-    """A schedule that returns nothing: it stores the graph's outputs, and loads some of its inputs."""
+    """A schedule that returns nothing: it stores the graph's outputs, and loads some of its inputs.
+
+    If it `streams`, it is in sections, for a `Streamer`.
+    """
     graph = with_loads(storing_outputs(graph, outputs), inputs)
     graph = fetching_for_the_host(graph, lambda op: machine.supports(op, 0))
-    return assemble(graph, dict.fromkeys(graph.ops, 0), machine, parallel=True)
+    graph, cuts = in_sections(graph) if streams else (graph, [])
+    return assemble(graph, dict.fromkeys(graph.ops, 0), machine, parallel=True, cuts=cuts, trains=streams)
 
 
 def _check_sizes(graph: Graph, backend: Backend) -> None:

@@ -1,6 +1,7 @@
 """Give a schedule's values their places in device memory, and have each backend record its splits."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from potluck.backends.allocate import Spot
 from potluck.backends.interface import Region
@@ -8,6 +9,7 @@ from potluck.compiler.planning.schedule import Schedule
 from potluck.ir.ops import Value
 from potluck.runtime.device_memory import DeviceMemory
 from potluck.runtime.executor import Route, Task, as_one
+from potluck.runtime.streaming import HostTensors, Streaming
 
 
 def bind(schedule: Schedule, memories: Sequence[DeviceMemory]) -> Route:
@@ -25,13 +27,23 @@ def bind(schedule: Schedule, memories: Sequence[DeviceMemory]) -> Route:
     makers = {value: i for i, run in enumerate(schedule.runs) for value in run.downloads}
     by_host = {value for run in schedule.runs for value in run.uploads if (value, run) not in schedule.direct}
     by_host.update(schedule.graph.outputs)
+    hosts = [HostTensors(schedule, memory.on_host) for memory in memories]
     tasks: list[Task] = []
     try:
         for run in schedule.runs:
             memory, backend = schedule.memory[run.device], memories[run.device].backend
-            own = {value: regions[run.device][value] for value in (*run.split.inputs, *run.split.outputs)}
+            visiting = schedule.traffic[run].spots if run in schedule.traffic else {}
+            own = {
+                value: region(run.device, spot)
+                if visiting and (spot := visiting.get(memory.streamed.get(value, value)))
+                else regions[run.device][value]
+                for value in (*run.split.inputs, *run.split.outputs)
+            }
             scratch = [region(run.device, spot) for spot in memory.scratch[run]]
             replay = backend.bind(schedule.lowerings[run], own, scratch)
+            if run in schedule.traffic:
+                place = partial(region, run.device)
+                replay = Streaming(replay, backend, schedule, run, hosts[run.device], place)
             uploads = [(v, own[v]) for v in run.uploads if (v, run) not in schedule.direct]
             downloads = [(v, regions[run.device][v]) for v in run.downloads if v in by_host]
             pulls = {v: tasks[makers[v]] for v in run.uploads if (v, run) in schedule.direct}

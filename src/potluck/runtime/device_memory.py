@@ -4,6 +4,8 @@ from collections.abc import Collection, Sequence
 from itertools import zip_longest
 from typing import Any
 
+from torch import Tensor
+
 from potluck.backends.interface import Backend
 from potluck.compiler.planning.schedule import Memory
 from potluck.ir.graph import Weight
@@ -15,6 +17,7 @@ class DeviceMemory:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.tensors: dict[Weight, DeviceTensor] = {}
+        self.on_host: dict[Weight, Tensor] = {}  # State that the session's user keeps there, to be streamed.
         self.arena: list[Any] = []
         self.arena_sizes: list[int] = []
         self.reserved = 0  # Bytes that the session's user holds, or will, apart from what is loaded.

@@ -3,8 +3,8 @@
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import cast
 
 import torch
@@ -35,6 +35,8 @@ _TAKING = threading.RLock()
 class CudaBackend(Backend):
     """It takes a stream on first use, so that planning takes nothing from the device."""
 
+    copies_alongside = True
+
     def __init__(self, index: int) -> None:
         warm_triton()
         self.id = f"cuda:{index}"
@@ -44,6 +46,11 @@ class CudaBackend(Backend):
 
     @cached_property
     def stream(self) -> torch.cuda.Stream:
+        return _own_stream(self)
+
+    @cached_property
+    def link(self) -> torch.cuda.Stream:
+        """For copies that go on while `stream` computes."""
         return _own_stream(self)
 
     @cached_property
@@ -92,8 +99,7 @@ class CudaBackend(Backend):
     def view(self, region: Region, like: Value | torch.Tensor) -> torch.Tensor:
         view = self._views.get(region)
         if view is None or view.shape != like.shape or view.dtype != like.dtype:
-            piece = region.block[region.offset : region.offset + like.nbytes]
-            view = self._views[region] = piece.view(like.dtype).view(like.shape)
+            view = self._views[region] = _tensor_in(region, like)
         return view
 
     def bind(self, lowering: Lowering, regions: Mapping[Value, Region], scratch: Sequence[Region]) -> Replay:
@@ -107,9 +113,7 @@ class CudaBackend(Backend):
         elif tensor.nbytes <= _STAGED:
             # The copy runs later, when the tensor may be gone or changed. torch keeps its own pinned memory
             # until then. A larger tensor is waited for.
-            tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(
-                tensor
-            )
+            tensor = _pinned(tensor).copy_(tensor)
         with self.stream:
             self.view(region, tensor).copy_(tensor, non_blocking=tensor.is_cuda or tensor.nbytes <= _STAGED)
 
@@ -128,6 +132,33 @@ class CudaBackend(Backend):
             return tensor
 
         return arrive
+
+    def alongside(
+        self,
+        replay: Replay,
+        loads: Iterable[tuple[Region, torch.Tensor]],
+        stores: Sequence[tuple[Region, Value]],
+    ) -> list[Callable[[], torch.Tensor]]:
+        """Only pinned memory is copied without the host. torch keeps it until its copy is done."""
+        earlier = self.stream.record_event()
+        replay()
+        self.link.synchronize()  # Or the host would run ahead, and pin the whole model.
+        self.link.wait_event(earlier)
+        stored = []
+        try:
+            for region, tensor in loads:
+                pinned = tensor if tensor.is_pinned() else _pinned(tensor).copy_(tensor)
+                with self.link:
+                    _tensor_in(region, tensor).copy_(pinned, non_blocking=True)
+            with self.link:
+                stored = [_pinned(v).copy_(_tensor_in(region, v), non_blocking=True) for region, v in stores]
+        finally:
+            self.stream.wait_event(done := self.link.record_event())
+        return [partial(_after, done, tensor) for tensor in stored]
+
+    def host_size_of(self, nbytes: int) -> int:
+        """torch pins memory in powers of two."""
+        return 1 << (nbytes - 1).bit_length()
 
     def reaches(self, other: Backend) -> bool:
         return isinstance(other, CudaBackend)
@@ -149,8 +180,21 @@ class CudaBackend(Backend):
         self._views.clear()
         self.pool.close()
         with _TAKING:
-            if _OWNERS.get(self.stream) is self:
-                del _OWNERS[self.stream]
+            for stream in [stream for stream, owner in _OWNERS.items() if owner is self]:
+                del _OWNERS[stream]
+
+
+def _tensor_in(region: Region, like: Value | torch.Tensor) -> torch.Tensor:
+    return region.block[region.offset : region.offset + like.nbytes].view(like.dtype).view(like.shape)
+
+
+def _pinned(like: Value | torch.Tensor) -> torch.Tensor:
+    return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=True)
+
+
+def _after(event: torch.cuda.Event, tensor: torch.Tensor) -> torch.Tensor:
+    event.synchronize()
+    return tensor
 
 
 def _own_stream(backend: CudaBackend) -> torch.cuda.Stream:

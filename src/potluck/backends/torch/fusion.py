@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,7 +21,7 @@ from potluck.devices.kernels import require_triton
 from potluck.errors import Error
 from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD, PAGED_ATTENTION
 from potluck.ir.experts import EXPERT_LINEAR
-from potluck.ir.ops import Op, Value, aten, blocks_in, unrolled, values_in
+from potluck.ir.ops import Block, Op, Value, aten, blocks_in, unrolled, values_in
 from potluck.ir.penalties import PENALIZE
 from potluck.ir.sampling import SAMPLE
 from potluck.ir.sizes import Varying
@@ -90,13 +91,20 @@ def has_triton(device: torch.device) -> bool:
     return True
 
 
+# A graph that streams calls one block from many splits.
+_rewritten: weakref.WeakKeyDictionary[Block, dict[Any, Block | None]] = weakref.WeakKeyDictionary()
+
+
 def _in_blocks_too(rewrite: Callable[[Split], Split]) -> Callable[[Split], Split]:
     @functools.wraps(rewrite)
     def whole(split: Split) -> Split:
         new = {}
         for block in blocks_in(split.ops):
-            if (body := rewrite(given := Split(block.ops, block.inputs, block.outputs))) is not given:
-                new[block] = replace(block, ops=body.ops)
+            if rewrite not in (known := _rewritten.setdefault(block, {})):
+                body = rewrite(given := Split(block.ops, block.inputs, block.outputs))
+                known[rewrite] = None if body is given else replace(block, ops=body.ops)
+            if rewritten := known[rewrite]:
+                new[block] = rewritten
         calls = tuple(replace(op, target=new[op.target]) if op.target in new else op for op in split.ops)
         return rewrite(replace(split, ops=calls) if new else split)
 
@@ -106,7 +114,8 @@ def _in_blocks_too(rewrite: Callable[[Split], Split]) -> Callable[[Split], Split
 def fuse(split: Split) -> Split:
     """The same split if nothing fuses."""
     targets = {op.target for op in unrolled(split.ops)}
-    trains = LINEAR_CROSS_ENTROPY in targets or any("_backward" in str(target) for target in targets)
+    trains = split.trains or LINEAR_CROSS_ENTROPY in targets
+    trains = trains or any("_backward" in str(target) for target in targets)
     return _in_blocks_too(with_chains)(_with_kernels(split)) if trains else _with_kernels(split)
 
 

@@ -75,7 +75,7 @@ def _long(value: Value) -> list[Any]:
     return [size for size in value.shape if size != 1]
 
 
-def _base(value: Value, free: dict[Value, Op]) -> Value | None:
+def base_of(value: Value, free: dict[Value, Op]) -> Value | None:
     """What a value is a view of. None for a fill."""
     while value in free:
         if not free[value].inputs:
@@ -86,7 +86,7 @@ def _base(value: Value, free: dict[Value, Op]) -> Value | None:
 
 def _shared_first(graph: Graph, ops: list[Op], free: dict[Value, Op]) -> list[Op]:
     """Masks, positions and random keys go first. Inside the first layer, they would make it differ."""
-    reads = {op: [base for value in op.inputs if (base := _base(value, free))] for op in ops}
+    reads = {op: [base for value in op.inputs if (base := base_of(value, free))] for op in ops}
     readers = Counter(value for values in reads.values() for value in values)
     known, candidates = set(graph.inputs), []
     for op in ops:
@@ -139,9 +139,9 @@ class _Layers:
         self._reads: dict[Value | None, list[int]] = {}  # Where each value is read, through any views.
         for i, op in enumerate(ops):
             for value in op.inputs:
-                self._reads.setdefault(_base(value, free), []).append(i)
+                self._reads.setdefault(base_of(value, free), []).append(i)
         for value in graph.outputs:
-            self._reads.setdefault(_base(value, free), []).append(len(ops))
+            self._reads.setdefault(base_of(value, free), []).append(len(ops))
         self._blocks: dict[Any, Block] = {}
 
     def repeats(self, start: int, stop: int) -> list[range]:
@@ -156,7 +156,7 @@ class _Layers:
                 first, length = start + int(ends[at]), int(ends[at + 1] - ends[at]) - 1
                 spared = length // period * period
                 # Element-wise work alone fuses into long kernels, which edges would cut.
-                if spared > best[0] and any(map(_is_product, self._ops[first : first + period])):
+                if spared > best[0] and any(map(is_product, self._ops[first : first + period])):
                     best = spared, period, first, first + length + period
         _, period, first, last = best
         if not period:
@@ -172,7 +172,7 @@ class _Layers:
             for value in op.outputs:
                 reads = self._reads.get(value, [])
                 if any(edge <= i < edge + period for i in reads):
-                    stored = len(reads) > 1 or reads[0] == len(self._ops) or _is_product(self._ops[reads[0]])
+                    stored = len(reads) > 1 or reads[0] == len(self._ops) or is_product(self._ops[reads[0]])
                     cost += self._typical(value.nbytes) * (1 if stored else 4)
         return cost
 
@@ -204,5 +204,5 @@ def _kind(op: Op) -> Any:
     return signature(op), op.recomputed
 
 
-def _is_product(op: Op) -> bool:
+def is_product(op: Op) -> bool:
     return any(name in torch_private.op_name(op.target) for name in _PRODUCTS)

@@ -1,8 +1,8 @@
 """A placed graph, split, lowered and allocated: all that running it needs, and nothing on a device yet."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from potluck.backends.allocate import Spot, aligned, allocate
 from potluck.backends.interface import Backend, Lowering, Temporary
@@ -12,6 +12,23 @@ from potluck.devices.sizes import format_size
 from potluck.errors import OutOfMemory
 from potluck.ir.graph import Graph, Weight
 from potluck.ir.ops import IN_PLACE, Op, Value
+
+Streamed = Weight | Value  # What waits in host memory between its uses: a weight, or a saved activation.
+
+
+class Move(NamedTuple):
+    what: Streamed
+    spot: Spot
+
+
+class Traffic(NamedTuple):
+    """Between the host and a device, around one run. `streaming.py` plans it."""
+
+    spots: dict[Streamed, Spot]  # Where the run finds what is streamed.
+    before: list[Move]  # Loads that the first run waits for.
+    loads: list[Move]  # These and the stores are for other runs, and go on while this one computes.
+    stores: list[Move]
+    after: list[Move]  # Stores that follow the last run.
 
 
 @dataclass(frozen=True)
@@ -24,6 +41,7 @@ class Memory:
     scratch: Mapping[Run, Sequence[Spot]]
     blocks: tuple[int, ...]  # For activations. The spots are in these.
     private: int
+    streamed: Mapping[Value, Weight] = field(default_factory=dict)  # Not among `weights` or `stored`.
 
     @property
     def peak(self) -> int:
@@ -40,6 +58,7 @@ class Schedule:
     parallel: bool
     direct: Collection[tuple[Value, Run]]  # The uploads that a run pulls from another device by itself.
     joined: bool  # Whether the runs replay as one, with all uploads before and all downloads after.
+    traffic: Mapping[Run, Traffic] = field(default_factory=dict)  # For each run of a device that streams.
 
     def homes(self) -> dict[Weight, list[int]]:
         homes: dict[Weight, list[int]] = {}
@@ -63,10 +82,17 @@ class Schedule:
 
 
 def assemble(
-    graph: Graph, wanted: Mapping[Op, int], machine: Machine, parallel: bool, pause: int = 0
+    graph: Graph,
+    wanted: Mapping[Op, int],
+    machine: Machine,
+    parallel: bool,
+    pause: int = 0,
+    cuts: Sequence[int] = (),
+    trains: bool = False,
 ) -> Schedule:
     placement = {op: machine.runs(op, wanted[op]) for op in graph.ops}
-    runs = split(graph, placement, parallel, pause)
+    runs = split(graph, placement, parallel, pause, cuts)
+    runs = [replace(run, split=replace(run.split, trains=True)) for run in runs] if trains else runs
     lowerings = {run: machine.backends[run.device].lower(run.split) for run in runs}
     direct, lent = _direct(runs, machine.backends)
     used = [machine.backends[device] for device in {run.device for run in runs}]

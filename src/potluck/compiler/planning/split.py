@@ -1,5 +1,6 @@
 """Cut a placed graph into runs of operations on one device, and estimate how long they take."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -24,12 +25,15 @@ class Run:
     downloads: tuple[Value, ...]
 
 
-def split(graph: Graph, placement: Placement, parallel: bool = True, pause: int = 0) -> list[Run]:
+def split(
+    graph: Graph, placement: Placement, parallel: bool = True, pause: int = 0, cuts: Sequence[int] = ()
+) -> list[Run]:
     """In an order that can run. Each device keeps the graph's order, and is sent a value only once.
 
-    The first `pause` operations are in runs of their own, which come first.
+    The first `pause` operations are in runs of their own, which come first. No run crosses one of `cuts`.
     """
-    parts = (replace(graph, ops=ops) for ops in (graph.ops[:pause], graph.ops[pause:]) if ops)
+    edges = sorted({0, pause, *cuts, len(graph.ops)})
+    parts = (replace(graph, ops=graph.ops[start:stop]) for start, stop in itertools.pairwise(edges))
     groups = [group for part in parts for group in _groups(part, placement, parallel)]
     if parallel:
         groups = _cut_where_others_wait(groups, placement)
