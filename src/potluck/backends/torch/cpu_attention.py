@@ -4,6 +4,7 @@ Each run reads only the keys that some span of it holds, so memory is linear in 
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -71,9 +72,10 @@ def attention_backward(
         *(torch.zeros_like(x, dtype=wide) for x in (key, value)),
     )
     for rows, columns, seen in _runs(query.shape[2], key.shape[2], mask, spans):
-        own = (x[:, :, rows] for x in (grad, result, normalizer, query))
-        shared = (x[:, :, columns].to(wide) for x in (key, value))
-        parts = plain.attention_backward(*own, *shared, seen, None, scale, softcap, None, 0.0)  # type: ignore[call-arg]
+        operands: list[Any] = [x[:, :, rows] for x in (grad, result, normalizer, query)]
+        operands += [x[:, :, columns].to(wide) for x in (key, value)]
+        operands += [seen, None, scale, softcap, None, 0.0]
+        parts = plain.attention_backward(*operands)
         of_query[:, :, rows] = parts[0]
         of_key[:, :, columns] += parts[1]
         of_value[:, :, columns] += parts[2]

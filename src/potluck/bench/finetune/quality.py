@@ -50,7 +50,8 @@ def rows(model: str, device: str, steps: int) -> Iterator[Row]:
 
 
 def _with_peft(job: Job, base: Any) -> float:
-    peft, adapted = import_module("peft"), job.base.model
+    peft = import_module("peft")
+    adapted: Any = job.base.model
     model = peft.get_peft_model(
         base, replace(adapted.active_peft_config, base_model_name_or_path=None)
     ).train()
