@@ -18,7 +18,7 @@ model = potluck.wrap(model, devices=sys.argv[1] if sys.argv[1:] else "auto")  # 
 optimizer = potluck.AdamW4bit(model.parameters(), lr=3e-3)  # Any other works, but this one stays on the GPU.
 
 losses = []
-for rows in torch.randint(len(labels), (100, 64)):
+for rows in torch.randint(len(labels), (30, 64)):
     loss = functional.cross_entropy(model(images[rows].float() / 16), labels[rows])
     loss.backward()
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)

@@ -72,8 +72,9 @@ def only_the_first_calls_head(products):
     return len(products) <= 3 and all(any(320 in shape for shape in each) for each in products)
 
 
-@pytest.mark.parametrize("adapter", [False, True])
-def test_trl_fine_tunes_with_its_own_forward(tmp_path, adapter):
+@pytest.mark.parametrize(("adapter", "bf16"), [(True, False), (False, True)])
+def test_trl_fine_tunes_with_its_own_forward(tmp_path, adapter, bf16):
+    """Under bf16, accelerate replaces `forward` once more, and each side rounds in its own way."""
     import datasets
     import peft
     import trl
@@ -81,7 +82,7 @@ def test_trl_fine_tunes_with_its_own_forward(tmp_path, adapter):
     data = datasets.Dataset.from_dict({"text": [prose(12, seed) for seed in range(6)]})
 
     def loop(model):
-        arguments = trl.SFTConfig(tmp_path, save_strategy="no", bf16=False, max_length=8, **STEPS, **QUIET)
+        arguments = trl.SFTConfig(tmp_path, save_strategy="no", bf16=bf16, max_length=8, **STEPS, **QUIET)
         config = peft.LoraConfig(r=4, task_type="CAUSAL_LM") if adapter else None
         trainer = trl.SFTTrainer(
             model, arguments, train_dataset=data, processing_class=byte_pair_tokenizer(), peft_config=config
@@ -89,7 +90,7 @@ def test_trl_fine_tunes_with_its_own_forward(tmp_path, adapter):
         trainer.train()
         return logged(trainer, "loss", "grad_norm", "entropy", "mean_token_accuracy")
 
-    on_the_device(loop, lambda: llama(320, 1), only_the_first_calls_head)
+    on_the_device(loop, lambda: llama(320, 1), only_the_first_calls_head, **{"atol": 2e-2} if bf16 else {})
 
 
 def test_trl_learns_preferences_against_the_model_without_its_adapter(tmp_path):

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from models.tiny_models import byte_pair_tokenizer
 from wrapping.loops import DEVICE, llama, products_on_the_host, same_as_plain, tokens
 
 import potluck
@@ -99,3 +100,17 @@ def test_a_memory_limit_is_kept_by_computing_again_and_changes_no_gradient():
         peaks.append(memory.held_bytes + route.memory[0].private)
         torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (model, plain)))
     assert peaks[1] <= limit
+
+
+@pytest.mark.parametrize("name", ["folder", "model.gguf"])
+def test_weights_that_are_mapped_from_a_file_do_not_count_as_lent(tmp_path, name):
+    tokenizer = byte_pair_tokenizer()
+    potluck.save(llama(320, 1), tokenizer, tmp_path / name)
+    model = potluck.wrap(potluck.load(tmp_path / name, dtype=torch.float32)[0], "cpu")
+    model.model.norm.requires_grad_(False)
+    mirrors = wrappings_of(model)[0].mirrors
+    assert not mirrors.lent
+    state = model.state_dict()
+    assert mirrors.lent
+    del state
+    assert not any(mirror.is_shared for mirror in mirrors.lent)

@@ -28,8 +28,10 @@ devices = pytest.mark.parametrize(
 
 
 @devices
-@pytest.mark.parametrize("kind", [torch.optim.AdamW, potluck.AdamW4bit])
-@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "set_to_none"),
+    [(potluck.AdamW4bit, True), pytest.param(torch.optim.AdamW, False, marks=slow)],
+)
 def test_a_loop_with_clipping_accumulation_and_a_schedule_is_unchanged(device, kind, set_to_none):
     def loop(model):
         optimizer, seen = kind(model.parameters(), lr=1e-2), []

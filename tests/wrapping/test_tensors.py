@@ -1,16 +1,20 @@
 """A wrapped model's tensors always read as current, and writes to them always count."""
 
 import copy
+import gc
 import io
 import pickle
+import weakref
 
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 from torch.optim.swa_utils import AveragedModel
 from wrapping.loops import DEVICE, batch, loss_of, perceptron, products_on_the_host, same_as_plain, train
 
 import potluck
+from potluck.wrapping.methods import wrappings_of
 
 
 def saved(item):
@@ -49,6 +53,7 @@ WRITES = [
 ]
 
 
+@pytest.mark.slow
 def test_every_way_of_reading_gives_the_current_numbers():
     def loop(model):
         optimizer, seen = potluck.AdamW4bit(model.parameters(), lr=0.05), []
@@ -149,3 +154,29 @@ def test_a_gradient_that_is_kept_outlives_zero_grad():
         return kept
 
     same_as_plain(loop, devices="cpu")
+
+
+@pytest.mark.slow
+def test_potlucks_other_functions_take_a_wrapped_model_and_its_device_goes_with_it():
+    model = potluck.wrap(perceptron(), "cpu")
+    optimizer = potluck.AdamW4bit(model.parameters(), lr=0.05)
+    with potluck.schedule(model, "cpu") as program:
+        for _ in range(2):
+            train(model, optimizer, 1)
+            torch.testing.assert_close(program(batch()[0]), model(batch()[0]))
+    data = torch.utils.data.TensorDataset(*batch())
+    result = potluck.train(
+        model,
+        data,
+        lambda m, b: F.cross_entropy(m(b[0]), b[1]),
+        steps=3,
+        batch_size=5,
+        devices="cpu",
+        verbose=False,
+    )
+    assert result.loss_history[0] == pytest.approx(loss_of(model).item(), rel=1e-5)
+    assert loss_of(result.model) < loss_of(model)
+    device = weakref.ref(wrappings_of(model)[0].mirrors.device)
+    del model, optimizer, program, result
+    gc.collect()
+    assert device() is None

@@ -20,7 +20,8 @@ from torch import Tensor
 from potluck import torch_private
 from potluck.autograd.device import Frame
 from potluck.autograd.gradients import Gradient
-from potluck.autograd.mirrors import Mirror, Mirrors
+from potluck.autograd.mirror import Mirror
+from potluck.autograd.mirrors import Mirrors
 from potluck.autograd.watched import Keeper, placeholder, release, watch
 from potluck.compiler.calls import Passes
 from potluck.compiler.trace.call import Demand

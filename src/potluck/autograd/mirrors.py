@@ -16,90 +16,18 @@ from torch import Tensor, nn
 
 from potluck import torch_private
 from potluck.autograd.device import Device
-from potluck.autograd.gradients import Gradient, Gradients
+from potluck.autograd.gradients import Gradients
+from potluck.autograd.mirror import MOVED, OWN_USERS, Mirror, Mirrored, check_tensor
 from potluck.autograd.steps import Steps
-from potluck.autograd.watched import DESCRIBING, KEEPER, Keeper, Watched, keeper_of, release, watch
+from potluck.autograd.watched import Watched, release, watch
 from potluck.errors import CaptureError, Error
 from potluck.ir.graph import DeviceState, Source, Weight
 from potluck.runtime.tensors import DeviceTensor, download, upload
 from potluck.weights.quantized import QuantizedTensor
 from potluck.weights.sources import Sources
 
-MOVED = (
-    "A wrapped model stays a CPU model to its caller, and cannot move to {}. Leave out .to(device), give "
-    'transformers use_cpu=True and Lightning accelerator="cpu", or call potluck.unwrap(model) first.'
-)
-_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
-_POINTERS = frozenset(
-    {
-        Tensor.numpy,
-        Tensor.__array__,
-        Tensor.__dlpack__,
-        Tensor.data_ptr,
-        Tensor.untyped_storage,
-        Tensor.storage,
-    }
-)
-_OWN_USERS = 2  # Of a storage: the tensor, and its mirror's `alias`.
 _PATIENCE = 2  # Tensors that are fetched one by one. Whoever reads more will read them all.
 _COSTLY, _OFTEN = 256 << 10, 8  # Lent tensors of so many bytes, sent so often in a row, bring a warning.
-
-
-class _Mirrored(Watched):
-    __slots__ = ()
-    describing = DESCRIBING | {Tensor.stride, Tensor.is_contiguous}
-
-    @property
-    def grad(self) -> Tensor | None:
-        return vars(self)[KEEPER].gradient.get()
-
-    @grad.setter
-    def grad(self, value: Tensor | None) -> None:
-        vars(self)[KEEPER].gradient.set(value)
-
-    @grad.deleter
-    def grad(self) -> None:
-        self.grad = None
-
-    @property
-    def potluck_stepper(self) -> Steps:
-        """What `AdamW4bit` hands this parameter to."""
-        return vars(self)[KEEPER].mirrors.steps
-
-
-class Mirror(Keeper):
-    """A frozen parameter is a `Source`, as in inference. Any other tensor is state on the device."""
-
-    def __init__(self, mirrors: "Mirrors", name: str, tensor: Tensor) -> None:
-        self.mirrors, self.tensor, self.alias = mirrors, tensor, tensor.data
-        # The alias counts its own versions, so the session sends a source only when we say so.
-        self.source = Source(name, self.alias)
-        self.weight = Weight(self.source, tuple(tensor.shape), tensor.dtype)
-        self.held: DeviceTensor | None = None
-        self.users = _OWN_USERS  # How many users its storage has when nobody else holds a view.
-        self.behind = False  # Whether only the device has the current numbers.
-        self.gradient = Gradient(mirrors.gradients, name, tensor)
-        self.leaf = tensor  # What autograd knows it by. See `graphs.py`.
-        self.is_buffer = not isinstance(tensor, nn.Parameter)
-
-    @property
-    def is_shared(self) -> bool:
-        return torch_private.storage_users(self.alias) > self.users
-
-    def bring(self) -> None:
-        if self.behind:
-            self.mirrors.fetch([self], ahead=True)
-
-    def used(self, function: Any, result: Any) -> None:
-        name = getattr(function, "__name__", "")
-        if function == _SET_DATA:
-            self.mirrors.repoint(self)
-        elif self.is_buffer or (name.endswith("_") and not name.endswith("__")):
-            self.mirrors.written.add(self)  # Fused optimizers and batch norm write without counting it.
-        results = result if isinstance(result, list | tuple) else [result]
-        views = (x for x in results if isinstance(x, Tensor) and x is not self.tensor)
-        if function in _POINTERS or any(torch_private.is_alias_of(x, self.alias) for x in views):
-            self.mirrors.lent.add(self)
 
 
 class _Sources(Sources):
@@ -179,7 +107,7 @@ class Mirrors:
             mirror = Mirror(self, name, tensor)
         self.by_id[id(tensor)] = self.by_weight[mirror.weight] = mirror
         self.weights[id(tensor)] = mirror.weight
-        watch(tensor, mirror, _Mirrored)
+        watch(tensor, mirror, Mirrored)
 
     def _count_users(self, new: Sequence[Mirror]) -> None:
         """Weights may lie side by side in one storage, as those of a mapped file do."""
@@ -187,7 +115,7 @@ class Mirrors:
         neighbours = Counter(storage.data_ptr() for storage in places.values())
         for mirror, storage in places.items():
             if storage.nbytes() > mirror.alias.nbytes and mirror.tensor.requires_grad:
-                mirror.users = _OWN_USERS * neighbours[storage.data_ptr()]
+                mirror.users = OWN_USERS * neighbours[storage.data_ptr()]
             elif storage.nbytes() > mirror.alias.nbytes:  # Quantized weights may be there too.
                 mirror.users = torch_private.storage_users(mirror.alias)
             if mirror.is_shared:
@@ -238,7 +166,7 @@ class Mirrors:
 
             self.device.use(start_again)
         elif (tensor.data_ptr(), tensor.stride()) != (alias.data_ptr(), alias.stride()):
-            alias.data, mirror.users = tensor, _OWN_USERS
+            alias.data, mirror.users = tensor, OWN_USERS
             self.lent.add(mirror)
 
     def hold(self, mirrors: Iterable[Mirror]) -> None:
@@ -324,19 +252,3 @@ class Mirrors:
         self.is_open, self.roots, self._tensors, self._versions = False, [], [], []
         self.by_weight.clear()
         self.device.session.close()
-
-
-def check_tensor(name: str, tensor: Tensor, device: Device) -> None:
-    if nn.parameter.is_lazy(tensor):
-        raise ValueError(f"{name} has no shape yet. Call the model once before potluck.wrap.")
-    if keeper_of(tensor):
-        raise Error(f"{name} belongs to another wrapped model too. Wrap one module that holds both.")
-    if not tensor.is_cpu:
-        raise Error(f"{name} is on {tensor.device}. " + MOVED.format(tensor.device))
-    dense = tensor.layout == torch.strided and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-    if not (dense and device.backend.holds(tensor.dtype)):
-        kind = tensor.dtype if dense else f"{type(tensor).__name__} of {tensor.layout}"
-        raise CaptureError(
-            f"{name} is a {kind}, which {device.backend.id} cannot hold. Make it a dense tensor of float32, "
-            "as model.float() does."
-        )

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from potluck import torch_private
 from potluck.autograd.calls import Call, Compiled, keep_promises
 from potluck.autograd.device import Device
-from potluck.autograd.mirrors import MOVED, Mirrors
+from potluck.autograd.mirror import MOVED
+from potluck.autograd.mirrors import Mirrors
 from potluck.autograd.watched import bring, unwatched
 from potluck.compiler.calls import Passes, compile_call
 from potluck.compiler.passes.training.dropping import LEVELS

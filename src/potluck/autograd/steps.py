@@ -15,7 +15,8 @@ from potluck.optim.state import fitted, form_of
 from potluck.training.planning.state import adamw4bit_bytes
 
 if TYPE_CHECKING:
-    from potluck.autograd.mirrors import Mirror, Mirrors
+    from potluck.autograd.mirror import Mirror
+    from potluck.autograd.mirrors import Mirrors
 
 
 @dataclass(eq=False)

@@ -7,7 +7,6 @@ A deep copy is wrapped too, and a pickle is not.
 
 import contextlib
 import copy
-import functools
 import inspect
 import types
 import warnings
@@ -21,7 +20,8 @@ from torch import nn
 
 from potluck import torch_private
 from potluck.autograd.device import Device
-from potluck.autograd.mirrors import MOVED, Mirror, Mirrors
+from potluck.autograd.mirror import MOVED, Mirror
+from potluck.autograd.mirrors import Mirrors
 from potluck.autograd.runner import Runner
 from potluck.autograd.watched import keeper_of
 from potluck.errors import CaptureError, Error
@@ -45,7 +45,7 @@ class Wrapping:
         self.roots: list[nn.Module] = []
         self.modules: list[nn.Module] = []  # Those whose methods are replaced.
         self.is_open, self.is_generating = True, False
-        self._mirrors = device and Mirrors(device)
+        self._mirrors = Mirrors(device) if device else None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Wrapping":
         return Wrapping(self.options)
@@ -196,7 +196,6 @@ def _convert(module: nn.Module, function: Callable[..., Any], *args: Any, **kwar
 _convert.__name__, vars(_convert)[_OURS] = torch_private.CONVERT, True  # A pickle finds a method by its name.
 
 
-@functools.cache
 def _generate_for(kind: Any) -> Callable[..., Any]:
     def generate(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         link = vars(self).get(_LINK)
