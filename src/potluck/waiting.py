@@ -12,6 +12,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from potluck.system.terminal import obeys_escapes
+
 _PATIENCE = 2.0  # seconds
 _STDERR = 2  # The descriptor, since the tracer replaces sys.stderr while it works.
 
@@ -105,7 +107,7 @@ def waits_shown_by(show: Callable[[str], None]) -> Iterator[None]:
 
 
 def _has_terminal() -> bool:
-    if not os.isatty(_STDERR) or os.environ.get("TERM") == "dumb":
+    if not os.isatty(_STDERR) or os.environ.get("TERM") == "dumb" or not obeys_escapes(_STDERR):
         return False
     multiprocessing = sys.modules.get("multiprocessing")
     spawned = multiprocessing is not None and multiprocessing.parent_process() is not None

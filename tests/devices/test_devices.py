@@ -101,7 +101,7 @@ def test_memory_that_an_integrated_gpu_shares_with_the_host_counts_once(
     machine(vulkan=[("integrated", b"a")])
     monkeypatch.setattr(adapters, "memory", lambda _: (heaps, heaps))
     monkeypatch.setattr(listing, "_cpu", lambda: potluck.Device("cpu", "cpu", "", 16, 10))
-    monkeypatch.setattr("potluck.compiler.planning.machine._host_memory", lambda: 16)
+    monkeypatch.setattr("potluck.compiler.planning.machine.total_memory", lambda: 16)
     assert capacities(["vulkan:0"], [None]) == [alone]
     assert capacities(["vulkan:0", "cpu"], [None, None]) == [beside_the_cpu, 8]
 

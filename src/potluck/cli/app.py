@@ -11,6 +11,7 @@ import typer
 from potluck.cli import benchmarks, commands
 from potluck.cli.output import printable
 from potluck.errors import Error
+from potluck.system.terminal import write_utf8
 
 
 def _group(summary: str, package: ModuleType) -> typer.Typer:
@@ -24,11 +25,12 @@ def _group(summary: str, package: ModuleType) -> typer.Typer:
 
 
 def main() -> None:
+    write_utf8()
     app = _group("Train and run PyTorch models on whatever devices you have.", commands)
     app.add_typer(_group("Measure potluck beside its rivals.", benchmarks), name="bench")
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {printable(str(message))}\n"
     try:
-        app(prog_name="potluck")
+        app(prog_name="potluck", windows_expand_args=False)  # Or it would rewrite a prompt with a * or a $.
     except (Error, ValueError, OSError) as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)

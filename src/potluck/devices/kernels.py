@@ -15,6 +15,7 @@ import torch
 
 from potluck import torch_private
 from potluck.errors import Error
+from potluck.system.remedies import install_compiler, install_triton
 
 _OLDEST_NVIDIA = (7, 0)  # The compute capability of Volta, the oldest that the Triton kernels compile for.
 _SOFT_PAUSE = 1  # OpenMP's omp_pause_soft.
@@ -22,7 +23,7 @@ _SOFT_PAUSE = 1  # OpenMP's omp_pause_soft.
 
 def load_c_kernel(module: str) -> ctypes.CDLL:
     """A library that installing potluck built, by its module name. Calls into it release the GIL."""
-    remedy = "Install a C compiler (gcc or clang), then reinstall potluck with pip's --no-cache-dir."
+    remedy = install_compiler()
     spec = find_spec(module)
     if spec is None or spec.origin is None:
         raise Error(f"potluck was installed without its CPU kernel. {remedy}")
@@ -54,8 +55,13 @@ def on_torchs_threads(work: Any, job: int, useful_threads: int) -> None:
     elif fork := _openmp():
         fork(work, job, torch.get_num_threads(), 0)  # OpenMP rebuilds its pool for any other count.
     else:
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(work, [job] * threads))
+        list(_pool(os.getpid(), torch.get_num_threads()).map(work, [job] * threads))
+
+
+@functools.lru_cache(maxsize=1)
+def _pool(process: int, threads: int) -> ThreadPoolExecutor:
+    """Kept, since starting threads takes longer than a small product. A forked child needs its own."""
+    return ThreadPoolExecutor(threads, "potluck-kernel")
 
 
 def require_triton(device: torch.device) -> None:
@@ -63,10 +69,7 @@ def require_triton(device: torch.device) -> None:
     try:
         import_module("triton").runtime.driver.active.get_current_target()  # Builds Triton's C helper.
     except Exception as error:  # Triton has no error type of its own for a missing compiler or driver.
-        raise Error(
-            f"Triton does not start ({error}). It needs the triton package that goes with this torch, "
-            "a C compiler and Python's headers."
-        ) from error
+        raise Error(f"Triton does not start ({error}). {install_triton()}") from error
     if not torch.version.hip and torch.cuda.get_device_capability(device) < _OLDEST_NVIDIA:
         raise Error(f"Triton does not support the {torch.cuda.get_device_name(device)}.")
 

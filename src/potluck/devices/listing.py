@@ -1,6 +1,5 @@
 """The devices of this machine, and the ways of asking for them."""
 
-import os
 import platform
 import re
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ import torch
 from potluck.devices.auto import architecture, best_gpus, identities, is_integrated
 from potluck.devices.vulkan import adapters
 from potluck.errors import Error
+from potluck.system import host
 
 DeviceRequest = str | int | torch.device | Sequence[str | torch.device]
 
@@ -123,7 +123,7 @@ def free_bytes(device: str) -> int:
         return torch.cuda.mem_get_info(device)[0] + cached
     if kind == "vulkan":
         return _vulkan(int(index)).memory_free
-    return _cpu().memory_free + 1024 * int((_field("/proc/self/status", "RssAnon") or "0").split()[0])
+    return _cpu().memory_free + host.held_memory()
 
 
 def _cuda(index: int) -> Device:
@@ -146,9 +146,7 @@ def _vulkan(index: int) -> Device:
 
 def _cpu() -> Device:
     name = _field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine()
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    available = _field("/proc/meminfo", "MemAvailable")
-    free = int(available.split()[0]) * 1024 if available else total
+    total, free = host.total_memory(), host.available_memory()
     features = (torch.backends.cpu.get_cpu_capability().lower(),)
     return Device("cpu", "cpu", name, total, free, "cpu", f"torch {torch.__version__}", features)
 

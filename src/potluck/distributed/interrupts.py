@@ -1,14 +1,14 @@
 """Ctrl-C, or another signal, as a request to stop after the current step."""
 
-import os
 import signal
 import threading
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-# Cluster schedulers and containers send SIGTERM ahead of a kill, and a terminal that closes sends SIGHUP.
-TERMINATIONS = (signal.SIGTERM, signal.SIGHUP)
+from potluck.system.processes import TERMINATIONS as TERMINATIONS
+from potluck.system.processes import after_fork
+
 _REPLACED: dict[signal.Signals, Any] = {}  # the usual handlers of the signals that are being deferred
 
 
@@ -60,4 +60,4 @@ def _restore(numbers: Iterable[signal.Signals]) -> None:
 
 
 # A process that a data set forks must still end when its pool terminates it.
-os.register_at_fork(after_in_child=lambda: _restore(_REPLACED))
+after_fork(lambda: _restore(_REPLACED))

@@ -1,8 +1,5 @@
 """The caller's end of a set of workers: it relays their messages, and notices those that die or freeze."""
 
-import os
-import socket
-import struct
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -13,6 +10,7 @@ from typing import Any
 from potluck.distributed.process_group import LinkError, ProcessGroup
 from potluck.distributed.worker import HEARTBEAT_SECONDS, Channel, Failure
 from potluck.errors import Error, error_class
+from potluck.system.processes import limit_reads
 from potluck.waiting import waiting_for
 
 _START_SECONDS = 120.0  # the least time allowed for imports and for opening a device
@@ -44,8 +42,8 @@ class Monitor:
         self._connections, self._devices, self._handlers = connections, devices, handlers
         self._timeout = timeout
         self._vitals = [_Vitals() for _ in connections]
-        for connection in connections:
-            _limit_reads(connection, max(timeout, 10.0))
+        for connection in connections:  # A worker that freezes in the middle of a message must not hang this.
+            limit_reads(connection.fileno(), max(timeout, 10.0))
         self._stalled = 0.0  # seconds for which all have waited, and none has made progress
         self._starting = ExitStack()  # open until the workers have something to show
         self._broken: tuple[float, Error] | None = None  # a failed collective, and when to raise it
@@ -146,10 +144,3 @@ class Monitor:
         vars(error).update(failure.details)
         error.add_note(f"{worker}:\n{failure.trace}")
         return error
-
-
-def _limit_reads(connection: Connection, seconds: float) -> None:
-    """Make a worker that freezes in the middle of a message an OSError, not a hang."""
-    with socket.socket(fileno=os.dup(connection.fileno())) as end:
-        end.setblocking(True)
-        end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", int(min(seconds, 1e6)), 0))

@@ -74,7 +74,13 @@ class ProcessGroup:
 
         with self._blocking():
             self._control = gloo("control")
-        if gpu is not None:  # NCCL takes its memory at first use, which must not be a backward pass.
+        if gpu is not None and not hasattr(dist, "ProcessGroupNCCL"):
+            warnings.warn(
+                "This build of torch has no NCCL, which is only for Linux, so gradients go through the host "
+                "by gloo, which is slower.",
+                stacklevel=2,
+            )
+        elif gpu is not None:  # NCCL takes its memory at first use, which must not be a backward pass.
             self._try_nccl(dist.PrefixStore("bulk", store), torch.device(gpu), limit)
         if self._nccl is None:
             with self._blocking():

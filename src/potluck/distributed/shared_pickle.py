@@ -27,6 +27,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from potluck.system.processes import descriptor_of, handle_of
 from potluck.weights.mappings import FileRange, Mappings
 
 _ALIGNMENT = 64
@@ -36,7 +37,7 @@ _INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.ge
 
 @contextmanager
 def packed(value: Any) -> Iterator[int]:
-    """A file descriptor from which `unpack` gives the value back."""
+    """A file's handle, from which `unpack` gives the value back."""
     nameless = hasattr(os, "memfd_create")
     with open(os.memfd_create("potluck"), "w+b") if nameless else tempfile.TemporaryFile() as file:
         with tempfile.SpooledTemporaryFile() as text:
@@ -56,11 +57,11 @@ def packed(value: Any) -> Iterator[int]:
             file.write(text.read() + start.to_bytes(8, "little"))
         del packer
         file.flush()
-        yield file.fileno()
+        yield handle_of(file.fileno())
 
 
-def unpack(descriptor: int) -> Any:
-    memory = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
+def unpack(handle: int) -> Any:
+    memory = mmap.mmap(descriptor_of(handle), 0, access=mmap.ACCESS_COPY)
     memory.seek(int.from_bytes(memory[-8:], "little"))
     return _Unpacker(memory).load()
 

@@ -5,7 +5,6 @@ Its channel carries lists of `(kind, body)` messages. `monitor.py` is the other 
 
 import os
 import queue
-import signal
 import sys
 import threading
 import time
@@ -19,6 +18,7 @@ from typing import Any
 
 from potluck.distributed.process_group import ProcessGroup
 from potluck.errors import Error, builtin_base
+from potluck.system import processes
 
 HEARTBEAT_SECONDS = 0.1
 _PATIENCE_SECONDS = 5.0  # how long a worker that has failed waits for the others, to save the run with them
@@ -90,18 +90,18 @@ class Channel:
                         self._answers.put(body)
                     else:
                         self.stop_requested = True
-        os.kill(os.getpid(), signal.SIGKILL)  # The caller is gone.
+        os.kill(os.getpid(), processes.KILL)  # The caller is gone.
 
 
-def serve(rank: int, size: int, descriptor: int) -> None:
+def serve(rank: int, size: int, handle: int) -> None:
     """Run `main(group, channel)` as the caller sends it, and send back rank 0's result or any failure.
 
     It never returns: the worker waits to be killed, so that its end is not mistaken for a fault.
     """
-    connection = Connection(descriptor)
-    os.set_inheritable(descriptor, False)
+    connection = Connection(handle)
+    processes.keep_from_children(handle)
     # If user code forked and the child kept the connection open, the caller would miss this worker's death.
-    os.register_at_fork(after_in_child=connection.close)
+    processes.after_fork(connection.close)
     main = connection.recv()
     group = ProcessGroup(rank, size)
     channel = Channel(connection, group)

@@ -1,13 +1,13 @@
 """What to tell someone who has converted a model: how to run it, and how much of its tuning is left."""
 
 import os
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
 from potluck.models.adapters.folder import is_adapter
 from potluck.models.loading import Source
 from potluck.recipes.held_out import HeldOut
+from potluck.system.terminal import in_turn, quote, writing
 from potluck.waiting import waiting_for
 
 _NOTABLE = 0.1  # The part of what training gained whose loss deserves a remedy.
@@ -32,8 +32,8 @@ def how_to_run(path: Path, source: Source, merged: bool) -> Iterator[str]:
     name = "".join(c if c.isascii() and c.isalnum() else "-" for c in path.stem.lower()).strip("-") or "tuned"
     file = _word(path.with_suffix(".Modelfile"))
     yield f"In llama.cpp:  {' '.join(['llama-cli', '-m', _word(base), *flags])}"
-    yield f"In Ollama:     printf '%s\\n' {shlex.join(modelfile)} > {file}"
-    yield f"               ollama create {name} -f {file} && ollama run {name}"
+    yield f"In Ollama:     {writing(modelfile, file)}"
+    yield " " * 15 + in_turn(f"ollama create {name} -f {file}", f"ollama run {name}")
 
 
 def what_is_left(
@@ -58,7 +58,7 @@ def what_is_left(
 
 
 def _word(path: str | Path) -> str:
-    return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
+    return quote(f"./{path}" if str(path).startswith("-") else str(path))
 
 
 def _in_modelfile(path: Path) -> str:

@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 
 from potluck.errors import Error
 from potluck.storage.disk import commit, draft_folder, locked
+from potluck.system.files import LOCK_FILE, open_folder_lock
 
 VERSION = 1
 MARKER = "potluck.json"
@@ -22,7 +23,7 @@ _FORMAT = "potluck-run"
 _STAGING = ".potluck-partial"
 _CONFIGS, _INDEX = ("config.json", "adapter_config.json"), "model.safetensors.index.json"
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+(\.b)?)?\.safetensors(\.index\.json)?")
-_HARMLESS = {_STAGING, "lost+found", ".DS_Store", ".gitkeep"}
+_HARMLESS = {_STAGING, LOCK_FILE, "lost+found", ".DS_Store", "desktop.ini", "Thumbs.db", ".gitkeep"}
 
 
 def is_run_folder(path: Path) -> bool:
@@ -94,7 +95,7 @@ class RunFolder:
         self.check()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = os.open(self.path, os.O_RDONLY)
+            lock = open_folder_lock(self.path)
         except OSError as error:
             raise Error(f"Cannot make {self.path}: {error.strerror}. Give --out another folder.") from error
         with locked(lock, f"Another run is using {self.path}. Stop it, or give --out a new one."):

@@ -1,11 +1,9 @@
 """Prepare a language-model job: check everything, tokenize the data, and settle the defaults."""
 
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +18,7 @@ from potluck.recipes.folder import RunFolder
 from potluck.recipes.job_data import Listener, Samples, Sources, make_samples, open_sources
 from potluck.recipes.optimizer import RateSchedule, Scheduler, build_optimizer
 from potluck.recipes.options import RECOMPUTE, JobOptions
+from potluck.storage.disk import scratch_folder
 from potluck.training.parallel.choice import choose_layout
 
 # AMD's architectures that have matrix units for bf16.
@@ -113,7 +112,7 @@ def prepare_job(options: JobOptions, listener: Listener, fitted_seq_len: int | N
     fitted_seq_len = resumed.get("fitted_seq_len") if resumed else fitted_seq_len
     options = replace(options, seq_len=options.seq_len or fitted_seq_len)
     with ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="potluck-")))
+        scratch = stack.enter_context(scratch_folder())
         sources = open_sources(options, resumed, scratch, listener)
         precision = options.precision
         if precision == "auto":  # A run that began in fp32 on Vulkan goes on so.

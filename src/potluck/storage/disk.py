@@ -1,14 +1,15 @@
 """Keeping other runs out of a folder, and writing files and folders that appear whole or not at all."""
 
-import fcntl
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from potluck.errors import Error
+from potluck.system.files import lock, rename, sync, unlock
 
 
 @contextmanager
@@ -16,7 +17,7 @@ def locked(descriptor: int, busy: str) -> Iterator[None]:
     """Lock an open file or folder, and close it afterwards. If another run holds it, `busy` is the error."""
     try:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock(descriptor)
         except BlockingIOError:
             raise Error(busy) from None
         except OSError:
@@ -24,7 +25,7 @@ def locked(descriptor: int, busy: str) -> Iterator[None]:
         yield
     finally:
         with suppress(OSError):  # Closing alone leaves it locked by any process forked meanwhile.
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
+            unlock(descriptor)
         os.close(descriptor)
 
 
@@ -53,6 +54,13 @@ def draft_folder(draft: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A temporary one. Windows cannot delete a file that is still open, which must not fail finished work."""
+    with tempfile.TemporaryDirectory(prefix="potluck-", ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
+
+
 def commit(drafts: Mapping[Path, Path], *, durable: bool = True) -> None:
     """Rename each draft, a file or a folder, to its path, in order. A reader never sees half of one.
 
@@ -60,15 +68,15 @@ def commit(drafts: Mapping[Path, Path], *, durable: bool = True) -> None:
     """
     for draft in drafts if durable else ():
         for part in (*draft.rglob("*"), draft):
-            _sync(part)
+            sync(part)
     for draft, path in drafts.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         if draft.is_dir() and path.is_dir():  # A rename replaces only an empty folder.
             shutil.rmtree(_previous(path), ignore_errors=True)
-            path.rename(_previous(path))
-        draft.replace(path)
+            rename(path, _previous(path))
+        rename(draft, path)
     for parent in {path.parent for path in drafts.values()} if durable else ():
-        _sync(parent)
+        sync(parent)
     for path in drafts.values():
         if _previous(path).is_dir() and path.is_dir():
             remove_folder(_previous(path))
@@ -87,13 +95,5 @@ def remove_folder(path: Path) -> None:
     """Rename it before deleting it, so that a kill leaves no half of it."""
     old = path.with_name(f".{path.name}.old")
     shutil.rmtree(old, ignore_errors=True)
-    path.rename(old)
+    rename(path, old)
     shutil.rmtree(old, ignore_errors=True)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

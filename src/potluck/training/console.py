@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 
 from potluck.devices.sizes import format_size
+from potluck.system.terminal import obeys_escapes
 from potluck.training.records import DeviceSummary, StepRecord
 from potluck.training.settings import whole_number
 
@@ -16,7 +17,7 @@ class Console:
     def __init__(self, verbose: bool | int) -> None:
         self._on = bool(verbose)
         self._every = None if isinstance(verbose, bool) else whole_number("verbose", verbose, least=0)
-        self._live = verbose is True and sys.stdout is not None and sys.stdout.isatty()
+        self._live = verbose is True and sys.stdout is not None and sys.stdout.isatty() and obeys_escapes(1)
         self._printed = -math.inf
         self._line_open = False
 

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from potluck.errors import Error
 from potluck.storage.disk import replacing
-from potluck.weights.mappings import NO_RESERVE
+from potluck.system.files import map_privately
 
 PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -109,7 +109,7 @@ class _Reader:
                 raise Error(f'{path} is a pointer of Git LFS, not a GGUF file. Run "git lfs pull".')
             if start[:4] != b"GGUF":
                 raise Error(f"{path} is not a GGUF file: it does not begin with those letters. {_AGAIN}")
-            self.file = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | NO_RESERVE)
+            self.file = map_privately(file.fileno())
 
     def contents(self) -> tuple[dict[str, Any], dict[str, Stored]]:
         (version,) = self._numbers("I")

@@ -18,8 +18,8 @@ from torch import Tensor
 
 from potluck import torch_private
 from potluck.errors import Error
+from potluck.system.files import map_privately
 
-NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Or else Linux maps no file larger than its memory.
 # A private mapping of a file, none of whose pages has been written: those would be anonymous, or in swap.
 _UNWRITTEN = re.compile(
     rb"^(\w+)-(\w+) r..p (\w+) \S+ (\d+) +(/.*)\n"
@@ -93,7 +93,7 @@ class Mappings:
         if file not in self._reopened:
             with suppress(FileNotFoundError), open(file.path, "rb") as opened:
                 if File.of(file.path, os.fstat(opened.fileno())) == file:
-                    self._reopened[file] = mmap.mmap(opened.fileno(), 0, flags=mmap.MAP_PRIVATE | NO_RESERVE)
+                    self._reopened[file] = map_privately(opened.fileno())
         if file not in self._reopened:
             raise Error(f"{file.path} has changed or gone since it was opened. Put it back, and run again.")
         return torch.frombuffer(self._reopened[file], dtype=torch.uint8, offset=where.start, count=where.size)

@@ -108,7 +108,7 @@ def _files(weights: WeightFiles) -> list[Path]:
         return [path]
     try:
         return [
-            path.parent / name for name in sorted(set(json.loads(path.read_text())["weight_map"].values()))
+            path.parent / name for name in sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
         ]
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise Error(f"{path} cannot be read as an index of safetensors files: {error!r}") from error

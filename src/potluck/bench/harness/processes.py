@@ -15,6 +15,7 @@ import torch
 from potluck import torch_private
 from potluck.bench.harness.timing import Call
 from potluck.errors import Error
+from potluck.system.processes import FORKS
 
 Report = Callable[[Any], None]
 T = TypeVar("T")
@@ -28,7 +29,7 @@ class Child:
     """
 
     def __init__(self, work: Callable[..., None], *arguments: Any, fresh: bool = False) -> None:
-        context: Any = multiprocessing.get_context("spawn" if fresh else "forkserver")
+        context: Any = multiprocessing.get_context("spawn" if fresh or not FORKS else "forkserver")
         context.set_forkserver_preload([torch_private.DYNAMO, "potluck.peers"])
         self._reports, far = context.Pipe(duplex=False)
         self.process = context.Process(target=_run, args=(far, work, arguments, fresh), daemon=True)

@@ -1,6 +1,5 @@
 """The workers that a graph may be placed on, and what the passes know about each."""
 
-import os
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -11,6 +10,7 @@ from potluck.backends.registry import open_backend
 from potluck.devices.listing import free_bytes, in_host_memory, same_card, set_aside
 from potluck.ir.builder import signature
 from potluck.ir.ops import Block, Op
+from potluck.system.host import total_memory
 
 _REMEMBERED = 20_000  # Answers of `supports`.
 
@@ -26,7 +26,7 @@ class Machine:
         self._supported: dict[Any, bool] = {}
         try:
             self.backends.extend(map(open_backend, self.ids))
-            self.limits = [*capacities(devices, limits), _host_memory()][: len(self.ids)]
+            self.limits = [*capacities(devices, limits), total_memory()][: len(self.ids)]
         except BaseException:
             self.close()
             raise
@@ -76,7 +76,7 @@ def capacities(devices: Sequence[str], limits: Sequence[int | None]) -> list[int
         if not in_host_memory(device):
             return own
         return min(
-            own, part(_host_memory(), in_host_memory) + part(set_aside(device), partial(same_card, device))
+            own, part(total_memory(), in_host_memory) + part(set_aside(device), partial(same_card, device))
         )
 
     return [
@@ -86,8 +86,4 @@ def capacities(devices: Sequence[str], limits: Sequence[int | None]) -> list[int
 
 def _capacity(device: str) -> int:
     """The CPU's weights are mostly the model's own tensors, which take memory already."""
-    return _host_memory() if device == "cpu" else free_bytes(device)
-
-
-def _host_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return total_memory() if device == "cpu" else free_bytes(device)

@@ -12,12 +12,10 @@ from potluck.devices.vulkan.api import Commands, chain, create, enumerate_all, s
 from potluck.devices.vulkan.heaps import tensor_heaps
 from potluck.devices.vulkan.quirks import Quirks, Traits, overrides, quirks_of
 from potluck.errors import Error
+from potluck.system.remedies import install_vulkan
 
 VULKAN_1_2, VULKAN_1_3 = 1 << 22 | 2 << 12, 1 << 22 | 3 << 12
-INSTALL = (
-    "Install the Vulkan loader and your GPU's driver: on Debian or Ubuntu, libvulkan1, and "
-    "mesa-vulkan-drivers (AMD, Intel) or NVIDIA's own driver."
-)
+INSTALL = install_vulkan()
 _FORKED = (
     "This process was forked after Vulkan was first used, and has none of the driver's threads. "
     'Start it with multiprocessing\'s "spawn" method.'

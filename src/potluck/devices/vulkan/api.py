@@ -7,16 +7,16 @@ and a `Commands` object calls `vkSomeCommand` and raises where it fails.
 import ctypes
 import itertools
 import json
-import sys
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from potluck.errors import Error, OutOfMemory
+from potluck.system.remedies import vulkan_loader
 
 _REGISTRY = json.loads(Path(__file__).with_name("registry.json").read_text())
-_LOADER = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}.get(sys.platform, "libvulkan.so.1")
+_LOADER = vulkan_loader()
 _EXHAUSTED = {
     "VK_ERROR_OUT_OF_DEVICE_MEMORY": "is out of memory",
     "VK_ERROR_OUT_OF_HOST_MEMORY": "ran out of host memory",

@@ -3,12 +3,10 @@
 import pickle
 import signal
 import sys
-import tempfile
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +19,7 @@ from potluck.distributed.monitor import Monitor
 from potluck.distributed.numerics import Numerics
 from potluck.distributed.shared_pickle import packed
 from potluck.errors import Error
+from potluck.storage.disk import scratch_folder
 from potluck.storage.encoding import from_bytes
 from potluck.training.checkpoint.folder import Checkpoints
 from potluck.training.labels import is_transformers_model
@@ -58,7 +57,7 @@ def run_workers(
         "extra": lambda body: weights.update({body[0]: pickle.loads(body[1])}),
     }
     with ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="potluck-")))
+        scratch = stack.enter_context(scratch_folder())
         checkpoints = task.checkpoints or Checkpoints(scratch / "checkpoints", keep=1)
         pickled = stack.enter_context(packed(task.saving_in(checkpoints)))
         while True:

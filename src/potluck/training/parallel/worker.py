@@ -27,7 +27,7 @@ _NEVER = 30 * 24 * 3600.0  # The caller watches for frozen workers, so collectiv
 @dataclass(frozen=True)
 class Orders:
     layout: WorkerLayout
-    task: int  # a shared pickle's file descriptor
+    task: int  # a shared pickle's handle
     start: int  # the same, of a checkpoint's state or an empty one
     store: str  # the file through which the workers find each other
     cores: int  # the caller's threads, which the workers divide

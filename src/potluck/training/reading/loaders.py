@@ -1,5 +1,6 @@
 """Take a `DataLoader` or a stream apart, into data and options from which potluck makes the batches."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from potluck.system.processes import FORKS
 from potluck.training.randomness import preserved_randomness, reseed
 from potluck.training.reading.sources import UNKNOWN_LENGTH, Sampled, Streamed
 from potluck.training.samples import Collated, check_data
@@ -36,7 +38,13 @@ def resolve_data(data: Any, options: Mapping[str, Any]) -> tuple[Any, Settings, 
             _take(options, "collate_fn", loader.collate_fn)
         if not isinstance(data, IterableDataset):
             _take(options, "shuffle", type(loader.sampler) is not torch_data.SequentialSampler)
-            if loader.num_workers:
+            if loader.num_workers and not FORKS:
+                warnings.warn(
+                    "The DataLoader's num_workers is used only on Linux. Here each training worker makes its "
+                    "own batches, so prepare slow samples beforehand.",
+                    stacklevel=2,
+                )
+            elif loader.num_workers:
                 readers = Readers(loader.num_workers, loader.prefetch_factor, loader.worker_init_fn)
     if streamed := isinstance(data, IterableDataset):
         _check_stream(data, options)

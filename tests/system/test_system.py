@@ -1,0 +1,96 @@
+import os
+import subprocess
+import sys
+from pathlib import PurePath
+
+import psutil
+import pytest
+import torch
+
+import potluck
+from potluck.recipes.folder import RunFolder
+from potluck.system import files, host, processes, remedies, terminal
+from potluck.training.checkpoint.folder import Checkpoints
+from potluck.training.reading import loaders
+
+
+@pytest.mark.parametrize("kind", [RunFolder, Checkpoints])
+def test_a_folder_serves_one_run_at_a_time(kind, tmp_path):
+    for _ in range(2):
+        with kind(tmp_path).claimed(), pytest.raises(potluck.Error, match="Another run"):
+            kind(tmp_path).claimed().__enter__()
+
+
+def test_a_write_to_a_mapping_reaches_neither_the_file_nor_another_mapping(tmp_path):
+    (path := tmp_path / "weights").write_bytes(b"abc")
+    with path.open("rb") as file:
+        one, other = files.map_privately(file.fileno()), files.map_privately(file.fileno())
+    one[:1] = b"x"
+    assert (one[:], other[:], path.read_bytes()) == (b"xbc", b"abc", b"abc")
+
+
+def test_memory_that_this_process_fills_counts_as_held():
+    before, filled = host.held_memory(), torch.ones(64 << 20, dtype=torch.uint8)
+    assert host.held_memory() - before == pytest.approx(len(filled), rel=0.25)
+
+
+def test_a_silent_socket_is_an_error_and_not_a_hang():
+    ours, theirs = processes.socket_pair()
+    with ours, theirs, pytest.raises((BlockingIOError, TimeoutError)):
+        processes.limit_reads(ours.fileno(), 1)
+        ours.recv(1)
+
+
+@pytest.mark.slow
+def test_a_group_ends_with_all_that_its_leader_started():
+    script = (
+        "import subprocess, sys, time; from potluck.system.processes import lead_group; lead_group(); "
+        "child = subprocess.Popen([sys.executable, '-c', 'print(flush=True); import time; time.sleep(99)']); "
+        "time.sleep(99)"
+    )
+    with processes.start([sys.executable, "-c", script], [], leads=True, stdout=subprocess.PIPE) as leader:
+        leader.stdout.readline()
+        started = psutil.Process(leader.pid).children(recursive=True)
+        processes.end_group(leader.pid)
+    alive = psutil.wait_procs(started, timeout=3)[1]
+    assert started and all(each.status() == psutil.STATUS_ZOMBIE for each in alive)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not processes.FORKS, reason="test_commands.py covers it")
+def test_workers_that_are_not_forked_train_as_one_does(monkeypatch):
+    monkeypatch.setattr(processes, "FORKS", False)
+    model, data = torch.nn.Linear(4, 1), list(torch.randn(64, 4))
+
+    def loss_fn(model, batch):
+        assert os.getpid() == caller or len(sys.orig_argv) == 5  # A fork would lack the last, its rank.
+        return model(batch).square().mean()
+
+    caller = os.getpid()
+    one, two = (potluck.train(model, data, loss_fn, steps=3, devices=d) for d in ("cpu", "cpu,cpu"))
+    assert two.loss_history == pytest.approx(one.loss_history, rel=1e-5)
+
+
+def test_without_fork_a_loaders_workers_are_left_out_with_a_warning(monkeypatch):
+    monkeypatch.setattr(loaders, "FORKS", False)
+    loader = torch.utils.data.DataLoader(list(torch.randn(8, 4)), num_workers=1)
+    with pytest.warns(UserWarning, match="num_workers is used only on Linux"):
+        potluck.train(torch.nn.Linear(4, 1), loader, lambda m, x: m(x).mean(), steps=1, devices="cpu")
+
+
+def test_on_macos_the_sdks_loader_comes_before_homebrews(monkeypatch, tmp_path):
+    for variable in ("HOMEBREW_PREFIX", "VULKAN_SDK"):
+        (loader := tmp_path / variable / "lib" / "libvulkan.1.dylib").parent.mkdir(parents=True)
+        loader.touch()
+        monkeypatch.setenv(variable, str(tmp_path / variable))
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "platform", "darwin")
+            found = remedies.vulkan_loader()
+        assert PurePath(found) == loader
+
+
+def test_commands_for_windows_keep_text_as_text(monkeypatch):
+    monkeypatch.setattr(terminal, "_WINDOWS", True)
+    words = [r"C:\runs\a.gguf", "my run", "it's $(calc)"]
+    assert list(map(terminal.quote, words)) == [r"C:\runs\a.gguf", '"my run"', "'it''s $(calc)'"]
+    assert terminal.writing(['FROM "a"', "it's"], "f").endswith(""" f -Value 'FROM "a"', 'it''s'""")
