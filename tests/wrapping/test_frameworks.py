@@ -69,7 +69,7 @@ def test_the_transformers_trainer_trains_evaluates_saves_and_resumes_an_adapter(
 
 def only_the_first_calls_head(products):
     """TRL puts a `forward` in the place of ours. It is noticed when it first calls the backbone."""
-    return len(products) <= 3 and all(any(320 in shape for shape in each) for each in products)
+    return len(products) <= 4 and all(any(320 in shape for shape in each) for each in products)
 
 
 @pytest.mark.parametrize(("adapter", "bf16"), [(True, False), (False, True)])

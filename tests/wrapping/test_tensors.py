@@ -178,5 +178,5 @@ def test_potlucks_other_functions_take_a_wrapped_model_and_its_device_goes_with_
     assert loss_of(result.model) < loss_of(model)
     device = weakref.ref(wrappings_of(model)[0].mirrors.device)
     del model, optimizer, program, result
-    gc.collect()
+    gc.collect(), gc.collect()  # Some of its references are released only by the first.
     assert device() is None
