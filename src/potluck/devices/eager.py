@@ -12,8 +12,11 @@ _UNTYPED = ("can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED", "out of memor
 
 
 def is_eager(device: str) -> bool:
-    """Whether torch runs operations on the device one by one. Any other device runs only compiled graphs."""
-    return device.partition(":")[0] in ("cpu", "cuda")
+    """Whether torch runs operations on the device one by one. Any other device runs only compiled graphs.
+
+    So do the stages of a replica, whose name is that of their devices with "+" between them.
+    """
+    return device.partition(":")[0] in ("cpu", "cuda") and "+" not in device
 
 
 def torch_device(device: str) -> torch.device:

@@ -8,6 +8,7 @@ import torch
 
 from potluck.compiler.planning.machine import capacities
 from potluck.devices.listing import DeviceRequest, resolve_devices
+from potluck.devices.replicas import by_replica, replica_devices
 from potluck.devices.shares import check_shares
 from potluck.devices.sizes import memory_limits
 from potluck.weights.formats import FORMATS
@@ -87,16 +88,7 @@ def replica_groups(
         return [[ids[i] for i in group] for group in chosen], [limits[i] for group in chosen for i in group]
     if not (isinstance(devices, str) and devices == "auto"):
         raise ValueError('devices is for replicas="auto" to choose from. Give either devices or replicas.')
-    if isinstance(replicas, str):
-        replicas = [group.split("+") for group in replicas.split(",")]
-    example = 'such as [["cuda:0", "cuda:1"], ["cuda:2", "cuda:3"]], or "auto"'
-    if not isinstance(replicas, list | tuple):
-        raise TypeError(f"replicas must be a list of lists of devices, {example}, not {replicas!r}.")
-    if not replicas or any(isinstance(group, list | tuple) and not group for group in replicas):
-        raise ValueError(
-            f"replicas={replicas!r} has no device in it, or in one replica. Give lists, {example}."
-        )
-    groups = [resolve_devices(group, vulkan=True) for group in replicas]
+    groups = replica_devices(replicas)
     if max(map(len, groups)) > _LARGEST_GROUP:
         raise ValueError(f"A replica can have at most {_LARGEST_GROUP} devices.")
     sizes = zip(by_replica(memory, groups, "memory"), groups, strict=True)
@@ -115,17 +107,6 @@ def smallest_groups(limits: Sequence[int], weight_bytes: int) -> list[list[int]]
         if _HEADROOM * sum(limits[member] for member in groups[-1]) >= weight_bytes:
             groups.append([])
     return [sorted(group) for group in groups[:-1]]
-
-
-def by_replica(option: Any, groups: Sequence[Sequence[str]], name: str) -> list[Any]:
-    """A flat option applies within every replica. A nested one has an entry for each."""
-    if not (isinstance(option, list | tuple) and any(isinstance(entry, list | tuple) for entry in option)):
-        return [option] * len(groups)
-    if len(option) != len(groups):
-        raise ValueError(
-            f"{name} has {len(option)} lists for {len(groups)} replicas. Nest it as replicas is."
-        )
-    return list(option)
 
 
 def shares_or_auto(shares: Any, count: int, name: str = "shares") -> tuple[float, ...] | None:

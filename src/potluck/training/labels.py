@@ -25,6 +25,11 @@ _PADDING = {"input_ids": 0, "attention_mask": 0, "token_type_ids": 0, "labels": 
 _STOCK = ("torch", "transformers", "peft", "potluck")
 _ROUTING = re.compile("moe|expert|router|gating", re.IGNORECASE)
 _PADDED_KEYS = {"input_ids", "attention_mask", "labels"}
+UNFUSED = (
+    "A label that follows padding on the left is scored. With eager attention that prediction sees the whole "
+    "text, so attention is not fused, which takes more time and memory. Pad on the right, or give each "
+    f"text's first token the label {_IGNORED}."
+)
 
 
 def is_transformers_model(model: nn.Module) -> bool:

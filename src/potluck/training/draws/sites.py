@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import FrameType
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -118,6 +118,18 @@ class Sites:
 
     def note_untied(self, which: str) -> None:
         self.untied = self.untied or which
+
+
+class GuessedDraws(Draws):
+    """For a plan. A run finds where a draw's samples lie by running the model: mostly on the first axis."""
+
+    def __init__(self, seed: Tensor, inputs: Any) -> None:
+        super().__init__(seed)
+        self._seeds = inputs[2]
+
+    def locate(self, ordinal: int, size: Sequence[int]) -> tuple[Tensor, BatchAxis]:
+        by_sample = size and size[0] % self._seeds.shape[0] == 0
+        return (self._seeds, BatchAxis(0)) if by_sample else super().locate(ordinal, size)
 
 
 class SampleDraws(Draws):

@@ -328,4 +328,5 @@ def _copy_gradient(parameter: nn.Parameter, slot: torch.Tensor) -> int:
 def _squared_norm(gradients: Sequence[torch.Tensor]) -> float:
     values = [gradient.values() if gradient.is_sparse else gradient for gradient in gradients]
     norms = [torch.linalg.vector_norm(v, dtype=torch.promote_types(v.dtype, torch.float32)) for v in values]
+    norms = [norm.to(norms[0].device) for norm in norms]  # A replica's stages are on several.
     return torch.stack(norms).double().square().sum().item() if norms else 0.0

@@ -8,21 +8,41 @@ _GPU_SPEED = 16.0
 
 
 @dataclass(frozen=True)
-class WorkerLayout:
+class Stages:
+    """The devices of one worker whose replica is cut into stages, from the model's first layers on."""
+
     devices: tuple[str, ...]
+    limits: tuple[int | None, ...]
+    speeds: tuple[float, ...] | None = None  # None: measure them
+
+    @property
+    def id(self) -> str:
+        return "+".join(self.devices)
+
+
+@dataclass(frozen=True)
+class WorkerLayout:
+    devices: tuple[str, ...]  # each worker's, or the `id` of its stages
     shares: tuple[float, ...] | None = None  # None: measure them
     optional: bool = False  # a device that slows the run may be left out
     limits: tuple[int | None, ...] = ()  # each worker's bytes, where memory= has been read for these devices
+    stages: tuple[Stages | None, ...] = ()  # each worker's, if any has some
+
+    def stages_of(self, rank: int) -> Stages | None:
+        return self.stages[rank] if self.stages else None
 
     @property
     def speeds(self) -> tuple[float, ...]:
         """The shares, or a first guess at them."""
-        return self.shares or tuple(1.0 if device == "cpu" else _GPU_SPEED for device in self.devices)
+        return self.shares or tuple(
+            sum(1.0 if device == "cpu" else _GPU_SPEED for device in own.split("+")) for own in self.devices
+        )
 
     @property
     def distinct_gpus(self) -> bool:
         """Whether NCCL can serve, which takes only CUDA devices, and one worker on each."""
-        return len({device for device in self.devices if device.startswith("cuda")}) == len(self.devices)
+        cards = {device for device in self.devices if device.startswith("cuda") and "+" not in device}
+        return len(cards) == len(self.devices)
 
     @property
     def lanes(self) -> int:
@@ -33,9 +53,9 @@ class WorkerLayout:
         shares = self.shares and tuple(self.shares[rank] for rank in ranks)
         devices = tuple(self.devices[rank] for rank in ranks)
         limits = self.limits and tuple(self.limits[rank] for rank in ranks)
-        return replace(
-            self, devices=devices, shares=shares if shares and any(shares) else None, limits=limits
-        )
+        stages = self.stages and tuple(self.stages[rank] for rank in ranks)
+        shares = shares if shares and any(shares) else None
+        return replace(self, devices=devices, shares=shares, limits=limits, stages=stages)
 
     def threads(self, cores: int) -> list[int]:
         """Each worker's threads. CPU workers divide the cores, less one to drive each GPU.
@@ -43,7 +63,7 @@ class WorkerLayout:
         >>> WorkerLayout(("cuda:0", "cpu", "cpu")).threads(8)
         [1, 4, 3]
         """
-        cpus = [rank for rank, device in enumerate(self.devices) if device == "cpu"]
+        cpus = [rank for rank, device in enumerate(self.devices) if "cpu" in device.split("+")]
         takers = cpus or list(range(len(self.devices)))
         each, extra = divmod(max(0, cores - (len(self.devices) - len(takers))), len(takers))
         counts = {rank: each + (place < extra) for place, rank in enumerate(takers)}

@@ -6,7 +6,7 @@ saving and loading them. How the loss and its gradients are computed is left to 
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
@@ -43,6 +43,7 @@ class Replica(ABC):
 
     compiled = False
     plans_ahead = False  # Whether memory is so short that `fit` should come before the first step.
+    fewest_pieces = 1  # Micro-batches in a step, however short the samples are.
     divided_to_fit = False  # Whether micro-batches are smaller than was asked for.
 
     def __init__(self, model: nn.Module, loss_fn: LossFn, settings: Settings, device: str) -> None:
@@ -86,6 +87,9 @@ class Replica(ABC):
         state = gradient_bytes(self.model) + self.optimizer_bytes()
         note = f"{self._id} ran no compiled step, so its activations and its time are not known."
         return uncompiled_plan(self._id, self.model, state, self._limit, size, note)
+
+    def expect(self, pieces: Iterable[MicroBatch]) -> None:  # noqa: B027 (optional for a subclass)
+        """These are the step's micro-batches, whose losses will be asked for in turn."""
 
     def loss(self, piece: MicroBatch) -> Loss:
         """A micro-batch's loss. With gradients, `NewSites` asks for a `survey` and for the step again."""

@@ -1,0 +1,219 @@
+"""Choose a replica's cut, its micro-batch and each stage's recomputation, from memory and speed."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.optim import Optimizer
+
+from potluck.backends.rates import NOMINAL, TYPICAL_GPU, Rates, rates_of, rates_path, read_rates
+from potluck.compiler.passes.training.stages import Unit
+from potluck.compiler.planning.budget import Cost, halvings, least_level
+from potluck.compiler.planning.cost import copy_seconds, flops, seconds
+from potluck.compiler.planning.machine import Machine
+from potluck.compiler.planning.pipeline import partition, pipeline_seconds
+from potluck.compiler.stages import StageSchedule
+from potluck.devices.eager import is_eager
+from potluck.errors import Error
+from potluck.ir.graph import Weight
+from potluck.ir.ops import unrolled
+from potluck.optim.adamw import AdamW4bit
+from potluck.training.planning.fitting import levels_for
+from potluck.training.planning.limits import gradient_bytes, lighter_model
+from potluck.training.planning.plan import JobDoesNotFit, TrainingPlan
+from potluck.training.planning.samples import Demand
+from potluck.training.planning.state import adamw4bit_bytes, has_shader, optimizer_bytes
+from potluck.training.replicas.step_compiler import Call
+from potluck.training.settings import Settings
+from potluck.training.stages.compiler import PipelineCompiler, Traced
+
+_UNITS = 64  # Cuts are looked for between so many runs of weights, at most.
+_TRIES = 6  # Cuts that are compiled for one size of micro-batch.
+_FOR_EACH_STAGE = 4  # Micro-batches. Equal stages are then idle for less than a fifth of a step.
+
+
+class TooFewLayers(Error):
+    """A model has fewer places for a cut than its replica needs."""
+
+
+def wanted_pieces(stages: int) -> int:
+    return _FOR_EACH_STAGE * stages
+
+
+def typical_rates(machine: Machine) -> Rates:
+    return NOMINAL if machine.ids[0] == "cpu" else TYPICAL_GPU
+
+
+def stage_rates(machines: Sequence[Machine], speeds: Sequence[float] | None, measures: bool) -> list[Rates]:
+    """The `speeds` that were given, or else the devices' own. Those that are all alike need no measuring."""
+    measures = measures and not speeds and len({machine.ids[0] for machine in machines}) > 1
+    own = [
+        rates_of(each.backends[0]) if measures else read_rates(rates_path(each.backends[0])) or typical_rates(each)
+        for each in machines
+    ]
+    if not speeds:
+        return own
+    best = own[speeds.index(max(speeds))]
+    return [
+        replace(
+            best,
+            flops=best.flops * part,
+            half_flops=best.half_flops * part,
+            bandwidth=best.bandwidth * part,
+            launch=best.launch / part,
+        )
+        for part in (speed / max(speeds) for speed in speeds)
+    ]
+
+
+def count_optimizer(compiler: PipelineCompiler, optimizer: Optimizer, settings: Settings) -> None:
+    """Tell the compiler what the optimizer's state of each weight takes on each stage."""
+    model, parameters = compiler.weights.model, compiler.weights.parameters
+    if isinstance(optimizer, AdamW4bit):
+        sizes = [adamw4bit_bytes([parameter]) for parameter in parameters]
+    else:
+        ratio = optimizer_bytes(optimizer, model, settings) / max(gradient_bytes(model), 1)
+        sizes = [math.ceil(ratio * parameter.nbytes) for parameter in parameters]
+    compiler.optimizer_parts = [
+        dict(zip(compiler.gradients, sizes, strict=True)) if is_eager(each.ids[0]) or has_shader(optimizer) else {}
+        for each in compiler.machines
+    ]
+
+
+@dataclass(frozen=True)
+class StageFitting:
+    """`call(batch, samples, gradients)` is what the replica would ask of `compiler` for a batch."""
+
+    compiler: PipelineCompiler
+    call: Callable[[Any, int, bool], Call]
+    demand: Demand
+    settings: Settings
+    rates: Sequence[Rates]
+
+    def fit(self, cuts: bool = True) -> TrainingPlan:
+        """Set the compiler's levels, and if it `cuts`, its homes too."""
+        demand, stages = self.demand, len(self.compiler.machines)
+        first = self.settings.micro_batch_size or math.ceil(demand.samples / wanted_pieces(stages))
+        sizes = [demand.most] if demand.indivisible else list(halvings(min(first, demand.most)))
+        for size in sizes:
+            step = self.compiler.traced(self.call(demand.batches(size), size, True))
+            count = math.ceil(demand.samples / size)
+            if self._cut(step, count, size == sizes[-1]) if cuts else max(self._levels(step, count)) <= 0:
+                return self._described(step, size)
+        raise self._refusal(self._described(step, size))
+
+    def _levels(self, step: Traced, count: int) -> list[float]:
+        """Give each stage the least recomputation that fits. Returns the bytes that each is over its limit."""
+        compiler, levels, excess = self.compiler, levels_for(self.settings.recompute), []
+        for stage, machine in enumerate(compiler.machines):
+
+            def cost(level: int, stage: int = stage) -> Cost:
+                return Cost(compiler.peak([step], stage, level, count), 0.0, 0.0)
+
+            level = least_level(cost, levels, machine.limits[0])
+            compiler.stage_levels[stage] = level = levels[-1] if level is None else level
+            excess.append(cost(level).peak - machine.limits[0])
+        return excess
+
+    def _cut(self, step: Traced, count: int, last_chance: bool) -> bool:
+        """Activations are known only once a cut is compiled. A stage that is over then gives up weights."""
+        compiler, limits = self.compiler, [machine.limits[0] for machine in self.compiler.machines]
+        units = step.cutter.units({weight.source.name for weight in compiler.weights.mirrors}, _UNITS)
+        if len(units) < len(limits):
+            raise TooFewLayers(
+                f"The model can be cut into at most {len(units)} stages, and a replica has {len(limits)} "
+                "devices. Give it fewer."
+            )
+        times, tolls, nbytes = self._costs(step, units)
+        if sum(nbytes) > 2 * sum(limits) and not last_chance:  # Tied weights count twice.
+            return False
+        rooms, tried = list(limits), {}
+        while len(tried) < _TRIES and (starts := (*partition(times, tolls, nbytes, rooms, count),)) not in tried:
+            spans = [slice(*span) for span in zip(starts, [*starts[1:], None], strict=True)]
+            compiler.homes = {name: i for i, span in enumerate(spans) for unit in units[span] for name in unit.names}
+            if max(excess := self._levels(step, count)) <= 0:
+                return True
+            tried[starts] = max(excess), compiler.homes, list(compiler.stage_levels)
+            if max(excess) == math.inf:
+                break
+            for stage, (span, over, limit) in enumerate(zip(spans, excess, limits, strict=True)):
+                # As if all of the stage's memory were in proportion to its weights.
+                rooms[stage] = int(sum(nbytes[span]) * limit / max(limit + over, 1))
+        _, compiler.homes, compiler.stage_levels = min(tried.values(), key=lambda each: each[0])
+        return False
+
+    def _costs(self, step: Traced, units: Sequence[Unit]) -> tuple[list[list[float]], list[float], list[int]]:
+        """Each unit's seconds on each stage, those of a cut before it, and its bytes of weights and state."""
+        compiler = self.compiler
+        places, _ = step.cutter.stages({name: i for i, unit in enumerate(units) for name in unit.names}, len(units))
+        times = {rates: [0.0] * len(units) for rates in self.rates}
+        for op, unit in places.items():
+            sized = step.binding.op(op)
+            for rates, own in times.items():
+                own[unit] += float(seconds(sized, rates))
+        slowest = min(self.rates, key=lambda rates: rates.transfer)
+        crossing = (sum(int(step.binding.value(value).nbytes) for value in unit.entering) for unit in units)
+        read: list[set[Weight]] = [set() for _ in units]
+        for op, unit in places.items():
+            read[unit].update(step.cutter.weights(op))
+        optimizer = max(compiler.optimizer_parts, key=len)
+
+        def size(weight: Weight) -> int:
+            name, nbytes = weight.source.name, math.prod(step.binding(weight.shape)) * weight.dtype.itemsize
+            return int(nbytes) * (1 + (name in compiler.gradients)) + optimizer.get(name, 0)
+
+        tolls = [2 * copy_seconds(nbytes, [slowest]) for nbytes in crossing]
+        return [times[rates] for rates in self.rates], tolls, [sum(map(size, own)) for own in read]
+
+    def _described(self, step: Traced, size: int) -> TrainingPlan:
+        compiler = self.compiler
+        stages = [[compiler.stage(step, i, level)] for i, level in enumerate(compiler.stage_levels)]
+        return described(compiler, stages, size, math.ceil(self.demand.samples / size), self.rates)
+
+    def _refusal(self, plan: TrainingPlan) -> JobDoesNotFit:
+        """It is worded for the stage that is furthest over its limit."""
+        worst = max(range(len(plan.devices)), key=lambda i: plan.peak_bytes[i] - plan.limit_bytes[i])
+        row: dict[str, Any] = {k: v[worst : worst + 1] for k, v in vars(plan).items() if k in _COLUMNS}
+        room = sum(plan.limit_bytes) - sum(plan.activation_bytes)
+        why = f"That is stage {worst + 1} of {'+'.join(plan.devices)}, in the cut that came closest."
+        why += f" {self.demand.indivisible}" * bool(self.demand.indivisible and self.demand.most > 1)
+        error = JobDoesNotFit(replace(plan, **row), lighter_model(self.compiler.weights.model, room), why)
+        error.plan = plan
+        return error
+
+
+_COLUMNS = {"devices", "weight_bytes", "state_bytes", "activation_bytes", "limit_bytes"}
+
+
+def described(
+    compiler: PipelineCompiler,
+    stages: Sequence[Sequence[StageSchedule]],
+    size: int,
+    count: int,
+    rates: Sequence[Rates],
+) -> TrainingPlan:
+    """A row for each stage, which has these schedules in a step of `count` micro-batches of `size`."""
+    held = [compiler.held(stage, own, count) for stage, own in enumerate(stages)]
+    times, recomputed = [], []
+    for (own, *_), speed in zip(stages, rates, strict=True):
+        graph = own.schedule.graph
+        moved = sum(int(value.nbytes) for value in (*graph.inputs, *graph.outputs))
+        ops = list(unrolled(graph.ops))
+        times.append(sum(float(seconds(op, speed)) for op in ops) + copy_seconds(moved, [speed]))
+        work = [(op, int(flops(op))) for op in ops if flops(op) > 2 * op.outputs[0].numel]
+        recomputed.append(sum(n for op, n in work if op.recomputed) / max(sum(n for _, n in work), 1))
+    devices = [machine.ids[0] for machine in compiler.machines]
+    firsts = {stage: name for name, stage in reversed(list(compiler.homes.items()))}
+    cuts = ", ".join(firsts[stage] for stage in range(1, len(devices)))
+    return TrainingPlan(
+        devices,
+        [each.weights for each in held],
+        [each.state for each in held],
+        [each.activations for each in held],
+        [machine.limits[0] for machine in compiler.machines],
+        [size] * len(devices),
+        recomputed,
+        pipeline_seconds(times, count),
+        [f"{'+'.join(devices)} are the stages of one replica, which is cut before {cuts}."],
+    )
