@@ -64,7 +64,8 @@ class StageSchedule:
         return [
             replace(
                 work,
-                spots=shared | {value: moved(spot, slot + 1) for value, spot in zip(saved, spots, strict=True)},
+                spots=shared
+                | {value: moved(spot, slot + 1) for value, spot in zip(saved, spots, strict=True)},
                 scratch=scratch,
                 blocks=tuple(blocks),
             )
@@ -73,7 +74,9 @@ class StageSchedule:
 
 
 def _without(run: Run, values: Collection[Value]) -> Run:
-    inputs, outputs = (tuple(v for v in own if v not in values) for own in (run.split.inputs, run.split.outputs))
+    inputs, outputs = (
+        tuple(v for v in own if v not in values) for own in (run.split.inputs, run.split.outputs)
+    )
     return replace(run, split=replace(run.split, inputs=inputs, outputs=outputs))
 
 
@@ -98,4 +101,6 @@ def compile_stage(
     )
     graph, early = replace(graph, ops=first + second), set(first if pauses else ())
     schedule = assemble(graph, dict.fromkeys(graph.ops, 0), machine, parallel=True, pause=len(early))
-    return StageSchedule(part, schedule, sum(run.split.ops[0] in early for run in schedule.runs), machine.backends)
+    return StageSchedule(
+        part, schedule, sum(run.split.ops[0] in early for run in schedule.runs), machine.backends
+    )

@@ -22,7 +22,9 @@ class Passage:
     tensors: Sequence[Tensor]  # For its inputs.
 
 
-def run_pipeline(executor: Executor, sessions: Sequence[Session], passages: Sequence[Passage]) -> list[Tensor]:
+def run_pipeline(
+    executor: Executor, sessions: Sequence[Session], passages: Sequence[Passage]
+) -> list[Tensor]:
     """The first output of each passage's graph. Every device is idle afterwards."""
     bound: list[list[Sequence[Task]]] = []  # By stage and micro-batch.
     for stage, session in enumerate(sessions):

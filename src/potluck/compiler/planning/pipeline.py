@@ -23,7 +23,11 @@ def turns(stages: int, micro_batches: int) -> list[Turn]:
 
     def tick(turn: Turn) -> tuple[int, int, bool]:
         steps = 2 * (stages - 1) - turn.stage if turn.backward else turn.stage
-        return 2 * turn.micro_batch + steps + (turn.backward and turn.stage < stages - 1), -turn.stage, turn.backward
+        return (
+            2 * turn.micro_batch + steps + (turn.backward and turn.stage < stages - 1),
+            -turn.stage,
+            turn.backward,
+        )
 
     every = itertools.product(range(stages), range(micro_batches), (False, True))
     return sorted(itertools.starmap(Turn, every), key=tick)

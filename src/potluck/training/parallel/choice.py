@@ -90,7 +90,9 @@ def replica_layout(replicas: Any, shares: Any, memory: Any) -> WorkerLayout:
             raise ValueError(f"shares={shares!r} gives a stage nothing to do. Leave its device out.")
         speeds, shares = [*given], list(map(sum, given))
     limits = _replica_limits(memory, groups)
-    return grouped_layout(groups, limits, None if is_auto(shares) else check_shares(shares, len(groups)), speeds)
+    return grouped_layout(
+        groups, limits, None if is_auto(shares) else check_shares(shares, len(groups)), speeds
+    )
 
 
 def grouped_layout(
@@ -99,7 +101,9 @@ def grouped_layout(
     shares: tuple[float, ...] | None,
     speeds: Sequence[tuple[float, ...] | None],
 ) -> WorkerLayout:
-    stages = [Stages((*own,), (*sizes,), rates) for own, sizes, rates in zip(groups, limits, speeds, strict=True)]
+    stages = [
+        Stages((*own,), (*sizes,), rates) for own, sizes, rates in zip(groups, limits, speeds, strict=True)
+    ]
     return WorkerLayout(
         tuple(each.id for each in stages),
         shares,

@@ -100,7 +100,9 @@ class PipelineCompiler(StepCompiler):
         """None if the trace wrote to a frozen parameter, which is state from now on."""
         own, autocast = self.weights, self._autocasts(call)
         parameters = own.parameters if call.gradients else ()
-        subject = Gradients(call.function, own.model, parameters, own.weights, own.sources, self._draws, autocast)
+        subject = Gradients(
+            call.function, own.model, parameters, own.weights, own.sources, self._draws, autocast
+        )
         key = (call.function, call.modes, call.gradients, autocast, self._revision)
         capture, binding = self.captures.find(key, subject, self._spec(call), call.tensors)
         reached, changed = capture.signature
@@ -122,14 +124,18 @@ class PipelineCompiler(StepCompiler):
         if (key := (traced.cutter, cut)) not in capture.compiled:
             parts = traced.cutter.parts(self.homes, len(self.machines))
             for stage, part in enumerate(parts):
-                others = (w.source.name for each in parts if each is not part for w in each.graph.weights.values())
+                others = (
+                    w.source.name for each in parts if each is not part for w in each.graph.weights.values()
+                )
                 away = {name for name in part.changed if self.home(name) != stage}
                 if shared := away | set(part.changed).intersection(others):
                     raise Error(
                         f"The forward pass writes to {min(shared)}, which several stages use. Train this "
                         "model with one device in each replica."
                     )
-            capture.compiled[key] = [(part, replace(capture, graph=part.graph, compiled={})) for part in parts]
+            capture.compiled[key] = [
+                (part, replace(capture, graph=part.graph, compiled={})) for part in parts
+            ]
         return capture.compiled[key]
 
     def stage(self, traced: Traced, stage: int, level: int) -> StageSchedule:

@@ -49,7 +49,9 @@ def stage_rates(machines: Sequence[Machine], speeds: Sequence[float] | None, mea
     """The `speeds` that were given, or else the devices' own. Those that are all alike need no measuring."""
     measures = measures and not speeds and len({machine.ids[0] for machine in machines}) > 1
     own = [
-        rates_of(each.backends[0]) if measures else read_rates(rates_path(each.backends[0])) or typical_rates(each)
+        rates_of(each.backends[0])
+        if measures
+        else read_rates(rates_path(each.backends[0])) or typical_rates(each)
         for each in machines
     ]
     if not speeds:
@@ -76,7 +78,9 @@ def count_optimizer(compiler: PipelineCompiler, optimizer: Optimizer, settings: 
         ratio = optimizer_bytes(optimizer, model, settings) / max(gradient_bytes(model), 1)
         sizes = [math.ceil(ratio * parameter.nbytes) for parameter in parameters]
     compiler.optimizer_parts = [
-        dict(zip(compiler.gradients, sizes, strict=True)) if is_eager(each.ids[0]) or has_shader(optimizer) else {}
+        dict(zip(compiler.gradients, sizes, strict=True))
+        if is_eager(each.ids[0]) or has_shader(optimizer)
+        else {}
         for each in compiler.machines
     ]
 
@@ -129,9 +133,13 @@ class StageFitting:
         if sum(nbytes) > 2 * sum(limits) and not last_chance:  # Tied weights count twice.
             return False
         rooms, tried = list(limits), {}
-        while len(tried) < _TRIES and (starts := (*partition(times, tolls, nbytes, rooms, count),)) not in tried:
+        while (
+            len(tried) < _TRIES and (starts := (*partition(times, tolls, nbytes, rooms, count),)) not in tried
+        ):
             spans = [slice(*span) for span in zip(starts, [*starts[1:], None], strict=True)]
-            compiler.homes = {name: i for i, span in enumerate(spans) for unit in units[span] for name in unit.names}
+            compiler.homes = {
+                name: i for i, span in enumerate(spans) for unit in units[span] for name in unit.names
+            }
             if max(excess := self._levels(step, count)) <= 0:
                 return True
             tried[starts] = max(excess), compiler.homes, list(compiler.stage_levels)
@@ -146,7 +154,9 @@ class StageFitting:
     def _costs(self, step: Traced, units: Sequence[Unit]) -> tuple[list[list[float]], list[float], list[int]]:
         """Each unit's seconds on each stage, those of a cut before it, and its bytes of weights and state."""
         compiler = self.compiler
-        places, _ = step.cutter.stages({name: i for i, unit in enumerate(units) for name in unit.names}, len(units))
+        places, _ = step.cutter.stages(
+            {name: i for i, unit in enumerate(units) for name in unit.names}, len(units)
+        )
         times = {rates: [0.0] * len(units) for rates in self.rates}
         for op, unit in places.items():
             sized = step.binding.op(op)

@@ -32,7 +32,10 @@ class StagePlanner:
     def __init__(self, task: TrainingTask, stages: Stages, runs: bool) -> None:
         self._task, self._runs = task, runs
         self._guesses: list[GuessedDraws] = []
-        self._objective, self._eager_attention = Objective(task.loss_fn, task.model), has_eager_attention(task.model)
+        self._objective, self._eager_attention = (
+            Objective(task.loss_fn, task.model),
+            has_eager_attention(task.model),
+        )
         with contextlib.ExitStack() as stack:
             machines = []
             for device, given in zip(stages.devices, stages.limits, strict=True):

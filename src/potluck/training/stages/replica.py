@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from potluck import torch_private
-from potluck.errors import CaptureError
+from potluck.errors import CaptureError, Error
 from potluck.training.draws.sites import MicroBatch, NewSites, SampleDraws, Sites
 from potluck.training.loss import Loss, counted
 from potluck.training.metrics import CapturedMetrics
+from potluck.training.parallel.batchnorm import batch_norms
 from potluck.training.parallel.layout import Stages
 from potluck.training.planning.fitting import levels_for
 from potluck.training.planning.plan import TrainingPlan
@@ -42,6 +43,11 @@ class StagedReplica(Replica):
 
     def __init__(self, task: TrainingTask, stages: Stages, samples: int, shared: bool) -> None:
         """`samples` is its part of a batch. With `shared`, gradients and weights pass through `parameters`."""
+        if shared and batch_norms(task.model):
+            raise Error(
+                f"BatchNorm's statistics cannot be shared between {stages.id}, which is cut into stages, and "
+                "other replicas. Train with one replica, or use GroupNorm."
+            )
         sites = Sites()
         with contextlib.ExitStack() as stack:
             self._planner = stack.enter_context(contextlib.closing(StagePlanner(task, stages, runs=True)))
@@ -68,7 +74,9 @@ class StagedReplica(Replica):
         tables = (m for m in self.model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
         self._sparse = {table.weight for table in tables if table.sparse} - self._in_shader
         self._metrics = CapturedMetrics(task.settings.metrics) if task.settings.metrics else None
-        self._versions = {t: torch_private.version(t) for t in (*self.model.parameters(), *self.model.buffers())}
+        self._versions = {
+            t: torch_private.version(t) for t in (*self.model.parameters(), *self.model.buffers())
+        }
         self._coming: list[MicroBatch] = []
         self._losses: list[Loss] = []  # Of those that have run ahead.
         self._tracing: MicroBatch | None = None
@@ -132,7 +140,9 @@ class StagedReplica(Replica):
         calls, steps = [], []
         for piece, batch in zip(pieces, batches, strict=True):
             self._tracing, weight = piece, len(piece.places) if training else 1
-            calls.append(self._planner.call(batch, weight, piece.sample_seeds(), training, self.settings.precision))
+            calls.append(
+                self._planner.call(batch, weight, piece.sample_seeds(), training, self.settings.precision)
+            )
             steps.append(self._compiler.traced(calls[-1]))
         self._tracing = None
         return self._staged.run(steps, [call.tensors for call in calls], pieces[0].step_seed())
@@ -142,7 +152,9 @@ class StagedReplica(Replica):
             inputs = inputs_of(piece.stream.batch(piece.places), None, piece.sample_seeds())
             try:
                 call = self._compiler.call(metrics, inputs, False, self.settings.precision)
-                (scalars,) = self._staged.run([self._compiler.traced(call)], [call.tensors], piece.step_seed())
+                (scalars,) = self._staged.run(
+                    [self._compiler.traced(call)], [call.tensors], piece.step_seed()
+                )
                 return metrics.named(scalars)
             except (CaptureError, NewSites) as error:
                 self._metrics, why = None, str(error) or "It draws random numbers."
@@ -220,7 +232,9 @@ class StagedReplica(Replica):
     def optimizer_bytes(self) -> int:
         return super().optimizer_bytes() + self._staged.state_bytes()
 
-    def load(self, weights: dict[str, Any], state: dict[str, Any], owned: Collection[int] | None = None) -> None:
+    def load(
+        self, weights: dict[str, Any], state: dict[str, Any], owned: Collection[int] | None = None
+    ) -> None:
         super().load(weights, state, owned)
         self._upload_changes()
         states = self.optimizer.state
@@ -235,7 +249,9 @@ class StagedReplica(Replica):
 
     def _refresh(self) -> None:
         if self._open:
-            self._download([*(own for own in self._stepped if own not in self._hosted), *self._staged.written])
+            self._download(
+                [*(own for own in self._stepped if own not in self._hosted), *self._staged.written]
+            )
 
     def _download(self, tensors: Iterable[Tensor]) -> None:
         self._upload_changes()

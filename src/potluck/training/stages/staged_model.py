@@ -33,13 +33,17 @@ class StagedModel:
         self.stages = list(map(Stage, compiler.machines))
         own = compiler.weights
         self._gradients = dict(zip(own.parameters, own.gradients, strict=True))
-        self._summed: list[set[Weight]] = [set() for _ in self.stages]  # The gradients that each has added to.
+        self._summed: list[set[Weight]] = [
+            set() for _ in self.stages
+        ]  # The gradients that each has added to.
         self._copies: set[tuple[Weight, Stage]] = set()
         self._places: dict[tuple[int, ...], Places] = {}
         self.copies_are_stale = False
         self.fallbacks: set[str] = set()
         self.written: set[Tensor] = set()  # The buffers and parameters that a forward pass writes.
-        self.largest: tuple[int, Sequence[Sequence[StageSchedule]], int] | None = None  # Bytes, and the count.
+        self.largest: tuple[int, Sequence[Sequence[StageSchedule]], int] | None = (
+            None  # Bytes, and the count.
+        )
 
     def open(self) -> None:
         for index, stage in enumerate(self.stages):
@@ -51,7 +55,9 @@ class StagedModel:
     def home(self, tensor: Tensor) -> Stage:
         return self.stages[self.compiler.home(self.weight(tensor).source.name)]
 
-    def run(self, steps: Sequence[Traced], inputs: Sequence[Sequence[Tensor]], seed: int) -> list[list[float]]:
+    def run(
+        self, steps: Sequence[Traced], inputs: Sequence[Sequence[Tensor]], seed: int
+    ) -> list[list[float]]:
         """Each micro-batch's scalars. If the steps have gradients, those are added up."""
         compiler, distinct = self.compiler, list(dict.fromkeys(steps))
         chosen = [self._within_limit(index, distinct, len(steps)) for index in range(len(self.stages))]
@@ -60,7 +66,9 @@ class StagedModel:
             self.written.update(compiler.weights.mirrors[weight] for weight in step.capture.signature.changed)
         seeded = torch.tensor((seed + 2**63) % 2**64 - 2**63, dtype=torch.int64, device="cpu")
         passages = [
-            Passage(step.cutter.graph, [own[step] for own in chosen], [*(t.detach() for t in tensors), seeded])
+            Passage(
+                step.cutter.graph, [own[step] for own in chosen], [*(t.detach() for t in tensors), seeded]
+            )
             for step, tensors in zip(steps, inputs, strict=True)
         ]
         for stage in self.stages:
@@ -155,7 +163,9 @@ class StagedModel:
         """Queue an `AdamW4bit`'s step of these, with its groups' options and the devices' state."""
         for home, own in self._by_home(parameters):
             if (key := tuple(map(id, own))) not in self._places:
-                self._places[key] = {p: (home.tensors[self.weight(p)], home.tensors[self._gradients[p]]) for p in own}
+                self._places[key] = {
+                    p: (home.tensors[self.weight(p)], home.tensors[self._gradients[p]]) for p in own
+                }
             assert home.shader
             home.shader.step(optimizer.param_groups, self._places[key], scale)
 

@@ -208,7 +208,9 @@ class Cutter:
         return parts
 
 
-def _rising(ops: Sequence[Op], gains: Mapping[Op, _Gains], crossing: Sequence[int], count: int) -> dict[Op, int]:
+def _rising(
+    ops: Sequence[Op], gains: Mapping[Op, _Gains], crossing: Sequence[int], count: int
+) -> dict[Op, int]:
     """Stages that never fall, with the least that crosses less the gains. This is Viterbi's algorithm."""
     best, every = np.zeros(count, np.int64), np.arange(count)
     origins = []
