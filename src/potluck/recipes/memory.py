@@ -11,7 +11,8 @@ from torch import nn
 from potluck.devices.sizes import memory_limits, parse_size
 from potluck.errors import OutOfMemory
 from potluck.recipes.options import RECOMPUTE, JobOptions, flag
-from potluck.training.planning.limits import check_state, limit_of
+from potluck.training.planning.host import check_host, may_stream
+from potluck.training.planning.limits import check_state, gradient_bytes, limit_of
 
 _ARGUMENT = re.compile(r'\b(memory|recompute|micro_batch_size|precision|shares)=("\w+"|\w*)')
 
@@ -37,7 +38,11 @@ def check_all_weights_fit(model: nn.Module, options: JobOptions, devices: list[s
         for device, limit in zip(devices, limits(options, devices), strict=True):
             if limit is None and device.startswith("cuda"):  # To ask what is free would take some of it.
                 limit = torch.cuda.get_device_properties(device).total_memory
-            check_state(model, device, limit_of(device, limit))
+            limit, both = limit_of(device, limit), 2 * gradient_bytes(model)
+            if both > limit and may_stream(device, RECOMPUTE[options.recompute]):
+                check_host(device, both, trains_there=True)
+            else:
+                check_state(model, device, limit)
 
 
 @contextmanager

@@ -35,6 +35,7 @@ from potluck.training.parallel.layout import WorkerLayout
 from potluck.training.parallel.supervisor import run_workers
 from potluck.training.parallel.torchrun import run_under_torchrun, under_torchrun
 from potluck.training.planning.batching import EagerOutOfMemory
+from potluck.training.planning.host import with_state_on_host
 from potluck.training.planning.plan import JobDoesNotFit
 from potluck.training.reading.loaders import resolve_data
 from potluck.training.records import Result, StepRecord
@@ -209,6 +210,11 @@ def train(
             later = observer.error or ending.error
             if later and ending.progress.step == again and not isinstance(later, JobDoesNotFit):
                 observer.error = error  # The first failure is the one to mend.
+        while (checkpoints or not ending.progress.step) and (
+            lighter := with_state_on_host(observer.error or ending.error, task.model, task.settings)
+        ):
+            task, observer.error = replace(afresh(), settings=lighter), None
+            ending, _ = attempt(task, layout)
         if (observer.error or ending.error) and not ending.progress.step:
             task = afresh()
         moved_to(task.model, "cpu").eval()

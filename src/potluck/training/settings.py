@@ -49,6 +49,7 @@ class Settings:
     memory: Any = None
     recompute: bool | str = "auto"
     compiled: bool | None = None  # Overrules the choice on a device that torch drives, after it has failed.
+    host_state: tuple[str, ...] = ()  # The devices that have failed to hold their trained weights and state.
     eval_data: Any = None
     eval_every: int | None = None
     eval_first: bool = False

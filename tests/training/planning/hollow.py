@@ -18,8 +18,7 @@ from potluck.weights.quantized import QuantizedTensor
 from potluck.weights.roles import matrices
 
 
-def adapted_llama(name, rank=16, **changes):
-    """In Q4_K_M. The blocks are address space that no page backs."""
+def _on_meta(name, changes):
     (vocabulary, width, inner, layers, heads), groups = LLAMAS[name]
     config = transformers.LlamaConfig(
         vocab_size=vocabulary,
@@ -32,7 +31,20 @@ def adapted_llama(name, rank=16, **changes):
     )
     config.update(changes)
     with torch.device("meta"):
-        model = transformers.LlamaForCausalLM(config)
+        return transformers.LlamaForCausalLM(config)
+
+
+def llama(name, **changes):
+    """In bfloat16. The weights are address space that no page backs."""
+    model = _on_meta(name, changes).bfloat16().to_empty(device="cpu")
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
+    return model
+
+
+def adapted_llama(name, rank=16, **changes):
+    """In Q4_K_M. The blocks are address space that no page backs."""
+    model = _on_meta(name, changes)
+    config, width = model.config, model.config.hidden_size
     for matrix in matrices(model):
         rows, columns = matrix.tensor.shape
         form = format_for(check_mix("q4_k_m"), matrix.role, columns, matrix.facts)

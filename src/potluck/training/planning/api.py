@@ -22,8 +22,9 @@ from potluck.training.models import own_model
 from potluck.training.parallel.batchnorm import batch_norms
 from potluck.training.parallel.choice import choose_layout
 from potluck.training.planning.fitting import Fitting, described
+from potluck.training.planning.host import check_host, may_stream, state_on_host, with_state_on_host
 from potluck.training.planning.limits import compiles, gradient_bytes, limit_of, uncompiled_plan
-from potluck.training.planning.plan import TrainingPlan
+from potluck.training.planning.plan import JobDoesNotFit, TrainingPlan
 from potluck.training.planning.samples import NORMS, longest_demand
 from potluck.training.planning.state import has_shader, optimizer_bytes
 from potluck.training.randomness import preserved_randomness
@@ -77,6 +78,7 @@ def plan_training(
     if len(workers) > 1 and layout.shares is None:
         notes.append("Shares follow the workers' speeds, and a worker whose share grows plans again.")
     plan = TrainingPlan.joined([plans[worker] for worker in workers])
+    check_host(", ".join(plan.devices), sum(plan.host_bytes), trains_there=True)
     return replace(plan, notes=[*plan.notes, *notes])
 
 
@@ -95,13 +97,18 @@ class _Guessed(Draws):
 def _plan_worker(task: TrainingTask, device: str, memory: int | None, samples: int) -> TrainingPlan:
     model, loss_fn, settings = task.model, task.loss_fn, replace(task.settings, memory=memory)
     limit, optimizer = limit_of(device, memory), build_optimizer(Parameters(model), settings)
-    state = optimizer_bytes(optimizer, model, settings) if is_eager(device) or has_shader(optimizer) else 0
+    on_host = state_on_host(model, settings, device, limit)
+    counted = on_host or is_eager(device) or has_shader(optimizer)
+    state = optimizer_bytes(optimizer, model, settings) if counted else 0
     demand = longest_demand(task, max(samples, 1), NORMS if batch_norms(model) else "")
     if isinstance(loss_fn, LabelLoss):
         loss_fn.guess_reduction(model, demand.batches(1))
     with closing(Machine([device], [limit])) as machine:
-        compiler, objective = StepCompiler(ModelWeights(model, machine), _Guessed), Objective(loss_fn, model)
-        compiler.optimizer_bytes = state
+        compiler, objective = (
+            StepCompiler(ModelWeights(model, machine, on_host), _Guessed),
+            Objective(loss_fn, model),
+        )
+        compiler.optimizer_bytes, compiler.may_stream = state, may_stream(device, settings.recompute)
 
         def call(batch: Any, samples: int, gradients: bool) -> Call:
             batch = loss_fn.for_capture(model, batch) if isinstance(loss_fn, LabelLoss) else batch
@@ -110,6 +117,10 @@ def _plan_worker(task: TrainingTask, device: str, memory: int | None, samples: i
 
         try:
             fit = Fitting(compiler, call, demand, settings.recompute).fit()
+        except JobDoesNotFit as error:
+            if (lighter := with_state_on_host(error, model, settings)) is None:
+                raise
+            return _plan_worker(replace(task, settings=lighter), device, memory, samples)
         except CaptureError as error:
             if not is_eager(device):
                 raise

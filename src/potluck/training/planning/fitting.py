@@ -1,4 +1,4 @@
-"""Choose one worker's micro-batch and recomputation, or say what would make its job fit."""
+"""Choose one worker's micro-batch, recomputation and streaming, or say what would make its job fit."""
 
 import functools
 import math
@@ -12,15 +12,20 @@ from potluck.backends.rates import NOMINAL, TYPICAL_GPU, Rates, rates_path, read
 from potluck.compiler.passes.training.dropping import FEWEST_CUTS, LEVELS
 from potluck.compiler.planning.budget import Choice, Cost, choose, halvings
 from potluck.compiler.planning.cost import flops, seconds
-from potluck.ir.ops import Block, Op
+from potluck.compiler.planning.streaming import link_seconds, moves, waiting_seconds
+from potluck.devices.sizes import format_size
+from potluck.ir.ops import Block, Op, Value
 from potluck.training.models import evaluating
-from potluck.training.planning.limits import lighter_model, weight_bytes
+from potluck.training.planning.host import check_host, may_stream
+from potluck.training.planning.limits import gradient_bytes, lighter_model, weight_bytes
 from potluck.training.planning.plan import JobDoesNotFit, TrainingPlan
 from potluck.training.planning.samples import Demand
-from potluck.training.replicas.step_compiler import Call, Compiled, StepCompiler
+from potluck.training.replicas.step_compiler import STREAMING, Call, Compiled, StepCompiler
 
 _COARSE = 8  # Other shapes than the planned one take every eighth level, since each level is compiled anew.
 _SECOND_SAMPLE = 0.5  # What it adds to the activations of the first, at the least.
+_WORTH_DOUBLING = 0.97  # A larger micro-batch that streams must bring a step's time down to this part.
+_CERTAIN = 1.25  # Frozen weights of so many times the limit do not fit, even if a step leaves some unread.
 _SHORTEST = 16  # Tokens.
 
 
@@ -47,8 +52,11 @@ class Fitting:
     def fit(self) -> Fit:
         """The fastest that keeps to the limit. The compiler then keeps other shapes under its peak."""
         compiler, levels = self.compiler, levels_for(self.recompute)
-        if (choice := self._choose()) is None:
+        compiler.streamed, compiler.aim = frozenset(), math.inf
+        if (choice := self._choose() or self._choose_streaming()) is None:
             raise self._refusal()
+        if choice.level == STREAMING:
+            self._settle_weights(choice.samples)
         step = compiler.compile(self._training(choice.samples), choice.level)
         if choice.samples < self.demand.samples:  # Later micro-batches add to the gradients.
             later = self._training(choice.samples)._replace(holding=frozenset(step.reached))
@@ -57,9 +65,35 @@ class Fitting:
             )
             choice = choice._replace(level=next(fitting, max(choice.level, levels[-1])))
             step = max(step, compiler.compile(later, choice.level), key=lambda each: each.peak)
+        check_host(compiler.weights.backend.id, step.host_bytes, bool(compiler.weights.on_host))
         if choice != (self.demand.most, levels[0]):
             compiler.levels, compiler.aim = sorted({choice.level, *levels[::_COARSE]}), step.peak
         return Fit(*choice, step, self._evaluation(choice.samples))
+
+    def _choose_streaming(self) -> Choice | None:
+        """Weights cross the link for each micro-batch, so a larger one may pay although more must cross."""
+        compiler, best = self.compiler, (math.inf, 0)
+        rates = _typical_rates(compiler)
+        for size in reversed(self._sizes if may_stream(compiler.weights.backend.id, self.recompute) else ()):
+            if compiler.cost(call := self._training(size), STREAMING).peak > compiler.limit:
+                break
+            step = compiler.compile(call, STREAMING)
+            own = _seconds(compiler, step, rates)
+            if (seconds := math.ceil(self.demand.samples / size) * own) > _WORTH_DOUBLING * best[0]:
+                break
+            best = seconds, size
+            if _computing_seconds(step, rates) > _WORTH_DOUBLING * own:
+                break
+        return Choice(best[1], STREAMING) if best[1] else None
+
+    def _settle_weights(self, size: int) -> None:
+        """All shapes will stream the frozen weights that a step's first or later micro-batches need to."""
+        compiler, first = self.compiler, self._training(size)
+        steps = [compiler.compile(first, STREAMING)]
+        if size < self.demand.samples:
+            steps.append(compiler.compile(first._replace(holding=frozenset(steps[0].reached)), STREAMING))
+        streamed = (weight for step in steps for weight in step.schedule.memory[0].streamed.values())
+        compiler.streamed = frozenset(weight.source for weight in streamed if not weight.is_cache)
 
     def _training(self, size: int) -> Call:
         return self.call(self.demand.batches(size), size, True)
@@ -73,8 +107,13 @@ class Fitting:
                 call = self.call(batches(samples), samples, False)
                 if self.compiler.cost(call, 0).peak <= self.compiler.limit:
                     return self.compiler.compile(call, 0)
-            plan = described(self.compiler, self.compiler.compile(call, 0), 1, 1)
-            length = _fitting_length(self.compiler, call, 0)
+            (level,) = self.compiler.evaluation_levels(call)
+            if (closest := self.compiler.compile(call, level)).peak <= self.compiler.limit:
+                return closest
+            plan, length = (
+                described(self.compiler, closest, 1, 1),
+                _fitting_length(self.compiler, call, level),
+            )
         raise JobDoesNotFit(plan, {"seq_len": length} if length else {}, "That is for a sample of eval_data.")
 
     @property
@@ -89,10 +128,14 @@ class Fitting:
         def cost(size: int, level: int) -> Cost:
             if (found := compiler.cost(calls(size), level)).peak == math.inf:
                 return found
-            return found._replace(seconds=_seconds(compiler.compile(calls(size), level), rates))
+            return found._replace(seconds=_seconds(compiler, compiler.compile(calls(size), level), rates))
 
         sizes, limit = self._sizes, compiler.limit
         model = compiler.weights.model
+        if may_stream(compiler.weights.backend.id, self.recompute) and (
+            weight_bytes(model) - gradient_bytes(model) > _CERTAIN * limit
+        ):
+            return None
         if len(sizes) > 1 and self.recompute and 2 * weight_bytes(model) > limit:
             # So little is left that one sample may be all that fits, which spares the trace of several.
             least = cost(1, LEVELS)
@@ -109,15 +152,20 @@ class Fitting:
             levels[-1],
             FEWEST_CUTS if self.recompute else 0,
             levels[0],
+            STREAMING if may_stream(compiler.weights.backend.id, self.recompute) else levels[0],
             key=lambda at: compiler.cost(call, at).peak,
         )
         closest = compiler.compile(call, level)
         remedies: dict[str, Any] = {}
-        if closest.weight_bytes + closest.state_bytes < compiler.limit:
-            if self.recompute is False and replace(self, recompute=True)._choose():
-                remedies["recompute"] = "auto"
+        recomputing = replace(self, recompute=True)
+        has_room = closest.weight_bytes + closest.state_bytes < compiler.limit
+        if self.recompute is False and (
+            (has_room and recomputing._choose()) or recomputing._choose_streaming()
+        ):
+            remedies["recompute"] = "auto"
+        if has_room:
             divisible = replace(self, demand=replace(demand, indivisible=""))
-            if demand.indivisible and (choice := divisible._choose()):
+            if demand.indivisible and (choice := divisible._choose() or divisible._choose_streaming()):
                 remedies["micro_batch_size"] = choice.samples
             if length := _fitting_length(compiler, call, level):
                 remedies["seq_len"] = length
@@ -157,6 +205,12 @@ def described(
     if +repeated:
         listed = ", ".join(f"{times} x {name}" for name, times in (+repeated).most_common())
         notes.append(f"On {device}, the backward pass computes again: {listed}.")
+    rates, count, streamed = measured or _typical_rates(compiler), math.ceil(samples / size), _streamed(step)
+    if streamed:
+        listed = ", ".join(f"{format_size(nbytes)} of {kind}" for kind, nbytes in streamed.items())
+        notes.append(f"{device} streams from the host, at {rates.transfer / 1e9:.3g} GB/s: {listed}.")
+    if compiler.weights.on_host:
+        notes.append(f"The optimizer of {device} runs on the host, and the estimate leaves out its time.")
     return TrainingPlan(
         [device],
         [step.weight_bytes],
@@ -165,9 +219,23 @@ def described(
         [compiler.limit],
         [size],
         [sum(amount for op, amount in work.items() if op.recomputed) / max(sum(work.values()), 1)],
-        math.ceil(samples / size) * _seconds(step, measured or _typical_rates(compiler)),
+        count * _seconds(compiler, step, rates),
         notes,
+        [sum(streamed.values())],
+        [step.host_bytes],
+        [count * link_seconds(step.schedule, rates)],
     )
+
+
+def _streamed(step: Compiled) -> Counter[str]:
+    """Bytes, by kind."""
+    kinds: Counter[str] = Counter()
+    for what in dict.fromkeys(move.what for move in moves(step.schedule)):
+        if isinstance(what, Value):
+            kinds["saved activations"] += int(what.nbytes)
+        else:
+            kinds["trained weights and gradients" if what.is_cache else "frozen weights"] += int(what.nbytes)
+    return kinds
 
 
 def _typical_rates(compiler: StepCompiler) -> Rates:
@@ -182,5 +250,9 @@ def _runs(step: Compiled) -> Counter[Op]:
     return runs
 
 
-def _seconds(step: Compiled, rates: Rates) -> float:
+def _seconds(compiler: StepCompiler, step: Compiled, rates: Rates) -> float:
+    return _computing_seconds(step, rates) + waiting_seconds(step.schedule, compiler.weights.backend, rates)
+
+
+def _computing_seconds(step: Compiled, rates: Rates) -> float:
     return sum(times * float(seconds(op, rates)) for op, times in _runs(step).items())

@@ -1,7 +1,7 @@
 """What a user sees of a job's memory and time, and of a job that does not fit."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from potluck.devices.sizes import format_size
@@ -22,6 +22,13 @@ class TrainingPlan:
     recomputed: list[float]  # The part of a step's arithmetic that repeats the forward pass.
     seconds: float  # An estimate for one step.
     notes: list[str]
+    streamed_bytes: list[int] = field(default_factory=list)  # What waits on the host between its uses.
+    host_bytes: list[int] = field(default_factory=list)  # What streaming takes, beside the frozen weights.
+    link_seconds: list[float] = field(default_factory=list)  # Of copies in a step, some of them hidden.
+
+    def __post_init__(self) -> None:
+        for column in self.streamed_bytes, self.host_bytes, self.link_seconds:
+            column.extend([0] * (len(self.devices) - len(column)))
 
     @property
     def peak_bytes(self) -> list[int]:
@@ -31,9 +38,9 @@ class TrainingPlan:
     def joined(plans: Sequence["TrainingPlan"]) -> "TrainingPlan":
         """The plan of workers that step together."""
         lists: dict[str, Any] = {
-            field.name: [entry for plan in plans for entry in getattr(plan, field.name)]
-            for field in fields(TrainingPlan)
-            if field.name != "seconds"
+            each.name: [entry for plan in plans for entry in getattr(plan, each.name)]
+            for each in fields(TrainingPlan)
+            if each.name != "seconds"
         }
         lists["notes"] = list(dict.fromkeys(lists["notes"]))
         return TrainingPlan(**lists, seconds=max(plan.seconds for plan in plans))
@@ -44,6 +51,11 @@ class TrainingPlan:
         for i, device in enumerate(self.devices):
             choices = str(self.micro_batch_size[i]), f"{self.recomputed[i]:.0%}"
             rows.append([device, *(format_size(column[i]) for column in sizes), *choices])
+        if any(self.streamed_bytes):
+            rows[0] += ["streamed", "host", "link"]
+            for i, row in enumerate(rows[1:]):
+                row += [format_size(self.streamed_bytes[i]), format_size(self.host_bytes[i])]
+                row.append(f"{self.link_seconds[i]:.3g} s")
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -66,7 +78,7 @@ _ADVICE = {
 
 
 class JobDoesNotFit(OutOfMemory):
-    """No micro-batch and no recomputation keeps a job within a device's limit.
+    """No micro-batch, recomputation or streaming keeps a job within a device's limit.
 
     `reason` says by how much. `remedies` maps each option that would make it fit to a value: always "memory",
     in bytes, and perhaps "recompute", "micro_batch_size", "seq_len", "quantize" and "lora". `plan` is the one

@@ -19,7 +19,8 @@ from potluck.training.loss import Loss, LossFn, counted
 from potluck.training.metrics import CapturedMetrics
 from potluck.training.parallel.batchnorm import MEETING
 from potluck.training.planning.fitting import Fitting, described, levels_for
-from potluck.training.planning.limits import check_state, is_tight, limit_of
+from potluck.training.planning.host import may_stream, state_on_host
+from potluck.training.planning.limits import check_state, is_tight
 from potluck.training.planning.plan import TrainingPlan
 from potluck.training.planning.samples import Demand
 from potluck.training.planning.state import has_shader, optimizer_bytes
@@ -41,25 +42,33 @@ class CompiledReplica(Replica):
     compiled = True
 
     def __init__(
-        self, model: nn.Module, loss_fn: LossFn, settings: Settings, device: str, shared: bool, on_host: bool
+        self,
+        model: nn.Module,
+        loss_fn: LossFn,
+        settings: Settings,
+        device: str,
+        shared: bool,
+        on_host: bool,
+        limit: int,
     ) -> None:
         sites = Sites()
-        limit = limit_of(device, settings.memory)
-        check_state(model, device, limit)
-        self.plans_ahead = is_tight(model, settings, limit)
+        if not (streams_state := state_on_host(model, settings, device, limit)):
+            check_state(model, device, limit)
+        self.plans_ahead = streams_state or is_tight(model, settings, limit)
         self._device_model = DeviceModel(
-            model, device, lambda seed, given: SampleDraws(seed, given[2], sites), limit
+            model, device, lambda seed, given: SampleDraws(seed, given[2], sites), limit, streams_state
         )
         self._compiler = self._device_model.compiler
         self._compiler.levels = levels_for(settings.recompute)[:1]
+        self._compiler.may_stream = may_stream(device, settings.recompute)
         try:
             super().__init__(model, loss_fn, settings, "cpu")
         except BaseException:
             self._device_model.close()
             raise
         self.sites, self._open, self._id, self._limit = sites, True, device, limit
-        self._on_host = on_host = self._steps_on_host(on_host)
-        if is_eager(device) or not on_host:
+        self._on_host = on_host = self._steps_on_host(on_host or streams_state)
+        if is_eager(device) or streams_state or not on_host:
             self._compiler.optimizer_bytes = optimizer_bytes(self.optimizer, model, settings)
         self._mirrored = on_host or shared
         tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse]

@@ -31,9 +31,14 @@ class DeviceModel(DeviceWeights):
     """Nothing crosses unless it is asked for, but for each batch and its loss."""
 
     def __init__(
-        self, model: nn.Module, device: str, draws: MakeDraws = shared_draws, limit: int | None = None
+        self,
+        model: nn.Module,
+        device: str,
+        draws: MakeDraws = shared_draws,
+        limit: int | None = None,
+        state_on_host: bool = False,
     ) -> None:
-        super().__init__(model, device, limit)
+        super().__init__(model, device, limit, state_on_host)
         self.compiler = StepCompiler(self, draws)
         self.captures = self.compiler.captures
         self.fallbacks: set[str] = set()  # The operations that the device lacks, and that ran on the CPU.

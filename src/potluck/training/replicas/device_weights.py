@@ -22,20 +22,29 @@ _SHAPES = 128  # How many of the latest shapes stay ready. They share one arena.
 class DeviceWeights(ModelWeights):
     """The model on the host is a mirror. State crosses only when that is asked for.
 
-    The session loads frozen parameters when a graph needs them, and again if they change.
+    The session loads frozen parameters when a graph needs them, and again if they change. State that is
+    kept on the host is the mirror itself, and its optimizer runs there.
     """
 
-    def __init__(self, model: nn.Module, device: str, limit: int | None = None) -> None:
+    def __init__(
+        self, model: nn.Module, device: str, limit: int | None = None, state_on_host: bool = False
+    ) -> None:
         self.session = Session(Machine([device], [limit]), _SHAPES)
         self.holding: frozenset[int] = frozenset()  # Which of `parameters` have a gradient.
         self._on_device: dict[int, DeviceTensor] = {}  # By the mirror's id.
         self._places: dict[frozenset[int], Places] = {}
         self._optimizer = None
         try:
-            super().__init__(model, self.session.machine)
+            super().__init__(model, self.session.machine, state_on_host)
             self._optimizer = None if self.in_torch else VulkanAdamW(self.backend)
-            self._hold([weight for weight in self.mirrors if weight.is_cache])
-            self._gradients_on_device = self.session.hold(0, self.gradients, ALIGNMENT)
+            self._hold([weight for weight in self.mirrors if weight.is_cache and weight not in self.on_host])
+            self._gradients_on_device = self.session.hold(
+                0, [] if self.on_host else self.gradients, ALIGNMENT
+            )
+            self.session.memories[0].on_host |= {
+                w: self.mirrors[w] if w in self.mirrors else torch.empty(w.shape, dtype=w.dtype, device="cpu")
+                for w in self.on_host
+            }
             if self.in_torch:
                 for gradient in self._gradients_on_device:
                     self._view(gradient)  # The CPU makes a tensor when it is first viewed.
@@ -75,7 +84,15 @@ class DeviceWeights(ModelWeights):
         self.holding = frozenset()
 
     def download_gradients(self) -> None:
-        """Set each parameter's `grad` to a new tensor, or to None if no run has reached it."""
+        """Set each parameter's `grad` to a new tensor, or to None if no run has reached it.
+
+        A gradient that is kept on the host is given as it is, and the next run writes to it.
+        """
+        if self.on_host:
+            kept = self.session.memories[0].on_host
+            for index, parameter in enumerate(self.parameters):
+                parameter.grad = kept[self.gradients[index]] if index in self.holding else None
+            return
         for index, parameter in enumerate(self.parameters):
             parameter.grad = torch.empty_like(parameter) if index in self.holding else None
         pairs = zip(self._gradients_on_device, self.parameters, strict=True)

@@ -18,10 +18,11 @@ class ModelWeights:
     """The model gives shapes and modes, and its tensors name those on the machine's first device.
 
     Trained parameters and buffers are state there. Frozen parameters are read from the model, as in
-    inference, and stay in their blocks.
+    inference, and stay in their blocks. With `state_on_host`, trained parameters and their gradients are
+    streamed from the host.
     """
 
-    def __init__(self, model: nn.Module, machine: Machine) -> None:
+    def __init__(self, model: nn.Module, machine: Machine, state_on_host: bool = False) -> None:
         self.machine, self.backend = machine, machine.backends[0]
         self.in_torch = is_eager(machine.ids[0])  # Then state is torch's tensors, and any optimizer can step.
         self.model, self.sources = model, Sources(exact=True)
@@ -36,6 +37,8 @@ class ModelWeights:
             Weight(DeviceState(f"gradient of {weight.source.name}"), weight.shape, weight.dtype)
             for weight in (self.weights[id(parameter)] for parameter in self.parameters)
         ]
+        trained = [self.weights[id(parameter)] for parameter in self.parameters]
+        self.on_host = frozenset([*trained, *self.gradients] if state_on_host else ())
 
     def _check(self, name: str, tensor: Tensor) -> None:
         if not self.backend.holds(tensor.dtype) or tensor.layout != torch.strided:

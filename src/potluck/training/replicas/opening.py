@@ -4,7 +4,8 @@ from torch import nn
 
 from potluck.devices.eager import is_eager
 from potluck.training.loss import LossFn
-from potluck.training.planning.limits import compiles
+from potluck.training.planning.host import state_on_host
+from potluck.training.planning.limits import compiles, limit_of
 from potluck.training.replicas.eager import EagerReplica
 from potluck.training.replicas.replica import Replica
 from potluck.training.settings import Settings
@@ -29,5 +30,10 @@ def open_replica(
     from potluck.training.replicas.compiled import CompiledReplica  # Importing the compiler takes seconds.
     from potluck.training.replicas.in_torch import CompiledInTorch
 
-    kind = CompiledInTorch if is_eager(device) else CompiledReplica
-    return kind(model, loss_fn, settings, device, shared, on_host)
+    limit = limit_of(device, settings.memory)
+    kind = (
+        CompiledInTorch
+        if is_eager(device) and not state_on_host(model, settings, device, limit)
+        else CompiledReplica
+    )
+    return kind(model, loss_fn, settings, device, shared, on_host, limit)

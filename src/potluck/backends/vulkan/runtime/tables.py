@@ -5,7 +5,7 @@ So recordings take consecutive pieces of a slab, which starts afresh once all of
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -22,6 +22,7 @@ class Slab:
     buffer: Buffer
     taken: int = 0  # Bytes.
     users: int = 0
+    starts: dict[bytes, int] = field(default_factory=dict)  # Recordings of one layer share their tables.
 
 
 class Tables:
@@ -37,13 +38,16 @@ class Tables:
             packed += table.ljust(aligned(len(table), _ALIGNMENT), b"\0")
         if not packed:
             return {b"": 0}, None
-        slab = next((slab for slab in self._slabs if slab.taken + len(packed) <= slab.buffer.nbytes), None)
-        if slab is None:
+        content = bytes(packed)
+        holding = [slab for slab in self._slabs if content in slab.starts]
+        roomy = (slab for slab in self._slabs if slab.taken + len(packed) <= slab.buffer.nbytes)
+        if (slab := next(iter(holding or roomy), None)) is None:
             slab = Slab(self._device.allocate(max(SLAB_BYTES, len(packed))))
             self._slabs.append(slab)
-        self._transfers.upload(slab.buffer, slab.taken, torch.frombuffer(packed, dtype=torch.uint8))
-        start = slab.buffer.address + slab.taken
-        slab.taken, slab.users = slab.taken + len(packed), slab.users + 1
+        if not holding:
+            self._transfers.upload(slab.buffer, slab.taken, torch.frombuffer(packed, dtype=torch.uint8))
+            slab.starts[content], slab.taken = slab.taken, slab.taken + len(packed)
+        start, slab.users = slab.buffer.address + slab.starts[content], slab.users + 1
         return {b"": 0} | {table: start + offset for table, offset in offsets.items()}, slab
 
     def release(self, slab: Slab | None) -> None:
@@ -51,4 +55,4 @@ class Tables:
         if slab:
             slab.users -= 1
             if not slab.users:
-                slab.taken = 0
+                slab.taken, slab.starts = 0, {}

@@ -1,0 +1,45 @@
+"""When trained weights, gradients and the optimizer's state stay on the host, and whether they fit there."""
+
+from dataclasses import replace
+
+from torch import nn
+
+from potluck.devices.listing import free_bytes
+from potluck.devices.sizes import format_size
+from potluck.errors import OutOfMemory
+from potluck.training.planning.limits import gradient_bytes
+from potluck.training.planning.plan import JobDoesNotFit
+from potluck.training.settings import Settings
+
+
+def may_stream(device: str, recompute: bool | str) -> bool:
+    """Streaming comes after recomputation. The CPU has no other memory to stream from."""
+    return device != "cpu" and recompute is not False
+
+
+def state_on_host(model: nn.Module, settings: Settings, device: str, limit: int) -> bool:
+    """Where trained weights and their gradients alone are too much, or a plan with them has failed."""
+    too_much = device in settings.host_state or 2 * gradient_bytes(model) > limit
+    return too_much and may_stream(device, settings.recompute)
+
+
+def with_state_on_host(error: BaseException | None, model: nn.Module, settings: Settings) -> Settings | None:
+    """The settings for another attempt, if moving the state off the device could mend this failure."""
+    if not isinstance(error, JobDoesNotFit):
+        return None
+    (device,), (limit,), (state,) = error.plan.devices, error.plan.limit_bytes, error.plan.state_bytes
+    if not may_stream(device, settings.recompute) or state_on_host(model, settings, device, limit):
+        return None
+    enough = gradient_bytes(model) + state >= error.missing_bytes
+    return replace(settings, host_state=(*settings.host_state, device)) if enough else None
+
+
+def check_host(device: str, needed: int, trains_there: bool) -> None:
+    """`needed` is what the job keeps in host memory, beside its frozen weights."""
+    if needed and needed > (free := free_bytes("cpu")):
+        lighter = "an adapter in place of all the weights" if trains_there else "shorter samples"
+        raise OutOfMemory(
+            f"The job does not fit on {device}, and the host cannot hold the rest: that needs "
+            f"{format_size(needed)} of host memory, and {format_size(free)} is free. Close other programs, "
+            f"raise memory=, or use {lighter}."
+        )

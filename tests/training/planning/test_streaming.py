@@ -1,0 +1,220 @@
+"""A job that recomputation cannot fit streams from the host: within its limit, and with the same update."""
+
+import functools
+
+import diffusers
+import peft
+import pytest
+import torch
+import transformers
+from backends.vulkan.conftest import driver  # noqa: F401
+from training.planning import hollow
+from training.planning.test_limits import MIB, Stack, measured, options, rows, summed
+from training.replicas.architectures import TEXT, own_loss, shaken
+
+import potluck
+from potluck.bench.harness.models import peak_bytes
+from potluck.ir.ops import blocks_in, unrolled
+from potluck.training.planning import host
+from potluck.training.planning.fitting import described
+from potluck.training.planning.plan import JobDoesNotFit
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.* runs on the host", "ignore:fan_in")]
+SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_hidden_layers": 8}
+GPUS = ["vulkan:0", pytest.param("cuda:0", marks=pytest.mark.gpu)]
+
+
+def tokens():
+    return [{"input_ids": row, "labels": row} for row in torch.randint(3, 131, (4, 8))]
+
+
+def llama():
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, **TEXT)), tokens(), own_loss
+
+
+def gpt2():
+    config = transformers.GPT2Config(n_embd=128, n_layer=6, n_head=4, n_positions=8, **TEXT)
+    return transformers.GPT2LMHeadModel(config), tokens(), own_loss
+
+
+def bert():
+    config = transformers.BertConfig(max_position_embeddings=8, **SIZES, **TEXT)
+    return transformers.BertForMaskedLM(config), tokens(), own_loss
+
+
+def t5():
+    sizes = {"d_model": 128, "d_ff": 256, "d_kv": 32, "num_heads": 4, "num_layers": 4}
+    config = transformers.T5Config(vocab_size=131, decoder_start_token_id=0, **sizes)
+    return transformers.T5ForConditionalGeneration(config), tokens(), own_loss
+
+
+def vit():
+    model = transformers.ViTForImageClassification(
+        transformers.ViTConfig(image_size=8, patch_size=4, num_labels=4, **SIZES)
+    )
+    return (
+        model,
+        [{"pixel_values": torch.randn(3, 8, 8), "labels": torch.tensor(i)} for i in range(4)],
+        own_loss,
+    )
+
+
+def unet():
+    blocks = {"down_block_types": ["DownBlock2D"] * 2, "up_block_types": ["UpBlock2D"] * 2}
+    model = diffusers.UNet2DModel(4, block_out_channels=(64, 64), norm_num_groups=4, **blocks)
+
+    def denoising(model, batch):
+        return (model(*batch).sample - batch[0]).square().mean()
+
+    return model, [(torch.randn(3, 4, 4), torch.tensor(i)) for i in range(4)], denoising
+
+
+def adapted(model):
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    return (
+        peft.get_peft_model(model, config)
+        if hasattr(model, "base_model")
+        else peft.LoraModel(model, config, "a")
+    )
+
+
+@pytest.fixture
+def device(request):
+    if request.param == "vulkan:0":
+        request.getfixturevalue("driver")
+    return request.param
+
+
+def train_within(limit, device, monkeypatch, model, data, loss_fn, atol=2e-5, **changes):
+    """Holds the run to its limit by the device's allocations, and its update to the eager CPU's."""
+    given = options(device, **changes) | {"memory": limit}
+    if device == "vulkan:0":
+        result, peak = measured(lambda: potluck.train(model, data, loss_fn, **given), device, monkeypatch)
+        assert peak <= result.plan.peak_bytes[0]
+    else:  # cuBLAS's workspace is larger than these models.
+        results = []
+        peak_bytes(lambda: results.append(potluck.train(model, data, loss_fn, **given)), device)
+        (result,) = results
+    assert result.plan.peak_bytes[0] <= limit
+    expected = potluck.train(model, data, loss_fn, **options("cpu", **changes))
+    assert result.loss_history == pytest.approx(expected.loss_history, rel=5e-5)
+    torch.testing.assert_close(result.params, expected.params, rtol=0, atol=atol)
+    return result, expected
+
+
+@pytest.mark.parametrize("device", GPUS, indirect=True)
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "all weights"])
+@pytest.mark.parametrize("make", [llama, gpt2, bert, t5, vit, unet])
+def test_a_model_that_is_larger_than_the_limit_gets_one_devices_update(make, lora, device, monkeypatch):
+    torch.manual_seed(0)
+    model, data, loss_fn = make()
+    limit = sum(parameter.nbytes for parameter in model.parameters()) * (3 if lora else 4) // 4
+    model, slow = shaken(adapted(model) if lora else model), functools.partial(torch.optim.SGD, lr=0.01)
+    changes = {"collate_fn": None, "optimizer": slow, "micro_batch_size": 2, "max_norm": 1.0}
+    plan = train_within(limit, device, monkeypatch, model, data, loss_fn, **changes)[0].plan
+    assert ("frozen weights" if lora else "trained weights and gradients") in str(plan)
+    assert plan.streamed_bytes[0] > limit / 4 and plan.link_seconds[0] > 0 and plan.host_bytes[0] > 0
+
+
+@pytest.mark.parametrize("device", GPUS, indirect=True)
+def test_saved_activations_wait_on_the_host_for_samples_of_any_length(device, monkeypatch):
+    data, changes = rows(1024, 200, 30, 900), {"batch_size": 2, "eval_data": rows(1000, 10)}
+    result, expected = train_within(4 * MIB, device, monkeypatch, Stack(16), data, summed, **changes)
+    assert "saved activations" in str(result.plan) and "trained" not in str(result.plan)
+    assert result.eval_history[-1].loss == pytest.approx(expected.eval_history[-1].loss, rel=5e-5)
+
+
+def test_a_quantized_model_resumes_with_its_blocks_streamed(driver, tmp_path):  # noqa: F811
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(**SIZES | {"intermediate_size": 768, "num_hidden_layers": 12}, **TEXT)
+    model, data = adapted(potluck.quantize(transformers.LlamaForCausalLM(config), "q8_0")), tokens()
+    given = {"batch_size": 2, "verbose": False, "eval_data": data}
+    whole = potluck.train(model, data, devices="vulkan:0", steps=2, **given)
+    potluck.train(model, data, devices="vulkan:0", steps=1, checkpoint_dir=tmp_path, **given)
+    result = potluck.train(
+        model, data, devices="vulkan:0", steps=2, checkpoint_dir=tmp_path, memory=4 * MIB, **given
+    )
+    assert "frozen weights" in str(result.plan)
+    assert result.loss_history == pytest.approx(whole.loss_history, rel=1e-5)
+    assert result.eval_history[-1].loss == pytest.approx(whole.eval_history[-1].loss, rel=1e-5)
+
+
+def frozen_stack():
+    model = Stack(12, 128).requires_grad_(False)
+    for layer in model.layers:
+        layer[0].requires_grad_(True)
+    return model
+
+
+def plan(model, **changes):
+    given = {"devices": "vulkan:0", "batch_size": 1} | changes
+    return potluck.plan_training(model, [torch.ones(16, 128)], lambda model, x: model(x).mean(), **given)
+
+
+def test_only_what_does_not_fit_is_streamed(driver):  # noqa: F811
+    model = frozen_stack()
+    whole = plan(model, recompute=True).peak_bytes[0]
+    limits = [whole, whole - MIB, whole - 3 * MIB]
+    plans = [plan(model, memory=limit) for limit in limits]
+    assert plans[0].streamed_bytes == plans[0].host_bytes == [0] and "streamed" not in str(plans[0])
+    assert MIB < plans[1].streamed_bytes[0] < 2.1 * MIB and 3 * MIB < plans[2].streamed_bytes[0] < 4.6 * MIB
+    assert all(0 <= limit - each.peak_bytes[0] < 0.3 * MIB for each, limit in zip(plans, limits, strict=True))
+    assert plans[0].seconds < plans[1].seconds < plans[2].seconds
+
+
+def test_a_job_that_streaming_cannot_fit_is_refused_with_remedies_that_work(driver):  # noqa: F811
+    model = frozen_stack()
+    with pytest.raises(JobDoesNotFit) as caught:
+        plan(model, memory=MIB)
+    assert plan(model, memory=caught.value.remedies["memory"]).peak_bytes[0] < 3 * MIB
+    with pytest.raises(JobDoesNotFit, match='recompute="auto"'):
+        plan(model, memory=3 * MIB, recompute=False)
+
+
+def test_state_goes_to_the_host_where_it_fits_only_without_the_step(driver):  # noqa: F811
+    model, data = Stack(12, 128), [torch.randn(16, 128)] * 2
+    limit = 2 * sum(parameter.nbytes for parameter in model.parameters()) + 1000
+    given = {
+        "batch_size": 2,
+        "steps": 2,
+        "verbose": False,
+        "loss_fn": lambda model, x: model(x).square().mean(),
+    }
+    result = potluck.train(model, data, devices="vulkan:0", memory=limit, **given)
+    assert result.plan.state_bytes == plan(model, memory=limit).state_bytes == [0]
+    expected = potluck.train(model, data, devices="cpu", **given)
+    assert result.loss_history == pytest.approx(expected.loss_history, rel=1e-4)
+
+
+def test_too_little_host_memory_is_an_error_before_the_first_step(driver, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(host, "free_bytes", lambda device: 8 * MIB)
+    given = {"devices": "vulkan:0", "memory": 4 * MIB, "batch_size": 1, "steps": 1, "verbose": False}
+    with pytest.raises(MemoryError, match=r"MiB of host memory, and 8(\.0)? MiB is free") as caught:
+        potluck.train(Stack(12, 128), [torch.ones(16, 128)], lambda model, x: model(x).mean(), **given)
+    assert caught.value.result.loss_history == []
+
+
+@pytest.mark.parametrize("device", ["cuda:0", "vulkan:0"])
+@pytest.mark.parametrize(
+    ("make", "shape", "gib"),
+    [
+        (hollow.adapted_llama, (2, 2048), 3),
+        (hollow.adapted_llama, (1, 32768), 11),
+        (hollow.llama, (8, 2048), 16),
+    ],
+    ids=["qlora", "long", "all weights"],
+)
+def test_an_8b_model_is_planned_on_a_small_card(make, shape, gib, device, driver, monkeypatch):  # noqa: F811
+    hollow.pretend_gpus(monkeypatch, bf16=True)
+    monkeypatch.setattr(host, "free_bytes", lambda device: 64 << 30)
+    steps = []
+    monkeypatch.setattr(
+        "potluck.training.planning.api.described", lambda *given: steps.append(given[1]) or described(*given)
+    )
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(1000, shape)]
+    given = {"batch_size": shape[0], "devices": device, "precision": "bf16", "memory": gib << 30}
+    plan = potluck.plan_training(make("8b", max_position_embeddings=32768), data, **given)
+    print(plan)
+    assert plan.peak_bytes[0] <= gib << 30 and plan.streamed_bytes[0] > 1 << 30
+    ops = steps[-1].schedule.graph.ops
+    assert len(ops) + sum(len(block.ops) for block in blocks_in(ops)) < len(list(unrolled(ops))) / 4
