@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from functools import partial
 
+from torch import Tensor
+
 from potluck.backends.allocate import Spot
 from potluck.backends.interface import Region
 from potluck.compiler.planning.schedule import Schedule
+from potluck.ir.graph import Weight
 from potluck.ir.ops import Value
 from potluck.runtime.device_memory import DeviceMemory
 from potluck.runtime.executor import Route, Task, as_one
@@ -27,7 +30,7 @@ def bind(schedule: Schedule, memories: Sequence[DeviceMemory]) -> Route:
     makers = {value: i for i, run in enumerate(schedule.runs) for value in run.downloads}
     by_host = {value for run in schedule.runs for value in run.uploads if (value, run) not in schedule.direct}
     by_host.update(schedule.graph.outputs)
-    hosts = [HostTensors(schedule, memory.on_host) for memory in memories]
+    host = HostTensors(schedule, partial(_on_host, memories))
     tasks: list[Task] = []
     try:
         for run in schedule.runs:
@@ -43,7 +46,7 @@ def bind(schedule: Schedule, memories: Sequence[DeviceMemory]) -> Route:
             replay = backend.bind(schedule.lowerings[run], own, scratch)
             if run in schedule.traffic:
                 place = partial(region, run.device)
-                replay = Streaming(replay, backend, schedule, run, hosts[run.device], place)
+                replay = Streaming(replay, backend, schedule, run, host, place)
             uploads = [(v, own[v]) for v in run.uploads if (v, run) not in schedule.direct]
             downloads = [(v, regions[run.device][v]) for v in run.downloads if v in by_host]
             pulls = {v: tasks[makers[v]] for v in run.uploads if (v, run) in schedule.direct}
@@ -57,3 +60,14 @@ def bind(schedule: Schedule, memories: Sequence[DeviceMemory]) -> Route:
             task.replay.close()
         raise
     return Route(schedule.graph, as_one(tasks) if schedule.joined else tasks, schedule.parallel)
+
+
+def _on_host(memories: Sequence[DeviceMemory], weight: Weight) -> Tensor:
+    """A frozen weight that no CPU worker holds is read from the model, which may map it from a file."""
+    for memory in memories:
+        if weight in memory.on_host:
+            return memory.on_host[weight]
+        if memory.backend.id == "cpu" and (held := memory.tensors.get(weight)):
+            return memory.backend.view(held.region, Value("", held.shape, held.dtype))
+    assert not weight.is_cache, f"{weight.source.name} is streamed, but has no place on the host"
+    return weight.load()

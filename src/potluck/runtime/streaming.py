@@ -1,6 +1,6 @@
 """Run a split while the tensors of its neighbours come from the host and go to it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -15,12 +15,12 @@ from potluck.ir.ops import Value
 class HostTensors:
     """Where one schedule's streamed tensors are while the device does not have them.
 
-    A frozen weight is read from the model, which may map it from a file. `state` has the tensors of trained
-    weights and of gradients. A saved activation is kept here until its last load.
+    `find` gives a weight's tensor, of which stores overwrite those of trained weights and gradients. A
+    saved activation is kept here until its last load.
     """
 
-    def __init__(self, schedule: Schedule, state: Mapping[Weight, Tensor]) -> None:
-        self._state = state
+    def __init__(self, schedule: Schedule, find: Callable[[Weight], Tensor]) -> None:
+        self._find = find
         self._arriving: dict[Streamed, Callable[[], Tensor]] = {}
         self._saved: dict[Value, Tensor] = {}
         self._last = {move.what: move for own in schedule.traffic.values() for move in own.loads}
@@ -30,7 +30,7 @@ class HostTensors:
             self.land()
         if isinstance(what, Value):
             return self._saved.pop(what) if self._last[what] is move else self._saved[what]
-        return (self._state[what].detach() if what.is_cache else what.load()).cpu()
+        return self._find(what).detach().cpu()
 
     def expect(self, what: Streamed, arrive: Callable[[], Tensor]) -> None:
         self._arriving[what] = arrive
@@ -42,7 +42,7 @@ class HostTensors:
             if isinstance(what, Value):
                 self._saved[what] = arrive()
             else:
-                self._state[what].data.copy_(arrive())
+                self._find(what).data.copy_(arrive())
 
     def forget(self) -> None:
         """What a call that failed has left."""

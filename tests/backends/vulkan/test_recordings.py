@@ -23,11 +23,11 @@ from potluck.optim.kernels.vulkan_twin import VulkanTwin
 def test_tables_are_aligned_shared_and_take_no_allocation_of_their_own(driver):
     backend = VulkanBackend(0)
     pool, wanted = backend._context.tables, [b"abcd" * 5, b"", b"efgh", b"abcd" * 5]
-    held = [pool.acquire(wanted) for _ in range(3)]
+    held = [pool.acquire(each) for each in (wanted, wanted[::-1], [*wanted, b"ijkl"])]
     (slab,) = {slab for _, slab in held}
     whole = Region(slab.buffer, 0, slab.taken)
     memory = backend.download(whole, Value("all", (slab.taken,), torch.uint8))().numpy().tobytes()
-    assert len(memory) == 3 * (32 + 16)
+    assert len(memory) == 2 * (32 + 16) + 16  # The first two recordings have the same tables.
     for addresses, _ in held:
         for table in filter(None, wanted):
             assert addresses[table] % 16 == 0

@@ -6,6 +6,7 @@ from typing import Protocol
 
 import torch
 
+from potluck.compiler.planning.lending import streamed_if_faster, streaming_notes
 from potluck.compiler.planning.machine import Machine
 from potluck.compiler.planning.place import Homes, Problem, place, place_at_home
 from potluck.compiler.planning.plan import Plan, describe
@@ -75,11 +76,16 @@ class WholeOperations:
         pins = {op: device for op in graph.ops if (device := devices[op.module]) is not None}
         try:
             problem = Problem(graph, machine, pins, homes, self.parallel)
-            return CompiledGraph(graph, place(problem) if self.moves_weights else place_at_home(problem))
+            return self._compiled(problem)
         except DoesNotFit:
             if not (homes and self.moves_weights):
                 raise
-        return CompiledGraph(graph, place(Problem(graph, machine, pins, {}, self.parallel)))
+        return self._compiled(Problem(graph, machine, pins, {}, self.parallel))
+
+    def _compiled(self, problem: Problem) -> CompiledGraph:
+        placed = place(problem) if self.moves_weights else place_at_home(problem)
+        schedule = streamed_if_faster(placed, problem, self.moves_weights)
+        return CompiledGraph(problem.graph, schedule, notes=streaming_notes(schedule, problem.machine))
 
     def side_by_side(self, graphs: Mapping[int, Graph], machine: Machine, homes: Homes) -> CompiledGraph:
         return self.arrange(graphs[0], None, machine, homes)

@@ -8,6 +8,7 @@ from functools import cached_property
 from potluck.compiler.planning.machine import Machine
 from potluck.compiler.planning.schedule import Schedule
 from potluck.compiler.planning.split import estimate, split
+from potluck.compiler.planning.streaming import call_seconds
 from potluck.devices.sizes import format_size
 from potluck.ir.graph import Graph
 from potluck.ir.ops import unrolled
@@ -115,9 +116,7 @@ def describe(schedule: Schedule, whole: Graph, machine: Machine, notes: Sequence
             (device, alone(machine.ids.index(device)))
             for device in dict.fromkeys(machine.ids[: machine.asked])
         ]
-        return estimate(runs, machine.ids, machine.measured, schedule.parallel), min(
-            singles, key=lambda s: s[1]
-        )
+        return call_seconds(schedule, machine, machine.measured), min(singles, key=lambda s: s[1])
 
     return Plan(
         devices=machine.ids[:count],

@@ -16,7 +16,9 @@ from potluck.backends.allocate import allocate
 from potluck.backends.interface import Backend, Temporary
 from potluck.backends.rates import Rates
 from potluck.compiler.planning import cost
+from potluck.compiler.planning.machine import Machine
 from potluck.compiler.planning.schedule import Move, Schedule, Streamed, Traffic
+from potluck.compiler.planning.split import estimate
 from potluck.ir.graph import Weight
 from potluck.ir.ops import Block, Op, Value
 
@@ -173,6 +175,13 @@ def waiting_seconds(schedule: Schedule, backend: Backend, rates: Rates) -> float
         + max(0.0, _seconds([*own.loads, *own.stores], rates) - sum(map(seconds, run.split.ops)))
         for run, own in schedule.traffic.items()
     )
+
+
+def call_seconds(schedule: Schedule, machine: Machine, rates: Sequence[Rates]) -> float:
+    """With the time in which a device waits for what it streams."""
+    streaming = {run.device for run in schedule.traffic}
+    waiting = sum(waiting_seconds(schedule, machine.backends[device], rates[device]) for device in streaming)
+    return estimate(schedule.runs, machine.ids, rates, schedule.parallel) + waiting
 
 
 def _seconds(moved: Sequence[Move], rates: Rates) -> float:

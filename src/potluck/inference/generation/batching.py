@@ -19,7 +19,7 @@ from potluck.inference.generation.requests import (
     shape_of,
     step_shape,
 )
-from potluck.inference.generation.steps import Steps
+from potluck.inference.generation.steps import Shapes, Steps
 from potluck.ir.attention import PAGE
 from potluck.ir.sampling import NO_TOKEN
 from potluck.runtime.session import Session
@@ -101,6 +101,7 @@ class Engine:
         chunk = min(LARGEST_CHUNK, power_of_two(max(rows) * length))
         while True:
             try:
+                steps.fastest(_reading(steps, chunk))
                 return self._described(steps, chunk)
             except DoesNotFit:
                 if (chunk := chunk // 2) < _SMALLEST_CHUNK:
@@ -111,11 +112,15 @@ class Engine:
         return self._described(self._sized([pages], [rows]), chunk)
 
     def _described(self, steps: Steps, chunk: int) -> Plan:
-        reading = tuple(shape and step_shape([chunk])._replace(picks=shape.picks) for shape in steps.decoding)
+        reading = _reading(steps, chunk)
         first, second = (
             steps.compiled(shapes).describe(self._session.machine) for shapes in (reading, steps.decoding)
         )
-        return replace(second, peak_bytes=list(map(max, first.peak_bytes, second.peak_bytes)))
+        peaks, notes = (
+            map(max, first.peak_bytes, second.peak_bytes),
+            dict.fromkeys([*second.notes, *first.notes]),
+        )
+        return replace(second, peak_bytes=list(peaks), notes=list(notes))
 
     def reserve(self, requests: Sequence[Request]) -> None:
         """Compile and allocate for the first step of these, and for decoding, once there is room for them."""
@@ -157,7 +162,7 @@ class Engine:
         while True:
             works = [work for work in self._schedule(requests, min(chunk, self._chunk)) if any(work)]
             try:
-                compiled = [self.steps.compiled(tuple(shape_of(p) if p else None for p in w)) for w in works]
+                compiled = [self.steps.fastest(tuple(shape_of(p) if p else None for p in w)) for w in works]
                 if not works or self.steps.reserve(*compiled):
                     return list(zip(works, compiled, strict=True))
             except DoesNotFit:
@@ -291,6 +296,10 @@ class Engine:
                         _receive(request, tokens[i], None if scores is None else scores[i])
 
         return finish
+
+
+def _reading(steps: Steps, chunk: int) -> Shapes:
+    return tuple(shape and step_shape([chunk])._replace(picks=shape.picks) for shape in steps.decoding)
 
 
 def _receive(request: Request, token: int, scores: torch.Tensor | None) -> None:

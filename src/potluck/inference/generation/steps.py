@@ -32,6 +32,7 @@ class Steps:
         self._compiler, self._session, self.pages = compiler, session, pages
         self._layout: Layout = compiler.compiler.layout
         self._homes: Homes = {}
+        self._streamed_chunk = 0  # The tokens for which the layout has room to stream the CPU's weights.
         self._held: Held = {}
         self._changes, self._refreshes = session.changes, session.refreshes
         self._compiled: dict[Shapes, CompiledGraph] = {}  # The least recently used first.
@@ -49,7 +50,8 @@ class Steps:
                 shape and step_shape([chunk])._replace(picks=shape.picks) for shape in self.decoding
             )
             try:
-                self._homes = self._arrange(shapes, self._session.homes()).schedule.homes()
+                schedule = self._arrange(shapes, self._session.homes()).schedule
+                self._homes, self._streamed_chunk = schedule.homes(), chunk if schedule.traffic else 0
                 break
             except DoesNotFit:
                 if chunk == _LEAST_CHUNKS[-1]:
@@ -78,6 +80,15 @@ class Steps:
         self._compiled[shapes] = compiled
         if len(self._compiled) > KEPT_SHAPES:
             del self._compiled[next(iter(self._compiled))]
+        return compiled
+
+    def fastest(self, shapes: Shapes) -> CompiledGraph:
+        """As `compiled`, but a chunk that leaves no room to stream does not fit, if a smaller one does."""
+        compiled = self.compiled(shapes)
+        if self._streamed_chunk and not compiled.schedule.traffic:
+            chunks = (shape.rows * shape.row_length for shape in shapes if shape and shape.row_length > 1)
+            if max(chunks, default=0) > self._streamed_chunk:
+                raise DoesNotFit(compiled.schedule, self._session.machine)
         return compiled
 
     def _agrees(self, compiled: CompiledGraph) -> bool:
