@@ -3,7 +3,9 @@
 import json
 import re
 import shutil
+import sys
 from dataclasses import replace
+from hashlib import sha256
 
 import pytest
 import torch
@@ -15,11 +17,14 @@ from typer.testing import CliRunner
 
 import potluck
 from potluck.cli.commands import peers as peers_command
+from potluck.cli.job_display import JobDisplay
 from potluck.devices.vulkan import adapters
 from potluck.recipes.finetune import plan_job, run_job
 from potluck.recipes.held_out import HeldOut
 from potluck.recipes.job import prepare_job, with_job_that_fits
 from potluck.recipes.options import JobOptions
+from potluck.training.replicas.device_model import DeviceModel
+from potluck.weights import digests, gguf
 from potluck.weights.quantized import QuantizedTensor
 
 pytestmark = pytest.mark.slow
@@ -205,6 +210,56 @@ def test_patience_keeps_the_best_adapter_and_tensorboard_has_every_step(options,
     events = EventAccumulator(str(options.out / "tensorboard")).Reload()
     assert [each.value for each in events.Scalars("train/loss")] == pytest.approx(metrics(options, "loss"))
     assert [each.value for each in events.Scalars("eval/loss")] == pytest.approx(losses)
+
+
+def test_every_ending_names_the_step_that_patience_kept(options, capsys):
+    def fail(record):
+        if record.step == 2:
+            raise RuntimeError("from on_step")
+
+    options = replace(options, lr=1e-20, steps=9, eval_every=1, patience=4)  # Too low to change the loss.
+    with (
+        prepare_job(options, Notes()) as job,
+        pytest.warns(UserWarning, match="The model of step 0 is saved"),
+        pytest.raises(RuntimeError, match="from on_step"),
+    ):
+        run_job(job, potluck.train, on_step=fail)
+    for stop_at, words in ((3, "Stopped after step 3, and kept step 0"), (None, "what is kept is untrained")):
+        JobDisplay(sys.stdout, None).end(run(options, stop_at))
+        assert words in capsys.readouterr().out
+        assert not any(each.any() for name, each in weights(options).items() if "lora_B" in name)
+
+
+def test_a_rare_long_example_is_planned_for_before_anything_runs(options, monkeypatch):
+    rows = [{"prompt": "a", "completion": text(length)} for length in (*[5] * 30, 500)]
+    options.data.write_text("\n".join(map(json.dumps, rows)))
+    options = replace(options, batch_size=1, recompute="always", pack=False, seq_len=512)
+    monkeypatch.setattr("potluck.training.planning.limits.free_bytes", lambda device: 2 << 20)
+    monkeypatch.setattr(DeviceModel, "run", None)
+    with pytest.raises(MemoryError, match="--seq-len"):
+        run(options)
+
+
+@pytest.mark.parametrize("base", ["q4.gguf", "bf16"])
+def test_the_adapter_and_its_checkpoints_share_one_reading_of_the_base(
+    options, bases, base, tmp_path, monkeypatch
+):
+    read, hashed = [], digests._sha256
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(digests, "_SETTLED_NS", 0)
+    monkeypatch.setattr(digests, "_sha256", lambda given: read.append(given[0].nbytes) or hashed(given))
+    run(replace(options, model=str(bases / base), lora=2, steps=1))
+    if base == "bf16":
+        stored = load_file(bases / base / "model.safetensors")
+    else:
+        stored = {name: each.rows() for name, each in gguf.read(bases / base)[1].items()}
+    size = sum(each.nbytes for each in stored.values())
+    assert size <= sum(read) < 1.3 * size  # Vectors are cast, and a GGUF file's queries and keys reordered.
+    lines = [
+        f"{name} {sha256(stored[name].view(torch.uint8).numpy()).hexdigest()}\n" for name in sorted(stored)
+    ]
+    record = json.loads((options.out / "adapter_base.json").read_bytes())
+    assert record["sha256"] == sha256("".join(lines).encode()).hexdigest()
 
 
 @pytest.mark.parametrize(

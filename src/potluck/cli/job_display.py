@@ -111,7 +111,14 @@ class JobDisplay:
         self._redraw(now=True)
         if summary.stopped:
             resume = " Run the same command to resume." if summary.out else ""
-            self.note(f"Stopped after step {summary.steps}.{resume}")
+            best = summary.best_step
+            kept = "" if best in (None, summary.steps) else f", and kept step {best}, the best held out"
+            self.note(f"Stopped after step {summary.steps}{kept}.{resume}")
+        elif summary.best_step == 0:
+            self.note(
+                f"Ended after step {summary.steps}. No evaluation was better than the one before training, "
+                "so what is kept is untrained. Lower --lr, or raise --patience."
+            )
         elif summary.best_step is not None:
             self.note(
                 f"Ended after step {summary.steps}, and kept step {summary.best_step}, the best held out."

@@ -97,7 +97,7 @@ def run_job(
             error.result[0] if isinstance(error.result, list) else error.result
         )  # A simulation has several.
         if isinstance(error, OutOfMemory) and not hasattr(error, "remedies") and not result.loss_history:
-            plan_job(job)  # The first evaluation comes before any plan. A plan's error says what would fit.
+            plan_job(job)  # An eager worker makes no plan, and a plan's error says what would fit.
         if not isinstance(error, KeyboardInterrupt):
             if (
                 job.folder
@@ -106,7 +106,7 @@ def run_job(
             ):
                 with suppress(Error):  # The first error says more.
                     _keep(job, result, metrics)
-                    step = len(result.loss_history)
+                    step = _kept_step(result)
                     warnings.warn(f"The model of step {step} is saved in {job.folder.path}.", stacklevel=2)
             raise
     finally:
@@ -125,8 +125,7 @@ def _keep(job: Job, result: Result, metrics: MetricsFile | None) -> None:
         job.folder.install(lambda staging: _save(job, result.model, staging))
         if examples := job.samples.eval_examples:
             rounded = job.options.save_dtype not in (None, "fp32")
-            kept = len(result.loss_history) if result.best_step is None else result.best_step
-            after = None if rounded else _held_out_at(result, kept)
+            after = None if rounded else _held_out_at(result, _kept_step(result))
             job.folder.install(held_out.HeldOut.of(examples, _held_out_at(result, 0), after).write)
         if job.options.plot:
             start = {"step": 0, "eval_loss": _held_out_at(result, 0)}
@@ -157,6 +156,10 @@ def summarize(job: Job, result: Result, update_on_host: bool = False) -> JobSumm
         adapter=job.base.lora is not None,
         sample=sample,
     )
+
+
+def _kept_step(result: Result) -> int:
+    return len(result.loss_history) if result.best_step is None else result.best_step
 
 
 def _held_out_at(result: Result, step: int) -> float | None:

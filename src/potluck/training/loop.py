@@ -107,6 +107,8 @@ class Loop:
         yield from strategy.join()
         self._start_clock()
         if self._settings.eval_first and not progress.evaluations:
+            if progress.step < self.last:  # A job that does not fit should say so before a long evaluation.
+                strategy.plan_step(progress.step + 1, self._next_places())
             self._evaluate()
         while progress.step < self.last:
             if strategy.stopping():
@@ -126,7 +128,7 @@ class Loop:
         """One step on the next batch. Returns its record, and whether a checkpoint is due after it."""
         progress, every = self.progress, self._settings.checkpoint_every
         began, number, lr = time.perf_counter(), progress.step + 1, self._replica.lr
-        places = range(progress.position, min(self._end, progress.position + self._settings.batch_size))
+        places = self._next_places()
         totals = self._strategy.descend(number, places, number % every == 0 if every else self._pace.due)
         progress.losses.append(totals.loss)
         progress.position, self.unsaved = places.stop, True
@@ -139,6 +141,10 @@ class Loop:
             number, self.last, totals.loss, *times, len(places), totals.count, lr, totals.parts
         )
         return record, totals.save
+
+    def _next_places(self) -> range:
+        first = self.progress.position
+        return range(first, min(self._end, first + self._settings.batch_size))
 
     def _start_clock(self) -> None:
         if not self._origin:  # A peer that catches up with a neighbour calls `run` again.

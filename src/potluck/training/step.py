@@ -14,7 +14,7 @@ from typing import Literal
 from potluck.devices.eager import typed_memory_errors
 from potluck.distributed.process_group import HOST, LinkError, ProcessGroup
 from potluck.training.draws.sites import MicroBatch, NewSites
-from potluck.training.failures import Diverged, DivergedAtOnce, raise_shared
+from potluck.training.failures import Diverged, DivergedAtOnce, raise_shared, together
 from potluck.training.loss import weight_in_batch
 from potluck.training.parallel.batchnorm import SharedNorms, batch_norms
 from potluck.training.parallel.gradient_sync import WorkerReport, open_sync
@@ -145,6 +145,16 @@ class TrainingStep:
         stop, save = any(report.stop for report in reports), bool(reports[0].save)
         return StepTotals(loss, count, tuple(parts), computing, stop, save, duration, updating)
 
+    def plan(self, number: int, places: range, parts: list[int]) -> None:
+        """Ahead of a step, which otherwise does this itself. All workers call it together."""
+        with together(self.group):
+            self._plan(number, own_part(places, parts, self.group.rank))
+
+    def _plan(self, number: int, mine: range) -> None:
+        if self.batching.needs_plan(mine):
+            with self.group.excuse():
+                self.batching.make_plan(MicroBatch(self._stream, mine, self._key, number))
+
     def undo(self) -> bool:
         """Take back an unfinished step. False if the replica cannot be as the last finished one left it."""
         if self.phase != "gradients":
@@ -249,9 +259,7 @@ class TrainingStep:
         if group.failure is not None:
             return [], 0
         try:
-            if batching.needs_plan(mine):
-                with group.excuse():
-                    batching.make_plan(MicroBatch(self._stream, mine, self._key, number))
+            self._plan(number, mine)
             batches = batching.pieces(mine)
         except Exception as error:
             group.failure = error  # The others hear of it in the gradient sync.

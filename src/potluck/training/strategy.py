@@ -44,6 +44,10 @@ class Strategy(ABC):
         """Whether this replica's own caller has asked for a stop."""
         return self.stopping()
 
+    def plan_step(self, number: int, places: range) -> None:
+        """Make now the plan that `descend` would begin with."""
+        self.step.plan(number, places, [len(places)])
+
     @abstractmethod
     def descend(self, number: int, places: range, save: bool) -> StepTotals:
         """Take step `number` on the samples at `places`. `save` says that a checkpoint is due here."""

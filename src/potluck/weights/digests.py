@@ -33,6 +33,8 @@ def _place(tensor: Tensor, mappings: Mappings) -> object:
     where = mappings.find(tensor)
     if where is None or time.time_ns() - where.file.changed_ns < _SETTLED_NS:
         return None
+    if tensor.is_contiguous():  # The same bytes have one digest, whatever they are viewed as.
+        return where.file, where.start + tensor.storage_offset() * tensor.itemsize, tensor.nbytes
     return where, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
 
 

@@ -198,6 +198,14 @@ def test_a_job_that_does_not_fit_says_by_how_much_and_its_remedies_work(norm, ch
         potluck.plan_training(model, data, summed, **given | {"memory": caught.value.remedies["memory"] - 1})
 
 
+@pytest.mark.parametrize("memory", [[MIB], ["1GiB", MIB]])
+def test_a_job_that_does_not_fit_says_so_before_the_first_evaluation(memory):
+    given = options(["cpu"] * len(memory), memory=memory, eval_data=rows(8, 8), eval_first=True)
+    with pytest.raises(JobDoesNotFit) as caught:
+        potluck.train(Stack(), rows(*[1024] * 4), summed, **given)
+    assert caught.value.result.eval_history == []
+
+
 def test_a_model_that_cannot_be_captured_trains_eagerly_within_its_limit():
     def reading(model, x):
         return summed(model, x) if x.abs().sum() > 0 else None

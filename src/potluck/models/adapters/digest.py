@@ -14,6 +14,8 @@ from potluck.models.pretrained import load_config, load_model
 from potluck.storage.cache import Cache
 from potluck.waiting import waiting_for
 from potluck.weights import gguf
+from potluck.weights.digests import digest
+from potluck.weights.mappings import Mappings
 from potluck.weights.sources import stored_tensors
 
 
@@ -38,18 +40,19 @@ def _remembered(files: list[Path], readers: Callable[[], dict[str, Callable[[], 
     cache = Cache("weights-digest")
     if known := cache.read(key):
         return known.decode()
-    digest = _digest(readers())
-    cache.write(key, digest.encode())
-    return digest
+    found = _digest(readers())
+    cache.write(key, found.encode())
+    return found
 
 
 @waiting_for("reading the model once, to know it by its content")
 def _digest(readers: dict[str, Callable[[], Tensor]]) -> str:
     """Adapters store this, so it must never change."""
+    tensors = {name: read() for name, read in readers.items()}  # They are mapped, so this reads nothing.
+    mappings = Mappings()
 
     def line(name: str) -> str:
-        content = readers[name]().reshape(-1).view(torch.uint8).numpy()
-        return f"{name} {hashlib.sha256(content.data).hexdigest()}\n"
+        return f"{name} {digest([tensors[name]], mappings)}\n"  # Checkpoints then find it in the cache.
 
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
         return hashlib.sha256("".join(threads.map(line, sorted(readers))).encode()).hexdigest()

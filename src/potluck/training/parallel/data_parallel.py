@@ -126,6 +126,9 @@ class DataParallel(Strategy):
     def stop_requested(self) -> bool:
         return self._caller.stop_requested()
 
+    def plan_step(self, number: int, places: range) -> None:
+        self.step.plan(number, places, self._balance.divide(len(places)))
+
     def descend(self, number: int, places: range, save: bool) -> StepTotals:
         audition = self._audition
         trial = audition if audition is not None and audition.trying_alone else None

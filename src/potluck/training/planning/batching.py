@@ -6,7 +6,14 @@ import warnings
 from potluck.errors import Error, OutOfMemory
 from potluck.training.draws.sites import MicroBatch
 from potluck.training.planning.plan import OverLimit, TrainingPlan
-from potluck.training.planning.samples import NORMS, Demand, elements, longest_demand, longest_first
+from potluck.training.planning.samples import (
+    NORMS,
+    Demand,
+    elements,
+    knows_lengths,
+    longest_demand,
+    longest_first,
+)
 from potluck.training.replicas.replica import Replica
 from potluck.training.samples import pieces
 from potluck.training.task import TrainingTask
@@ -47,7 +54,9 @@ class Batching:
         return min(filter(None, (self._asked, self._halved, self._planned)), default=None)
 
     def needs_plan(self, mine: range) -> bool:
-        return bool(mine) and (self._too_large is not None or (self._replica.plans_ahead and not self._begun))
+        # Where the longest sample is known, one that cannot fit must not end the run hours later.
+        ahead = self._replica.plans_ahead or (self._replica.compiled and knows_lengths(self._task.data))
+        return bool(mine) and (self._too_large is not None or (ahead and not self._begun))
 
     def make_plan(self, piece: MicroBatch) -> None:
         """`piece` is the worker's part of the step in hand."""

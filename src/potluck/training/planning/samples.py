@@ -62,12 +62,16 @@ def elements(sample: Any) -> int:
     return len(sample) if isinstance(sample, str | list | tuple) else 1
 
 
+def knows_lengths(data: Any) -> bool:
+    return isinstance(data, StoreSubset | PackedRows)
+
+
 def longest(data: Any, count: int) -> list[int]:
     """The indices of `count` large samples, the largest first.
 
     It looks at as many samples as is quick, and at few if they are all alike. It may draw random numbers.
     """
-    if isinstance(data, StoreSubset | PackedRows):  # They know, so a rare long sample is not missed.
+    if knows_lengths(data):  # Then a rare long sample is not missed.
         return (np.argsort(-data.lengths(), kind="stable")[:count].tolist() * count)[:count]
     sizes: dict[int, int] = {}
     deadline = time.monotonic() + _PATIENCE
