@@ -4,12 +4,14 @@ import json
 import re
 import shutil
 import sys
+import warnings
 from dataclasses import replace
 from hashlib import sha256
 
 import pytest
 import torch
 import typer
+from backends.vulkan.conftest import driver  # noqa: F401
 from models.gguf_models import logits, text, tiny, tokenizer
 from recipes.test_finetune import Notes, metrics, run
 from safetensors.torch import load_file
@@ -18,6 +20,7 @@ from typer.testing import CliRunner
 import potluck
 from potluck.cli.commands import peers as peers_command
 from potluck.cli.job_display import JobDisplay
+from potluck.compiler.trace import captures
 from potluck.devices.vulkan import adapters
 from potluck.recipes.finetune import plan_job, run_job
 from potluck.recipes.held_out import HeldOut
@@ -228,6 +231,30 @@ def test_every_ending_names_the_step_that_patience_kept(options, capsys):
         JobDisplay(sys.stdout, None).end(run(options, stop_at))
         assert words in capsys.readouterr().out
         assert not any(each.any() for name, each in weights(options).items() if "lora_B" in name)
+
+
+def test_a_job_in_micro_batches_traces_only_its_step_and_its_evaluation(options, monkeypatch):
+    traced, capture = [], captures.capture
+    monkeypatch.setattr(captures, "capture", lambda *given: traced.append(given[0]) or capture(*given))
+    options.data.write_text("\n".join([json.dumps({"prompt": "a", "completion": text(9)})] * 7))
+    run(replace(options, memory="1GiB", pack=False, batch_size=6, micro_batch_size=3, steps=1))
+    assert [bool(each.parameters) for each in traced] == [True, False]
+
+
+def test_experts_that_vulkan_leaves_to_the_cpu_are_named_in_the_plan_and_before_they_run(
+    options,
+    tmp_path,
+    driver,  # noqa: F811
+):
+    potluck.save(tiny("mixtral", 64, num_hidden_layers=1), tokenizer(), tmp_path / "moe.gguf", "q4_0")
+    options = replace(
+        options, model=str(tmp_path / "moe.gguf"), devices="vulkan:0", eval_data=None, held_out=0
+    )
+    plan = with_job_that_fits(replace(options, plan=True), Notes(), plan_job)
+    assert re.search("run on the CPU.*grouped_mm", str(plan))
+    with warnings.catch_warnings(), pytest.raises(UserWarning, match="They run on the CPU"):
+        warnings.filterwarnings("error", ".*experts")
+        run(options)
 
 
 def test_a_rare_long_example_is_planned_for_before_anything_runs(options, monkeypatch):

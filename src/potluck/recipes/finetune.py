@@ -113,6 +113,9 @@ def run_job(
         if board:
             board.close()
     _keep(job, result, metrics)
+    for part in (part for part in result.devices if part.fallbacks):
+        lacking = ", ".join(part.fallbacks)
+        warnings.warn(f"{part.device} lacks these, so they ran on the CPU: {lacking}.", stacklevel=2)
     return result
 
 

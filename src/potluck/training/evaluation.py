@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from potluck.data.samples import next_token_loss
 from potluck.devices.eager import typed_memory_errors
 from potluck.training.draws.sites import MicroBatch
 from potluck.training.loss import choose_collate_fn, weight_in_batch
@@ -26,9 +27,11 @@ def sum_held_out(
     left = range(len(data)) if places is None else places
     total = count = 0.0
     sums: Sums = {}
+    # A lone sample needs a trace of its own. A sum over tokens is the same however it is batched.
+    evened = replica.compiled and replica.loss_fn is next_token_loss
     with replica.evaluating():
         while left:
-            piece = left[:size]
+            piece = left[: size - 1 if evened and size > 2 and len(left) == size + 1 else size]
             try:
                 with typed_memory_errors():
                     batch = MicroBatch(stream, piece, (settings.seed, "eval"))

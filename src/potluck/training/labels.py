@@ -37,6 +37,14 @@ def is_transformers_model(model: nn.Module) -> bool:
     return hasattr(getattr(model, "config", None), "model_type")
 
 
+def is_stock_and_dense(model: nn.Module) -> bool:
+    """Whether all its layers are those of known libraries, and none routes tokens to experts."""
+    kinds = {type(module) for module in model.modules()}
+    return all(
+        kind.__module__.partition(".")[0] in _STOCK and not _ROUTING.search(kind.__name__) for kind in kinds
+    )
+
+
 def has_eager_attention(model: nn.Module) -> bool:
     return getattr(getattr(model, "config", None), "_attn_implementation", "") == "eager"
 
@@ -114,13 +122,7 @@ class LabelLoss:
 
     def keeps_rows_apart(self, model: Any) -> bool:
         """Whether this is a stock causal model's mean over its labels. Experts' balancing loss mixes rows."""
-        if not (self._reduction and self._reduction.shifted):
-            return False
-        kinds = {type(module) for module in model.modules()}
-        return all(
-            kind.__module__.partition(".")[0] in _STOCK and not _ROUTING.search(kind.__name__)
-            for kind in kinds
-        )
+        return bool(self._reduction and self._reduction.shifted) and is_stock_and_dense(model)
 
     def guess_reduction(self, model: Any, batch: Any) -> None:
         """For a plan, which may not run the model. Its memory hardly depends on the guess."""

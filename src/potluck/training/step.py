@@ -11,10 +11,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from potluck.data.samples import next_token_loss
 from potluck.devices.eager import typed_memory_errors
 from potluck.distributed.process_group import HOST, LinkError, ProcessGroup
 from potluck.training.draws.sites import MicroBatch, NewSites
 from potluck.training.failures import Diverged, DivergedAtOnce, raise_shared, together
+from potluck.training.labels import is_stock_and_dense
 from potluck.training.loss import weight_in_batch
 from potluck.training.parallel.batchnorm import SharedNorms, batch_norms
 from potluck.training.parallel.gradient_sync import WorkerReport, open_sync
@@ -89,6 +91,8 @@ class TrainingStep:
         self.phase: Literal["gradients", "update"] | None = None
         self._said: set[str] = set()
         self._division = DivisionCheck(replica, self._stream, group, layout.devices)
+        if group.size == 1 and replica.loss_fn is next_token_loss and is_stock_and_dense(replica.model):
+            self._division.done = True  # Checking would take more traces, and passes over a batch in fp32.
         self._looked_for_gradient = False
 
     def close(self) -> None:

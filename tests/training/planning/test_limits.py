@@ -219,6 +219,23 @@ def test_a_model_that_cannot_be_captured_trains_eagerly_within_its_limit():
     assert_same_update(result, data, summed)
 
 
+def test_a_large_model_on_the_cpu_is_not_compiled_unasked_under_a_loss_that_may_change(monkeypatch):
+    def annealed():
+        weight = [1.0]
+        result = potluck.train(
+            Stack(1),
+            rows(8, 8, 8, 8),
+            lambda model, x: weight[0] * model(x).square().mean(),
+            **options("cpu", on_step=lambda record: weight.insert(0, 0.0)),
+        )
+        return result.loss_history
+
+    expected = annealed()
+    monkeypatch.setattr("potluck.training.planning.limits._LARGE", 0)
+    monkeypatch.setattr("potluck.training.planning.limits._TIGHT", 0)
+    assert annealed() == expected and expected[1] == 0 < expected[0]
+
+
 def test_an_eager_job_that_runs_out_on_one_sample_is_compiled():
     def cramped(model, x):
         if not torch.compiler.is_compiling() and x.shape[0] < 2 and torch.is_grad_enabled():

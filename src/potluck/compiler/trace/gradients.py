@@ -22,7 +22,7 @@ from potluck.weights.sources import Sources
 Function = Callable[[Any, Any], Sequence[Tensor]]
 MakeDraws = Callable[[Tensor, Any], Draws]  # Given the graph's seed, and the batch.
 
-_ELSEWHERE = 'Or train on "cpu" or "cuda:N", which capture nothing.'
+_ELSEWHERE = 'Or train on "cpu" or "cuda:N", which can do without a graph.'
 
 
 def shared_draws(seed: Tensor, _: Any) -> Draws:
@@ -73,7 +73,7 @@ class Gradients:
             changed = {self.weights[id(old)]: new for old, new in effects.changed(tape)}
         if counters:
             warnings.warn(
-                f"loss_fn or the model changes {counters[0]} in every call, but a Vulkan device repeats what "
+                f"loss_fn or the model changes {counters[0]} in every call, but a compiled step repeats what "
                 "one call did. If the loss depends on that number, make it a buffer of the model.",
                 stacklevel=2,
             )

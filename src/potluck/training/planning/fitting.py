@@ -16,6 +16,7 @@ from potluck.compiler.planning.streaming import link_seconds, moves, waiting_sec
 from potluck.devices.sizes import format_size
 from potluck.ir.ops import Block, Op, Value
 from potluck.training.models import evaluating
+from potluck.training.parallel.batchnorm import MEETING
 from potluck.training.planning.host import check_host, may_stream
 from potluck.training.planning.limits import gradient_bytes, lighter_model, weight_bytes
 from potluck.training.planning.plan import JobDoesNotFit, TrainingPlan
@@ -205,6 +206,8 @@ def described(
     if +repeated:
         listed = ", ".join(f"{times} x {name}" for name, times in (+repeated).most_common())
         notes.append(f"On {device}, the backward pass computes again: {listed}.")
+    if lacking := sorted({op.name for op in step.schedule.fallbacks} - {MEETING}):
+        notes.append(f"{device} lacks these, so they run on the CPU, and take longer: {', '.join(lacking)}.")
     rates, count, streamed = measured or _typical_rates(compiler), math.ceil(samples / size), _streamed(step)
     if streamed:
         listed = ", ".join(f"{format_size(nbytes)} of {kind}" for kind, nbytes in streamed.items())

@@ -4,9 +4,11 @@ from typing import Any
 
 from torch import nn
 
+from potluck.data.samples import next_token_loss
 from potluck.devices.eager import is_eager
 from potluck.devices.listing import free_bytes
 from potluck.devices.sizes import memory_limits
+from potluck.training.labels import LabelLoss
 from potluck.training.models import trainable
 from potluck.training.planning.plan import JobDoesNotFit, TrainingPlan
 from potluck.training.settings import Settings
@@ -35,7 +37,7 @@ def limit_of(device: str, memory: Any) -> int:
     return int(_USABLE * free_bytes(device)) if given is None else given
 
 
-def compiles(model: nn.Module, settings: Settings, device: str) -> bool:
+def compiles(model: nn.Module, settings: Settings, device: str, loss_fn: object = None) -> bool:
     """Only a graph can be computed again in parts, or be planned. Other jobs run eagerly where they can."""
     if not is_eager(device):
         return True
@@ -45,10 +47,13 @@ def compiles(model: nn.Module, settings: Settings, device: str) -> bool:
         return True
     if (weights := weight_bytes(model)) < _LARGE:
         return False
+    if _is_quantized(model):
+        return True
+    # A caller's own loss may read what changes between steps, which a graph would keep as it first was.
+    if not (loss_fn in (None, next_token_loss) or isinstance(loss_fn, LabelLoss)):
+        return False
     # A GPU that runs out says so, and the job is then compiled. A host ends the process.
-    return _is_quantized(model) or (
-        device == "cpu" and weights + gradient_bytes(model) > _TIGHT * limit_of(device, None)
-    )
+    return device == "cpu" and weights + gradient_bytes(model) > _TIGHT * limit_of(device, None)
 
 
 def check_state(model: nn.Module, device: str, limit: int) -> None:

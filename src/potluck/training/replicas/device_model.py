@@ -1,6 +1,7 @@
 """A loss and its gradients as compiled steps, over weights that stay on the device."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -101,7 +102,14 @@ class DeviceModel(DeviceWeights):
         if compiled.peak >= self.largest.get(call.gradients, compiled).peak:
             self.largest[call.gradients] = compiled
         self.session.memories[0].reserved = compiled.reserved_bytes
-        self.fallbacks.update(op.name for op in schedule.fallbacks)
+        lacking = {op.name for op in schedule.fallbacks}
+        if _has_experts(lacking) and not _has_experts(self.fallbacks):
+            warnings.warn(
+                f"{self.backend.id} has no kernel to train through a mixture's experts. They run on the CPU, "
+                'and their weights cross in every step, which is slow. "cuda:N" or "cpu" may be faster.',
+                stacklevel=2,
+            )
+        self.fallbacks |= lacking
         ran = [run.split.ops for run in schedule.runs if run.device == self.machine.fallback]
         self.on_the_cpu.update(op.name for ops in ran for op in unrolled(ops))
         self.written_buffers.update(self.mirrors[weight] for weight in compiled.changed)
@@ -111,3 +119,7 @@ class DeviceModel(DeviceWeights):
         seeded = len(call.tensors) in (*uploaded, *dict(staged))
         holding = self.holding.union(compiled.reached)
         return _CompiledStep(schedule, holding, staged, uploaded, seeded, views[slots.results])
+
+
+def _has_experts(operations: set[str]) -> bool:
+    return any("grouped_mm" in name for name in operations)

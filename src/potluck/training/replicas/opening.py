@@ -25,7 +25,7 @@ def open_replica(
     With `shared`, gradients and weights pass through `parameters` in every step, for other workers. With
     `on_host` the optimizer works on those too, so the caller may change any of them in place between steps.
     """
-    if not compiles(model, settings, device):
+    if not compiles(model, settings, device, loss_fn):
         return EagerReplica(model, loss_fn, settings, device)
     from potluck.training.replicas.compiled import CompiledReplica  # Importing the compiler takes seconds.
     from potluck.training.replicas.in_torch import CompiledInTorch
