@@ -92,7 +92,7 @@ def compile_stage(
     level: int,
     pauses: bool,
 ) -> StageSchedule:
-    """`capture` has the part's graph. The backward pass adds to `gradients`. The last stage need not pause."""
+    """`capture` has the part's graph, which adds to `gradients`. A last stage needs no pause."""
     graph = step_graph(capture, binding, machine, gradients, {*gradients}, halves, False, level)
     graph, count = with_pause(graph, part.tangents, len(part.results), changed)
     first, second = (

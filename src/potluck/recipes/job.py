@@ -19,7 +19,7 @@ from potluck.recipes.job_data import Listener, Samples, Sources, make_samples, o
 from potluck.recipes.optimizer import RateSchedule, Scheduler, build_optimizer
 from potluck.recipes.options import RECOMPUTE, JobOptions
 from potluck.storage.disk import scratch_folder
-from potluck.training.parallel.choice import choose_layout
+from potluck.training.parallel.choice import choose_layout, names_replicas, replica_layout
 
 # AMD's architectures that have matrix units for bf16.
 _AMD_BF16 = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
@@ -64,6 +64,7 @@ class Job:
             "batch_size": self.batch_size,
             "micro_batch_size": options.micro_batch_size,
             "devices": options.devices,
+            "replicas": options.replicas,
             "shares": options.shares,
             "memory": None if options.memory is None else memory.limits(options, self.devices),
             "recompute": RECOMPUTE[options.recompute],
@@ -103,7 +104,11 @@ def with_job_that_fits(options: JobOptions, listener: Listener, work: Callable[[
 @contextmanager
 def prepare_job(options: JobOptions, listener: Listener, fitted_seq_len: int | None = None) -> Iterator[Job]:
     """The job, with its folder claimed. Quick checks come first, and the folder is made after them."""
-    devices = list(choose_layout(options.devices, options.shares, say=lambda text: None).devices)
+    if names_replicas(options.replicas, options.devices):
+        layout = replica_layout(options.replicas, options.shares, None)
+    else:
+        layout = choose_layout(options.devices, options.shares, say=lambda text: None)
+    devices = [device for worker in layout.devices for device in worker.split("+")]
     memory.limits(options, devices)
     folder = RunFolder(options.out) if options.out else None
     marker = folder.check() if folder else {}

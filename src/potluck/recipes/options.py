@@ -59,6 +59,7 @@ class JobOptions:
     max_norm: float = 1.0
     optimizer: str = "adamw4bit"
     devices: str = "auto"
+    replicas: str | None = None
     shares: str = "auto"
     memory: str | None = None
     recompute: str = "auto"
@@ -105,6 +106,8 @@ class JobOptions:
         return None if self.lora_targets is None else sorted(set(self.lora_targets.replace(",", " ").split()))
 
     def _check_combinations(self) -> None:
+        if self.replicas not in (None, "auto") and self.devices != "auto":
+            raise ValueError("--replicas names the devices itself. Give either --devices or --replicas.")
         for name in _NEED_A_MODEL:
             if self.model is None and getattr(self, name) is not None:
                 raise ValueError(f"{flag(name)} is for a model that is already trained. Give --model too.")

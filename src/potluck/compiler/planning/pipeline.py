@@ -52,7 +52,7 @@ def partition(
 ) -> list[int]:
     """Each stage's first unit: the fastest cut that fits the `rooms`, or else the one that comes closest.
 
-    `seconds` has each unit's time on each stage, and `tolls` the time that a cut before it adds to both sides.
+    `seconds` has each unit's time on each stage, and `tolls` what a cut before it adds on both sides.
 
     >>> partition([[1.0] * 8, [3.0] * 8], [0.0] * 8, [10] * 8, [80, 80], 8)
     [0, 6]

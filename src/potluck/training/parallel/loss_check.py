@@ -155,7 +155,7 @@ class DivisionCheck:
 
     def _allowed(self, found: _Comparison) -> float:
         """A refusal needs a clearer difference than a warning does. CUDA may compute in TF32."""
-        kinds = {device.partition(":")[0] for device in self._devices}
+        kinds = {device.partition(":")[0] for own in self._devices for device in own.split("+")}
         if found.plain and len(kinds) == 1:
             return max(found.rounding, 2e-4 * ("cuda" in kinds)) * abs(found.whole)
         return max(found.rounding, *(_CLEAR[kind] for kind in kinds)) * (1 + abs(found.whole))

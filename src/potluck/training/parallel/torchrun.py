@@ -6,15 +6,17 @@ import socket
 import time
 import uuid
 import warnings
-from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from potluck.devices.eager import torch_device
 from potluck.devices.listing import DeviceRequest
+from potluck.devices.replicas import is_nested
 from potluck.devices.shares import check_shares
 from potluck.distributed.process_group import ProcessGroup
 from potluck.errors import Error
@@ -23,7 +25,7 @@ from potluck.training.checkpoint.progress import Progress
 from potluck.training.console import Console
 from potluck.training.models import frozen_weights, load_weights, without_same
 from potluck.training.observer import Observer
-from potluck.training.parallel.choice import choose_devices, is_auto, is_count
+from potluck.training.parallel.choice import choose_devices, is_auto, is_count, replica_layout
 from potluck.training.parallel.data_parallel import RunEnding, last_saved
 from potluck.training.parallel.inline import run_inline
 from potluck.training.parallel.layout import WorkerLayout
@@ -41,25 +43,30 @@ def under_torchrun() -> bool:
 def run_under_torchrun(
     task: TrainingTask,
     devices: DeviceRequest,
-    shares: Sequence[float] | str,
+    shares: Any,
     observer: Observer,
     timeout: float,
+    replicas: Any = None,
 ) -> tuple[RunEnding, int]:
     """How the run ended, and the step that it began from. Every process ends with the trained model."""
     group = ProcessGroup(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     observer.speaks_for_all = False  # Each process has a caller of its own.
     if group.rank > 0:
         observer.console = Console(False)
-    device = _own_device(devices, task, group)
-    explicit = None if is_auto(shares) else check_shares(shares, group.size)
+    own = None if replicas is None else _own_replica(replicas, shares, task, group)
+    device = own.devices[0] if own else _own_device(devices, task, group)
+    explicit = None if is_auto(shares) or (own and is_nested(shares)) else check_shares(shares, group.size)
     store = _fresh_store(group)
-    card = str(torch.cuda.get_device_properties(device).uuid) if device.startswith("cuda") else ""
+    on_cuda = torch_device(device).type == "cuda"
+    card = str(torch.cuda.get_device_properties(device).uuid) if on_cuda else ""
     store.set(f"device/{group.rank}", f"{device} {card}")
     ids, cards = zip(
         *(store.get(f"device/{rank}").decode().split(" ") for rank in range(group.size)), strict=True
     )
     distinct_gpus = all(cards) and len(set(cards)) == group.size
     layout = WorkerLayout(ids, explicit)
+    if own:  # A worker reads only its own entries.
+        layout = replace(layout, limits=own.limits * group.size, stages=own.stages * group.size)
     with ExitStack() as stack:
         stack.push(lambda failed, *_: group.close(cleanly=failed is None))
         if group.rank == 0 and task.checkpoints is not None:
@@ -75,6 +82,17 @@ def run_under_torchrun(
             return run_inline(task, layout, group, start, observer), first
         group.close(cleanly=False)
         return last_saved(task, task.checkpoints), first
+
+
+def _own_replica(replicas: Any, shares: Any, task: TrainingTask, group: ProcessGroup) -> WorkerLayout:
+    """`replicas` are this machine's. Nested `shares` are their stages' speeds."""
+    local = replica_layout(replicas, shares if is_nested(shares) else "auto", task.settings.memory)
+    if len(local.devices) != (here := int(os.environ.get("LOCAL_WORLD_SIZE", group.size))):
+        raise ValueError(
+            f"replicas names {len(local.devices)}, but torchrun started {here} on this machine. Name one "
+            "for each: a replica's stages run in one process, and cannot be on several machines."
+        )
+    return local.keeping([int(os.environ["LOCAL_RANK"])])
 
 
 def _own_device(request: DeviceRequest, task: TrainingTask, group: ProcessGroup) -> str:

@@ -93,7 +93,7 @@ class PipelineCompiler(StepCompiler):
         return self._traced[key]
 
     def _autocasts(self, call: Call) -> bool:
-        """All stages are of one trace, so beside a device of torch's, Vulkan too computes as under autocast."""
+        """All stages are of one trace, so beside a device of torch's, Vulkan too is under autocast."""
         return call.precision == "bf16" and any(is_eager(machine.ids[0]) for machine in self.machines)
 
     def _trace(self, call: Call) -> Traced | None:

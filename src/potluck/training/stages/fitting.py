@@ -108,7 +108,7 @@ class StageFitting:
         raise self._refusal(self._described(step, size))
 
     def _levels(self, step: Traced, count: int) -> list[float]:
-        """Give each stage the least recomputation that fits. Returns the bytes that each is over its limit."""
+        """Give each stage the least recomputation that fits. Returns each one's bytes over its limit."""
         compiler, levels, excess = self.compiler, levels_for(self.settings.recompute), []
         for stage, machine in enumerate(compiler.machines):
 

@@ -42,7 +42,7 @@ class StagedReplica(Replica):
     compiled = plans_ahead = True
 
     def __init__(self, task: TrainingTask, stages: Stages, samples: int, shared: bool) -> None:
-        """`samples` is its part of a batch. With `shared`, gradients and weights pass through `parameters`."""
+        """It takes `samples` of a batch. With `shared`, gradients and weights pass through `parameters`."""
         if shared and batch_norms(task.model):
             raise Error(
                 f"BatchNorm's statistics cannot be shared between {stages.id}, which is cut into stages, and "
@@ -65,8 +65,9 @@ class StagedReplica(Replica):
         self._in_shader = on_vulkan if has_shader(self.optimizer) else set()
         if on_vulkan and not self._in_shader:
             warnings.warn(
-                f"{type(self.optimizer).__name__} runs on the host for the Vulkan stages of {stages.id}, which "
-                "is slower: gradients and weights cross in every step. The default, AdamW4bit, runs on them.",
+                f"{type(self.optimizer).__name__} runs on the host for the Vulkan stages of {stages.id}, "
+                "which is slower: gradients and weights cross in every step. The default, AdamW4bit, runs on "
+                "the device.",
                 stacklevel=2,
             )
         self._unseen = set() if shared else self._in_shader  # Their gradients and updates stay on the device.

@@ -1,0 +1,208 @@
+"""Stages keep to their limits, are chosen when whole copies do not fit, and end clearly when they fail."""
+
+import functools
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from training.planning import hollow
+from training.stages.small_models import Stack, next_token, tokens
+
+import potluck
+from potluck.backends.torch import cpu
+from potluck.backends.vulkan.runtime.device import VulkanDevice
+from potluck.training.parallel import choice
+
+MIB = 1 << 20
+OPTIONS = {"batch_size": 8, "steps": 2, "verbose": False}
+slow = pytest.mark.slow
+
+
+@slow
+def test_each_stage_keeps_to_its_own_limit_and_to_its_plan(driver, monkeypatch):
+    model, data, held, allocate = Stack(8, 128, 0.0), tokens(8, 513), {}, VulkanDevice.allocate
+
+    def counting(self, nbytes):
+        buffer = allocate(self, nbytes)
+        held[self] = max(held.get(self, 0), sum(each.nbytes for each in self._buffers if each.host is None))
+        return buffer
+
+    options = {"replicas": "vulkan:0+vulkan:0", "memory": [12 * MIB, 18 * MIB], **OPTIONS, "batch_size": 3}
+    with monkeypatch.context() as patch:
+        patch.setattr(VulkanDevice, "__init__", None)
+        plan = potluck.plan_training(model, data, next_token, **options)
+    monkeypatch.setattr(VulkanDevice, "allocate", counting)
+    result = potluck.train(model, data, next_token, **options)
+    print(plan, held.values())
+    for peak, planned, limit in zip(
+        list(held.values())[-2:], plan.peak_bytes, options["memory"], strict=True
+    ):
+        assert 0.9 * planned <= peak <= planned <= limit
+    assert result.plan.peak_bytes == plan.peak_bytes and plan.recomputed[0] > 0
+    assert sum(plan.weight_bytes) < 1.05 * sum(p.nbytes for p in model.parameters())
+
+
+@slow
+def test_a_faster_stage_takes_more_layers_as_far_as_its_memory_allows():
+    def weights(**changes):
+        options = {"replicas": "cpu+cpu", **OPTIONS, **changes}
+        first, second = potluck.plan_training(
+            Stack(8, 128, 0.0), tokens(), next_token, **options
+        ).weight_bytes
+        return first / (first + second)
+
+    assert weights() == pytest.approx(0.5, abs=0.07)
+    assert weights(shares=[3, 1]) == pytest.approx(0.75, abs=0.07)
+    assert 0.2 < weights(shares=[3, 1], memory=["3MiB", None]) < 0.33
+
+
+@slow
+@pytest.mark.timeout(900)
+def test_an_adapter_on_an_8b_model_fits_two_stages_of_4_gib(driver, monkeypatch):
+    hollow.pretend_gpus(monkeypatch, bf16=True)
+    monkeypatch.setattr(choice, "replica_devices", lambda groups: groups)
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(1000, (4, 1024))]
+    options = {"batch_size": 4, "replicas": [["cuda:0", "vulkan:0"]], "precision": "bf16", "memory": "4GiB"}
+    plan = potluck.plan_training(hollow.adapted_llama("8b"), data, **options)
+    print(plan)
+    assert max(plan.peak_bytes) <= 4 << 30 and not any(plan.streamed_bytes)
+    assert sum(plan.weight_bytes) / 2**30 == pytest.approx(4.58 + 0.16, abs=0.02)  # With the adapter.
+
+
+@slow
+def test_devices_share_a_model_that_fits_on_none_of_them(capsys):
+    model, data = Stack(8, 128, 0.0), tokens()
+    options = {**OPTIONS, "optimizer": functools.partial(torch.optim.SGD, lr=0.1)}
+    result = potluck.train(
+        model, data, next_token, devices="cpu,cpu", memory="6MiB", **options | {"verbose": True}
+    )
+    assert "".join(capsys.readouterr()).count("so the replicas are cpu+cpu (about") == 1
+    expected = potluck.train(model, data, next_token, devices="cpu", **options)
+    torch.testing.assert_close(result.params, expected.params, rtol=0, atol=2e-6)
+
+    plan = potluck.plan_training(model, data, next_token, devices=["cpu"] * 4, memory="6MiB", **options)
+    assert "the replicas are cpu+cpu,cpu+cpu (" in str(plan) and "next best is cpu+cpu+cpu+cpu (" in str(plan)
+    roomy = potluck.plan_training(model, data, next_token, devices="cpu,cpu", memory="16MiB", **options)
+    assert "replica" not in str(roomy)
+
+
+@slow
+def test_stages_that_cannot_fit_say_by_how_much():
+    options = {"replicas": "cpu+cpu", **OPTIONS}
+    with pytest.raises(MemoryError, match=r"is missing.* stage \d of cpu\+cpu") as caught:
+        potluck.train(Stack(4, 128, 0.0), tokens(), next_token, memory="1MiB", **options)
+    enough = caught.value.remedies["memory"]
+    plan = potluck.plan_training(Stack(4, 128, 0.0), tokens(), next_token, memory=enough, **options)
+    assert MIB < max(plan.peak_bytes) <= enough
+
+
+@slow
+def test_a_lost_stage_ends_the_run_with_its_last_step_saved(tmp_path, monkeypatch):
+    def lost(self):
+        raise potluck.Error("The device was lost.")
+
+    def on_step(record):
+        if record.step == 2:
+            monkeypatch.setattr(cpu._Call, "__call__", lost)
+
+    model, options = Stack(2), {**OPTIONS, "steps": 4}
+    with pytest.raises(potluck.Error, match="was lost"):
+        potluck.train(
+            model,
+            tokens(),
+            next_token,
+            replicas="cpu+cpu",
+            checkpoint_dir=tmp_path,
+            on_step=on_step,
+            **options,
+        )
+    assert not any(thread.name == "potluck-cpu" for thread in threading.enumerate())
+    result = potluck.train(model, tokens(), next_token, devices="cpu", checkpoint_dir=tmp_path, **options)
+    expected = potluck.train(model, tokens(), next_token, devices="cpu", **options)
+    assert result.resumed_from == 2 and result.loss_history == pytest.approx(expected.loss_history, rel=1e-5)
+
+
+@slow
+def test_the_run_goes_on_with_another_replica_when_one_is_killed(tmp_path):
+    def loss_fn(model, batch):
+        if torch.compiler.is_compiling():  # Only the replica with stages traces.
+            (tmp_path / "pid").write_text(str(os.getpid()))
+        return next_token(model, batch)
+
+    def on_step(record):
+        if record.step == 1 and len(record.shares) == 2:
+            os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
+
+    model, options = Stack(2), {**OPTIONS, "steps": 3}
+    with pytest.warns(UserWarning, match=r"on cpu\+cpu .* is dropped"):
+        result = potluck.train(
+            model, tokens(), loss_fn, replicas="cpu+cpu,cpu", shares=[1, 1], on_step=on_step, **options
+        )
+    expected = potluck.train(model, tokens(), next_token, devices="cpu", **options)
+    assert result.loss_history == pytest.approx(expected.loss_history, rel=1e-5)
+
+
+@slow
+def test_each_of_torchruns_processes_may_have_stages(tmp_path, script_env):
+    script = tmp_path / "job.py"
+    script.write_text(
+        "import potluck\n"
+        "from training.stages.small_models import Stack, next_token, tokens\n"
+        f"result = potluck.train(Stack(2), tokens(), next_token, replicas='cpu+cpu,cpu', **{OPTIONS})\n"
+        f"open({str(tmp_path / 'losses')!r}, 'w').write(' '.join(map(str, result.loss_history)))\n"
+    )
+    launch = [
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
+    command = [sys.executable, "-m", "torch.distributed.run", *launch, script]
+    ended = subprocess.run(command, env=script_env, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
+    expected = potluck.train(Stack(2), tokens(), next_token, devices="cpu", **OPTIONS).loss_history
+    assert list(map(float, Path(tmp_path / "losses").read_text().split())) == pytest.approx(
+        expected, rel=1e-5
+    )
+
+
+def test_stages_in_several_processes_are_refused(monkeypatch):
+    job = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}
+    for name, value in job.items():
+        monkeypatch.setenv(name, str(value))
+    with pytest.raises(ValueError, match="cannot be on several machines"):
+        potluck.train(Stack(1), tokens(), next_token, replicas="cpu+cpu", **OPTIONS)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"replicas": "cpu+cpu", "devices": "cpu"}, "either devices or replicas"),
+        ({"replicas": [["cpu"], []]}, "no device"),
+        ({"replicas": "cpu+gpu"}, "is not a device"),
+        ({"replicas": "cpu+cpu", "shares": [1, 0]}, "nothing to do"),
+        ({"replicas": "cpu+cpu,cpu", "shares": [[1, 1]]}, "Nest it as replicas is"),
+        ({"replicas": "cpu+cpu", "memory": [1, 2, 3]}, "3 entries for 2 devices"),
+    ],
+)
+def test_wrong_options_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        potluck.train(Stack(1), tokens(), next_token, **OPTIONS, **options)
+
+
+@slow
+def test_a_model_with_too_few_layers_is_refused():
+    with pytest.raises(potluck.Error, match="at most 1 stages"):
+        potluck.train(
+            nn.Linear(2, 2, bias=False),
+            [torch.ones(2)] * 8,
+            lambda m, x: m(x).mean(),
+            replicas="cpu+cpu",
+            **OPTIONS,
+        )
