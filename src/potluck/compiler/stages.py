@@ -10,7 +10,7 @@ from potluck.compiler.passes.training.pause import with_pause
 from potluck.compiler.passes.training.stages import Part
 from potluck.compiler.passes.training.stores import fetching_for_the_host
 from potluck.compiler.planning.machine import Machine
-from potluck.compiler.planning.schedule import Memory, Schedule, _memory, assemble
+from potluck.compiler.planning.schedule import Memory, Schedule, assemble, memory_of
 from potluck.compiler.planning.split import Run
 from potluck.compiler.trace.capture import Capture
 from potluck.compiler.training import step_graph
@@ -48,7 +48,7 @@ class StageSchedule:
             return [schedule.memory[device]] * count
         runs = {_without(run, saved): run for run in schedule.runs if run.device == device}
         lowerings = {rest: schedule.lowerings[run] for rest, run in runs.items()}
-        work = _memory(schedule.graph, lowerings, defaultdict(list), backend)
+        work = memory_of(schedule.graph, lowerings, defaultdict(list), backend)
         lives = [Temporary(backend.size_of(value), 0, 0) for value in saved]
         spots, sizes = allocate(lives, backend.alignment, backend.largest_block)
 

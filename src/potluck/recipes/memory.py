@@ -35,10 +35,14 @@ def limits(options: JobOptions, devices: list[str]) -> list[int | None]:
 def check_all_weights_fit(model: nn.Module, options: JobOptions, devices: list[str]) -> None:
     """From the shapes of a model on the meta device, before its weights are read and widened."""
     with remedies_as_flags():
+        rooms, both = [], 2 * gradient_bytes(model)
         for device, limit in zip(devices, limits(options, devices), strict=True):
             if limit is None and device.startswith("cuda"):  # To ask what is free would take some of it.
                 limit = torch.cuda.get_device_properties(device).total_memory
-            limit, both = limit_of(device, limit), 2 * gradient_bytes(model)
+            rooms.append(limit_of(device, limit))
+        if both <= sum(rooms):  # Stages may hold it, which only a plan can tell.
+            return
+        for device, limit in zip(devices, rooms, strict=True):
             if both > limit and may_stream(device, RECOMPUTE[options.recompute]):
                 check_host(device, both, trains_there=True)
             else:

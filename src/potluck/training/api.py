@@ -28,15 +28,17 @@ from potluck.training.loss import LossFn, resolve_loss_fn
 from potluck.training.metrics import MetricsFn
 from potluck.training.models import load_weights, moved_to, own_model
 from potluck.training.observer import Observer
-from potluck.training.parallel.choice import choose_layout, is_auto, is_count
+from potluck.training.parallel.choice import choose_layout, is_auto, is_count, names_replicas, replica_layout
 from potluck.training.parallel.data_parallel import RunEnding, ending_at, last_saved
 from potluck.training.parallel.inline import run_inline
 from potluck.training.parallel.layout import WorkerLayout
 from potluck.training.parallel.supervisor import run_workers
 from potluck.training.parallel.torchrun import run_under_torchrun, under_torchrun
 from potluck.training.planning.batching import EagerOutOfMemory
+from potluck.training.planning.crowding import may_not_fit
 from potluck.training.planning.host import with_state_on_host
 from potluck.training.planning.plan import JobDoesNotFit
+from potluck.training.randomness import preserved_randomness
 from potluck.training.reading.loaders import resolve_data
 from potluck.training.records import Result, StepRecord
 from potluck.training.settings import Parameters, real_number
@@ -52,7 +54,8 @@ def train(
     steps: int | None = None,
     epochs: int | None = None,
     devices: DeviceRequest = "auto",
-    shares: Sequence[float] | str = "auto",
+    replicas: str | Sequence[DeviceRequest] | None = None,
+    shares: Sequence[Any] | str = "auto",
     lr: float | None = None,
     optimizer: Callable[[Parameters], Optimizer] | None = None,
     scheduler: Callable[[Optimizer], LRScheduler] | None = None,
@@ -62,7 +65,7 @@ def train(
     collate_fn: Callable[[list[Any]], Any] | None = None,
     micro_batch_size: int | None = None,
     precision: str | None = None,
-    memory: int | str | Sequence[int | str | None] | None = None,
+    memory: int | str | Sequence[Any] | None = None,
     recompute: bool | str = "auto",
     eval_data: Any = None,
     eval_every: int | None = None,
@@ -95,8 +98,12 @@ def train(
         batch_size: Samples in a step, over all devices together. By default a `DataLoader`'s, or 32.
         steps: How long to train. Give either this or `epochs`.
         epochs: Passes over the data. The last step may be short.
-        devices: "auto", a count, or ids such as "cuda:0,vulkan:1,cpu". Each mention is a worker.
+        devices: "auto", a count, or ids such as "cuda:0,vulkan:1,cpu". Each mention is a worker. If
+            whole copies of the model do not fit, devices share one, as with `replicas`.
+        replicas: In place of `devices`: [["cuda:0", "vulkan:1"], ["cuda:1"]], or "cuda:0+vulkan:1,cuda:1".
+            Each list is a worker, whose copy of the model is cut into a stage for each device.
         shares: The ratio in which the workers divide a batch, or "auto" to follow their speeds.
+            Nested as `replicas` is, they are the stages' speeds.
         lr: The rate of the default optimizer, `AdamW4bit` at 1e-3.
         optimizer: A function from the trainable parameters, in model order, to an optimizer. The list has a
             method `named_parameters()`, to choose groups by name.
@@ -109,7 +116,7 @@ def train(
         micro_batch_size: The most samples that a worker runs at once.
         precision: "bf16" for autocast.
         memory: A limit such as "7GiB" on weights, gradients, optimizer state and activations, for every
-            worker or for each. By default, what is free. It decides the micro-batch and the recomputation.
+            device or for each. By default, what is free. It decides the micro-batch and the recomputation.
         recompute: Whether to compute activations again in place of keeping them. "auto" does as little of
             that as will fit, and True as much as helps.
         eval_data: A data set, or a dict of named ones, evaluated after the last step.
@@ -154,15 +161,20 @@ def train(
     data, settings, readers = resolve_data(data, options)
     if not real_number("worker_timeout", worker_timeout) > 0:
         raise ValueError(f"worker_timeout must be above 0 seconds, not {worker_timeout}.")
+    named = names_replicas(replicas, devices)
     observer = Observer(on_step, stop, Console(verbose))
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         owned = own_model(model, settings.seed)
-        layout = None if under_torchrun() else choose_layout(devices, shares, observer.console.say, owned)
+        layout = replica_layout(replicas, shares, memory) if named and not under_torchrun() else None
+        if not (named or under_torchrun()):
+            layout = choose_layout(devices, shares, observer.console.say, owned)
         checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir)
         task = TrainingTask(
             owned, data, resolve_loss_fn(owned, loss_fn), settings, checkpoints, None, readers
         )
+        if layout is not None and not named:
+            layout = _that_fits(task, layout, observer.console.say)
         interrupted = stack.enter_context(deferred_interrupt(signal.SIGINT))
         terminated = stack.enter_context(deferred_interrupt(*TERMINATIONS if checkpoints else ()))
         observer.stops += [interrupted, terminated]
@@ -171,8 +183,10 @@ def train(
 
         def attempt(task: TrainingTask, layout: WorkerLayout | None) -> tuple[RunEnding, int]:
             if layout is None:
-                return run_under_torchrun(task, devices, shares, observer, worker_timeout)
-            layout = replace(layout, limits=tuple(memory_limits(memory, len(layout.devices))))
+                return run_under_torchrun(
+                    task, devices, shares, observer, worker_timeout, replicas if named else None
+                )
+            layout = replace(layout, limits=layout.limits or (*memory_limits(memory, len(layout.devices)),))
             return _run_here(task, layout, observer, worker_timeout)
 
         def afresh() -> TrainingTask:
@@ -181,7 +195,7 @@ def train(
         ending, first = attempt(task, layout)
         error = observer.error or ending.error
         chosen = layout and (is_auto(devices) or is_count(devices)) and not all(map(is_eager, layout.devices))
-        if isinstance(error, CaptureError) and chosen:
+        if isinstance(error, CaptureError) and chosen and not named:
             layout = choose_layout(devices, shares, observer.console.say, obstacle=str(error).rstrip("."))
             task, observer.error = afresh(), None
             ending, first = attempt(task, layout)
@@ -252,6 +266,18 @@ def train(
     if observer.error is not None:
         raise with_result(observer.error, result)
     return result
+
+
+def _that_fits(task: TrainingTask, whole: WorkerLayout, say: Callable[[str], None]) -> WorkerLayout:
+    """Where no layout fits, the workers' own plans say what is missing."""
+    whole = replace(whole, limits=tuple(memory_limits(task.settings.memory, len(whole.devices))))
+    if not may_not_fit(task, whole):
+        return whole
+    from potluck.training.stages.choice import fastest_layout  # Importing the compiler takes seconds.
+
+    with torch.enable_grad(), preserved_randomness():
+        planned = fastest_layout(task, whole, say, roughly=True)
+    return planned.layout if planned else whole
 
 
 def _run_here(

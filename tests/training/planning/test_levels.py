@@ -83,7 +83,7 @@ def test_an_adapter_on_an_8b_model_in_4_bits_fits_in_7_gib(device, driver, monke
     hollow.pretend_gpus(monkeypatch, bf16=True)
     steps, tokens = [], torch.randint(1000, (2, 2048))
     monkeypatch.setattr(
-        "potluck.training.planning.api.described",
+        "potluck.training.planning.workers.described",
         lambda *given: steps.append(given[1]) or described(*given),
     )
     data = [{"input_ids": row, "labels": row} for row in tokens]

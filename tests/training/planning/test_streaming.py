@@ -209,7 +209,8 @@ def test_an_8b_model_is_planned_on_a_small_card(make, shape, gib, device, driver
     monkeypatch.setattr(host, "free_bytes", lambda device: 64 << 30)
     steps = []
     monkeypatch.setattr(
-        "potluck.training.planning.api.described", lambda *given: steps.append(given[1]) or described(*given)
+        "potluck.training.planning.workers.described",
+        lambda *given: steps.append(given[1]) or described(*given),
     )
     data = [{"input_ids": row, "labels": row} for row in torch.randint(1000, shape)]
     given = {"batch_size": shape[0], "devices": device, "precision": "bf16", "memory": gib << 30}

@@ -45,7 +45,7 @@ def rows(cases: Collection[str], setup: Setup) -> Iterator[Row]:
     if homes:
         rival.check()
     with tempfile.TemporaryDirectory(prefix="potluck-") as root:
-        full, chats = _jobs(setup, Path(root))
+        full, chats = jobs(setup, Path(root))
 
         def on(device: str, job: JobOptions) -> JobOptions:
             return replace(job, devices=device, out=Path(tempfile.mkdtemp(dir=root)) / "run")
@@ -62,7 +62,7 @@ def rows(cases: Collection[str], setup: Setup) -> Iterator[Row]:
             )
         write = partial(write_model, setup.model, Path(str(full.model)), mix="Q4_K_M")
         found = dict(
-            zip(work, run_fresh([(each, {}) for each in work.values()], _import, write), strict=True)
+            zip(work, run_fresh([(each, {}) for each in work.values()], import_peft, write), strict=True)
         )
         for device in setup.devices:
             ours, row = found["full", device], partial(Row, device=device)
@@ -104,7 +104,7 @@ def _speed_rows(model: str, device: str, ours: Measured, theirs: Measured | None
     )
 
 
-def _jobs(setup: Setup, folder: Path) -> tuple[JobOptions, JobOptions]:
+def jobs(setup: Setup, folder: Path) -> tuple[JobOptions, JobOptions]:
     """On text in full rows, and on replies of all lengths, with about as many tokens in a step."""
     tokens, draw = setup.batch_size * setup.length, random.Random(0)
     write_text(folder / "text.txt", tokens * (setup.steps + 1))
@@ -126,6 +126,6 @@ def _jobs(setup: Setup, folder: Path) -> tuple[JobOptions, JobOptions]:
     return full, replace(full, data=folder / "chats.jsonl", batch_size=examples, seq_len=None)
 
 
-def _import() -> None:
+def import_peft() -> None:
     import_module("peft")
     random_model("tiny", torch.float32)

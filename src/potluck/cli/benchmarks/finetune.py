@@ -1,6 +1,7 @@
 """`potluck bench finetune`."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -17,9 +18,11 @@ def register(app: typer.Typer) -> None:
 def finetune(
     case: Annotated[
         list[str] | None,
-        typer.Option(help="speed, chats, start or quality. Repeatable.  [default: all but quality]"),
+        typer.Option(
+            help="speed, chats, start, quality, stages or cpu-stages. Repeatable.  [default: the first three]"
+        ),
     ] = None,
-    device: Annotated[str, typer.Option(help="Ids with commas, which are measured in turn.")] = "vulkan:0",
+    device: Annotated[str, typer.Option(help="Ids with commas, measured in turn or as stages.")] = "vulkan:0",
     model: Annotated[str, typer.Option(help="Llamas with commas: tiny, 135m, 1b or 8b.")] = "1b",
     memory: Annotated[
         str | None, typer.Option(help="The limit.  [default: 7GiB for 8b; what is free]")
@@ -39,22 +42,28 @@ def finetune(
     Examples:
       potluck bench finetune --device vulkan:0,cuda:0 --model 1b,8b
       potluck bench finetune --case quality --device cpu
+      potluck bench finetune --case stages --device cuda:0,vulkan:0 --model 8b --memory 4GiB
     """
-    from potluck.bench.finetune import quality, speeds
+    from potluck.bench.finetune import quality, speeds, stages
     from potluck.bench.harness.models import LLAMAS
     from potluck.devices.listing import resolve_devices
 
-    cases = choose("--case", case or speeds.CASES, (*speeds.CASES, "quality"))
-    models, devices = (
-        choose("--model", model.split(","), LLAMAS),
-        list(dict.fromkeys(resolve_devices(device))),
-    )
+    cases = choose("--case", case or speeds.CASES, (*speeds.CASES, "quality", "stages", "cpu-stages"))
+    models = choose("--model", model.split(","), LLAMAS)
+    mentions = resolve_devices(device) if cases != ["cpu-stages"] else []
+    devices = list(dict.fromkeys(mentions))
+    if "stages" in cases and len(mentions) < 2:
+        raise ValueError("--case stages needs a device for each stage, such as --device cuda:0,vulkan:0.")
 
     def rows() -> Iterator[Row]:
-        for name in models if cases != ["quality"] else ():
-            yield from speeds.rows(
-                cases, speeds.Setup(name, devices, memory, batch_size, length, steps or 8, rival)
-            )
+        for name in models:
+            setup = speeds.Setup(name, devices, memory, batch_size, length, steps or 8, rival)
+            if any(each in speeds.CASES for each in cases):
+                yield from speeds.rows(cases, setup)
+            if "stages" in cases:
+                yield from stages.adapter_rows(replace(setup, devices=mentions))
+            if "cpu-stages" in cases:
+                yield from stages.cpu_rows(name, length, setup.steps)
         for each in devices if "quality" in cases else ():
             yield from quality.rows(pretrained, each, steps or 40)
 

@@ -103,7 +103,7 @@ def assemble(
                 lent[own[0]] += [v for run in own for v in run.uploads if (v, run) not in direct]
                 lent[own[-1]] += [v for run in own for v in run.downloads if v in graph.outputs]
     memory = [
-        _memory(graph, {run: lowerings[run] for run in runs if run.device == device}, lent, backend)
+        memory_of(graph, {run: lowerings[run] for run in runs if run.device == device}, lent, backend)
         for device, backend in enumerate(machine.backends)
     ]
     fallbacks = {op: wanted[op] for op in graph.ops if placement[op] != wanted[op]}
@@ -138,7 +138,7 @@ def _direct(
     return direct, lent
 
 
-def _memory(
+def memory_of(
     graph: Graph, lowerings: Mapping[Run, Lowering], lent: Mapping[Run, Sequence[Value]], backend: Backend
 ) -> Memory:
     """Time is counted in the device's steps. What enters or leaves a split lives through all of it."""

@@ -25,7 +25,7 @@ def state_on_host(model: nn.Module, settings: Settings, device: str, limit: int)
 
 def with_state_on_host(error: BaseException | None, model: nn.Module, settings: Settings) -> Settings | None:
     """The settings for another attempt, if moving the state off the device could mend this failure."""
-    if not isinstance(error, JobDoesNotFit):
+    if not isinstance(error, JobDoesNotFit) or len(error.plan.devices) > 1:  # Stages stream nothing.
         return None
     (device,), (limit,), (state,) = error.plan.devices, error.plan.limit_bytes, error.plan.state_bytes
     if not may_stream(device, settings.recompute) or state_on_host(model, settings, device, limit):

@@ -9,12 +9,11 @@ import torch
 from torch import nn
 
 from potluck import torch_private
-from potluck.data.store import IGNORED
 from potluck.devices.eager import is_eager
 from potluck.errors import CaptureError, Error
 from potluck.optim.adamw import AdamW4bit
 from potluck.training.draws.sites import MicroBatch, NewSites, SampleDraws, Sites
-from potluck.training.labels import LabelLoss, has_eager_attention, scores_padding
+from potluck.training.labels import UNFUSED, LabelLoss, has_eager_attention, scores_padding
 from potluck.training.loss import Loss, LossFn, counted
 from potluck.training.metrics import CapturedMetrics
 from potluck.training.parallel.batchnorm import MEETING
@@ -130,12 +129,7 @@ class CompiledReplica(Replica):
         if self._eager_attention and self._compiler.fuses_attention and scores_padding(batch):
             # Autograd gives such a query's scores a gradient, although all are hidden. Fused kernels do not.
             self._compiler.fuses_attention = False
-            warnings.warn(
-                "A label that follows padding on the left is scored. With eager attention that prediction "
-                "sees the whole text, so attention is not fused, which takes more time and memory. Pad on "
-                f"the right, or give each text's first token the label {IGNORED}.",
-                stacklevel=2,
-            )
+            warnings.warn(UNFUSED, stacklevel=2)
         return self.loss_fn.for_capture(self.model, batch) if isinstance(self.loss_fn, LabelLoss) else batch
 
     def _loss(self, batch: Any, piece: MicroBatch, first_seed: int) -> Loss:

@@ -34,6 +34,10 @@ _TABLE_BYTES = 256 << 10  # On Vulkan: the tables of sizes that dispatches read.
 _SHAPES = 128  # How many of the latest stay compiled.
 
 
+class CannotBeCut(Error):
+    """A model has no cut into so many stages."""
+
+
 @dataclass(eq=False)
 class Traced:
     """A call at its sizes, and what has been compiled of it, by cut, stage and level."""
@@ -129,7 +133,7 @@ class PipelineCompiler(StepCompiler):
                 )
                 away = {name for name in part.changed if self.home(name) != stage}
                 if shared := away | set(part.changed).intersection(others):
-                    raise Error(
+                    raise CannotBeCut(
                         f"The forward pass writes to {min(shared)}, which several stages use. Train this "
                         "model with one device in each replica."
                     )

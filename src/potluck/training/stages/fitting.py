@@ -15,7 +15,6 @@ from potluck.compiler.planning.machine import Machine
 from potluck.compiler.planning.pipeline import partition, pipeline_seconds
 from potluck.compiler.stages import StageSchedule
 from potluck.devices.eager import is_eager
-from potluck.errors import Error
 from potluck.ir.graph import Weight
 from potluck.ir.ops import unrolled
 from potluck.optim.adamw import AdamW4bit
@@ -26,15 +25,11 @@ from potluck.training.planning.samples import Demand
 from potluck.training.planning.state import adamw4bit_bytes, has_shader, optimizer_bytes
 from potluck.training.replicas.step_compiler import Call
 from potluck.training.settings import Settings
-from potluck.training.stages.compiler import PipelineCompiler, Traced
+from potluck.training.stages.compiler import CannotBeCut, PipelineCompiler, Traced
 
 _UNITS = 64  # Cuts are looked for between so many runs of weights, at most.
 _TRIES = 6  # Cuts that are compiled for one size of micro-batch.
 _FOR_EACH_STAGE = 4  # Micro-batches. Equal stages are then idle for less than a fifth of a step.
-
-
-class TooFewLayers(Error):
-    """A model has fewer places for a cut than its replica needs."""
 
 
 def wanted_pieces(stages: int) -> int:
@@ -125,7 +120,7 @@ class StageFitting:
         compiler, limits = self.compiler, [machine.limits[0] for machine in self.compiler.machines]
         units = step.cutter.units({weight.source.name for weight in compiler.weights.mirrors}, _UNITS)
         if len(units) < len(limits):
-            raise TooFewLayers(
+            raise CannotBeCut(
                 f"The model can be cut into at most {len(units)} stages, and a replica has {len(limits)} "
                 "devices. Give it fewer."
             )

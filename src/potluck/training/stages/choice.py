@@ -1,0 +1,127 @@
+"""Plan a layout, and where whole copies of the model do not fit, find the fastest layout that does."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import nn
+
+from potluck.devices.shares import divide
+from potluck.errors import CaptureError, OutOfMemory
+from potluck.training.labels import LabelLoss
+from potluck.training.parallel.batchnorm import batch_norms
+from potluck.training.parallel.choice import grouped_layout
+from potluck.training.parallel.layout import WorkerLayout
+from potluck.training.planning.crowding import rough_limits
+from potluck.training.planning.limits import gradient_bytes, weight_bytes
+from potluck.training.planning.plan import TrainingPlan
+from potluck.training.planning.workers import plan_worker
+from potluck.training.stages.compiler import CannotBeCut
+from potluck.training.stages.planner import StagePlanner
+from potluck.training.task import TrainingTask
+
+_HEADROOMS = (1.15, 1.5)  # What a replica is given, as a multiple of its weights and state, in each attempt.
+_STATE = 1.3  # The gradients and AdamW4bit's state, as a multiple of the trained weights.
+
+Groups = tuple[tuple[int, ...], ...]  # Each replica's devices, by their places in a list.
+
+
+class Planned(NamedTuple):
+    layout: WorkerLayout
+    plan: TrainingPlan
+    seconds: float  # Of a step, once the shares follow the workers' speeds.
+
+    def __str__(self) -> str:
+        streams = ", streaming from the host" * any(self.plan.streamed_bytes)
+        return f"{','.join(self.layout.devices)}{streams} (about {self.seconds:.3g} s a step)"
+
+
+def plan_layout(task: TrainingTask, layout: WorkerLayout) -> Planned:
+    """The layout has its limits."""
+    settings = task.settings
+    if isinstance(task.loss_fn, LabelLoss):  # A plan guesses what a run must find out.
+        task = replace(task, loss_fn=copy.copy(task.loss_fn))
+    batch = (
+        min(settings.batch_size, len(task.data) * settings.epochs) if settings.epochs else settings.batch_size
+    )
+    parts, plans = divide(batch, layout.speeds), {}
+    workers = [
+        (d, layout.limits[rank], layout.stages_of(rank), parts[rank]) for rank, d in enumerate(layout.devices)
+    ]
+    for worker in dict.fromkeys(workers):
+        device, limit, stages, samples = worker
+        if stages is None:
+            plans[worker] = plan_worker(task, device, limit, samples)
+        else:
+            with closing(StagePlanner(task, stages, runs=False)) as planner:
+                plans[worker] = planner.cut(samples)
+    own = [plans[worker] for worker in workers]
+    speed = sum(max(part, 1) / plan.seconds for part, plan in zip(parts, own, strict=True) if plan.seconds)
+    return Planned(layout, TrainingPlan.joined(own), batch / speed if speed else 0.0)
+
+
+def fastest_layout(
+    task: TrainingTask, whole: WorkerLayout, say: Callable[[str], None], roughly: bool = False
+) -> Planned | None:
+    """`whole` has a copy of the model on each device, and stays if those fit. None if nothing does.
+
+    With `roughly`, limits that were not given are guessed, and the layout's workers find them later.
+    """
+    rooms = rough_limits(whole)
+
+    def planned(groups: Groups) -> Planned:
+        def layout(limits: Sequence[int | None]) -> WorkerLayout:
+            devices, sizes = (
+                [[own[i] for i in group] for group in groups] for own in (whole.devices, limits)
+            )
+            return grouped_layout(devices, sizes, None, [None] * len(groups))
+
+        found = plan_layout(task, layout(rooms if roughly else whole.limits))
+        return found._replace(layout=whole if len(groups) == len(rooms) else layout(whole.limits))
+
+    found: list[Planned] = []
+    try:
+        found.append(planned(tuple((i,) for i in range(len(rooms)))))
+        if not any(found[0].plan.streamed_bytes):
+            return found[0]
+    except OutOfMemory:
+        pass
+    except CaptureError:
+        return None
+    for groups in _candidates(task.model, rooms):
+        with suppress(OutOfMemory, CaptureError, CannotBeCut):
+            found.append(planned(groups))
+    if not found:
+        return None
+    best, *others = sorted(found, key=lambda each: each.seconds)
+    beside = f"The next best is {others[0]}." if others else "No other layout fits."
+    say(f"Not every device holds the whole job, so the replicas are {best}. {beside}")
+    return best
+
+
+def _candidates(model: nn.Module, rooms: Sequence[int]) -> Iterator[Groups]:
+    """Groups that are just large enough, from the roomiest device down, and then one group of all."""
+    needed = weight_bytes(model) + _STATE * gradient_bytes(model)
+    groupings = [each for headroom in _HEADROOMS for each in groupings_of(rooms, headroom * needed)]
+    for groups in dict.fromkeys([*groupings, (tuple(range(len(rooms))),)]):
+        shares_norms = len(groups) > 1 and max(map(len, groups)) > 1 and batch_norms(model)
+        if len(groups) < len(rooms) and not shares_norms:
+            yield groups
+
+
+def groupings_of(rooms: Sequence[int], needed: float) -> list[Groups]:
+    """Groups that each have `needed`. The devices that are left over join the last group, or stay out.
+
+    >>> groupings_of([40, 100, 40, 10], 60)
+    [((1,), (0, 2)), ((1,), (0, 2, 3))]
+    """
+    groups: list[list[int]] = [[]]
+    for device in sorted(range(len(rooms)), key=lambda device: -rooms[device]):
+        groups[-1].append(device)
+        if sum(rooms[member] for member in groups[-1]) >= needed:
+            groups.append([])
+    *full, left = groups
+    options = [full, [*full[:-1], full[-1] + left]] if full else []
+    return list(dict.fromkeys(tuple(tuple(sorted(group)) for group in option) for option in options))
