@@ -43,7 +43,7 @@ _HELP = {
     "max_norm": ("X", "Clip the gradient to this norm; 0 for no clipping."),
     "optimizer": ("NAME", f"One of {', '.join(OPTIMIZERS)}. The last is torch's, with fp32 state."),
     "devices": ("IDS", 'auto, a count, or ids such as cuda:0,cpu. "potluck devices" lists them.'),
-    "replicas": ("GROUPS", "In place of --devices: cuda:0+vulkan:1,cuda:1. Devices joined by + share one copy "
+    "replicas": ("GROUPS", "In place of --devices: cuda:0+vulkan:1,cuda:1. Those joined by + share one copy "
                  "of the model, in stages.  [default: only if whole copies do not fit]"),
     "shares": ("RATIO", "Each device's part of a batch, such as 3,1; auto measures their speeds."),
     "memory": ("SIZE", "A limit for every device, or for each: 7GiB or 7GiB,none.  [default: what is free]"),
