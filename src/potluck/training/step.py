@@ -204,6 +204,7 @@ class TrainingStep:
         # its number of samples, which keeps them near their final size; the update corrects that.
         total, count, divisor = 0.0, 0.0, float(samples)
         self._ahead.expect(batches, number)
+        replica.expect(MicroBatch(self._ahead, places, self._key, number) for places in batches)
         replica.copy_buffers(len(batches))
         self.phase = "gradients"
         self._sync.begin()

@@ -56,7 +56,7 @@ def free_and_fixed(graph: Graph) -> tuple[dict[Value, Op], list[Op]]:
     """Views and fills take no work and no memory, so they may be repeated anywhere. The rest are fixed."""
     free: dict[Value, Op] = {}
     strided: set[Value] = set()
-    for op in graph.ops:
+    for op in (op for op in graph.ops if op.outputs):  # A block that only stores has none.
         out = op.outputs[0]
         if op.target is aten.view.default and op.args[0] in strided:
             if _long(op.args[0]) == _long(out):  # Any other reshaping of a strided view may have to copy.
@@ -68,7 +68,7 @@ def free_and_fixed(graph: Graph) -> tuple[dict[Value, Op], list[Op]]:
             # One element of a table, such as a layer's random key, is passed in: its index differs.
             free[out] = op
             strided.add(out)
-    return free, [op for op in graph.ops if op.outputs[0] not in free]
+    return free, [op for op in graph.ops if not op.outputs or op.outputs[0] not in free]
 
 
 def _long(value: Value) -> list[Any]:

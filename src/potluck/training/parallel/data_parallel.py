@@ -112,7 +112,14 @@ class DataParallel(Strategy):
         self._settings, device = task.settings, layout.devices[group.rank]
         limits = layout.limits or memory_limits(task.settings.memory, group.size)
         own = replace(task.settings, memory=limits[group.rank])
-        self.replica = open_replica(task.model, task.loss_fn, own, device, shared=group.connected)
+        if stages := layout.stages_of(group.rank):
+            from potluck.training.stages.replica import StagedReplica  # Importing the compiler takes seconds.
+
+            with group.excuse():
+                samples = divide(task.settings.batch_size, layout.speeds)[group.rank]
+                self.replica = StagedReplica(task, stages, samples, group.connected)
+        else:
+            self.replica = open_replica(task.model, task.loss_fn, own, device, shared=group.connected)
         self.step = TrainingStep(task, self.replica, layout, group)
         self._balance = Balance(layout, task.settings.batch_size)
         auditions = layout.optional and layout.shares is None and group.size > 1

@@ -76,7 +76,7 @@ class Batching:
         sizes = [self._asked, self._halved]
         if self._planned and len(mine) > self._planned:
             alike = self._elements * len(mine) // max(elements(self._stream.batch(mine)), 1)
-            size = max(self._planned, alike)
+            size = max(self._planned, min(alike, len(mine) // self._replica.fewest_pieces))
             sizes.append(math.ceil(len(mine) / math.ceil(len(mine) / size)))  # As even as they can be.
         return pieces(mine, min(filter(None, sizes), default=None))
 
