@@ -74,13 +74,15 @@ def denoising(model, images):
 def job(name, lora=False):
     """A model, its data, and its loss."""
     torch.manual_seed(0)
-    texts = [{"input_ids": row[: 9 - i % 3], "labels": row[: 9 - i % 3]} for i, row in enumerate(tokens(8))]
+    texts = [{"input_ids": row[: 9 - i % 2], "labels": row[: 9 - i % 2]} for i, row in enumerate(tokens())]
     data, loss_fn, targets = texts, None, "all-linear"
     if name == "llama":
         config = transformers.LlamaConfig(**ENCODER, **TEXT, attention_dropout=0.1, num_key_value_heads=1)
         model = transformers.LlamaForCausalLM(config)
     elif name == "gpt2":
-        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=16, n_layer=2, n_head=2, **TEXT))
+        model = transformers.GPT2LMHeadModel(
+            transformers.GPT2Config(n_embd=16, n_layer=2, lora_alpha=2, n_head=2, **TEXT)
+        )
     elif name == "bert":
         model = transformers.BertForMaskedLM(transformers.BertConfig(**ENCODER, **TEXT))
     elif name == "t5":
@@ -90,9 +92,14 @@ def job(name, lora=False):
     elif name == "vit":
         config = transformers.ViTConfig(**ENCODER, image_size=8, patch_size=4, hidden_dropout_prob=0.1)
         model = transformers.ViTForImageClassification(config)
-        data = [{"pixel_values": torch.randn(3, 8, 8), "labels": torch.tensor(i % 2)} for i in range(8)]
+        data = [{"pixel_values": torch.randn(3, 8, 8), "labels": torch.tensor(i % 2)} for i in range(16)]
     else:
-        model, data, loss_fn, targets = UNet(), list(torch.randn(8, 3, 8, 8)), denoising, r".*\d\.0|middle\.0"
+        model, data, loss_fn, targets = (
+            UNet(),
+            list(torch.randn(16, 3, 8, 8)),
+            denoising,
+            r".*\d\.0|middle\.0",
+        )
     if lora:
         config = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
         model = peft.get_peft_model(model, config)

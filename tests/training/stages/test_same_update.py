@@ -38,7 +38,7 @@ def assert_as_one_device(model, data, loss_fn, replicas, shares=None, atol=2e-6,
 )
 def test_real_architectures(name, lora, replicas):
     model, data, loss_fn = job(name, lora)
-    result, _ = assert_as_one_device(model, data, loss_fn, replicas, micro_batch_size=2, atol=1e-5)
+    result, _ = assert_as_one_device(model, data, loss_fn, replicas, batch_size=16, shuffle=False, atol=1e-5)
     assert min(result.plan.weight_bytes) > sum(result.plan.weight_bytes) / 10
 
 

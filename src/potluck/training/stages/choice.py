@@ -55,7 +55,7 @@ def plan_layout(task: TrainingTask, layout: WorkerLayout) -> Planned:
         if stages is None:
             plans[worker] = plan_worker(task, device, limit, samples)
         else:
-            with closing(StagePlanner(task, stages, runs=False)) as planner:
+            with closing(StagePlanner(task, stages)) as planner:
                 plans[worker] = planner.cut(samples)
     own = [plans[worker] for worker in workers]
     speed = sum(max(part, 1) / plan.seconds for part, plan in zip(parts, own, strict=True) if plan.seconds)

@@ -76,10 +76,6 @@ class PipelineCompiler(StepCompiler):
         self.optimizer_parts: list[dict[str, int]] = [{} for _ in machines]  # A weight's bytes on each stage.
         self._traced: OrderedDict[Hashable, Traced] = OrderedDict()
 
-    def draw_with(self, draws: MakeDraws, traces_again: bool) -> None:
-        self._draws = draws
-        self._revision += traces_again
-
     def home(self, name: str) -> int:
         return self.homes.get(name, 0)
 

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from potluck.compiler.planning.machine import Machine
-from potluck.compiler.trace.gradients import MakeDraws
-from potluck.training.draws.sites import GuessedDraws
+from potluck.compiler.trace.draws import Draws
+from potluck.training.draws.sites import GuessedDraws, MicroBatch, NewSites, SampleDraws, Sites
+from potluck.training.draws.survey import survey
 from potluck.training.labels import UNFUSED, LabelLoss, has_eager_attention, scores_padding
+from potluck.training.loss import compute_loss
 from potluck.training.parallel.batchnorm import batch_norms
 from potluck.training.parallel.layout import Stages
 from potluck.training.planning.limits import limit_of
@@ -27,11 +29,14 @@ from potluck.training.task import TrainingTask
 
 
 class StagePlanner:
-    """If it `runs`, it may measure the devices and call the model. Otherwise it goes by shapes alone."""
+    """For a run, which has `sites`, it may measure the devices and call the model. A plan goes by shapes."""
 
-    def __init__(self, task: TrainingTask, stages: Stages, runs: bool) -> None:
-        self._task, self._runs = task, runs
-        self._guesses: list[GuessedDraws] = []
+    def __init__(self, task: TrainingTask, stages: Stages, sites: Sites | None = None) -> None:
+        self._task, self._sites = task, sites
+
+        def draws(seed: Tensor, inputs: Any) -> Draws:
+            return SampleDraws(seed, inputs[2], sites) if sites else GuessedDraws(seed, inputs)
+
         self._objective, self._eager_attention = (
             Objective(task.loss_fn, task.model),
             has_eager_attention(task.model),
@@ -42,18 +47,9 @@ class StagePlanner:
                 # Stages on one device without a limit have equal parts of it.
                 limit = limit_of(device, given) // (stages.devices.count(device) if given is None else 1)
                 machines.append(stack.enter_context(contextlib.closing(Machine([device], [limit]))))
-            self.compiler = PipelineCompiler(task.model, machines, self._guessed)
-            self.rates = stage_rates(machines, stages.speeds, runs)
+            self.compiler = PipelineCompiler(task.model, machines, draws)
+            self.rates = stage_rates(machines, stages.speeds, measures=sites is not None)
             self.close = stack.pop_all().close
-
-    def _guessed(self, seed: Tensor, inputs: Any) -> GuessedDraws:
-        self._guesses.append(GuessedDraws(seed, inputs))
-        return self._guesses[-1]
-
-    def draw_with(self, draws: MakeDraws) -> None:
-        """In place of the guesses that served for the cut. A trace that drew nothing still holds."""
-        self.compiler.draw_with(draws, any(guess.count for guess in self._guesses))
-        self._guesses.clear()
 
     def call(self, batch: Any, weight: float, seeds: Tensor, gradients: bool, precision: str | None) -> Call:
         model, loss_fn, compiler = self._task.model, self._task.loss_fn, self.compiler
@@ -78,6 +74,21 @@ class StagePlanner:
         with preserved_randomness():
             count_optimizer(self.compiler, build_optimizer(Parameters(model), task.settings), task.settings)
             demand = longest_demand(task, max(samples, 1), NORMS if batch_norms(model) else "")
-            if isinstance(task.loss_fn, LabelLoss) and not self._runs:
+            if isinstance(task.loss_fn, LabelLoss) and not self._sites:
                 task.loss_fn.guess_reduction(model, demand.batches(1))
-            return self.fitting(demand).fit()
+            while True:
+                try:
+                    return self.fitting(demand).fit()
+                except NewSites:
+                    self._survey()
+
+    def _survey(self) -> None:
+        task, host = self._task, torch.device("cpu")
+        piece = MicroBatch(task.stream(), range(1), (task.settings.seed, "step"), 1)
+        assert self._sites, "guessed draws have no sites"
+        survey(
+            self._sites,
+            task.model,
+            lambda batch: compute_loss(task.loss_fn, task.model, batch, 1, host, None),
+            piece,
+        )

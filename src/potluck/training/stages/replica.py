@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from potluck import torch_private
 from potluck.errors import CaptureError, Error
-from potluck.training.draws.sites import MicroBatch, NewSites, SampleDraws, Sites
+from potluck.training.draws.sites import MicroBatch, NewSites, Sites
 from potluck.training.loss import Loss, counted
 from potluck.training.metrics import CapturedMetrics
 from potluck.training.parallel.batchnorm import batch_norms
@@ -50,9 +50,8 @@ class StagedReplica(Replica):
             )
         sites = Sites()
         with contextlib.ExitStack() as stack:
-            self._planner = stack.enter_context(contextlib.closing(StagePlanner(task, stages, runs=True)))
+            self._planner = stack.enter_context(contextlib.closing(StagePlanner(task, stages, sites)))
             self._plan = self._planner.cut(samples)
-            self._planner.draw_with(lambda seed, given: SampleDraws(seed, given[2], sites))
             self._compiler = self._planner.compiler
             self._staged = StagedModel(self._compiler, levels_for(task.settings.recompute)[-1])
             stack.callback(self._staged.close)
