@@ -197,6 +197,8 @@ def test_an_example_too_long_for_the_memory_is_trained_in_pieces_and_a_resumed_r
     with_job_that_fits(options, notes, train)
     assert "so --seq-len is 128" in "".join(notes)
     assert run(replace(options, steps=5, memory=None)).resumed_from == 4
+    with pytest.raises(MemoryError, match=r"so --seq-len .*would need a new --out"):
+        run(replace(options, steps=6, memory=str(short.peak_bytes[0] - 4096)))
 
 
 def test_patience_keeps_the_best_adapter_and_tensorboard_has_every_step(options, tmp_path):

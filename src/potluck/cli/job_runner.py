@@ -1,8 +1,10 @@
 """Run a language-model job for `potluck train` or `potluck peers train`, and print how it goes."""
 
+import gc
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
@@ -12,6 +14,8 @@ from potluck.cli.job_display import job_display
 from potluck.cli.output import print_json
 from potluck.distributed.interrupts import TERMINATIONS, deferred_interrupt
 from potluck.recipes.options import JobOptions
+
+_SELDOM = 100_000  # New objects between collections. Imports make a million, and hardly any is garbage.
 
 
 def run_and_report(
@@ -26,10 +30,9 @@ def run_and_report(
 
     `changes` gives further options for `train`, from the prepared job.
     """
-    from potluck.recipes.finetune import optimizer_kernels, run_job, summarize
-    from potluck.recipes.job import with_job_that_fits
 
     def run(job: Any) -> tuple[Any, Any, Any]:
+        preparing.close()
         display.begin(job, optimizer_kernels(job, update_on_host))
         with deferred_interrupt(*TERMINATIONS) as terminated:
             result = run_job(job, train, on_step=display.step, stop=terminated, **changes(job))
@@ -37,7 +40,12 @@ def run_and_report(
         display.end(summary)
         return result, summary, terminated
 
-    with job_display(sys.stderr if as_json else sys.stdout) as display:
+    with job_display(sys.stderr if as_json else sys.stdout) as display, ExitStack() as preparing:
+        preparing.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(_SELDOM)
+        from potluck.recipes.finetune import optimizer_kernels, run_job, summarize
+        from potluck.recipes.job import with_job_that_fits
+
         result, summary, terminated = with_job_that_fits(options, display, run)
     if as_json:
         print_json(asdict(summary))

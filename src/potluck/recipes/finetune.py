@@ -19,6 +19,7 @@ from potluck.recipes import demo, held_out
 from potluck.recipes.job import Job
 from potluck.recipes.memory import as_flags, remedies_as_flags
 from potluck.recipes.metrics import Board, MetricsFile
+from potluck.recipes.options import flag
 from potluck.recipes.plot import plot_records
 from potluck.recipes.survey import SHADER
 from potluck.training.failures import Diverged
@@ -26,6 +27,8 @@ from potluck.training.planning.api import plan_training
 from potluck.training.planning.plan import TrainingPlan
 from potluck.training.records import Result, StepRecord
 from potluck.waiting import waiting_for
+
+_FIXED = ("seq_len", "lora", "quantize")  # The remedies for memory that a resumed run cannot take.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +101,9 @@ def run_job(
         )  # A simulation has several.
         if isinstance(error, OutOfMemory) and not hasattr(error, "remedies") and not result.loss_history:
             plan_job(job)  # An eager worker makes no plan, and a plan's error says what would fit.
+        fixed = [flag(name) for name in getattr(error, "remedies", ()) if name in _FIXED]
+        if fixed and job.folder and job.folder.has_checkpoint:
+            error.args = (f"{error} This run has begun, so {' or '.join(fixed)} would need a new --out.",)
         if not isinstance(error, KeyboardInterrupt):
             if (
                 job.folder

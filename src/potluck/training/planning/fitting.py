@@ -27,7 +27,7 @@ _COARSE = 8  # Other shapes than the planned one take every eighth level, since 
 _SECOND_SAMPLE = 0.5  # What it adds to the activations of the first, at the least.
 _WORTH_DOUBLING = 0.97  # A larger micro-batch that streams must bring a step's time down to this part.
 _CERTAIN = 1.25  # Frozen weights of so many times the limit do not fit, even if a step leaves some unread.
-_SHORTEST = 16  # Tokens.
+_SHORTEST, _LONG = 16, 1024  # Tokens.
 
 
 class Fit(NamedTuple):
@@ -137,7 +137,7 @@ class Fitting:
             weight_bytes(model) - gradient_bytes(model) > _CERTAIN * limit
         ):
             return None
-        if len(sizes) > 1 and self.recompute and 2 * weight_bytes(model) > limit:
+        if len(sizes) > 1 and self.recompute and 2 * weight_bytes(model) > limit and _is_long(calls(1)):
             # So little is left that one sample may be all that fits, which spares the trace of several.
             least = cost(1, LEVELS)
             sizes = [1] if least.peak + _SECOND_SAMPLE * least.activations > limit else sizes
@@ -173,6 +173,11 @@ class Fitting:
         remedies |= lighter_model(compiler.weights.model, compiler.limit - closest.activation_bytes)
         plan = described(compiler, closest, demand.samples, size)
         return JobDoesNotFit(plan, remedies, demand.indivisible if size > 1 else "")
+
+
+def _is_long(call: Call) -> bool:
+    """Whether a sample is anything but a short row of tokens, of which several will mostly fit."""
+    return any(x.numel() >= _LONG or x.is_floating_point() for x in call.tensors if x.dim() > 1)
 
 
 def _fitting_length(compiler: StepCompiler, call: Call, level: int) -> int | None:
