@@ -100,7 +100,9 @@ def compile_stage(
         for ops in (graph.ops[:count], graph.ops[count:])
     )
     graph, early = replace(graph, ops=first + second), set(first if pauses else ())
-    schedule = assemble(graph, dict.fromkeys(graph.ops, 0), machine, parallel=True, pause=len(early))
+    schedule = assemble(
+        graph, dict.fromkeys(graph.ops, 0), machine, parallel=True, pause=len(early), trains=True
+    )
     return StageSchedule(
         part, schedule, sum(run.split.ops[0] in early for run in schedule.runs), machine.backends
     )

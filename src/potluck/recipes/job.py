@@ -64,7 +64,7 @@ class Job:
             "batch_size": self.batch_size,
             "micro_batch_size": options.micro_batch_size,
             "devices": options.devices,
-            "replicas": options.replicas,
+            **({"replicas": options.replicas} if options.replicas else {}),  # Peers have no such option.
             "shares": options.shares,
             "memory": None if options.memory is None else memory.limits(options, self.devices),
             "recompute": RECOMPUTE[options.recompute],

@@ -311,6 +311,8 @@ def _peer_options(
         )
     if options.shares != "auto":
         raise ValueError("--shares divides a batch over devices, and a peer trains on one. Leave it out.")
+    if options.replicas is not None:
+        raise ValueError("--replicas cuts a model over devices, and a peer trains on one. Leave it out.")
     if options.patience is not None:
         raise ValueError("--patience would stop each peer at a step of its own. Leave it out.")
     if options.plan:
