@@ -262,7 +262,7 @@ def test_experts_that_vulkan_leaves_to_the_cpu_are_named_in_the_plan_and_before_
 def test_a_rare_long_example_is_planned_for_before_anything_runs(options, monkeypatch):
     rows = [{"prompt": "a", "completion": text(length)} for length in (*[5] * 30, 500)]
     options.data.write_text("\n".join(map(json.dumps, rows)))
-    options = replace(options, batch_size=1, recompute="always", pack=False, seq_len=512)
+    options = replace(options, batch_size=1, pack=False, seq_len=512)  # So small a model would run eagerly.
     monkeypatch.setattr("potluck.training.planning.limits.free_bytes", lambda device: 2 << 20)
     monkeypatch.setattr(DeviceModel, "run", None)
     with pytest.raises(MemoryError, match="--seq-len"):

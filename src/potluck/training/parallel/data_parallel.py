@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import asdict, astuple, dataclass, field, replace
+from dataclasses import asdict, astuple, dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -21,6 +21,7 @@ from potluck.training.models import load_weights
 from potluck.training.parallel.balance import Audition, Balance
 from potluck.training.parallel.layout import WorkerLayout
 from potluck.training.planning.plan import TrainingPlan
+from potluck.training.planning.samples import worker_settings
 from potluck.training.records import DeviceSummary, StepRecord
 from potluck.training.replicas.opening import open_replica
 from potluck.training.replicas.replica import state_bytes
@@ -111,7 +112,6 @@ class DataParallel(Strategy):
         self._layout, self._group, self._caller, self._last = layout, group, caller, last
         self._settings, device = task.settings, layout.devices[group.rank]
         limits = layout.limits or memory_limits(task.settings.memory, group.size)
-        own = replace(task.settings, memory=limits[group.rank])
         if stages := layout.stages_of(group.rank):
             from potluck.training.stages.replica import StagedReplica  # Importing the compiler takes seconds.
 
@@ -119,6 +119,7 @@ class DataParallel(Strategy):
                 samples = divide(task.settings.batch_size, layout.speeds)[group.rank]
                 self.replica = StagedReplica(task, stages, samples, group.connected)
         else:
+            own = worker_settings(task, device, limits[group.rank])
             self.replica = open_replica(task.model, task.loss_fn, own, device, shared=group.connected)
         self.step = TrainingStep(task, self.replica, layout, group)
         self._balance = Balance(layout, task.settings.batch_size)

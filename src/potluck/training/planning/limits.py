@@ -18,6 +18,7 @@ from potluck.weights.quantized import QuantizedTensor
 _USABLE = 0.95  # Of free memory. A driver takes some for its kernels and commands.
 _TIGHT = 0.25  # Where weights and state take more of the limit, activations may well not fit.
 _LARGE = 512 << 20  # Bytes of a quantized model, from which compiling it soon pays.
+_EAGER_LOGIT_BYTES = 12  # A logit, its log-probability, and their gradient.
 _QUANTIZED_BYTES = 0.62  # For each number, in Q4_K_M.
 _ADAPTER = 1.1  # About what frozen weights come to with an adapter and its state, at most.
 
@@ -54,6 +55,10 @@ def compiles(model: nn.Module, settings: Settings, device: str, loss_fn: object 
         return False
     # A GPU that runs out says so, and the job is then compiled. A host ends the process.
     return device == "cpu" and weights + gradient_bytes(model) > _TIGHT * limit_of(device, None)
+
+
+def logits_are_tight(count: int, device: str, memory: Any) -> bool:
+    return _EAGER_LOGIT_BYTES * count > _TIGHT * limit_of(device, memory)
 
 
 def check_state(model: nn.Module, device: str, limit: int) -> None:

@@ -2,16 +2,19 @@
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from potluck.data.packing import PackedRows
-from potluck.data.samples import StoreSubset
+from potluck.data.samples import StoreSubset, next_token_loss
+from potluck.devices.eager import is_eager
+from potluck.training.planning.limits import logits_are_tight
 from potluck.training.reading.sources import examples
 from potluck.training.samples import SampleStream
+from potluck.training.settings import Settings
 from potluck.training.task import TrainingTask
 
 _ALIKE, _MOST, _PATIENCE = 64, 100_000, 1.0  # Samples, samples, and seconds.
@@ -60,6 +63,19 @@ def elements(sample: Any) -> int:
     if isinstance(sample, list | tuple) and sample and not isinstance(sample[0], int | float):
         return sum(map(elements, sample))
     return len(sample) if isinstance(sample, str | list | tuple) else 1
+
+
+def worker_settings(task: TrainingTask, device: str, memory: Any) -> Settings:
+    """The command's adapters are compiled where their logits are large: an eager step holds them all."""
+    settings = replace(task.settings, memory=memory)
+    adapts = task.loss_fn is next_token_loss and not all(p.requires_grad for p in task.model.parameters())
+    if not (adapts and knows_lengths(task.data) and is_eager(device) and settings.compiled is None):
+        return settings
+    every = task.data, *settings.eval_sets.values()
+    length = max(int(data.lengths().max()) for data in every if knows_lengths(data))
+    rows = min(settings.batch_size, settings.micro_batch_size or settings.batch_size)
+    logits = rows * length * task.model.get_input_embeddings().weight.shape[0]  # type: ignore[operator]
+    return replace(settings, compiled=True) if logits_are_tight(logits, device, memory) else settings
 
 
 def knows_lengths(data: Any) -> bool:

@@ -16,7 +16,7 @@ from potluck.training.planning.fitting import Fitting, described
 from potluck.training.planning.host import may_stream, state_on_host, with_state_on_host
 from potluck.training.planning.limits import compiles, gradient_bytes, limit_of, uncompiled_plan
 from potluck.training.planning.plan import JobDoesNotFit, TrainingPlan
-from potluck.training.planning.samples import NORMS, longest_demand
+from potluck.training.planning.samples import NORMS, longest_demand, worker_settings
 from potluck.training.planning.state import has_shader, optimizer_bytes
 from potluck.training.replicas.model_weights import ModelWeights
 from potluck.training.replicas.objective import Objective, inputs_of
@@ -64,7 +64,7 @@ def plan_worker(task: TrainingTask, device: str, memory: int | None, samples: in
             return uncompiled_plan(device, model, gradient_bytes(model) + state, limit, demand.most, note)
         plan = described(compiler, fit.step, demand.samples, fit.size, fit.evaluation)
     notes = [_DIVIDED] * (fit.size < demand.most)
-    if not compiles(model, settings, device):
+    if not compiles(model, worker_settings(task, device, memory), device, loss_fn):
         notes.append(
             f"{device} would first try to run eagerly, which takes more memory. memory= prevents that."
         )
