@@ -22,7 +22,10 @@ import potluck
 from potluck import peers
 from potluck.cli.commands import chat, convert, devices, generate, train
 
-pytestmark = pytest.mark.skipif(sys.platform == "linux", reason="the other tests cover Linux")
+pytestmark = pytest.mark.skipif(
+    sys.platform == "linux" and os.environ.get("POTLUCK_TEST_COMMANDS") != "1",
+    reason="the other tests cover Linux; POTLUCK_TEST_COMMANDS=1 runs these too",
+)
 TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}" + (
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
