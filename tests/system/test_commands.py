@@ -1,5 +1,6 @@
 """Every command, briefly, for Windows and macOS. `.ci/windows` runs these under Wine."""
 
+import contextlib
 import copy
 import json
 import os
@@ -89,6 +90,7 @@ def test_devices_lists_the_device_and_the_c_kernel(device):
     assert found["cpu"]["kernels"]["optimizer"].startswith("C (")
 
 
+@pytest.mark.filterwarnings("error:generate takes the general path")
 def test_generate_says_what_transformers_says(llama, device):
     output = run("generate", "--model", llama[0], "--devices", device, *GREEDY, "--json", PROMPT)
     assert json.loads(output)["outputs"][0]["text"] == llama[1]
@@ -122,6 +124,21 @@ def test_two_workers_train_as_one_does_and_leave_no_process(llama, device, tmp_p
     run(*job, "--out", tmp_path / "two", "--devices", f"cpu,{device}", "--shares", "1,1")
     assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), rel=1e-3)
     assert not psutil.wait_procs(psutil.Process().children(recursive=True), timeout=10)[1]
+
+
+def test_a_worker_that_dies_is_dropped(tmp_path):
+    def loss_fn(model, batch):
+        if os.getpid() != caller:
+            with contextlib.suppress(FileExistsError):
+                (tmp_path / "died").touch(exist_ok=False)
+                os._exit(1)
+        return squared_error(model, batch)
+
+    caller, options = os.getpid(), {"steps": 3, "batch_size": 8}
+    with pytest.warns(UserWarning, match="was killed, or crashed, and is dropped"):
+        two = potluck.train(*regression(), loss_fn, devices="cpu,cpu", **options)
+    one = potluck.train(*regression(), loss_fn, devices="cpu", **options)
+    assert two.loss_history == pytest.approx(one.loss_history, rel=1e-5)
 
 
 def test_the_demo_trains_and_saves_again_over_its_model(tmp_path):

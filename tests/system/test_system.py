@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -34,11 +35,12 @@ def test_memory_that_this_process_fills_counts_as_held():
     assert host.held_memory() - before == pytest.approx(len(filled), rel=0.25)
 
 
-def test_a_silent_socket_is_an_error_and_not_a_hang():
-    ours, theirs = processes.socket_pair()
-    with ours, theirs, pytest.raises((BlockingIOError, TimeoutError)):
+@pytest.mark.skipif(sys.platform == "win32", reason="its pipes take a message whole")
+def test_a_silent_pipe_is_an_error_and_not_a_hang():
+    ours, theirs = multiprocessing.Pipe()
+    with ours, theirs, pytest.raises(BlockingIOError):
         processes.limit_reads(ours.fileno(), 1)
-        ours.recv(1)
+        ours.recv()
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 """A language-model job as it runs: a live bar on a terminal, plain lines in a pipe."""
 
 import math
-import shlex
 import sys
 import time
 import warnings
@@ -18,6 +17,7 @@ from rich.text import Text
 
 from potluck.cli.output import printable
 from potluck.devices.sizes import format_size
+from potluck.system.terminal import quote
 from potluck.waiting import waits_shown_by
 
 if TYPE_CHECKING:
@@ -140,9 +140,9 @@ class JobDisplay:
                 f"Saved the {'adapter' if summary.adapter else 'model'} and metrics.jsonl in {summary.out}"
             )
         if summary.out and summary.adapter and not summary.stopped:
-            out = shlex.quote(summary.out)
+            out = quote(summary.out)
             self.note(f"Try it:        potluck chat --model {out}")
-            self.note(f"For llama.cpp: potluck convert {out} {out}.gguf")
+            self.note(f"For llama.cpp: potluck convert {out} {quote(summary.out + '.gguf')}")
         if summary.sample is not None:
             self.note("Sample:\n" + "\n".join(f"  | {line}" for line in summary.sample.split("\n")))
 

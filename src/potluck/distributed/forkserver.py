@@ -7,10 +7,8 @@ the system cannot fork, each worker is a fresh interpreter too, which runs this 
 import gc
 import json
 import os
-import select
 import shutil
 import signal
-import socket
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -26,19 +24,19 @@ def main(orders: dict[str, Any]) -> NoReturn:
     from potluck.system import processes
 
     workers: list[Worker] = []
+    lifeline = processes.pipe_end(orders["lifeline"])
     try:
         processes.lead_group()
         for rank, worker in enumerate(_forked(orders) if orders["fork"] else _spawned(orders)):
             workers.append(worker)
-            socket.close(orders["channels"][rank])
+            processes.pipe_end(orders["channels"][rank]).close()
         # systemd and Slurm signal every process of a job. The workers need this one while they save.
         for number in (signal.SIGINT, *processes.TERMINATIONS):
             signal.signal(number, signal.SIG_IGN)
         # The caller's own forks may hold the lifeline open after it is killed, so its pid is watched too.
-        while not (
-            processes.is_orphan(orders["caller"]) or select.select([orders["lifeline"]], [], [], 0.2)[0]
-        ):
-            pass
+        with suppress(BrokenPipeError):  # So Windows says that the lifeline has closed.
+            while not (processes.is_orphan(orders["caller"]) or lifeline.poll(0.2)):
+                pass
     except BaseException:
         traceback.print_exc()
     finally:
@@ -46,10 +44,10 @@ def main(orders: dict[str, Any]) -> NoReturn:
             kill()
         for _, wait in workers:
             wait()
-        lifeline = socket.socket(fileno=orders["lifeline"])  # It closes only with this process.
-        with suppress(OSError):
-            lifeline.setblocking(False)
-            if lifeline.recv(1):  # A caller that says farewell lives, and needs the folder.
+        with suppress(OSError, EOFError):
+            if (
+                lifeline.poll() and lifeline.recv_bytes()
+            ):  # A caller that says farewell lives, and needs the folder.
                 orders["scratch"] = None
         if orders["scratch"]:
             shutil.rmtree(orders["scratch"], ignore_errors=True)

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
 from potluck.system import processes
@@ -21,9 +21,9 @@ def started(
     them what to run. If the caller is killed, the folder `scratch` is removed for it.
     """
     with ExitStack() as stack:
-        pairs = [processes.socket_pair() for _ in range(size + 1)]
+        pairs = [Pipe() for _ in range(size + 1)]
         # The lifeline carries no work. When it closes, the fork server knows that the caller has gone.
-        *channels, lifeline = (stack.enter_context(Connection(ours.detach())) for ours, _ in pairs)
+        *channels, lifeline = (stack.enter_context(ours) for ours, _ in pairs)
         *theirs, their_lifeline = (end.fileno() for _, end in pairs)
         orders = {
             "path": [entry or os.getcwd() for entry in map(os.fspath, sys.path)],

@@ -98,7 +98,7 @@ def serve(rank: int, size: int, handle: int) -> None:
 
     It never returns: the worker waits to be killed, so that its end is not mistaken for a fault.
     """
-    connection = Connection(handle)
+    connection = processes.pipe_end(handle)
     processes.keep_from_children(handle)
     # If user code forked and the child kept the connection open, the caller would miss this worker's death.
     processes.after_fork(connection.close)

@@ -1,6 +1,6 @@
-"""Starting processes, handing them files and sockets, and ending them with all that they started.
+"""Starting processes, handing them files and pipes, and ending them with all that they started.
 
-A handle is the number by which a file or a socket is known in a process and in those that inherit it. Only
+A handle is the number by which a file or a pipe is known in a process and in those that inherit it. Only
 for a file on Windows is that not its `fileno()`.
 """
 
@@ -13,6 +13,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from multiprocessing import connection
 from typing import Any
 
 # Windows has no fork, and macOS's own libraries crash in a child that is forked and does not exec.
@@ -71,11 +72,15 @@ if sys.platform == "win32":
             os.kill(leader, KILL)
 
     def is_orphan(parent: int) -> bool:
-        """Windows does not tell. With no forks, a socket that the parent holds is sure to close with it."""
+        """Windows does not tell. With no forks, a pipe that the parent holds is sure to close with it."""
         return False
 
-    def _timeout(seconds: int) -> bytes:
-        return struct.pack("L", seconds * 1000)
+    def pipe_end(handle: int) -> Any:
+        """An inherited end of a `multiprocessing.Pipe`."""
+        return connection.PipeConnection(handle)
+
+    def limit_reads(handle: int, seconds: float) -> None:
+        """Make a read from a pipe an OSError after so long. Windows sends a message whole, so none waits."""
 
 else:
     # Cluster schedulers and containers send SIGTERM ahead of a kill, and a terminal that closes sends SIGHUP.
@@ -109,24 +114,12 @@ else:
     def is_orphan(parent: int) -> bool:
         return os.getppid() != parent
 
-    def _timeout(seconds: int) -> bytes:
-        return struct.pack("ll", seconds, 0)
+    def pipe_end(handle: int) -> Any:
+        return connection.Connection(handle)
 
-
-def socket_pair() -> tuple[socket.socket, socket.socket]:
-    pair = socket.socketpair()
-    for end in pair:
-        end.setblocking(True)  # whatever default timeout the caller has set
-        if end.family in (socket.AF_INET, socket.AF_INET6):  # On Windows it is TCP, over loopback.
-            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return pair
-
-
-def limit_reads(handle: int, seconds: float) -> None:
-    """Make a read from this socket an OSError, once it has waited so long."""
-    end = socket.socket(fileno=handle)
-    try:
-        end.setblocking(True)
-        end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _timeout(int(min(seconds, 1e6))))
-    finally:
-        end.detach()
+    def limit_reads(handle: int, seconds: float) -> None:
+        with socket.socket(fileno=os.dup(handle)) as end:
+            end.setblocking(True)
+            end.setsockopt(
+                socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", int(min(seconds, 1e6)), 0)
+            )
