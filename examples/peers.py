@@ -6,6 +6,7 @@ Needs the "peers" extra. Run: python examples/peers.py
 
 import multiprocessing
 import socket
+import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -60,6 +61,7 @@ if __name__ == "__main__":
         # Between real sites, each runs `potluck peers keygen` and shares only the entry that it prints.
         entries = [peers.keygen(name, free_address(), folder / f"{name}.key").entry() for name in NAMES]
         (folder / "roster.toml").write_text("\n".join(['topology = "ring"', *entries]))
-        multiprocessing.set_forkserver_preload(["potluck.peers", "torch._dynamo"])  # Import torch only once.
-        with ProcessPoolExecutor(len(NAMES), multiprocessing.get_context("forkserver")) as pool:
+        context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
+        context.set_forkserver_preload(["potluck.peers", "torch._dynamo"])  # Import torch only once.
+        with ProcessPoolExecutor(len(NAMES), context) as pool:
             print(*pool.map(site, NAMES, [folder] * len(NAMES)), sep="\n")
