@@ -3,7 +3,7 @@
 import pytest
 
 import potluck
-from potluck.bench.finetune import quality, speeds
+from potluck.bench.finetune import quality, speeds, streaming
 from potluck.bench.finetune.trials import time_command
 from potluck.bench.generation.llama_cpp import write_model
 from potluck.recipes.options import JobOptions
@@ -28,3 +28,13 @@ def test_the_held_out_loss_is_pefts_on_the_dequantized_model(tmp_path):
     (row,) = quality.rows(str(tmp_path / "tiny.gguf"), "cpu", steps=4)
     gain = float(row.detail.split()[0]) - row.theirs
     assert gain > 0.01 and abs(row.ours - row.theirs) < gain / 10
+
+
+def test_streaming_reports_the_link_and_each_job_beside_one_with_no_limit():
+    cases = [
+        streaming.Case("QLoRA", True, 2, 32, 1 << 30, 0.8),
+        streaming.Case("all", False, 1, 32, 1 << 30, None),
+    ]
+    link, adapter, _, whole, _ = streaming.rows("tiny", ["cpu"], 3, cases)
+    assert link.unit == "GB/s" and min(link.ours, adapter.ours, adapter.theirs, whole.ours) > 0
+    assert (adapter.target, whole.theirs) == (0.8, None)

@@ -30,6 +30,7 @@ class Split:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     trains: bool = False  # Whether it is known to be a part of a training step.
+    staying: frozenset[Value] = frozenset()  # Outputs that are known never to be downloaded.
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import functools
 
-import diffusers
 import peft
 import pytest
 import torch
@@ -60,6 +59,8 @@ def vit():
 
 
 def unet():
+    import diffusers  # It takes seconds.
+
     blocks = {"down_block_types": ["DownBlock2D"] * 2, "up_block_types": ["UpBlock2D"] * 2}
     model = diffusers.UNet2DModel(4, block_out_channels=(64, 64), norm_num_groups=4, **blocks)
 
@@ -110,7 +111,8 @@ def test_a_model_that_is_larger_than_the_limit_gets_one_devices_update(make, lor
     model, data, loss_fn = make()
     limit = sum(parameter.nbytes for parameter in model.parameters()) * (3 if lora else 4) // 4
     model, slow = shaken(adapted(model) if lora else model), functools.partial(torch.optim.SGD, lr=0.01)
-    changes = {"collate_fn": None, "optimizer": slow, "micro_batch_size": 2, "max_norm": 1.0}
+    changes = {"collate_fn": None, "optimizer": slow, "max_norm": 1.0}
+    changes |= {"micro_batch_size": 2} if make is llama else {}  # Then gradients are added to.
     plan = train_within(limit, device, monkeypatch, model, data, loss_fn, **changes)[0].plan
     assert ("frozen weights" if lora else "trained weights and gradients") in str(plan)
     assert plan.streamed_bytes[0] > limit / 4 and plan.link_seconds[0] > 0 and plan.host_bytes[0] > 0

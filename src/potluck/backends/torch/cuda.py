@@ -71,7 +71,7 @@ class CudaBackend(Backend):
         if (fused := fuse(split)) is not split and not has_triton(self.torch_device):
             fused = split
         steps = sum(not is_view(op) for op in unrolled(fused.ops))
-        downloads = sum(value.nbytes for value in split.outputs)
+        downloads = sum(value.nbytes for value in split.outputs if value not in split.staying)
         peak = peak_bytes(
             fused,
             lambda op: workspace_bytes(op, self.torch_device) + scratch_bytes(op) + sweep_bytes(op),

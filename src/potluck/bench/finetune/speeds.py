@@ -92,16 +92,18 @@ def _speed_rows(model: str, device: str, ours: Measured, theirs: Measured | None
         target,
         detail=ours.detail,
     )
-    if not (peak := ours.peak / _GIB):
+    if peak := ours.peak / _GIB:
         yield row(
-            f"{model}, the plan's peak", "GiB", ours.planned / _GIB, detail="the driver reports no usage"
+            f"{model}, memory on the device", "GiB", peak, name, theirs and theirs.peak / _GIB, None, True
         )
-        return
-    yield row(f"{model}, memory on the device", "GiB", peak, name, theirs and theirs.peak / _GIB, None, True)
-    close = ours.peak <= ours.planned <= 1.1 * ours.peak
-    yield row(
-        f"{model}, the plan's peak", "GiB", ours.planned / _GIB, "measured", peak, "1 to 1.1", met=close
-    )
+    yield peak_row(model, device, ours)
+
+
+def peak_row(job: str, device: str, ours: Measured) -> Row:
+    row = partial(Row, f"{job}, the plan's peak", "GiB", ours.planned / _GIB, device=device)
+    if not ours.peak:
+        return row(detail="the driver reports no usage")
+    return row("measured", ours.peak / _GIB, "1 to 1.1", met=ours.peak <= ours.planned <= 1.1 * ours.peak)
 
 
 def jobs(setup: Setup, folder: Path) -> tuple[JobOptions, JobOptions]:

@@ -16,11 +16,13 @@ import torch
 
 import potluck
 from potluck.backends.registry import open_backend
+from potluck.devices.sizes import format_size
 from potluck.devices.vulkan import adapters
 from potluck.errors import Error
 from potluck.recipes.finetune import run_job
 from potluck.recipes.job import prepare_job
 from potluck.recipes.options import JobOptions, flag
+from potluck.training.planning.plan import TrainingPlan
 from potluck.training.records import StepRecord
 
 WARM_UP = 2  # Steps that do not count. The first compiles, and CUDA records its graph after it.
@@ -42,13 +44,27 @@ class Silent:
 
 def measure(options: JobOptions) -> Measured:
     """In a process of its own, on one device."""
+
+    def train(on_step: Callable[[StepRecord], None]) -> TrainingPlan | None:
+        with prepare_job(options, Silent()) as job:
+            return run_job(job, potluck.train, on_step=on_step).plan
+
+    return measure_training(options.devices, train)
+
+
+def measure_training(
+    device: str, train: Callable[[Callable[[StepRecord], None]], TrainingPlan | None]
+) -> Measured:
+    """`train` takes `on_step`, and gives the plan that ran."""
     records: list[StepRecord] = []
-    with _in_use(options.devices) as used, _highest(used) as peak, prepare_job(options, Silent()) as job:
-        plan = run_job(job, potluck.train, on_step=records.append).plan
-    assert plan, "an adapter's job has a plan"
+    with _in_use(device) as used, _highest(used) as peak:
+        plan = train(records.append)
+    assert plan, "a job on one device has a plan"
     timed = records[WARM_UP:]
     speed = sum(record.count for record in timed) / sum(record.duration for record in timed)
     detail = f"micro-batches of {plan.micro_batch_size[0]}, {plan.recomputed[0]:.0%} recomputed"
+    if plan.streamed_bytes[0]:
+        detail += f", {format_size(plan.streamed_bytes[0])} streamed"
     return Measured(speed, peak[0], plan.peak_bytes[0], detail)
 
 

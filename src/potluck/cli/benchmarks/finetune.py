@@ -19,7 +19,8 @@ def finetune(
     case: Annotated[
         list[str] | None,
         typer.Option(
-            help="speed, chats, start, quality, stages or cpu-stages. Repeatable.  [default: the first three]"
+            help="speed, chats, start, quality, streaming, stages or cpu-stages. Repeatable.  "
+            "[default: the first three]"
         ),
     ] = None,
     device: Annotated[str, typer.Option(help="Ids with commas, measured in turn or as stages.")] = "vulkan:0",
@@ -42,13 +43,16 @@ def finetune(
     Examples:
       potluck bench finetune --device vulkan:0,cuda:0 --model 1b,8b
       potluck bench finetune --case quality --device cpu
+      potluck bench finetune --case streaming --device vulkan:0,cuda:0 --model 8b
       potluck bench finetune --case stages --device cuda:0,vulkan:0 --model 8b --memory 4GiB
     """
-    from potluck.bench.finetune import quality, speeds, stages
+    from potluck.bench.finetune import quality, speeds, stages, streaming
     from potluck.bench.harness.models import LLAMAS
     from potluck.devices.listing import resolve_devices
 
-    cases = choose("--case", case or speeds.CASES, (*speeds.CASES, "quality", "stages", "cpu-stages"))
+    cases = choose(
+        "--case", case or speeds.CASES, (*speeds.CASES, "quality", "streaming", "stages", "cpu-stages")
+    )
     models = choose("--model", model.split(","), LLAMAS)
     mentions = resolve_devices(device) if cases != ["cpu-stages"] else []
     devices = list(dict.fromkeys(mentions))
@@ -60,6 +64,8 @@ def finetune(
             setup = speeds.Setup(name, devices, memory, batch_size, length, steps or 8, rival)
             if any(each in speeds.CASES for each in cases):
                 yield from speeds.rows(cases, setup)
+            if "streaming" in cases:
+                yield from streaming.rows(name, devices, setup.steps)
             if "stages" in cases:
                 yield from stages.adapter_rows(replace(setup, devices=mentions))
             if "cpu-stages" in cases:

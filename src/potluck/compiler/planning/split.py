@@ -53,7 +53,7 @@ def split(
         made = [value for op in ops for value in op.outputs if value in leaving]
         present.update((value, device) for value in (*uploads, *made))
         outputs = [v for op in ops if op.target not in IN_PLACE for v in op.outputs if v in leaving]
-        part = Split(tuple(ops), tuple(values), tuple(outputs))
+        part = Split(tuple(ops), tuple(values), tuple(outputs), staying=frozenset(outputs) - abroad)
         runs.append(Run(device, part, tuple(uploads), tuple(value for value in made if value in abroad)))
     return runs
 

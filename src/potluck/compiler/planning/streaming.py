@@ -12,8 +12,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from potluck.backends.allocate import allocate
 from potluck.backends.interface import Backend, Temporary
+from potluck.backends.packing import pack
 from potluck.backends.rates import Rates
 from potluck.compiler.planning import cost
 from potluck.compiler.planning.machine import Machine
@@ -105,7 +105,7 @@ class Streamer:
             first, last = max(stay.first - loaded, 0), min(stay.last + stored, len(runs) - 1)
             size = self._backend.size_of(Value("", what.shape, what.dtype))
             lives.append(Temporary(size, starts[first], starts[last + 1] - 1))
-        spots, blocks = allocate(lives, self._backend.alignment, self._backend.largest_block)
+        spots, blocks = pack(lives, self._backend.alignment, self._backend.largest_block)
         remaining = iter(spots)
         scratch = {run: [next(remaining) for _ in self._schedule.lowerings[run].temporaries] for run in runs}
         traffic = [Traffic({}, [], [], [], []) for _ in runs]

@@ -135,14 +135,14 @@ def _best_cuts(before: Sequence[int], costs: Sequence[int]) -> list[int]:
     best: list[int] = []
     least, most = math.inf, float(max((b - a for a, b in itertools.pairwise(before)), default=0))
     while 0 < most < min(least, before[-1] * _LONGER):
-        cuts = _cheapest_cuts(before, costs, most)
+        cuts = cheapest_cuts(before, costs, most)
         if (peak := _peak(before, costs, cuts)) < _WORTH_LONGER * least:
             best, least = cuts, peak
         most *= _LONGER
     return best
 
 
-def _cheapest_cuts(before: Sequence[int], costs: Sequence[int], most: float) -> list[int]:
+def cheapest_cuts(before: Sequence[int], costs: Sequence[int], most: float) -> list[int]:
     """Of those whose segments hold `most` at most."""
     totals, previous, window = [0], [0], deque([0])  # The window's totals rise.
     for place, cost in enumerate([*costs[1:], 0], 1):
