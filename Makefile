@@ -20,7 +20,7 @@ test-torch-samples: $(VENV)/.installed-tests
 	$(BIN)/python tools/torch_samples.py $(ARGS)
 
 test-families: $(VENV)/.installed-tests
-	POTLUCK_SWEEP=all $(PYTEST) tests/training/test_families.py tests/training/draws tests/inference/test_families.py $(ARGS)
+	POTLUCK_SWEEP=all $(PYTEST) tests/training/test_families.py tests/training/draws tests/training/planning/test_streaming.py tests/inference/test_families.py $(ARGS)
 
 lint: $(VENV)/.installed-tests
 	$(BIN)/ruff check .

@@ -181,15 +181,19 @@ class Backend(ABC):
         loads: Iterable[tuple[Region, torch.Tensor]],
         stores: Sequence[tuple[Region, Value]],
     ) -> list[Callable[[], torch.Tensor]]:
-        """Queue a run, and copies from and to host memory whose regions the run does not touch.
+        """Queue a run, and copies from and to host memory. They follow earlier work, and precede later work.
 
-        All begin after earlier work, and later work waits for all. `loads` reads its tensors as they are
-        needed, once the run is queued. The functions returned are as `download`'s, but give CPU tensors.
+        If the backend `copies_alongside`, the run touches none of their regions. Otherwise the run comes
+        first, then the stores, then the loads, and all may share memory.
+
+        `loads` reads its tensors as they are needed, once the run is queued. The functions returned are as
+        `download`'s, but give CPU tensors.
         """
         replay()
+        arrivals = [self.download(region, value) for region, value in stores]
         for region, tensor in loads:
             self.upload(region, tensor)
-        return [self.download(region, value) for region, value in stores]
+        return arrivals
 
     def host_size_of(self, nbytes: int) -> int:
         """The host memory that `alongside` takes for a tensor of so many bytes."""

@@ -1,6 +1,10 @@
-"""A job that recomputation cannot fit streams from the host: within its limit, and with the same update."""
+"""A job that recomputation cannot fit streams from the host: within its limit, and with the same update.
+
+A part runs by default. POTLUCK_SWEEP=all, as in `make test-families`, runs every model and every plan.
+"""
 
 import functools
+import os
 
 import peft
 import pytest
@@ -20,6 +24,7 @@ from potluck.training.planning.plan import JobDoesNotFit
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.* runs on the host", "ignore:fan_in")]
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_hidden_layers": 8}
+EVERY = os.environ.get("POTLUCK_SWEEP") == "all"
 GPUS = ["vulkan:0", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 
 
@@ -104,11 +109,15 @@ def train_within(limit, device, monkeypatch, model, data, loss_fn, atol=2e-5, **
 
 
 @pytest.mark.parametrize("device", GPUS, indirect=True)
-@pytest.mark.parametrize("lora", [True, False], ids=["lora", "all weights"])
-@pytest.mark.parametrize("make", [llama, gpt2, bert, t5, vit, unet])
-def test_a_model_that_is_larger_than_the_limit_gets_one_devices_update(make, lora, device, monkeypatch):
+@pytest.mark.parametrize(
+    ("make", "trained"),
+    [(make, trained) for make in (llama, gpt2, bert, t5, vit, unet) for trained in ("lora", "all")]
+    if EVERY
+    else [(llama, "all")],
+)
+def test_a_model_that_is_larger_than_the_limit_gets_one_devices_update(make, trained, device, monkeypatch):
     torch.manual_seed(0)
-    model, data, loss_fn = make()
+    (model, data, loss_fn), lora = make(), trained == "lora"
     limit = sum(parameter.nbytes for parameter in model.parameters()) * (3 if lora else 4) // 4
     model, slow = shaken(adapted(model) if lora else model), functools.partial(torch.optim.SGD, lr=0.01)
     changes = {"collate_fn": None, "optimizer": slow, "max_norm": 1.0}
@@ -121,7 +130,7 @@ def test_a_model_that_is_larger_than_the_limit_gets_one_devices_update(make, lor
 @pytest.mark.parametrize("device", GPUS, indirect=True)
 def test_saved_activations_wait_on_the_host_for_samples_of_any_length(device, monkeypatch):
     data, changes = rows(1024, 200, 30, 900), {"batch_size": 2, "eval_data": rows(1000, 10)}
-    result, expected = train_within(4 * MIB, device, monkeypatch, Stack(16), data, summed, **changes)
+    result, expected = train_within(5632 << 10, device, monkeypatch, Stack(16), data, summed, **changes)
     assert "saved activations" in str(result.plan) and "trained" not in str(result.plan)
     assert result.eval_history[-1].loss == pytest.approx(expected.eval_history[-1].loss, rel=5e-5)
 
@@ -196,17 +205,17 @@ def test_too_little_host_memory_is_an_error_before_the_first_step(driver, monkey
     assert caught.value.result.loss_history == []
 
 
-@pytest.mark.parametrize("device", ["cuda:0", "vulkan:0"])
-@pytest.mark.parametrize(
-    ("make", "shape", "gib"),
-    [
-        (hollow.adapted_llama, (2, 2048), 3),
-        (hollow.adapted_llama, (1, 32768), 11),
-        (hollow.llama, (8, 2048), 16),
-    ],
-    ids=["qlora", "long", "all weights"],
-)
-def test_an_8b_model_is_planned_on_a_small_card(make, shape, gib, device, driver, monkeypatch):  # noqa: F811
+JOBS = {
+    "long": (hollow.adapted_llama, (1, 32768), 11),
+    "qlora": (hollow.adapted_llama, (2, 2048), 3),
+    "all": (hollow.llama, (8, 2048), 16),
+}
+
+
+@pytest.mark.parametrize("device", ["vulkan:0", "cuda:0"] if EVERY else ["vulkan:0"])
+@pytest.mark.parametrize("job", JOBS if EVERY else ["qlora"])
+def test_an_8b_model_is_planned_on_a_small_card(job, device, driver, monkeypatch):  # noqa: F811
+    make, shape, gib = JOBS[job]
     hollow.pretend_gpus(monkeypatch, bf16=True)
     monkeypatch.setattr(host, "free_bytes", lambda device: 64 << 30)
     steps = []

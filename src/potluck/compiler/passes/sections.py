@@ -12,6 +12,7 @@ from potluck.ir.ops import Block, Op, Value
 
 # A section takes at most this part of all the weights and activations, or so many of the largest block.
 _PARTS, _LAYERS = 64, 1.5
+_TAIL = 0.125  # Work of less than this part of a block stays with the call that it follows.
 
 
 def in_sections(graph: Graph, only: Collection[Value] | None = None) -> tuple[Graph, list[int]]:
@@ -52,9 +53,13 @@ def _sections(
     layer = max((load for op, load in zip(ops, loads, strict=True) if _is_call(op)), default=0)
     most, crossing = max(sum(loads) // _PARTS, int(_LAYERS * layer)), _crossing(ops, reads)
     edges = sorted({0, *(place for place, op in enumerate(ops) if _is_call(op)), len(ops)})
-    for start, stop in itertools.pairwise(edges):
-        places = [start]
-        places += [i for i in range(start + 1, stop - 1) if is_product(ops[i]) or _is_call(ops[i - 1])]
+    after = [
+        a + 1
+        for a, b in itertools.pairwise(edges)
+        if _is_call(ops[a]) and sum(loads[a + 1 : b]) > _TAIL * layer
+    ]
+    for start, stop in itertools.pairwise(sorted([*edges, *after])):
+        places = [start, *(i for i in range(start + 1, stop) if is_product(ops[i]))]
         parts = (min(most, sum(loads[a:b])) for a, b in itertools.pairwise([*places, stop]))
         cuts = cheapest_cuts([0, *itertools.accumulate(parts)], [1 + crossing[i] for i in places], most)
         yield from (ops[a:b] for a, b in itertools.pairwise([start, *(places[cut] for cut in cuts), stop]))

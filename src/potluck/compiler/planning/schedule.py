@@ -26,7 +26,7 @@ class Traffic(NamedTuple):
 
     spots: dict[Streamed, Spot]  # Where the run finds what is streamed.
     before: list[Move]  # Loads that the first run waits for.
-    loads: list[Move]  # These and the stores are for other runs, and go on while this one computes.
+    loads: list[Move]  # For the next run. These and the stores go with this one to `Backend.alongside`.
     stores: list[Move]
     after: list[Move]  # Stores that follow the last run.
 

@@ -1,8 +1,8 @@
 """Keep some of a device's weights and activations in host memory, and bring each in just before its use.
 
 A tensor that is streamed has a place in the arena for each of its stays on the device. It comes in while the
-run before a stay computes, and if it was made or changed, goes out during the run after. No operation
-changes, so the runs are lowered once, whatever is streamed.
+run before a stay computes, and if it was made or changed, goes out during the run after. A device that
+cannot do both copies between the runs. No operation changes, so runs are lowered once, whatever is streamed.
 """
 
 import bisect
@@ -95,6 +95,7 @@ class Streamer:
             for run, start in zip(runs, starts, strict=False)
             for life in self._schedule.lowerings[run].temporaries
         ]
+        reach = int(self._backend.copies_alongside)  # The runs before and after a stay that its copies take.
         visits: list[tuple[Streamed, _Stay, bool, bool]] = []  # And whether it is loaded, and stored.
         for what, stays in self._stays.items():
             if what in away:
@@ -102,7 +103,7 @@ class Streamer:
             elif isinstance(what, Value):
                 visits.append((what, _Stay(stays[0].first, stays[-1].last), False, False))
         for what, stay, loaded, stored in visits:
-            first, last = max(stay.first - loaded, 0), min(stay.last + stored, len(runs) - 1)
+            first, last = max(stay.first - loaded * reach, 0), min(stay.last + stored * reach, len(runs) - 1)
             size = self._backend.size_of(Value("", what.shape, what.dtype))
             lives.append(Temporary(size, starts[first], starts[last + 1] - 1))
         spots, blocks = pack(lives, self._backend.alignment, self._backend.largest_block)
@@ -119,7 +120,9 @@ class Streamer:
             if loaded:
                 (traffic[stay.first - 1].loads if stay.first else traffic[0].before).append(Move(what, spot))
             if stored:
-                later = traffic[stay.last + 1].stores if stay.last + 1 < len(runs) else traffic[-1].after
+                later = (
+                    traffic[stay.last + reach].stores if stay.last + reach < len(runs) else traffic[-1].after
+                )
                 later.append(Move(what, spot))
         memory = list(self._schedule.memory)
         memory[self._device] = replace(
