@@ -35,7 +35,8 @@ foreach_copy_ = torch._foreach_copy_
 foreach_div_ = torch._foreach_div_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm, foreach_zero_ = torch._foreach_norm, torch._foreach_zero_
-is_alias_of = torch._C._is_alias_of  # whether two tensors have one storage
+# Whether two tensors have one storage.
+is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 without_subclasses = torch._C.DisableTorchFunctionSubclass  # Their `__torch_function__` is not called.
 silu, gelu = torch._C._nn.silu, torch._C._nn.gelu  # torch.nn.functional's, without its Python
 
@@ -56,7 +57,7 @@ def shares_storage(tensor: Tensor) -> bool:
     return storage_users(tensor) > 1
 
 
-def allow_in_foreach(subclass: type) -> None:
+def allow_in_foreach(subclass: type[torch.Tensor]) -> None:
     """Have `clip_grad_norm_` give all tensors of a subclass to one call, as it does plain ones."""
     from torch.utils import _foreach_utils
 

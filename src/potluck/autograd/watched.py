@@ -86,7 +86,7 @@ def _class_of(mixin: type[Watched], plain: type) -> type:
     return kind
 
 
-def watch(tensor: Tensor, keeper: Keeper, mixin: type[Watched] = Watched) -> None:
+def watch(tensor: Tensor, keeper: Keeper, mixin: type = Watched) -> None:
     vars(tensor)[KEEPER] = keeper
     tensor.__class__ = _class_of(mixin, type(tensor))
 
@@ -115,7 +115,9 @@ def bring(items: Iterable[Any]) -> list[Keeper]:
 @contextlib.contextmanager
 def unwatched(tensors: Sequence[Any]) -> Iterator[None]:
     """Their own classes, for code that reads no numbers."""
-    kinds = [(tensor, type(tensor)) for tensor in tensors if isinstance(tensor, Watched)]
+    kinds: list[tuple[Tensor, Any]] = [
+        (tensor, type(tensor)) for tensor in tensors if isinstance(tensor, Watched)
+    ]
     try:
         for tensor, kind in kinds:
             tensor.__class__ = kind.plain
