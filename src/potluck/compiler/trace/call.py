@@ -7,7 +7,7 @@ a bundle of all that the forward pass gives. The rest are gradients.
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -154,16 +154,46 @@ class Call:
         stored = tuple(key for key in gradients if type(key) is Weight and key not in self.demand.returned)
         rest = tuple(sorted(gradients.keys() - {*stored}, key=list(gradients).index))
         outputs = (*bundle.outputs, *(gradients[key] for key in (*stored, *rest)))
-        facts: list[Any] = [
-            result,
-            places,
-            tuple(each[:2] for each in assigned),
-            tuple(values),
-            differentiable,
-        ]
-        facts += [inner, written, made, remembered, tuple(changed), seeded, tuple(own), trained, stored, rest]
-        facts += [any(asked), draws]
+        facts: list[Any] = [result, places, tuple(each[:2] for each in assigned), tuple(values)]
+        facts += [differentiable, inner, written, made, remembered, tuple(changed), seeded, tuple(own)]
+        facts += [trained, stored, rest, any(asked), draws]
         return Graph(tuple(inputs), tape.weights, tuple(tape.ops), outputs), Signature(*facts)
+
+    @contextlib.contextmanager
+    def _precision(self) -> Iterator[list[bool]]:
+        """The list says whether autocast was asked for, here or in the model, and left to the compiler."""
+        asked: list[bool] = []
+        enable = torch.set_autocast_enabled
+
+        def note(device: str, enabled: bool) -> None:
+            asked.append(enabled) if device == "cpu" else enable(device, enabled)
+
+        with (
+            replaced(torch, "set_autocast_enabled", note) if self.narrows else contextlib.nullcontext(),
+            torch.autocast("cpu", self.autocast, self.autocast is not None, cache_enabled=False),
+        ):
+            yield asked
+
+    def _own(self, tape: Tape) -> dict[Weight, Tensor]:
+        real = [tensor for tensor in tape.tensors() if not isinstance(tensor, torch_private.FakeTensor)]
+        if self.differentiable is not None and any(
+            t.requires_grad and id(t) not in self.weights for t in real
+        ):
+            raise Untraceable(
+                "it uses a tensor that needs a gradient, but is neither a parameter of the wrapped model nor "
+                "an argument of the call. Make it one of those"
+            )
+        return {self.weights[id(tensor)]: tensor for tensor in real if id(tensor) in self.weights}
+
+    def _seeded(
+        self, differentiable: frozenset[int], outright: set[int], sizes: Sequence[int], scalar: Sequence[bool]
+    ) -> tuple[int, ...]:
+        """The guess is a loss, or else the smallest result that was read, or else the smallest of all."""
+        read, seeded = self.demand.read, self.demand.seeded
+        if seeded is not None or read is None:
+            return tuple(sorted(differentiable if seeded is None else differentiable & seeded))
+        ranked = sorted(differentiable & outright, key=lambda i: (not scalar[i], i not in read, sizes[i], i))
+        return tuple(ranked[:1])
 
 
 def _without_cache(item: Any) -> Any:
