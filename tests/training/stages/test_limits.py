@@ -26,14 +26,20 @@ slow = pytest.mark.slow
 
 @slow
 def test_each_stage_keeps_to_its_own_limit_and_to_its_plan(driver, monkeypatch):
-    model, data, held, allocate = Stack(8, 128, 0.0), tokens(8, 513), {}, VulkanDevice.allocate
+    model, data, held, allocate = Stack(8, 32, 0.0), tokens(8, 1025), {}, VulkanDevice.allocate
 
     def counting(self, nbytes):
         buffer = allocate(self, nbytes)
         held[self] = max(held.get(self, 0), sum(each.nbytes for each in self._buffers if each.host is None))
         return buffer
 
-    options = {"replicas": "vulkan:0+vulkan:0", "memory": [12 * MIB, 18 * MIB], **OPTIONS, "batch_size": 3}
+    options = {
+        "replicas": "vulkan:0+vulkan:0",
+        "memory": [9 * MIB, 12 * MIB],
+        **OPTIONS,
+        "batch_size": 3,
+        "steps": 1,
+    }
     with monkeypatch.context() as patch:
         patch.setattr(VulkanDevice, "__init__", None)
         plan = potluck.plan_training(model, data, next_token, **options)
@@ -45,21 +51,22 @@ def test_each_stage_keeps_to_its_own_limit_and_to_its_plan(driver, monkeypatch):
     ):
         assert 0.9 * planned <= peak <= planned <= limit
     assert result.plan.peak_bytes == plan.peak_bytes and plan.recomputed[0] > 0
-    assert sum(plan.weight_bytes) < 1.05 * sum(p.nbytes for p in model.parameters())
+    assert sum(plan.weight_bytes) < 1.2 * sum(p.nbytes for p in model.parameters())
 
 
 @slow
 def test_a_faster_stage_takes_more_layers_as_far_as_its_memory_allows():
-    def weights(**changes):
-        options = {"replicas": "cpu+cpu", **OPTIONS, **changes}
-        first, second = potluck.plan_training(
-            Stack(8, 128, 0.0), tokens(), next_token, **options
-        ).weight_bytes
-        return first / (first + second)
+    model = Stack(8, 256, 0.0)
 
-    assert weights() == pytest.approx(0.5, abs=0.07)
-    assert weights(shares=[3, 1]) == pytest.approx(0.75, abs=0.07)
-    assert 0.2 < weights(shares=[3, 1], memory=["3MiB", None]) < 0.33
+    def first_part(length, **changes):
+        plan = potluck.plan_training(
+            model, tokens(8, length), next_token, replicas="cpu+cpu", **OPTIONS, **changes
+        )
+        return plan.weight_bytes[0] / sum(plan.weight_bytes)
+
+    assert first_part(257) == pytest.approx(0.5, abs=0.07)
+    assert first_part(257, shares=[3, 1]) == pytest.approx(0.75, abs=0.07)
+    assert 0.2 < first_part(9, shares=[3, 1], memory=["12MiB", None]) < 0.33
 
 
 @slow

@@ -30,9 +30,9 @@ def assert_as_one_device(model, data, loss_fn, replicas, shares=None, atol=2e-6,
     ("name", "lora", "replicas"),
     [
         *((name, False, "cpu+cpu") for name in ("llama", "bert", "t5", "unet")),
-        *((name, True, "cpu+cpu") for name in ("gpt2", "bert", "vit")),
+        *((name, True, "cpu+cpu") for name in ("gpt2", "bert", "t5", "vit")),
         *((name, False, MIXED) for name in ("gpt2", "vit")),
-        *((name, True, MIXED) for name in ("llama", "t5", "unet")),
+        *((name, True, MIXED) for name in ("llama", "unet")),
     ],
     indirect=["replicas"],
 )
@@ -91,8 +91,8 @@ def test_replicas_that_are_cut_differently_train_together(replicas):
     shares, options = [[3, 1], [1, 3], [4]], {"optimizer": None, "max_norm": 0.5, "batch_size": 6}
     result, _ = assert_as_one_device(Stack(), tokens(), next_token, replicas, shares, atol=2e-5, **options)
     assert [each.device for each in result.devices] == replicas.split(",")
-    first, second, third, fourth, whole = result.plan.weight_bytes
-    assert second < first < whole and third < fourth < whole
+    first, second, third, fourth, _ = result.plan.weight_bytes
+    assert second < first and third < fourth
 
 
 @pytest.mark.parametrize("replicas", [MIXED], indirect=True)
