@@ -92,7 +92,10 @@ def compile_stage(
     level: int,
     pauses: bool,
 ) -> StageSchedule:
-    """`capture` has the part's graph, which adds to `gradients`. A last stage needs no pause."""
+    """`capture` has the part's graph, which adds to `gradients`.
+
+    Unless it `pauses`, all runs count as its forward pass, as in the last stage and in evaluation.
+    """
     graph = step_graph(capture, binding, machine, gradients, {*gradients}, halves, False, level)
     graph, count = with_pause(graph, part.tangents, len(part.results), changed)
     first, second = (
@@ -103,6 +106,5 @@ def compile_stage(
     schedule = assemble(
         graph, dict.fromkeys(graph.ops, 0), machine, parallel=True, pause=len(early), trains=True
     )
-    return StageSchedule(
-        part, schedule, sum(run.split.ops[0] in early for run in schedule.runs), machine.backends
-    )
+    pause = sum(run.split.ops[0] in early or not pauses for run in schedule.runs)
+    return StageSchedule(part, schedule, pause, machine.backends)

@@ -45,13 +45,12 @@ def test_each_stage_keeps_to_its_own_limit_and_to_its_plan(driver, monkeypatch):
         plan = potluck.plan_training(model, data, next_token, **options)
     monkeypatch.setattr(VulkanDevice, "allocate", counting)
     result = potluck.train(model, data, next_token, **options)
-    print(plan, held.values())
     for peak, planned, limit in zip(
         list(held.values())[-2:], plan.peak_bytes, options["memory"], strict=True
     ):
         assert 0.9 * planned <= peak <= planned <= limit
     assert result.plan.peak_bytes == plan.peak_bytes and plan.recomputed[0] > 0
-    assert sum(plan.weight_bytes) < 1.2 * sum(p.nbytes for p in model.parameters())
+    assert sum(plan.weight_bytes) < 1.1 * sum(p.nbytes for p in model.parameters())
 
 
 @slow
