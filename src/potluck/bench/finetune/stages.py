@@ -67,7 +67,7 @@ def cpu_rows(model: str, length: int, steps: int) -> Iterator[Row]:
 
 def _on_cores(name: str, length: int, steps: int, layout: Mapping[str, Any]) -> _Run:
     torch.set_num_threads(2 if "replicas" in layout else 1)  # The stages divide them.
-    model = random_model(name, torch.float32, **_SMALL if name != "tiny" else {}).train()
+    model = random_model(name, torch.float32, "cpu", **_SMALL if name != "tiny" else {}).train()
     rows = torch.randint(model.config.vocab_size, (_MICRO_BATCHES, length))
     records: list[StepRecord] = []
     with ExitStack() as stack:

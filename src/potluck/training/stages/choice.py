@@ -73,9 +73,8 @@ def fastest_layout(
 
     def planned(groups: Groups) -> Planned:
         def layout(limits: Sequence[int | None]) -> WorkerLayout:
-            devices, sizes = (
-                [[own[i] for i in group] for group in groups] for own in (whole.devices, limits)
-            )
+            devices = [[whole.devices[i] for i in group] for group in groups]
+            sizes = [[limits[i] for i in group] for group in groups]
             return grouped_layout(devices, sizes, None, [None] * len(groups))
 
         found = plan_layout(task, layout(rooms if roughly else whole.limits))

@@ -8,7 +8,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from potluck.backends.rates import NOMINAL, TYPICAL_GPU, Rates, rates_of, rates_path, read_rates
-from potluck.compiler.passes.training.stages import Unit
+from potluck.compiler.passes.training.stages import Homes, Unit
 from potluck.compiler.planning.budget import Cost, halvings, least_level
 from potluck.compiler.planning.cost import copy_seconds, flops, seconds
 from potluck.compiler.planning.machine import Machine
@@ -127,7 +127,8 @@ class StageFitting:
         times, tolls, nbytes = self._costs(step, units)
         if sum(nbytes) > 2 * sum(limits) and not last_chance:  # Tied weights count twice.
             return False
-        rooms, tried = list(limits), {}
+        rooms = list(limits)
+        tried: dict[tuple[int, ...], tuple[float, Homes, list[int]]] = {}  # The worst excess, and levels.
         while (
             len(tried) < _TRIES and (starts := (*partition(times, tolls, nbytes, rooms, count),)) not in tried
         ):

@@ -59,7 +59,9 @@ class StagedReplica(Replica):
             super().__init__(task.model, task.loss_fn, replace(task.settings, memory=None), "cpu")
             stack.pop_all()
         self.sites, self._open, self._shared = sites, True, shared
-        self._stepped = dict(zip(self._compiler.weights.parameters, self.parameters, strict=True))
+        self._stepped: dict[Tensor, Tensor] = dict(
+            zip(self._compiler.weights.parameters, self.parameters, strict=True)
+        )
         on_vulkan = {own for own, stepped in self._stepped.items() if own is stepped}
         self._in_shader = on_vulkan if has_shader(self.optimizer) else set()
         if on_vulkan and not self._in_shader:

@@ -32,7 +32,7 @@ class StagedModel:
         self.compiler, self._top_level, self._executor = compiler, top_level, Executor()
         self.stages = list(map(Stage, compiler.machines))
         own = compiler.weights
-        self._gradients = dict(zip(own.parameters, own.gradients, strict=True))
+        self._gradients: dict[Tensor, Weight] = dict(zip(own.parameters, own.gradients, strict=True))
         self._summed: list[set[Weight]] = [
             set() for _ in self.stages
         ]  # The gradients that each has added to.

@@ -136,7 +136,8 @@ class Cutter:
         # The backward pass has the stages in reverse, and each operation goes where its operands are.
         present: dict[Value | str, set[int]] = {}
         for op, stage in stages.items():
-            for each in (*self._reads[op], *op.outputs, *self._names(op)):
+            touched: list[Value | str] = [*self._reads[op], *op.outputs, *self._names(op)]
+            for each in touched:
                 present.setdefault(each, set()).add(count - 1 - stage)
         terms = {
             name: self._terms(value) if len(present.get(name, ())) > 1 else [value]
