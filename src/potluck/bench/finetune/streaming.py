@@ -6,7 +6,7 @@ from contextlib import closing
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -45,15 +45,16 @@ def rows(model: str, devices: Sequence[str], steps: int, cases: Sequence[Case] =
         write_model(model, file := Path(root) / f"{model}.gguf", mix="Q4_K_M")
         for device in devices:
             row = partial(Row, device=device)
-            yield row("the link to the host", "GB/s", *run_fresh([(partial(_link, device), {})], import_peft))
+            (link,) = run_fresh([(partial(_link, device), {})], import_peft)
+            yield row("the link to the host", "GB/s", link)
             for case in cases:
                 limits = [case.memory, None] if case.target else [case.memory]
-                jobs = [(partial(_measure, model, file, device, steps, case, each), {}) for each in limits]
-                ours, *free = run_fresh(jobs, import_peft)
+                job = partial(_measure, model, file, device, steps, case)
+                ours, *free = run_fresh([(partial(job, each), {}) for each in limits], import_peft)
                 tokens = case.samples * case.length
                 name = f"{model}, {case.name}, {tokens:,} tokens in {format_size(case.memory)}"
-                rival = ("no limit", free[0].speed, case.target) if free else ("", None, None)
-                yield row(name, "tokens/s", ours.speed, *rival, detail=ours.detail)
+                rival, theirs = ("no limit", free[0].speed) if free else ("", None)
+                yield row(name, "tokens/s", ours.speed, rival, theirs, case.target, detail=ours.detail)
                 yield peak_row(name, device, ours)
 
 
@@ -72,6 +73,11 @@ def _measure(name: str, file: Path, device: str, steps: int, case: Case, memory:
         model = random_model(name, torch.bfloat16)
     tokens = torch.randint(model.config.vocab_size, (case.samples, case.length))
     data = [{"input_ids": row, "labels": row} for row in tokens]
-    options = {"batch_size": case.samples, "steps": steps, "precision": "bf16", "verbose": False}
+    options: dict[str, Any] = {
+        "batch_size": case.samples,
+        "steps": steps,
+        "precision": "bf16",
+        "verbose": False,
+    }
     train = partial(potluck.train, model, data, devices=device, memory=memory, **options)
     return measure_training(device, lambda on_step: train(on_step=on_step).plan)
