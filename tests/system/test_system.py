@@ -50,7 +50,7 @@ def test_a_group_ends_with_all_that_its_leader_started():
         "child = subprocess.Popen([sys.executable, '-c', 'print(flush=True); import time; time.sleep(99)']); "
         "time.sleep(99)"
     )
-    with processes.start([sys.executable, "-c", script], [], leads=True, stdout=subprocess.PIPE) as leader:
+    with processes.start_python(["-c", script], [], leads=True, stdout=subprocess.PIPE) as leader:
         leader.stdout.readline()
         started = psutil.Process(leader.pid).children(recursive=True)
         processes.end_group(leader.pid)

@@ -81,12 +81,10 @@ def _forked(orders: dict[str, Any]) -> Iterator[Worker]:
 
 
 def _spawned(orders: dict[str, Any]) -> Iterator[Worker]:
-    from potluck.system.processes import start
+    from potluck.system.processes import start_python
 
     for rank, channel in enumerate(orders["channels"]):
-        process = start(
-            [sys.executable, "-P", *sys.argv, str(rank)], [channel, *orders["pickles"]], leads=False
-        )
+        process = start_python(["-P", *sys.argv, str(rank)], [channel, *orders["pickles"]], leads=False)
         yield process.kill, process.wait
 
 

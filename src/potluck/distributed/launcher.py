@@ -36,8 +36,8 @@ def started(
             "scratch": str(scratch),
         }
         try:
-            server = processes.start(
-                [sys.executable, "-P", str(Path(__file__).with_name("forkserver.py")), json.dumps(orders)],
+            server = processes.start_python(
+                ["-P", str(Path(__file__).with_name("forkserver.py")), json.dumps(orders)],
                 [*theirs, their_lifeline, *pickles],
                 leads=True,  # so that Ctrl-C reaches only the caller
                 env=_environment(),

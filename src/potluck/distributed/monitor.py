@@ -68,7 +68,10 @@ class Monitor:
                 if not stopping and (stopping := stop_requested()):
                     self._tell_all(("stop", None))
                 began = time.monotonic()
-                ready = wait(self._connections, HEARTBEAT_SECONDS)
+                try:
+                    ready = wait(self._connections, HEARTBEAT_SECONDS)
+                except InterruptedError:  # On Windows, a Ctrl-C that is deferred still ends the wait.
+                    continue
                 self._age(min(time.monotonic() - began, 1.0))
                 for rank, connection in enumerate(self._connections):
                     if connection in ready:

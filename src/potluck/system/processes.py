@@ -39,13 +39,15 @@ if sys.platform == "win32":
     def after_fork(action: Callable[[], object]) -> None:
         pass
 
-    def start(command: Sequence[str], handles: Sequence[int], *, leads: bool, **options: Any) -> Any:
+    def start_python(arguments: Sequence[str], handles: Sequence[int], *, leads: bool, **options: Any) -> Any:
         """A `Popen` that inherits these handles alone. One that `leads` a group gets no Ctrl-C."""
+        # A virtual environment's python.exe only starts the real one. Go round it, as multiprocessing does.
+        options["env"] = {**options.get("env", os.environ), "__PYVENV_LAUNCHER__": sys.executable}
         for handle in handles:
             os.set_handle_inheritable(handle, True)
         try:
             return subprocess.Popen(
-                command,
+                [sys._base_executable, *arguments],
                 startupinfo=subprocess.STARTUPINFO(lpAttributeList={"handle_list": list(handles)}),
                 creationflags=subprocess.CREATE_NEW_PROCESS_GROUP if leads else 0,
                 stdin=subprocess.DEVNULL,
@@ -99,9 +101,13 @@ else:
     def after_fork(action: Callable[[], object]) -> None:
         os.register_at_fork(after_in_child=action)
 
-    def start(command: Sequence[str], handles: Sequence[int], *, leads: bool, **options: Any) -> Any:
+    def start_python(arguments: Sequence[str], handles: Sequence[int], *, leads: bool, **options: Any) -> Any:
         return subprocess.Popen(
-            command, pass_fds=handles, start_new_session=leads, stdin=subprocess.DEVNULL, **options
+            [sys.executable, *arguments],
+            pass_fds=handles,
+            start_new_session=leads,
+            stdin=subprocess.DEVNULL,
+            **options,
         )
 
     def lead_group() -> None:
