@@ -27,6 +27,9 @@ pytestmark = pytest.mark.skipif(
     sys.platform == "linux" and os.environ.get("POTLUCK_TEST_COMMANDS") != "1",
     reason="the other tests cover Linux; POTLUCK_TEST_COMMANDS=1 runs these too",
 )
+needs_gloo = pytest.mark.skipif(
+    "WINEPREFIX" in os.environ, reason="under Wine 8 gloo connects, but even its own all-reduce hangs"
+)
 TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}" + (
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
@@ -117,6 +120,7 @@ def test_lora_on_a_gguf_file_resumes_and_converts(llama, device, tmp_path):
     assert run("chat", "--model", merged, "--devices", device, *GREEDY, typed=f"{PROMPT}\n").strip()
 
 
+@needs_gloo
 def test_two_workers_train_as_one_does_and_leave_no_process(llama, device, tmp_path):
     job = ("train", "--model", llama[0].with_suffix(".gguf"), "--data", llama[0].with_suffix(".jsonl"))
     job += ("--batch-size", 4, "--steps", 3, "--precision", "fp32", "--checkpoint-every", 2)
@@ -126,6 +130,7 @@ def test_two_workers_train_as_one_does_and_leave_no_process(llama, device, tmp_p
     assert not psutil.wait_procs(psutil.Process().children(recursive=True), timeout=10)[1]
 
 
+@needs_gloo
 def test_a_worker_that_dies_is_dropped(tmp_path):
     def loss_fn(model, batch):
         if os.getpid() != caller:
