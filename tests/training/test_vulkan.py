@@ -125,6 +125,13 @@ def test_a_transformers_model_needs_no_loss_fn():
     assert result.devices[0].fallbacks == ()
 
 
+def test_asking_for_fp32_rounds_nothing():
+    options = {"batch_size": 9, "steps": 2, "optimizer": four_bit}
+    result = train(mlp(), points(), toy.squared_error, precision="fp32", **options)
+    expected = toy.plain_loop(mlp(), points(), toy.squared_error, **options)
+    toy.assert_same(result.model, result.loss_history, expected, ROUNDING)
+
+
 def test_a_count_may_be_the_batchs_length():
     def loss_fn(model, batch):
         return (model(batch[0]) - batch[1]).square().sum(), len(batch[0])

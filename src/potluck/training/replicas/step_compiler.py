@@ -160,7 +160,7 @@ class StepCompiler:
         # torch's devices compute as they do under autocast. Vulkan narrows only the products' operands.
         autocast, halves = (
             own.in_torch and call.precision == "bf16",
-            bool(call.precision) and not own.in_torch,
+            call.precision == "bf16" and not own.in_torch,
         )
         parameters = own.parameters if call.gradients else ()
         subject = Gradients(
