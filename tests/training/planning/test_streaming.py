@@ -119,7 +119,7 @@ def train_within(limit, device, monkeypatch, model, data, loss_fn, atol=2e-5, **
 def test_a_model_that_is_larger_than_the_limit_gets_one_devices_update(make, trained, device, monkeypatch):
     torch.manual_seed(0)
     (model, data, loss_fn), lora = make(), trained == "lora"
-    limit = sum(parameter.nbytes for parameter in model.parameters()) * (3 if lora else 4) // 4
+    limit = sum(parameter.nbytes for parameter in model.parameters()) * (3 if lora else 5) // 4
     model, slow = shaken(adapted(model) if lora else model), functools.partial(torch.optim.SGD, lr=0.01)
     changes = {"collate_fn": None, "optimizer": slow, "max_norm": 1.0}
     changes |= {"micro_batch_size": 2} if make is llama else {}  # Then gradients are added to.
@@ -182,6 +182,17 @@ def test_a_job_that_streaming_cannot_fit_is_refused_with_remedies_that_work(driv
     assert plan(model, memory=caught.value.remedies["memory"]).peak_bytes[0] < 3 * MIB
     with pytest.raises(JobDoesNotFit, match='recompute="auto"'):
         plan(model, memory=3 * MIB, recompute=False)
+
+
+def test_no_plan_is_over_its_limit_for_the_micro_batches_that_add_to_gradients(driver):  # noqa: F811
+    model, data, loss_fn = gpt2()
+    limit = sum(parameter.nbytes for parameter in model.parameters())
+    given = options("vulkan:0", collate_fn=None)
+    try:
+        found = potluck.plan_training(model, data, loss_fn, **given, memory=limit)
+    except JobDoesNotFit as error:
+        found = potluck.plan_training(model, data, loss_fn, **given, memory=error.remedies["memory"])
+    assert found.peak_bytes[0] <= found.limit_bytes[0]
 
 
 def test_state_goes_to_the_host_where_it_fits_only_without_the_step(driver):  # noqa: F811

@@ -65,7 +65,15 @@ class Fitting:
                 at for at in levels if at >= choice.level and compiler.cost(later, at).peak <= compiler.limit
             )
             choice = choice._replace(level=next(fitting, max(choice.level, levels[-1])))
+            if compiler.may_stream and compiler.cost(later, choice.level).peak > compiler.limit:
+                choice = choice._replace(level=STREAMING)
+                self._settle_weights(choice.samples)
+                step = compiler.compile(self._training(choice.samples), STREAMING)
             step = max(step, compiler.compile(later, choice.level), key=lambda each: each.peak)
+            if compiler.may_stream and step.peak > compiler.limit:
+                if choice.samples > self._sizes[-1]:
+                    return replace(self, demand=replace(self.demand, most=(choice.samples + 1) // 2)).fit()
+                raise JobDoesNotFit(described(compiler, step, self.demand.samples, choice.samples), {})
         check_host(compiler.weights.backend.id, step.host_bytes, bool(compiler.weights.on_host))
         if choice != (self.demand.most, levels[0]):
             compiler.levels, compiler.aim = sorted({choice.level, *levels[::_COARSE]}), step.peak

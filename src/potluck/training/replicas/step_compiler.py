@@ -118,6 +118,9 @@ class StepCompiler:
         levels = self.levels if call.gradients else self.evaluation_levels(call)
         cost = functools.cache(lambda at: self.cost(call, at))
         level = least_level(cost, levels, min(self.aim, self.limit))
+        if level is None and (self.streamed or self.weights.on_host):
+            # Each level is cut into other sections, so the highest need not have the lowest peak.
+            level = next((at for at in levels if cost(at).peak <= min(self.aim, self.limit)), None)
         if level is None and (cost(levels[-1]).peak > self.limit or self.must_keep_aim):
             needs = self.compile(call, levels[-1]).peak  # This raises for a tensor that is too large.
             raise OverLimit(
