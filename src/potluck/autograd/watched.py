@@ -115,7 +115,7 @@ def bring(items: Iterable[Any]) -> list[Keeper]:
 @contextlib.contextmanager
 def unwatched(tensors: Sequence[Any]) -> Iterator[None]:
     """Their own classes, for code that reads no numbers."""
-    kinds: list[tuple[Tensor, Any]] = [
+    kinds: list[tuple[Any, Any]] = [
         (tensor, type(tensor)) for tensor in tensors if isinstance(tensor, Watched)
     ]
     try:
