@@ -23,6 +23,7 @@ import potluck
 from potluck.devices.vulkan.adapters import adapters
 from potluck.models import saving
 from potluck.weights import gguf
+from potluck.weights.quantizers import encode
 
 
 @pytest.fixture
@@ -155,7 +156,7 @@ def test_a_file_becomes_a_folder_that_transformers_opens(case, saved, tmp_path, 
         ("gpt2", {"target_modules": ["c_attn", "lm_head"]}),
     ],
 )
-def test_an_adapter_is_merged_into_what_is_written_or_saved_alone(case, options, saved):
+def test_an_adapter_is_merged_into_what_is_written_or_saved_alone(case, options, saved, monkeypatch):
     base = saved(tiny(case), "q4_0", "base.gguf")
     model = peft.get_peft_model(potluck.load(base, torch.float32)[0], peft.LoraConfig(**options)).eval()
     before = logits(model)
@@ -166,7 +167,11 @@ def test_an_adapter_is_merged_into_what_is_written_or_saved_alone(case, options,
     assert distance(before, expected) > 0.1
     for path in (saved(model, "f32"), saved(model, name="folder")):
         assert distance(logits(potluck.load(path)[0]), expected) < 1e-4
-    assert distance(logits(potluck.load(saved(model, name="b.gguf"), "fp32")[0]), expected) < 0.03
+    with monkeypatch.context() as patch:
+        patch.setattr("potluck.models.gguf.writing.unbiased_q8_0", lambda tensor: encode(tensor, "Q8_0"))
+        assert distance(logits(potluck.load(saved(model, name="b.gguf"), "fp32")[0]), expected) < 0.03
+    # Rounding at random has twice the variance of rounding to the nearest.
+    assert distance(logits(potluck.load(saved(model, name="c.gguf"), "fp32")[0]), expected) < 0.03 * 2**0.5
     assert torch.equal(logits(model), expected)
     alone = saved(model, name="adapter", merge=False)
     again = peft.PeftModel.from_pretrained(potluck.load(base, torch.float32)[0], alone)
@@ -304,7 +309,8 @@ def test_wrong_arguments_and_failures_leave_what_was_there(saved, tmp_path):
 @pytest.mark.slow
 def test_the_commands_take_files(command, saved, tmp_path):  # noqa: F811
     folder, path = saved(tiny("llama"), name="folder"), tmp_path / "a.gguf"
-    assert command("convert", folder, path, "--quantize", "q4_0")[:2] == (0, f"Wrote {path}, 0.1 MiB.\n")
+    status, said, _ = command("convert", folder, path, "--quantize", "q4_0")
+    assert status == 0 and said.startswith(f"Wrote {path}, 0.1 MiB.\nIn llama.cpp:")
     flags = ("--devices", "cpu", "--max-new-tokens", 4, "the cat")
     code, out, _ = command("generate", "--model", path, *flags)
     assert (code, out) == command("generate", "--model", folder, "--quantize", "q4_0", *flags)[:2]
