@@ -34,6 +34,8 @@ def pytest_configure(config):
     for variable, name in _OTHERS_CACHES.items():
         patch.setenv(variable, os.environ.get(variable, str(usual / name)))
     patch.setenv("XDG_CACHE_HOME", folder.name)
+    # A first check would run amid the faults that a test injects, and turn off the kernel that it tests.
+    patch.setenv("POTLUCK_CHECKS", "0")
 
 
 @pytest.fixture(scope="session")
@@ -58,10 +60,12 @@ def llama_cpp():
 
 
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA or ROCm device"))
+    has_gpu, sweeps = torch.cuda.is_available(), os.environ.get("POTLUCK_SWEEP") == "all"
+    for item in items:
+        if item.get_closest_marker("gpu") and not has_gpu:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA or ROCm device"))
+        if item.get_closest_marker("sweep") and not sweeps:
+            item.add_marker(pytest.mark.skip(reason="POTLUCK_SWEEP=all runs it"))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -21,7 +21,7 @@ from typer.testing import CliRunner
 
 import potluck
 from potluck import peers
-from potluck.cli.commands import chat, convert, devices, generate, train
+from potluck.cli.commands import chat, convert, devices, doctor, generate, train
 
 pytestmark = pytest.mark.skipif(
     sys.platform == "linux" and os.environ.get("POTLUCK_TEST_COMMANDS") != "1",
@@ -39,7 +39,7 @@ PROMPT, GREEDY = "Crème * 鍋?", ("--temperature", 0, "--max-new-tokens", 6)
 def run(*words, typed=""):
     """In this process, which saves importing torch and transformers for each."""
     app = typer.Typer()
-    for command in (chat, convert, devices, generate, train):
+    for command in (chat, convert, devices, doctor, generate, train):
         command.register(app)
     result = CliRunner().invoke(app, list(map(str, words)), input=typed, catch_exceptions=False)
     assert result.exit_code == 0, result.output
@@ -85,6 +85,10 @@ def llama(tmp_path_factory):
     ids = torch.tensor([tokenizer.apply_chat_template(turns[:1], add_generation_prompt=True).input_ids])
     reply = model.generate(ids, max_new_tokens=6, do_sample=False)[0, ids.shape[1] :]
     return folder, tokenizer.decode(reply, skip_special_tokens=True)
+
+
+def test_doctor_passes_the_cpu():
+    assert "quantized, every format" in run("doctor", "--devices", "cpu")
 
 
 def test_devices_lists_the_device_and_the_c_kernel(device):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from potluck import torch_private
 from potluck.backends.allocate import aligned
+from potluck.checks.first_use import check_devices
 from potluck.compiler.calls import Passes
 from potluck.compiler.passes.decompose import decompose
 from potluck.compiler.passes.training.stores import fetching_for_the_host
@@ -60,6 +61,7 @@ class Device:
     """
 
     def __init__(self, name: str, limit: int | None) -> None:
+        check_devices([name])
         self.session = Session(Machine([name], [limit_of(name, limit)]), _SHAPES)
         self.machine, self.memory = self.session.machine, self.session.memories[0]
         self.backend, self.limit = self.machine.backends[0], self.machine.limits[0]

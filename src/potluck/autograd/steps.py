@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from potluck.autograd.watched import KEEPER
+from potluck.devices.verdicts import FastPath, is_off
 from potluck.optim.adamw import AdamW4bit
 from potluck.optim.kernels.in_torch import TorchAdamW
 from potluck.optim.kernels.vulkan import DTYPES, Groups, Places, VulkanAdamW
@@ -38,6 +39,8 @@ class Steps:
         self._steppings: list[_Stepping] = []
 
     def step(self, optimizer: AdamW4bit, parameters: Sequence[Tensor], states: dict[Tensor, Any]) -> set[int]:
+        if is_off(FastPath.OPTIMIZER, self._device.backend.id):
+            return set()
         return self._device.use(lambda: self._step(optimizer, parameters, states))
 
     def _step(

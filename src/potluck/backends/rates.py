@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import json
 import math
-import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
@@ -16,8 +15,11 @@ import torch
 from potluck.backends.interface import Backend, Region, Split
 from potluck.backends.registry import open_backend
 from potluck.ir.ops import Op, Value, aten
+from potluck.storage import cache
 from potluck.storage.disk import replacing
 from potluck.waiting import waiting_for
+from potluck.weights.formats import FORMATS
+from potluck.weights.operations import QUANTIZED_LINEAR
 
 VERSION = 1
 
@@ -54,7 +56,7 @@ def rates_of(backend: Backend) -> Rates:
 
 
 def rates_path(backend: Backend) -> Path:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "potluck" / "rates"
+    folder = cache.folder() / "rates"
     kind = backend.id.partition(":")[0]
     return folder / f"{kind}-{hashlib.sha256(backend.name.encode()).hexdigest()[:16]}.json"
 
@@ -86,10 +88,33 @@ def measure(device: str) -> Rates:
             return amount / max(seconds - latency, seconds / 4)
 
         sides = [128, 256, 512, 1024, 2048, 4096]
-        flops = rate(lambda side: (_linear(side, torch.float32), 2 * side**3), sides)
-        half_flops = rate(lambda side: (_linear(side, torch.float16), 2 * side**3), sides) or flops
+        flops = rate(lambda side: (product(side, torch.float32), 2 * side**3), sides)
+        half_flops = rate(lambda side: (product(side, torch.float16), 2 * side**3), sides) or flops
         bandwidth = rate(_matvecs, [(4096, 1), (7168, 4)])  # Weights larger than caches, as in decoding.
         return Rates(flops, half_flops, bandwidth, min(_transfer(backend), 1e12), launch, latency)
+
+
+def quantized_bandwidth(device: str) -> float:
+    """The bytes of Q4_K weights that decoding reads in a second, or 0 if the device leaves it to the CPU."""
+    with contextlib.closing(open_backend(device)) as backend, torch.no_grad():
+        for count in (1, 6):  # Six are more than a GPU's caches hold, and one is enough of a slow device.
+            split = decoding(8192, count, count)
+            if not all(map(backend.supports, split.ops)):
+                return 0.0
+            if (seconds := seconds_of(backend, split)) > 0.02:
+                break
+        return sum(weight.nbytes for weight in split.inputs[1:]) / seconds
+
+
+def decoding(side: int, layers: int, weights: int) -> Split:
+    """One row through square layers of Q4_K, which take turns among so many weights."""
+    blocks = [Value("w", (side, FORMATS["Q4_K"].row_bytes(side)), torch.uint8) for _ in range(weights)]
+    rows = [Value("x", (1, side), torch.float32) for _ in range(layers + 1)]
+    ops = (
+        Op(QUANTIZED_LINEAR, (rows[i], blocks[i % weights], None, "Q4_K", False), {}, (rows[i + 1],))
+        for i in range(layers)
+    )
+    return Split(tuple(ops), (rows[0], *blocks), (rows[-1],))
 
 
 def _chain(width: int, length: int) -> Split:
@@ -99,7 +124,7 @@ def _chain(width: int, length: int) -> Split:
     return Split(tuple(ops), (values[0],), (values[-1],))
 
 
-def _linear(side: int, dtype: torch.dtype) -> Split:
+def product(side: int, dtype: torch.dtype) -> Split:
     x, weight, y = (Value(name, (side, side), dtype) for name in "xwy")
     return Split((Op(aten.linear.default, (x, weight), {}, (y,)),), (x, weight), (y,))
 

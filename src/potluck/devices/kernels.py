@@ -14,15 +14,19 @@ from typing import Any
 import torch
 
 from potluck import torch_private
+from potluck.devices.verdicts import FastPath, is_off
 from potluck.errors import Error
 from potluck.system.remedies import install_compiler, install_triton
 
 _OLDEST_NVIDIA = (7, 0)  # The compute capability of Volta, the oldest that the Triton kernels compile for.
 _SOFT_PAUSE = 1  # OpenMP's omp_pause_soft.
+_FAILED = 'failed a check on this device. "potluck doctor" checks again.'
 
 
 def load_c_kernel(module: str) -> ctypes.CDLL:
     """A library that installing potluck built, by its module name. Calls into it release the GIL."""
+    if is_off(FastPath.C_KERNELS, "cpu"):
+        raise Error(f"potluck's CPU kernels {_FAILED}")
     remedy = install_compiler()
     spec = find_spec(module)
     if spec is None or spec.origin is None:
@@ -72,6 +76,8 @@ def require_triton(device: torch.device) -> None:
         raise Error(f"Triton does not start ({error}). {install_triton()}") from error
     if not torch.version.hip and torch.cuda.get_device_capability(device) < _OLDEST_NVIDIA:
         raise Error(f"Triton does not support the {torch.cuda.get_device_name(device)}.")
+    if is_off(FastPath.TRITON, f"cuda:{device.index or 0}"):
+        raise Error(f"Triton's kernels {_FAILED}")
 
 
 @functools.cache

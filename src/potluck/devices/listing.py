@@ -144,11 +144,14 @@ def _vulkan(index: int) -> Device:
     )
 
 
+def cpu_name() -> str:
+    return _field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine()
+
+
 def _cpu() -> Device:
-    name = _field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine()
     total, free = host.total_memory(), host.available_memory()
     features = (torch.backends.cpu.get_cpu_capability().lower(),)
-    return Device("cpu", "cpu", name, total, free, "cpu", f"torch {torch.__version__}", features)
+    return Device("cpu", "cpu", cpu_name(), total, free, "cpu", f"torch {torch.__version__}", features)
 
 
 def _field(path: str, key: str) -> str | None:

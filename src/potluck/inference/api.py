@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from potluck.checks.first_use import check_devices
 from potluck.compiler.inference import Compiler
 from potluck.compiler.planning.layouts import WholeOperations
 from potluck.compiler.planning.machine import Machine
@@ -48,7 +49,9 @@ def schedule(
     ids, cast = resolve_devices(devices, vulkan=True), check_dtype(dtype)
     limits = options.memory_limits(memory, len(ids))
     layout = WholeOperations(options.check_placement(placement, model, ids), parallel)
-    sources, machine = sources_for(model, weights, cast), Machine(ids, limits)
+    sources = sources_for(model, weights, cast)
+    check_devices(ids)
+    machine = Machine(ids, limits)
     return Program(
         model, Compiler(machine, layout, sources, cast), Session(machine), "auto", max_batch, max_length
     )
@@ -93,6 +96,8 @@ def shard(
         ],
         options.shares_or_auto(batch_shares, len(groups), "batch_shares"),
     )
-    sources, machine = sources_for(model, weights, cast), Machine(ids, limits)
+    sources = sources_for(model, weights, cast)
+    check_devices(ids)
+    machine = Machine(ids, limits)
     compiler = Compiler(machine, layout, sources, cast)
     return Program(model, compiler, Session(machine), batch_dims, max_batch, max_length)

@@ -15,6 +15,7 @@ import torch
 from potluck.autograd.device import Device, one_device
 from potluck.autograd.graphs import Graphs
 from potluck.backends.allocate import aligned
+from potluck.checks.first_use import check_devices
 from potluck.compiler.inference import Compiler
 from potluck.compiler.planning.layouts import BatchAxes, CompiledGraph, WholeOperations
 from potluck.compiler.planning.machine import Machine
@@ -72,6 +73,7 @@ def _open(options: Mapping[str, Any] | None) -> _Devices | Graphs:
         return Graphs(Device(*one_device(given.get("devices", "auto"), given.get("memory"))), options)
     ids = resolve_devices(given.get("devices", "auto"), vulkan=True)
     layout = _BesideOtherGraphs({}, given.get("parallel", True), options=options)
+    check_devices(ids)
     machine = Machine(ids, memory_limits(given.get("memory"), len(ids)))
     return _Devices(Compiler(machine, layout, Sources()), Session(machine, _GRAPHS))
 

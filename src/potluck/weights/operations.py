@@ -4,12 +4,12 @@ Unless a product is `exact`, a kernel may round its input to 16 bits, or to 8 bi
 elements. Sums are in fp32 either way.
 """
 
-import functools
 import warnings
 
 import torch
 from torch import Tensor
 
+from potluck.devices.verdicts import until_next_verdict
 from potluck.errors import Error
 from potluck.ir.library import define
 from potluck.weights.formats import FORMATS
@@ -42,7 +42,7 @@ def quantized_expert_linear(x: Tensor, blocks: Tensor, experts: Tensor, format: 
     return y
 
 
-@functools.cache
+@until_next_verdict
 def has_cpu_kernels() -> bool:
     try:
         cpu.instruction_sets()

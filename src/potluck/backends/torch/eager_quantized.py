@@ -14,6 +14,7 @@ from torch import Tensor
 from potluck.backends.blocks import FEW_ROWS
 from potluck.backends.torch.cuda_quantized import KERNELS, quantized_matvec
 from potluck.devices.kernels import require_triton
+from potluck.devices.verdicts import until_next_verdict
 from potluck.errors import Error
 from potluck.ir.library import REFERENCES, implement
 from potluck.weights.formats import FORMATS
@@ -41,7 +42,7 @@ def _fit(x: Tensor, blocks: Tensor, bias: Tensor | None, format: str, exact: boo
     return blocks.ndim == 2 and x.shape[-1] == FORMATS[format].columns(blocks.shape[1])
 
 
-@functools.cache
+@until_next_verdict
 def _has_triton(device: torch.device) -> bool:
     try:
         require_triton(device)

@@ -18,6 +18,7 @@ from potluck.backends.torch.chains import with_chains
 from potluck.backends.torch.cuda_quantized import KERNELS, quantized_matvec
 from potluck.backends.torch.memory import is_view
 from potluck.devices.kernels import require_triton
+from potluck.devices.verdicts import until_next_verdict
 from potluck.errors import Error
 from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD, PAGED_ATTENTION
 from potluck.ir.experts import EXPERT_LINEAR
@@ -81,7 +82,7 @@ class _Jobs(Op):
         return tuple(job.cache for job in self.args if job.cache)
 
 
-@functools.cache
+@until_next_verdict
 def has_triton(device: torch.device) -> bool:
     try:
         require_triton(device)

@@ -12,9 +12,11 @@ from potluck.backends.rates import seconds_of
 from potluck.backends.vulkan import tuning
 from potluck.backends.vulkan.compiler import lowering as lowerings
 from potluck.backends.vulkan.compiler.routines import Code
+from potluck.backends.vulkan.fast_paths import limits_without, operations_of
 from potluck.backends.vulkan.runtime.context import Context
 from potluck.backends.vulkan.runtime.device import Buffer, VulkanDevice
 from potluck.backends.vulkan.runtime.recording import Joined, Recording
+from potluck.devices.verdicts import verdict_of
 from potluck.devices.vulkan.adapters import Limits, adapter, instance
 from potluck.errors import Error, OutOfMemory
 from potluck.ir.ops import Op, Value
@@ -28,9 +30,12 @@ class VulkanBackend(Backend):
         self._adapter, self._index = adapter(index), index
         self.id, self.name = f"vulkan:{index}", f"{self._adapter.name}, {self._adapter.driver}"
         tuned = tuning.stored(self._adapter)
-        self.limits, self._is_tuned = tuned or self._adapter.limits, bool(tuned)
-        if "VK_KHR_cooperative_matrix" in self._adapter.extensions and not self.limits.cooperative:
-            self.name += ", without cooperative matrices"  # Measured speeds are stored under this name.
+        self._off = verdict_of(self.id).off
+        self._refused = operations_of(self._off)
+        self.limits, self._is_tuned = limits_without(tuned or self._adapter.limits, self._off), bool(tuned)
+        if "VK_KHR_cooperative_matrix" in self._adapter.extensions and not self._adapter.limits.cooperative:
+            self.name += ", without cooperative matrices"  # Speeds and graphs are stored under this name.
+        self.name += "".join(f", without {path}" for path in self._off)
         self.largest_block = min(self.limits.allocation_bytes, 1 << 62)
         self._opened: Context | None = None
         self._closed = False
@@ -55,7 +60,7 @@ class VulkanBackend(Backend):
         """On a worker of its own. With no memory to spare, the guesses stand until the next time."""
 
         def seconds(work: Split, limits: Limits) -> float:
-            trying.limits = limits
+            trying.limits = limits_without(limits, self._off)
             return seconds_of(trying, work)
 
         with (
@@ -64,7 +69,8 @@ class VulkanBackend(Backend):
             contextlib.closing(VulkanBackend(self._index)) as trying,
         ):
             trying._is_tuned = True
-            self.limits = tuning.stored(self._adapter) or tuning.tune(self._adapter, seconds)
+            tuned = tuning.stored(self._adapter) or tuning.tune(self._adapter, seconds)
+            self.limits = limits_without(tuned, self._off)
 
     @property
     def _is_open(self) -> bool:
@@ -76,7 +82,7 @@ class VulkanBackend(Backend):
         return self._opened.pipelines.built if self._opened else 0
 
     def supports(self, op: Op) -> bool:
-        return lowerings.supports(op, self.limits)
+        return op.target not in self._refused and lowerings.supports(op, self.limits)
 
     def lower(self, split: Split) -> Lowering:
         return lowerings.lower(split, self.limits)

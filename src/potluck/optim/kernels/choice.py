@@ -3,11 +3,12 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 import torch
 
 from potluck.devices.kernels import require_triton
+from potluck.devices.verdicts import until_next_verdict
 from potluck.errors import Error
 from potluck.optim.kernels import cpu, gpu
 from potluck.optim.work import Piece, Rule
@@ -34,7 +35,7 @@ def cpu_kernel(instructions: str) -> Kernel:
 TRITON = Kernel("Triton", gpu.Launch)
 
 
-@cache
+@until_next_verdict
 def best_kernel(device: torch.device) -> Kernel:
     try:
         if device.type == "cpu":
@@ -63,6 +64,6 @@ def kernel_for(param: torch.Tensor, grad: torch.Tensor) -> Kernel:
     return kernel
 
 
-@cache
+@until_next_verdict
 def _warn_once(reason: str) -> None:
     warnings.warn(f"AdamW4bit is using its much slower PyTorch reference: {reason}", stacklevel=2)

@@ -2,11 +2,11 @@
 
 import ctypes
 from collections.abc import Sequence
-from functools import cache
 
 import torch
 
 from potluck.devices.kernels import load_c_kernel, on_torchs_threads
+from potluck.devices.verdicts import until_next_verdict
 from potluck.optim.work import GRAD, Piece, Rule, pack_rules, tabulate
 
 _INSTRUCTION_SETS = ("portable", "AVX2", "AVX-512")
@@ -25,7 +25,7 @@ class _Job(ctypes.Structure):
     )
 
 
-@cache
+@until_next_verdict
 def _library() -> ctypes.CDLL:
     library = load_c_kernel("potluck.optim.kernels._adamw")
     library.potluck_adamw.argtypes = (ctypes.c_void_p,)

@@ -4,12 +4,13 @@ import ctypes
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from potluck.devices.kernels import load_c_kernel
+from potluck.devices.verdicts import until_next_verdict
 from potluck.errors import Error
 
 _SHARE = 2**21  # The elements, in whole blocks, that are worth handing to a thread.
@@ -44,7 +45,7 @@ def _run(name: str, length: int, *arguments: float) -> None:
         list(pool.map(kernel, starts, [*starts[1:], length]))
 
 
-@cache
+@until_next_verdict
 def _library() -> ctypes.CDLL | None:
     try:
         library = load_c_kernel("potluck.peers.algorithm._exchange")

@@ -4,7 +4,6 @@ Here the keys may span several leading axes of a draw, which then count as one.
 """
 
 import ctypes
-import functools
 import warnings
 from collections.abc import Callable, Sequence
 from importlib import import_module
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from potluck import torch_private
 from potluck.devices.kernels import load_c_kernel, on_torchs_threads, require_triton
+from potluck.devices.verdicts import until_next_verdict
 from potluck.errors import Error
 from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD
 from potluck.ir.random import KEYED_UNIFORM, keyed_uniform
@@ -97,7 +97,7 @@ def _dropped(x: Tensor, keys: Tensor, p: float) -> Tensor:
     return y if dense is x else torch.empty_like(x).copy_(y)  # Later views may count on the strides.
 
 
-@functools.cache
+@until_next_verdict
 def _kernel(device: torch.device) -> Kernel | None:
     try:
         if device.type == "cpu":

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from potluck.devices.verdicts import FastPath, is_off
 from potluck.optim.adamw import AdamW4bit
 from potluck.optim.codecs import BLOCK
 from potluck.optim.state import SMALL
@@ -48,7 +49,8 @@ def adamw4bit_bytes(parameters: Sequence[torch.Tensor]) -> int:
     return sum(_PADDING + (8 * n if n < SMALL else n + 8 * -(-n // BLOCK)) + n // 128 for n in counts)
 
 
-def has_shader(optimizer: Optimizer) -> bool:
-    """Whether it runs on a Vulkan device. Hooks and subclasses expect the step on the host."""
+def has_shader(optimizer: Optimizer, *devices: str) -> bool:
+    """Whether it runs on these Vulkan devices. Hooks and subclasses expect the step on the host."""
     hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return type(optimizer) is AdamW4bit and not hooked
+    off = any(is_off(FastPath.OPTIMIZER, device) for device in devices)
+    return type(optimizer) is AdamW4bit and not hooked and not off

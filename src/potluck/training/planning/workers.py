@@ -34,7 +34,7 @@ def plan_worker(task: TrainingTask, device: str, memory: int | None, samples: in
     model, loss_fn, settings = task.model, task.loss_fn, replace(task.settings, memory=memory)
     limit, optimizer = limit_of(device, memory), build_optimizer(Parameters(model), settings)
     on_host = state_on_host(model, settings, device, limit)
-    counted = on_host or is_eager(device) or has_shader(optimizer)
+    counted = on_host or is_eager(device) or has_shader(optimizer, device)
     state = optimizer_bytes(optimizer, model, settings) if counted else 0
     demand = longest_demand(task, max(samples, 1), NORMS if batch_norms(model) else "")
     if isinstance(loss_fn, LabelLoss):

@@ -91,7 +91,7 @@ class CompiledReplica(Replica):
 
     def _steps_on_host(self, asked: bool) -> bool:
         if asked or has_shader(self.optimizer):
-            return asked
+            return asked or not has_shader(self.optimizer, self._id)  # `check_devices` has warned of that.
         hooked = " with hooks" * (type(self.optimizer) is AdamW4bit)
         warnings.warn(
             f"{type(self.optimizer).__name__}{hooked} runs on the host for {self._device_model.backend.id}, "

@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from potluck.checks.first_use import check_devices
 from potluck.devices.eager import is_eager
 from potluck.training.loss import LossFn
 from potluck.training.planning.host import state_on_host
@@ -25,6 +26,7 @@ def open_replica(
     With `shared`, gradients and weights pass through `parameters` in every step, for other workers. With
     `on_host` the optimizer works on those too, so the caller may change any of them in place between steps.
     """
+    check_devices([device])
     if not compiles(model, settings, device, loss_fn):
         return EagerReplica(model, loss_fn, settings, device)
     from potluck.training.replicas.compiled import CompiledReplica  # Importing the compiler takes seconds.

@@ -74,7 +74,7 @@ def count_optimizer(compiler: PipelineCompiler, optimizer: Optimizer, settings: 
         sizes = [math.ceil(ratio * parameter.nbytes) for parameter in parameters]
     compiler.optimizer_parts = [
         dict(zip(compiler.gradients, sizes, strict=True))
-        if is_eager(each.ids[0]) or has_shader(optimizer)
+        if is_eager(each.ids[0]) or has_shader(optimizer, *(stage.ids[0] for stage in compiler.machines))
         else {}
         for each in compiler.machines
     ]

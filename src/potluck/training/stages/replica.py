@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from potluck import torch_private
+from potluck.checks.first_use import check_devices
 from potluck.errors import CaptureError, Error
 from potluck.training.draws.sites import MicroBatch, NewSites, Sites
 from potluck.training.loss import Loss, counted
@@ -48,6 +49,7 @@ class StagedReplica(Replica):
                 f"BatchNorm's statistics cannot be shared between {stages.id}, which is cut into stages, and "
                 "other replicas. Train with one replica, or use GroupNorm."
             )
+        check_devices(stages.devices)
         sites = Sites()
         with contextlib.ExitStack() as stack:
             self._planner = stack.enter_context(contextlib.closing(StagePlanner(task, stages, sites)))
@@ -63,8 +65,8 @@ class StagedReplica(Replica):
             zip(self._compiler.weights.parameters, self.parameters, strict=True)
         )
         on_vulkan = {own for own, stepped in self._stepped.items() if own is stepped}
-        self._in_shader = on_vulkan if has_shader(self.optimizer) else set()
-        if on_vulkan and not self._in_shader:
+        self._in_shader = on_vulkan if has_shader(self.optimizer, *stages.devices) else set()
+        if on_vulkan and not has_shader(self.optimizer):
             warnings.warn(
                 f"{type(self.optimizer).__name__} runs on the host for the Vulkan stages of {stages.id}, "
                 "which is slower: gradients and weights cross in every step. The default, AdamW4bit, runs on "

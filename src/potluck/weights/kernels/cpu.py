@@ -3,12 +3,12 @@
 import ctypes
 import math
 from array import array
-from functools import cache
 
 import torch
 from torch import Tensor
 
 from potluck.devices.kernels import load_c_kernel, on_torchs_threads
+from potluck.devices.verdicts import until_next_verdict
 from potluck.weights.formats import FORMATS
 
 # These mirror csrc/job.h.
@@ -23,7 +23,7 @@ _FEW_ROWS = 16  # Beyond these, an exact product is torch's, on a panel of unpac
 _PANEL = 1 << 21  # Elements.
 
 
-@cache
+@until_next_verdict
 def _library() -> ctypes.CDLL:
     library = load_c_kernel("potluck.weights.kernels._blocks")
     library.potluck_work.argtypes = (ctypes.c_void_p,)
@@ -31,7 +31,7 @@ def _library() -> ctypes.CDLL:
     return library
 
 
-@cache
+@until_next_verdict
 def instruction_sets() -> tuple[str, ...]:
     """Those that this processor runs. The kernels use the last."""
     return _INSTRUCTION_SETS[: _library().potluck_best_instructions() + 1]
