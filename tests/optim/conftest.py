@@ -35,7 +35,7 @@ def _implementation(name):
 KERNELS = (
     ["interpreted"]
     if os.environ.get("TRITON_INTERPRET") == "1"
-    else ["portable", "AVX2", "AVX-512", pytest.param("Triton", marks=pytest.mark.gpu)]
+    else ["portable", "AVX2", "AVX-512", "NEON", pytest.param("Triton", marks=pytest.mark.gpu)]
 )
 
 

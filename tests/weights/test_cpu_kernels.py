@@ -31,7 +31,7 @@ def seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["portable", "AVX2", "AVX-512 VNNI"])
+@pytest.fixture(params=["portable", "AVX2", "AVX-512 VNNI", "NEON"])
 def instructions(request, monkeypatch):
     if request.param not in (sets := cpu.instruction_sets()):
         pytest.skip(f"This processor lacks {request.param}.")

@@ -25,7 +25,7 @@ def adamw(
     tensors: Annotated[int, typer.Option(min=1, help="How many tensors of that size.")] = 1,
     gpt2: Annotated[bool, typer.Option("--gpt2", help="Take GPT-2's 148 tensors instead.")] = False,
     threads: Annotated[int | None, typer.Option(min=1, help="CPU threads, if not torch's default.")] = None,
-    instructions: Annotated[str | None, typer.Option(help="A CPU kernel: portable, AVX2 or AVX-512.")] = None,
+    instructions: Annotated[str | None, typer.Option(help="A CPU kernel, such as AVX2 or portable.")] = None,
     compare: Annotated[
         bool, typer.Option("--compare", help="Also time the rivals that are installed.")
     ] = False,

@@ -9,7 +9,6 @@ from potluck.devices.kernels import load_c_kernel, on_torchs_threads
 from potluck.devices.verdicts import until_next_verdict
 from potluck.optim.work import GRAD, Piece, Rule, pack_rules, tabulate
 
-_INSTRUCTION_SETS = ("portable", "AVX2", "AVX-512")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _TILE = 1 << 16  # elements that a thread takes at a time
 
@@ -30,12 +29,13 @@ def _library() -> ctypes.CDLL:
     library = load_c_kernel("potluck.optim.kernels._adamw")
     library.potluck_adamw.argtypes = (ctypes.c_void_p,)
     library.potluck_adamw.restype = None
+    library.potluck_instruction_sets.restype = ctypes.c_char_p
     return library
 
 
 def instruction_sets() -> tuple[str, ...]:
     """Those that this processor runs, the best last."""
-    return _INSTRUCTION_SETS[: _library().potluck_best_instructions() + 1]
+    return tuple(_library().potluck_instruction_sets().decode().split(","))
 
 
 class Launch:

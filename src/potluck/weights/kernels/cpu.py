@@ -13,7 +13,6 @@ from potluck.weights.formats import FORMATS
 
 # These mirror csrc/job.h.
 CHUNK, _CHUNK_BYTES, _TILE_ROWS = 256, 384, 4
-_INSTRUCTION_SETS = ("portable", "AVX2", "AVX-512 VNNI")
 _ROUND, _ROUNDED_PRODUCT, _EXACT_PRODUCT, _DEQUANTIZE = range(4)
 _TASK, _NEXT = 0, -1  # Places in a Job, whose members are all of 64 bits.
 
@@ -28,13 +27,14 @@ def _library() -> ctypes.CDLL:
     library = load_c_kernel("potluck.weights.kernels._blocks")
     library.potluck_work.argtypes = (ctypes.c_void_p,)
     library.potluck_work.restype = None
+    library.potluck_instruction_sets.restype = ctypes.c_char_p
     return library
 
 
 @until_next_verdict
 def instruction_sets() -> tuple[str, ...]:
     """Those that this processor runs. The kernels use the last."""
-    return _INSTRUCTION_SETS[: _library().potluck_best_instructions() + 1]
+    return tuple(_library().potluck_instruction_sets().decode().split(","))
 
 
 def dequantize(blocks: Tensor, format: str, dtype: torch.dtype) -> Tensor:

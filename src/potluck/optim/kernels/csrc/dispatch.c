@@ -5,16 +5,19 @@
 #include <xmmintrin.h>
 #endif
 
-int potluck_best_instructions(void) {
+/* Those that this processor runs, the best last. */
+const char *potluck_instruction_sets(void) {
 #ifdef __x86_64__
     __builtin_cpu_init();
-    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return PORTABLE;
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return "portable";
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512bw"))
-        return AVX512;
-    return AVX2; /* Every processor with AVX2 has F16C. */
+        return "portable,AVX2,AVX-512";
+    return "portable,AVX2"; /* Every processor with AVX2 has F16C. */
+#elif defined(__aarch64__)
+    return "portable,NEON";
 #else
-    return PORTABLE;
+    return "portable";
 #endif
 }
 
@@ -27,6 +30,8 @@ void potluck_adamw(Job *job) {
     /* Flush subnormal results: the squares of tiny gradients would cost a hundred cycles each. */
     unsigned control = _mm_getcsr();
     _mm_setcsr(control | _MM_FLUSH_ZERO_ON);
+#elif defined(__aarch64__)
+    if (job->instructions == NEON) update = potluck_tile_neon;
 #endif
     for (int64_t tile; (tile = __atomic_fetch_add(&job->next, 1, __ATOMIC_RELAXED)) < job->tiles;) {
         const Row *row = job->rows + job->owners[tile];

@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 enum { FP32, BF16, FP16 };
-enum { PORTABLE, AVX2, AVX512 };
+enum { PORTABLE, AVX2, AVX512, NEON = 1 }; /* places in the list that dispatch.c gives */
 
 typedef struct {
     int64_t param, grad, first, second, count, first_tile, salt, rule, is_fp32;
@@ -26,6 +26,7 @@ typedef struct {
 
 /* Each updates elements [start, start + count) of a row. */
 void potluck_tile_portable(const Job *job, const Row *row, int64_t start, int64_t count);
+void potluck_tile_neon(const Job *job, const Row *row, int64_t start, int64_t count);
 void potluck_tile_avx2(const Job *job, const Row *row, int64_t start, int64_t count);
 void potluck_tile_avx512(const Job *job, const Row *row, int64_t start, int64_t count);
 

@@ -14,6 +14,7 @@
 #define GROUP_LANES 8
 #define TILE_VECTORS 2
 #define SUMS_IN_16_BITS 1
+#define SIGNED_WEIGHTS 0
 #define WORK_FUNCTION potluck_work_avx2
 #include "vectors.h"
 #include "x86.h"

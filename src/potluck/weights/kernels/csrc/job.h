@@ -6,7 +6,7 @@
 #include <stdint.h>
 #include <string.h>
 
-enum { PORTABLE, AVX2, AVX512_VNNI };
+enum { PORTABLE, AVX2, AVX512_VNNI, NEON = 1 }; /* places in the list that dispatch.c gives */
 enum { ROUND, ROUNDED_PRODUCT, EXACT_PRODUCT, DEQUANTIZE };
 enum {
     CHUNK = 256,   /* elements that are unpacked at once: one large block, or eight small ones */
@@ -55,6 +55,7 @@ typedef struct {
 } Format;
 
 void potluck_work_portable(Job *job);
+void potluck_work_neon(Job *job);
 void potluck_work_avx2(Job *job);
 void potluck_work_avx512(Job *job);
 

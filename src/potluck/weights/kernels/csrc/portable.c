@@ -9,6 +9,7 @@
 #define GROUP_LANES 4
 #define TILE_VECTORS 2    /* vectors of outputs that share each load of x */
 #define SUMS_IN_16_BITS 1 /* whether `add_products` overflows at 2^15 */
+#define SIGNED_WEIGHTS 0  /* whether it takes every weight as signed */
 #define WORK_FUNCTION potluck_work_portable
 #include "vectors.h"
 

@@ -36,6 +36,8 @@ static void transpose(const Chunk *chunks, int words, Panel panel) {
 /* Without this, GCC makes all of a group's products before it adds any, and runs out of registers. */
 #ifdef __x86_64__
 #define IN_ORDER(sum) __asm__("" : "+v"(sum))
+#elif defined(__aarch64__)
+#define IN_ORDER(sum) __asm__("" : "+w"(sum))
 #else
 #define IN_ORDER(sum)
 #endif

@@ -4,8 +4,10 @@
 enum { AHEAD = 4096 }; /* bytes to prefetch by: the processor's own prefetching stops at each page */
 
 /* Products take levels less the lowest, since x86 multiplies unsigned bytes by signed ones. Where two such
- * products could overflow a sum, they take the levels themselves. */
-INLINE int stays_signed(const Format *f) { return SUMS_IN_16_BITS && f->highest - f->lowest > 127; }
+ * products could overflow a sum, or on Arm, they take the levels themselves. */
+INLINE int stays_signed(const Format *f) {
+    return SIGNED_WEIGHTS || (SUMS_IN_16_BITS && f->highest - f->lowest > 127);
+}
 INLINE int lift(const Format *f) { return stays_signed(f) ? 0 : -f->lowest; }
 INLINE int chunk_bytes(const Format *f) { return CHUNK / f->size * f->nbytes; }
 INLINE int at_least_0(int x) { return x < 0 ? 0 : x; }
