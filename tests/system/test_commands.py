@@ -128,10 +128,11 @@ def test_lora_on_a_gguf_file_resumes_and_converts(llama, device, tmp_path):
 def test_two_workers_train_as_one_does_and_leave_no_process(llama, device, tmp_path):
     job = ("train", "--model", llama[0].with_suffix(".gguf"), "--data", llama[0].with_suffix(".jsonl"))
     job += ("--batch-size", 4, "--steps", 3, "--precision", "fp32", "--checkpoint-every", 2)
+    earlier = set(psutil.Process().children(recursive=True))  # Such as multiprocessing's resource tracker.
     run(*job, "--out", tmp_path / "one", "--devices", "cpu")
     run(*job, "--out", tmp_path / "two", "--devices", f"cpu,{device}", "--shares", "1,1")
     assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), rel=1e-3)
-    assert not psutil.wait_procs(psutil.Process().children(recursive=True), timeout=10)[1]
+    assert not psutil.wait_procs(set(psutil.Process().children(recursive=True)) - earlier, timeout=10)[1]
 
 
 @needs_gloo

@@ -74,7 +74,9 @@ def examine(device: Device) -> Examination:
     """The verdict is stored for every later job, unless the checks could not be finished."""
     checks = [check for check in CHECKS.values() if device.kind in check.kinds]
     findings: list[Finding] = []
-    verdict, speeds, notes, faults = verdicts.verdict_of(device.id), None, [], []
+    notes: list[str] = []
+    faults: list[str] = []
+    verdict, speeds = verdicts.verdict_of(device.id), None
 
     def attempt(name: str, off: tuple[str, ...]) -> Outcome:
         with waiting_for(f"checking {device.id}: {name}"):
