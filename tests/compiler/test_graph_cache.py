@@ -94,7 +94,7 @@ def test_a_training_step_is_read_back(folds, driver):  # noqa: F811
     for rows in (3, 4):
         with Pair(Stack(0), loss) as pair:
             pair.check(*torch.randn(2, rows, 5, WIDTH), seed=rows, tolerance=1e-3)
-    assert len(folds) == 2  # One step writes gradients, and the other adds to them.
+    assert len(folds) == 1  # The step that adds to gradients is made from the one that writes them.
 
 
 @pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-40], lambda b: b.replace(b"0.5", b"0.7")])
