@@ -48,10 +48,17 @@ INLINE vu load_shorts(const void *from) { return (vu)_mm256_cvtepu16_epi32(_mm_l
 INLINE vf load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 INLINE void store_halves(void *to, vf x) { _mm_storeu_si128(to, _mm256_cvtps_ph(x, 0)); }
 
-INLINE void store_bytes(void *to, vu x, int byte) {
-    vu picked = (vu)_mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0C080400 + byte * 0x01010101));
-    __m256i joined = _mm256_permutevar8x32_epi32((__m256i)picked, _mm256_setr_epi32(0, 4, 0, 0, 0, 0, 0, 0));
-    _mm_storel_epi64(to, _mm256_castsi256_si128(joined));
+/* Moving bytes between the halves of a register is slow, so four vectors share one such move. */
+#define STORED_TOGETHER 4
+
+INLINE void store_bytes(void *to, const vu *x, int byte) {
+    const vi places = {0, 1, 2, 3, 0, 1, 2, 3};
+    __m256i joined = _mm256_setzero_si256();
+    _Pragma("GCC unroll 4") for (int i = 0; i < STORED_TOGETHER; i++) {
+        vi picks = (places != i) | (0x0C080400 + byte * 0x01010101); /* An index of -1 picks zero. */
+        joined |= _mm256_shuffle_epi8((__m256i)x[i], (__m256i)picks);
+    }
+    _mm256_storeu_si256(to, _mm256_permutevar8x32_epi32(joined, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
 
 INLINE void store_shorts(void *to, vu x) {

@@ -39,7 +39,7 @@ INLINE vf inverse_root(vf x) {
 INLINE vu load_bytes(const void *from) { return (vu)_mm512_cvtepu8_epi32(_mm_loadu_si128(from)); }
 INLINE vu load_shorts(const void *from) { return (vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)); }
 INLINE vf load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
-INLINE void store_bytes(void *to, vu x, int byte) { _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)(x >> 8 * byte))); }
+INLINE void store_bytes(void *to, const vu *x, int byte) { _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)(*x >> 8 * byte))); }
 INLINE void store_shorts(void *to, vu x) { _mm256_storeu_si256(to, _mm512_cvtepi32_epi16((__m512i)x)); }
 INLINE void store_halves(void *to, vf x) { _mm256_storeu_si256(to, _mm512_cvtps_ph(x, 0)); }
 

@@ -42,8 +42,8 @@ INLINE vu load_bytes(const void *from) {
     return (vu)vqtbl1q_u8((uint8x16_t)vdupq_n_u32(four), (uint8x16_t)((vu){0, 1, 2, 3} | 0xFFFFFF00));
 }
 
-INLINE void store_bytes(void *to, vu x, int byte) {
-    vu picked = (vu)vqtbl1q_u8((uint8x16_t)x, (uint8x16_t)vdupq_n_u32(0x0C080400 + byte * 0x01010101));
+INLINE void store_bytes(void *to, const vu *x, int byte) {
+    vu picked = (vu)vqtbl1q_u8((uint8x16_t)*x, (uint8x16_t)vdupq_n_u32(0x0C080400 + byte * 0x01010101));
     uint32_t four = picked[0];
     memcpy(to, &four, sizeof four);
 }

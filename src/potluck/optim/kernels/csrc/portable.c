@@ -49,7 +49,7 @@ INLINE vu load_shorts(const void *from) {
     return (vu){shorts[0], shorts[1], shorts[2], shorts[3]};
 }
 
-INLINE void store_bytes(void *to, vu x, int byte) { EACH(i)((uint8_t *)to)[i] = (uint8_t)(x[i] >> 8 * byte); }
+INLINE void store_bytes(void *to, const vu *x, int byte) { EACH(i)((uint8_t *)to)[i] = (uint8_t)((*x)[i] >> 8 * byte); }
 
 INLINE void store_shorts(void *to, vu x) {
     uint16_t shorts[LANES];

@@ -6,14 +6,21 @@
 
 #define BLOCK 128
 #define VECTORS (BLOCK / LANES)
-#define GROUP 2     /* blocks in flight, so that one's reductions overlap another's arithmetic */
-#define AHEAD 1024  /* elements between a prefetch and their use */
+#define GROUP (LANES == 16 ? 2 : 4) /* blocks in flight, so that one's reductions overlap another's arithmetic */
+#define AHEAD 1024 /* elements between a prefetch and their use */
 #define STRIDE 0x9E3779B1u
 #define GRADIENT_LIMIT 0x1p60f
 #define V_FLOOR 0x1p-93f
 #define SCALE_FLOOR 0x1p-60f
 
-#define EACH_VECTOR(i) _Pragma("GCC unroll 8") for (int64_t i = 0; i < VECTORS; i++)
+/* In the classic format, the first loop leaves the divider idle, so narrow vectors take their roots there. */
+#define EARLY_ROOTS (LANES < 16)
+
+#ifndef STORED_TOGETHER
+#define STORED_TOGETHER 1 /* vectors that store_bytes takes */
+#endif
+
+#define EACH_VECTOR(i) _Pragma("GCC unroll 16") for (int64_t i = 0; i < VECTORS; i++)
 
 typedef struct {
     vf decay, minus_rate, beta1, gain1, beta2, gain2, unbias2, eps;
@@ -30,6 +37,7 @@ typedef struct {
 /* A block on its way through the loops. In the log format, the second turns m into m / sqrt(v). */
 typedef struct {
     vf m[VECTORS], v[VECTORS];
+    vf root[EARLY_ROOTS ? VECTORS : 0];
     vf m_max, v_min;
     vu v_max; /* as bits, where a NaN is larger than any number */
 } Moments;
@@ -116,6 +124,7 @@ INLINE void find_moments(const Coefficients *c, const char *grad, const uint8_t 
         accumulate(c, load_values(grad + i * LANES * width(dtype), dtype), &m, &v, careful);
         out->m[i] = m;
         out->v[i] = v;
+        if (EARLY_ROOTS && !log) out->root[i] = root(v);
         v_max = larger_bits(v_max, (vu)v);
         v_min = smaller(v_min, v);
     }
@@ -134,7 +143,7 @@ INLINE void move_parameters(const Coefficients *c, char *param, const char *grad
             block->m[i] = m = m * inverse;
             divisor = muladd(inverse, c->eps, c->unbias2);
         } else {
-            divisor = muladd(v * inverse_root(v), c->unbias2, c->eps);
+            divisor = muladd(EARLY_ROOTS ? block->root[i] : v * inverse_root(v), c->unbias2, c->eps);
         }
         m_max = larger_magnitude(m_max, m);
         int64_t at = i * LANES * width(dtype);
@@ -154,18 +163,25 @@ INLINE Scales find_scales(const Moments *in, int log) {
     return scales;
 }
 
+/* Stores the chosen byte of each word in vector i of a block, once enough vectors are `waiting`. */
+INLINE void store_codes(uint8_t *codes, int64_t i, vu words, int byte, vu *waiting) {
+    waiting[i % STORED_TOGETHER] = words;
+    if ((i + 1) % STORED_TOGETHER == 0) store_bytes(codes + (i + 1 - STORED_TOGETHER) * LANES, waiting, byte);
+}
+
 /* A float from 128 to 144 has its whole part, less 128, in bits 16 to 19, and its fraction below.
  * So building one from 16 random bits, and adding to it, rounds stochastically. */
 INLINE void encode_log(const Moments *in, Scales scales, vu counter, uint8_t *codes) {
     vf m_rate = splat(7 / scales.m), v_rate = splat(1.0f / (float)spacing_of(scales.bounds));
     vi top = (vi){0} + (scales.bounds & -65536);
+    vu waiting[STORED_TOGETHER];
     EACH_VECTOR(i) {
         prefetch(codes, i, 1);
         vu noise = mix(counter);
         counter += LANES * STRIDE;
         vf m = muladd(in->m[i], m_rate, (vf)(noise >> 16 | 0x43070000));
         vf v = muladd(to_float(top - (vi)in->v[i]), v_rate, (vf)((noise & 0xFFFF) | 0x43000000));
-        store_bytes(codes + i * LANES, ((vu)smaller(v, splat(143)) << 4 & 0xF00000) | (vu)m, 2);
+        store_codes(codes, i, ((vu)smaller(v, splat(143)) << 4 & 0xF00000) | (vu)m, 2, waiting);
     }
 }
 
@@ -175,6 +191,7 @@ INLINE void encode_classic(const Moments *in, Scales scales, uint8_t *codes) {
     float rate = 1 / scales.m;
     vf steep = splat(rate * (1 / 0.01625f)), middle = splat(rate * (1 / 0.09f)), flat = splat(rate * (1 / 0.225f));
     vf v_rate = splat(16 / scales.v), last = splat(0.94375f * scales.m);
+    vu waiting[STORED_TOGETHER];
     EACH_VECTOR(i) {
         prefetch(codes, i, 1);
         vf size = magnitude(in->m[i]);
@@ -183,7 +200,7 @@ INLINE void encode_classic(const Moments *in, Scales scales, uint8_t *codes) {
         rank = smaller(rank, smaller(muladd(size, flat, splat(4.5f - 0.325f / 0.225f)), splat(7)));
         vu m = one_more_if_below(last, in->m[i], (vu)(with_sign(rank, in->m[i]) + (0x1.8p23f + 7)));
         vf v = larger(muladd(in->v[i], v_rate, splat(0x1.8p23f - 1)), splat(0x1.8p23f));
-        store_bytes(codes + i * LANES, (vu)v << 4 | m, 0);
+        store_codes(codes, i, (vu)v << 4 | m, 0, waiting);
     }
 }
 
