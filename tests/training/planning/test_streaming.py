@@ -25,7 +25,6 @@ from potluck.training.planning.plan import JobDoesNotFit
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.* runs on the host", "ignore:fan_in")]
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_hidden_layers": 8}
 EVERY = os.environ.get("POTLUCK_SWEEP") == "all"
-in_the_sweep = pytest.mark.skipif(not EVERY, reason="POTLUCK_SWEEP=all runs it")
 GPUS = ["vulkan:0", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 
 
@@ -136,7 +135,7 @@ def test_saved_activations_wait_on_the_host_for_samples_of_any_length(device, mo
     assert result.eval_history[-1].loss == pytest.approx(expected.eval_history[-1].loss, rel=5e-5)
 
 
-@in_the_sweep
+@pytest.mark.sweep
 def test_a_quantized_model_resumes_with_its_blocks_streamed(driver, tmp_path):  # noqa: F811
     torch.manual_seed(0)
     config = transformers.LlamaConfig(**SIZES | {"intermediate_size": 768, "num_hidden_layers": 12}, **TEXT)
@@ -225,7 +224,7 @@ JOBS = {
 }
 
 
-@in_the_sweep
+@pytest.mark.sweep
 @pytest.mark.parametrize("device", ["vulkan:0", "cuda:0"])
 @pytest.mark.parametrize("job", JOBS)
 def test_an_8b_model_is_planned_on_a_small_card(job, device, driver, monkeypatch):  # noqa: F811
