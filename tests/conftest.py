@@ -1,10 +1,12 @@
 """With POTLUCK_REQUIRE_GPU=1, a test marked `gpu` fails where it would be skipped."""
 
 import os
+import random
 import shutil
 import signal
 import subprocess
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -60,11 +62,14 @@ def llama_cpp():
 
 
 def pytest_collection_modifyitems(items):
-    has_gpu, sweeps = torch.cuda.is_available(), os.environ.get("POTLUCK_SWEEP") == "all"
+    has_gpu, sweeps = torch.cuda.is_available(), defaultdict(list)
     for item in items:
-        if item.get_closest_marker("gpu") and not has_gpu:
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA or ROCm device"))
-        if item.get_closest_marker("sweep") and not sweeps:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skipif(not has_gpu, reason="needs a CUDA or ROCm device"))
+        elif (sweep := item.get_closest_marker("sweep")) and os.environ.get("POTLUCK_SWEEP") != "all":
+            sweeps[item.nodeid.partition("[")[0], sweep.kwargs.get("keep", 0)].append(item)
+    for (name, keep), cases in sweeps.items():
+        for item in random.Random(name).sample(cases, max(len(cases) - keep, 0)):
             item.add_marker(pytest.mark.skip(reason="POTLUCK_SWEEP=all runs it"))
 
 

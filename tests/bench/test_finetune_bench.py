@@ -30,6 +30,7 @@ def test_the_held_out_loss_is_pefts_on_the_dequantized_model(tmp_path):
     assert gain > 0.01 and abs(row.ours - row.theirs) < gain / 10
 
 
+@pytest.mark.sweep
 def test_streaming_reports_the_link_and_each_job_beside_one_with_no_limit():
     cases = [
         streaming.Case("QLoRA", True, 2, 32, 1 << 30, 0.8),

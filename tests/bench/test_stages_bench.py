@@ -14,6 +14,7 @@ def test_a_quantized_job_with_the_flag_for_replicas_has_the_losses_of_one_device
     assert apart.ours < 0.01 and [0 < row.ratio < 1 for row in peaks] == [True, True]
 
 
+@pytest.mark.sweep
 def test_a_slowed_stage_is_given_less_than_an_equal_one():
     equal, unequal = stages.cpu_rows("tiny", length=32, steps=3)
     assert equal.ratio > 0 and unequal.ratio > 0 and equal.detail != unequal.detail

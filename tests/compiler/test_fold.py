@@ -56,6 +56,7 @@ def test_a_folded_forward_pass_is_right(seed, device):
 
 
 @pytest.mark.parametrize("seed", seeds(1, 6))
+@pytest.mark.sweep(keep=3)
 def test_folded_gradients_are_right_and_add_up(seed, driver):  # noqa: F811
     with Pair(Stack(seed), loss) as pair:
         pair.check(*(torch.randn(*shape, WIDTH) for shape in BATCHES), seed=seed, tolerance=ROUNDING)

@@ -80,6 +80,7 @@ def test_what_a_device_lacks_runs_on_the_cpu_and_the_plan_says_so(device):
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 @pytest.mark.slow
+@pytest.mark.sweep(keep=1)
 def test_kinds_of_device_mix_in_one_group_and_generate_the_models_tokens(device, name):
     model = getattr(tiny_models, name)()
     with potluck.shard(model, replicas=[[device, "cpu", device]], shares=[1, 1, 1]) as program:

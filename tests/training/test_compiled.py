@@ -124,6 +124,7 @@ def farthest(gradients, exact):
 @pytest.mark.usefixtures("driver")
 @pytest.mark.parametrize("precision", [None, "bf16"])
 @pytest.mark.parametrize("name", ["cpu", "vulkan:0", CUDA])
+@pytest.mark.sweep(keep=2)
 def test_quantized_weights_stay_in_blocks_and_give_the_dequantized_gradients(name, precision):
     (small, dense), ids = adapted_llama(), torch.randint(96, (2, 19))
     expected, exact = loss_and_gradients(dense, ids, autocast=False)

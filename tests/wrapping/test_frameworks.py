@@ -73,6 +73,7 @@ def only_the_first_calls_head(products):
 
 
 @pytest.mark.parametrize(("adapter", "bf16"), [(True, False), (False, True)])
+@pytest.mark.sweep(keep=1)
 def test_trl_fine_tunes_with_its_own_forward(tmp_path, adapter, bf16):
     """Under bf16, accelerate replaces `forward` once more, and each side rounds in its own way."""
     import datasets

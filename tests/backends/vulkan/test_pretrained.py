@@ -31,6 +31,7 @@ def runs_on_vulkan_alone(model, **inputs):
         ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel"),
     ],
 )
+@pytest.mark.sweep(keep=1)
 def test_a_language_model_on_a_padded_batch(name, family):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
