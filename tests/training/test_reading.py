@@ -193,6 +193,21 @@ def test_when_one_of_a_loaders_processes_dies_the_run_ends_and_leaves_none():
     assert caught.value.result.stopped and set(active_children()) <= before
 
 
+@pytest.mark.slow
+def test_a_loaders_process_that_breaks_off_a_handover_is_named():
+    class Lost:
+        def __reduce__(self):  # As a shared tensor's socket is gone when its process has died.
+            return os.stat, ("/no/such/socket",)
+
+    def collate(samples):
+        return Lost() if get_worker_info() else torch.utils.data.default_collate(samples)
+
+    before = set(active_children())
+    with pytest.raises(RuntimeError, match="DataLoader worker exited while it handed over"):
+        train(DataLoader(Noisy(), 4, num_workers=1, collate_fn=collate), steps=3)
+    assert set(active_children()) <= before
+
+
 class Slow(Noisy):
     def __init__(self, bad=None):
         super().__init__(bad)

@@ -23,6 +23,7 @@ from potluck.training.samples import SampleStream
 from potluck.training.task import TrainingTask
 
 _WORTHWHILE = 1e-3  # seconds that a batch takes to make
+_DIED = "A DataLoader worker exited while it handed over a batch. Give num_workers=0 to see what ends it."
 
 
 class ReadAhead(SampleStream):
@@ -124,6 +125,8 @@ class _Processes:
                 read, found = next(self.batches), self._places == places
             except BaseException as error:
                 traceback.clear_frames(error.__traceback__)  # Or the error would keep the processes alive.
+                if isinstance(error, ConnectionError | EOFError | FileNotFoundError):
+                    raise RuntimeError(_DIED) from error  # torch says so only if it has seen the death.
                 raise
             self._places = next(self._due, None)
             if found:
