@@ -2,6 +2,7 @@
 
 import ast
 import ctypes
+import multiprocessing
 import re
 import subprocess
 import sys
@@ -464,3 +465,15 @@ def test_no_other_file_uses_torchs_private_api():
         for use in private_uses((PACKAGE / name).read_text(), attributes)
     ]
     assert not uses, "Move these to torch_private.py:\n" + "\n".join(uses)
+
+
+def test_a_loaders_dead_worker_is_an_error_only_of_the_next_batch():
+    loader = torch.utils.data.DataLoader(range(99), num_workers=1, collate_fn=list, timeout=1)
+    before = set(multiprocessing.active_children())
+    batches = iter(loader)
+    (worker,) = set(multiprocessing.active_children()) - before
+    private.report_deaths_in_next(batches)
+    worker.kill()
+    worker.join()
+    with pytest.raises(RuntimeError, match="exited unexpectedly"):
+        list(batches)

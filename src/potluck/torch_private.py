@@ -294,6 +294,15 @@ def keep_gpu_busy(cycles: int) -> None:
     torch.cuda._sleep(cycles)
 
 
+# Data loaders
+
+
+def report_deaths_in_next(batches: Any) -> None:
+    """A dead worker of this `DataLoader`'s iterator is then an error of `next`, not of any line at all."""
+    torch._C._remove_worker_pids(id(batches))
+    batches._worker_pids_set = False
+
+
 # Process groups
 
 

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from potluck import torch_private
 from potluck.distributed.interrupts import TERMINATIONS
 from potluck.training.loss import choose_collate_fn
 from potluck.training.randomness import preserved_randomness
@@ -117,6 +118,7 @@ class _Processes:
             generator=torch.Generator(),  # Or it would draw from the global one.
         )
         self.batches, self._due = iter(loader), due
+        torch_private.report_deaths_in_next(self.batches)  # Or one could break off a step, or a save.
         self._places = next(due, None)
 
     def take(self, places: range) -> tuple[Any] | None:
