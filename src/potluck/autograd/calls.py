@@ -25,6 +25,7 @@ from potluck.autograd.mirrors import Mirrors
 from potluck.autograd.watched import Keeper, placeholder, release, watch
 from potluck.compiler.calls import Passes
 from potluck.compiler.trace.call import Demand
+from potluck.devices.generators import fork_rng, rng_state
 from potluck.errors import Error
 from potluck.ir.builder import Builder
 from potluck.ir.graph import DeviceState, Weight
@@ -73,7 +74,7 @@ class Call:
         copies = signature.written or len(signature.made) < len(signature.results)
         seed = torch.randint(1 << 62, (), device="cpu") if passes.seeded else _NO_SEED
         self._inputs: list[Tensor] | None = [*(x.clone() if copies else x.detach() for x in tensors), seed]
-        self._count, self._generator = len(tensors), torch.get_rng_state() if signature.draws else None
+        self._count, self._generator = len(tensors), rng_state() if signature.draws else None
         frame, outputs = mirrors.device.forward(passes, self._inputs)
         self._frame: Frame | None = frame if signature.seeded else None
         if compiled.changed:
@@ -139,7 +140,7 @@ class Call:
         earlier: Mapping[Weight, Weight] = {mirror.weight: _copy_of(mirror) for mirror in self.copied}
         self._frame = None
         compiled = self._kind.compiled(demand, self._inputs[: self._count], earlier)
-        with torch.random.fork_rng((), enabled=self._generator is not None):
+        with fork_rng(enabled=self._generator is not None):
             if self._generator is not None:
                 torch.set_rng_state(self._generator)
             frame, outputs = self.mirrors.device.forward(compiled.passes, [*self._inputs, *self._old])

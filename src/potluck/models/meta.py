@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from potluck import torch_private
+from potluck.devices.generators import fork_rng
 from potluck.models.pretrained import auto_class, import_transformers, load_config, opening
 
 
@@ -96,6 +97,6 @@ def _initialised(
     twin = torch_private.copy_with_own_tensors(module)
     buffers = torch_private.own_buffers(twin)
     buffers |= {name: torch.full_like(buffer, filling, device="cpu") for name, buffer in wanted.items()}
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with torch.no_grad(), fork_rng():
         initialise(twin)
     return torch_private.own_buffers(twin)

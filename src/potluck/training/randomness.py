@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from potluck.devices.eager import torch_device
+from potluck.devices.generators import fork_rng, rng_state
 
 _UNUSED = 624  # The position in a Mersenne Twister's state that seeding leaves.
 
@@ -39,7 +40,7 @@ def has_drawn(device: torch.device) -> bool:
         return True
     if device.type == "cuda" and torch.cuda.default_generators[device.index].get_offset():
         return True
-    state, twin = torch.get_rng_state(), torch.Generator()
+    state, twin = rng_state(), torch.Generator()
     return not state.equal(twin.manual_seed(twin.set_state(state).initial_seed()).get_state())
 
 
@@ -49,7 +50,7 @@ def preserved_randomness(device: torch.device | None = None) -> Iterator[None]:
     python, numpy = random.getstate(), np.random.get_state()
     gpus = [device.index] if device is not None and device.type == "cuda" else []
     try:
-        with torch.random.fork_rng(devices=gpus, device_type="cuda"):
+        with fork_rng(gpus):
             yield
     finally:
         random.setstate(python)

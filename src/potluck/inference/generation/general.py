@@ -17,6 +17,7 @@ from torch import nn
 from potluck import torch_private
 from potluck.compiler.inference import Compiler
 from potluck.compiler.trace.forward import Forward
+from potluck.devices.generators import fork_rng
 from potluck.errors import CaptureError
 from potluck.inference.generation.sampling import Sampling, check_logit_bias, check_seed, mixed_seed
 from potluck.inference.generation.stateful import Function, StatefulCalls
@@ -134,7 +135,7 @@ def _seeded(seed: Any) -> Iterator[None]:
     """transformers draws from torch's own generators, which are put back afterwards."""
     check_seed(seed)
     cards = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with torch.random.fork_rng(cards, enabled=seed is not None):
+    with fork_rng(cards, enabled=seed is not None):
         if seed is not None:
             for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in cards)):
                 generator.manual_seed(mixed_seed(str(seed).encode()))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from potluck.devices.generators import fork_rng
 from potluck.errors import Error
 from potluck.models.pretrained import import_transformers
 from potluck.waiting import waiting_for
@@ -60,7 +61,7 @@ def with_lora(model: Any, layers: list[str], *, rank: int, alpha: float, dropout
         target_modules=short(layers) if sorted(_matching(modules, short(layers))) == layers else layers,
         fan_in_fan_out=any(type(modules[name]).__name__ == "Conv1D" for name in layers),
     )
-    with torch.random.fork_rng(devices=[]):
+    with fork_rng():
         torch.default_generator.manual_seed(seed)
         return peft.get_peft_model(model, config).eval()
 
