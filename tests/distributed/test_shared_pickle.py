@@ -1,3 +1,4 @@
+import gc
 import linecache
 import os
 import threading
@@ -11,6 +12,13 @@ from training import toy_models as toy
 
 from potluck.distributed.shared_pickle import packed, unpack
 from potluck.training.models import own_model
+
+
+@pytest.fixture(scope="module", autouse=True)
+def mappings_closed():
+    """An unpacked model in a reference cycle keeps its file open, which later tests would take for a leak."""
+    yield
+    gc.collect()
 
 
 def round_trip(value):
