@@ -20,6 +20,7 @@ class Isolated:
 
     def __init__(self) -> None:
         self._pool: ProcessPoolExecutor | None = None
+        self._process: psutil.Process | None = None
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         try:
@@ -36,8 +37,8 @@ class Isolated:
             raise Error(f"no answer in {PATIENCE:g} s") from None
 
     def close(self) -> None:
-        pool, self._pool = self._pool, None
-        if pool:
-            if (process := vars(self).pop("_process", None)) and process.is_running():
-                process.kill()
-            pool.shutdown(cancel_futures=True)
+        if self._process and self._process.is_running():
+            self._process.kill()
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+        self._pool = self._process = None

@@ -72,10 +72,9 @@ def count_optimizer(compiler: PipelineCompiler, optimizer: Optimizer, settings: 
     else:
         ratio = optimizer_bytes(optimizer, model, settings) / max(gradient_bytes(model), 1)
         sizes = [math.ceil(ratio * parameter.nbytes) for parameter in parameters]
+    in_shader = has_shader(optimizer, *(each.ids[0] for each in compiler.machines))
     compiler.optimizer_parts = [
-        dict(zip(compiler.gradients, sizes, strict=True))
-        if is_eager(each.ids[0]) or has_shader(optimizer, *(stage.ids[0] for stage in compiler.machines))
-        else {}
+        dict(zip(compiler.gradients, sizes, strict=True)) if is_eager(each.ids[0]) or in_shader else {}
         for each in compiler.machines
     ]
 
