@@ -29,6 +29,7 @@ def path(tmp_path):
 
 @pytest.mark.parametrize("encoding", SENTENCES)
 @pytest.mark.parametrize("plain_lines", [0, 30_001])
+@pytest.mark.slow
 def test_a_code_page_is_found_however_late_its_first_letter_comes(path, encoding, plain_lines):
     texts = ["plain ASCII"] * plain_lines + [SENTENCES[encoding] + '\n"quoted"'] * 3
     path.write_bytes("\n".join(json.dumps({"text": t}, ensure_ascii=False) for t in texts).encode(encoding))

@@ -47,6 +47,7 @@ def test_the_kernel_keeps_every_promise_in_the_interpreter():
 @pytest.mark.parametrize(
     "target", [pytest.param(t, marks=[pytest.mark.slow] * (t != "sm_90")) for t in TARGETS]
 )
+@pytest.mark.slow
 def test_the_kernel_compiles_for(target, dtype, codes):
     import triton
     from triton.backends.compiler import GPUTarget

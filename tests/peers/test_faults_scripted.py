@@ -31,6 +31,7 @@ def assert_one_model_at_optimum(results, members, tolerance=1e-9):
 
 
 @pytest.mark.parametrize("bits", [4, None])
+@pytest.mark.slow
 def test_survivors_link_around_the_gap_and_reach_their_own_optimum(bits):
     run = Scripted("ring", 5, steps=400, bits=bits, optimizer=sgd(0.1)).start(*range(5))
     run.until(30)

@@ -110,6 +110,7 @@ def test_a_signalled_peer_leaves_at_that_step_with_its_work_saved(start, make_si
     assert_at_optimum(children, [1, 2])
 
 
+@pytest.mark.slow
 def test_a_killed_peer_rejoins_from_its_checkpoint(start, make_sites, tmp_path):
     (dawdle := tmp_path / "dawdle").touch()
     roster, options = make_sites(4), {"steps": 300, "dawdle": dawdle}

@@ -282,6 +282,7 @@ def stability_cases():
 
 
 @pytest.mark.parametrize(("size", "topology", "count", "ratio", "bits"), [*stability_cases()])
+@pytest.mark.slow
 def test_quantised_peers_follow_exact_ones_at_any_scale_of_gradients(size, topology, count, ratio, bits):
     generator = torch.Generator().manual_seed(size)
     data = [[3 * torch.randn(size, generator=generator)] for _ in range(count)]

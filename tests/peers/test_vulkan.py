@@ -30,6 +30,7 @@ def simulate(devices, **options):
     return peers.simulate(models, BLOBS, classify, devices=devices, **OPTIONS | options)
 
 
+@pytest.mark.slow
 def test_a_vulkan_peer_takes_the_steps_of_a_cpu_peer_and_resumes_on_either(tmp_path):
     """With BatchNorm, whose statistics the device writes, and weights fetched from the first peer."""
     options = {"optimizer": sgd(0.1, momentum=0.5), "bits": None}

@@ -106,6 +106,7 @@ def test_an_error_in_on_step_is_raised_once_that_step_is_saved(tmp_path, devices
     [("cpu", KeyError), ("cpu", "nan"), ("cpu", OutOfMemory), ("cpu", SystemExit)]
     + [pytest.param("cpu,cpu", fault, marks=pytest.mark.slow) for fault in (KeyError, "nan")],
 )
+@pytest.mark.slow
 def test_a_step_that_fails_leaves_the_one_before_it_saved_with_its_buffers(tmp_path, devices, fault):
     loss_fn = failing_on(toy.points()[15], fault)
     with pytest.raises(fault if fault in (KeyError, SystemExit) else potluck.Error) as caught:

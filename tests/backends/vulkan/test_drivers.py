@@ -178,6 +178,7 @@ def test_ci_cannot_skip_vulkan():
 
 
 @pytest.mark.parametrize("tool", ["vulkan_shaders.py", "vulkan_bindings.py"])
+@pytest.mark.slow
 def test_generated_files_match_their_sources(tool):
     done = python(HERE.parents[2] / "tools" / tool, "--check")
     needs("This needs" not in done.stderr and "No module named" not in done.stderr, done.stderr)

@@ -20,6 +20,7 @@ SIZES = [
 
 @pytest.mark.parametrize(("m", "n", "k"), SIZES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.slow
 def test_matmul_in_every_layout(vulkan, m, n, k, dtype):
     def function(a, at, b, bt):
         return a @ b, a @ bt.T, at.T @ b, at.T @ bt.T
@@ -121,6 +122,7 @@ ATTENTION = {
 
 @pytest.mark.parametrize("case", ATTENTION)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.slow
 def test_attention_is_one_dispatch_with_any_mask(vulkan, case, dtype):
     batch, heads, shared, queries, keys, depth, value_depth = ATTENTION[case]
     q, k = (
@@ -190,6 +192,7 @@ CONVOLUTIONS = {
 
 @pytest.mark.parametrize("case", CONVOLUTIONS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.slow
 def test_convolution(vulkan, case, dtype):
     convolve, image, weight, options = CONVOLUTIONS[case]
     inputs = rand(*image[::-1], dtype=dtype), rand(*weight, dtype=dtype), rand(weight[0], dtype=dtype)

@@ -72,6 +72,7 @@ def test_a_long_scan(vulkan):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("shape", [(1, 576), (3, 7, 33), (260, 64)])
+@pytest.mark.slow
 def test_each_norm_is_one_dispatch(vulkan, shape, dtype):
     def function(x, weight, bias):
         return (

@@ -148,6 +148,7 @@ def marking(function, inputs, limits):
 
 
 @pytest.mark.parametrize(("function", "inputs"), CASES)
+@pytest.mark.slow
 def test_new_lengths_and_batch_sizes_match_torch_with_the_first_ones_kernels(vulkan, function, inputs):
     rng, mark = random.Random(0), marking(function, inputs, vulkan.limits)
     shapes = [(8, 40), (3, 128), *((rng.randint(2, 9), rng.randint(33, 150)) for _ in range(6))]

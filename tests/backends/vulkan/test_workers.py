@@ -20,6 +20,7 @@ def cards(request, driver, monkeypatch):
         monkeypatch.setattr(queues, "_open", Forgetful())
 
 
+@pytest.mark.slow
 def test_only_outputs_are_downloaded_and_calls_do_not_mix(cards, monkeypatch):
     torch.manual_seed(0)
     model = nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(256, 256), nn.Tanh())))

@@ -192,6 +192,7 @@ def test_torchs_own_layers_need_no_fallback(name):
 
 
 @pytest.mark.parametrize("build", [gpt2, llama, bert, resnet18])
+@pytest.mark.slow
 def test_a_real_architecture_takes_new_sizes_without_a_second_capture(build):
     torch.manual_seed(0)
     subject = Subject(build(layers=1), own_loss)

@@ -50,6 +50,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.slow
 def test_a_layers_gradients(name):
     check_layer(*LAYERS[name]())
 
