@@ -32,6 +32,8 @@ def run_and_report(
     """
 
     def run(job: Any) -> tuple[Any, Any, Any]:
+        gc.freeze()  # This moves those objects among the old, or they would set off a full collection.
+        gc.unfreeze()
         preparing.close()
         display.begin(job, optimizer_kernels(job, update_on_host))
         with deferred_interrupt(*TERMINATIONS) as terminated:

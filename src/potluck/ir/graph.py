@@ -1,5 +1,6 @@
 """A whole graph: operations in program order, with their inputs, weights and outputs."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from potluck.ir.ops import Op, Value, aten
+from potluck.ir.ops import Block, Op, Value, aten
 
 Ranges = tuple[tuple[int, int], ...]
 
@@ -98,10 +99,15 @@ def substitute(nested: Any, new: Callable[[Value], Any]) -> Any:
 
 
 def is_random(op: Op) -> bool:
-    if torch.Tag.nondeterministic_seeded not in getattr(op.target, "tags", ()):
+    if type(op.target) is Block or not _may_draw(op.target):
         return False
     off = (op.arguments.get("dropout_p") == 0, op.arguments.get("train") is False)
     return not any(off)
+
+
+@functools.lru_cache(4096)  # torch compares tags slowly, and every pass asks this of every operation.
+def _may_draw(target: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
 
 
 def prune(graph: Graph) -> Graph:

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -208,6 +209,10 @@ class PretrainedTokenizer:
         return [token for token in self.encode([after])[0] if token in added][:1]
 
     def digest(self) -> str:
+        return self._digest
+
+    @cached_property
+    def _digest(self) -> str:
         vocabulary = sorted(self._tokenizer.get_vocab().items())
         probe = self.encode(["The  Quick brown fox's 1234\n\tjumps, naïvely."])
         parts = [vocabulary, probe, self.start, self.end, self._tokenizer.chat_template]

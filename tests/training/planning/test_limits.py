@@ -15,7 +15,9 @@ import potluck
 from potluck.backends.vulkan.runtime.device import VulkanDevice
 from potluck.bench.harness.models import peak_bytes
 from potluck.compiler.trace import captures
+from potluck.training.planning.fitting import Fitting
 from potluck.training.planning.plan import JobDoesNotFit
+from potluck.training.replicas.step_compiler import StepCompiler
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.* runs on the host")]
 MIB = 1 << 20
@@ -128,6 +130,16 @@ def test_a_language_models_plan_is_never_under_what_it_takes_and_within_a_tenth(
     assert result.plan.peak_bytes == pytest.approx(plan.peak_bytes, rel=0.01)
     assert plan.weight_bytes[0] == pytest.approx(sum(p.nbytes for p in model.parameters()), rel=0.02)
     assert plan.seconds > 0 and re.search(r"computes again: \d+ x", str(plan))
+
+
+def test_the_level_that_was_planned_is_not_sought_again(monkeypatch):
+    compiled, compile, fit = [], StepCompiler._compile, Fitting.fit
+    monkeypatch.setattr(StepCompiler, "_compile", lambda *given: compiled.append(given) or compile(*given))
+    monkeypatch.setattr(Fitting, "fit", lambda self: (fit(self), compiled.clear())[0])
+    given = options("cpu", memory=5 * MIB, batch_size=2, steps=1)
+    plan = potluck.train(Stack(), rows(1024, 1024), summed, **given).plan
+    assert plan.micro_batch_size == [1] and plan.recomputed[0] > 0
+    assert not [level for _, call, level in compiled if call.holding]
 
 
 def test_recomputation_grows_only_as_the_limit_falls():

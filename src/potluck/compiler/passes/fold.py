@@ -5,6 +5,8 @@ What crosses a block's edge must lie in memory, so edges go where that costs not
 them: a view is made again in each block that reads it.
 """
 
+import functools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -133,7 +135,8 @@ class _Layers:
     def __init__(
         self, graph: Graph, ops: list[Op], free: dict[Value, Op], typical: Callable[[Any], Any]
     ) -> None:
-        self._ops, self._free, self._typical = ops, free, typical
+        self._ops, self._free = ops, free
+        self._nbytes = functools.cache(lambda shape, itemsize: math.prod(typical(shape)) * itemsize)
         kinds: dict[Any, int] = {}
         self._kinds = np.array([kinds.setdefault(_kind(op), len(kinds)) for op in ops])
         self._reads: dict[Value | None, list[int]] = {}  # Where each value is read, through any views.
@@ -173,7 +176,7 @@ class _Layers:
                 reads = self._reads.get(value, [])
                 if any(edge <= i < edge + period for i in reads):
                     stored = len(reads) > 1 or reads[0] == len(self._ops) or is_product(self._ops[reads[0]])
-                    cost += self._typical(value.nbytes) * (1 if stored else 4)
+                    cost += self._nbytes(value.shape, value.dtype.itemsize) * (1 if stored else 4)
         return cost
 
     def block(self, span: range) -> tuple[Block, tuple[Value, ...], tuple[Value, ...]] | None:

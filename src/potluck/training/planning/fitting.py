@@ -53,7 +53,7 @@ class Fitting:
     def fit(self) -> Fit:
         """The fastest that keeps to the limit. The compiler then keeps other shapes under its peak."""
         compiler, levels = self.compiler, levels_for(self.recompute)
-        compiler.streamed, compiler.aim = frozenset(), math.inf
+        compiler.streamed, compiler.aim, compiler.planned = frozenset(), math.inf, {}
         if (choice := self._choose() or self._choose_streaming()) is None:
             raise self._refusal()
         if choice.level == STREAMING:
@@ -70,6 +70,8 @@ class Fitting:
                 self._settle_weights(choice.samples)
                 step = compiler.compile(self._training(choice.samples), STREAMING)
             step = max(step, compiler.compile(later, choice.level), key=lambda each: each.peak)
+            if choice.level < STREAMING:
+                compiler.planned = {compiler.key(later): choice.level}
             if compiler.may_stream and step.peak > compiler.limit:
                 if choice.samples > self._sizes[-1]:
                     return replace(self, demand=replace(self.demand, most=(choice.samples + 1) // 2)).fit()

@@ -76,6 +76,7 @@ class StepCompiler:
         self.optimizer_bytes = 0  # What the optimizer holds on the device, once it has stepped.
         self.levels: Sequence[int] = (0,)
         self.aim: float = math.inf
+        self.planned: dict[Hashable, int] = {}  # By a call's key: a level that need not be sought again.
         self.may_stream = False
         self.streamed: frozenset[Source | DeviceState] = frozenset()
         self.must_keep_aim = False  # For calls without gradients, which the caller can divide.
@@ -117,7 +118,9 @@ class StepCompiler:
         """At the lowest level that fits."""
         levels = self.levels if call.gradients else self.evaluation_levels(call)
         cost = functools.cache(lambda at: self.cost(call, at))
-        level = least_level(cost, levels, min(self.aim, self.limit))
+        level = self.planned.get(self.key(call))
+        if level is None or cost(level).peak > min(self.aim, self.limit):
+            level = least_level(cost, levels, min(self.aim, self.limit))
         if level is None and (self.streamed or self.weights.on_host):
             # Each level is cut into other sections, so the highest need not have the lowest peak.
             level = next((at for at in levels if cost(at).peak <= min(self.aim, self.limit)), None)
