@@ -180,6 +180,7 @@ def _checks() -> list[Check]:
         attention("attention, decoding", _compared(_decoding), short=vulkan),
         quantized("quantized, 1 row", _compared(_quantized, usual, 1), short=_EVERY_KIND),
         quantized("quantized, 70 rows", _compared(_quantized, usual[:1], 70), short=no_triton),
+        quantized("quantized, 300 rows", _compared(_quantized, usual[:1], 300), short=vulkan),
         quantized("quantized, every format", _compared(_quantized, tuple(FORMATS), 1)),
         quantized("unpacking, every format", _compared(_unpacking), tolerance=_FP32),
         quantized("quantized, gradient", _compared(_quantized_gradient)),

@@ -14,10 +14,13 @@ import torch
 import torch.nn.functional as F
 from backends.vulkan import test_attention as attention
 from backends.vulkan.harness import compare, needs_drivers, rand, shaders
+from backends.vulkan.test_quantized import linear
+from weights.random_blocks import random_blocks
 
 from potluck.backends.vulkan.backend import VulkanBackend
 from potluck.backends.vulkan.compiler.matmul import Product
 from potluck.devices.vulkan.adapters import instance
+from potluck.weights import operations
 
 
 def products(vulkan):
@@ -28,6 +31,19 @@ def products(vulkan):
     Product.tilings = lambda product, limits: [product.cooperative_tiling(16, 16, 16, 2, limits)]
     a, b = rand(72, 40, dtype=torch.bfloat16) * 1e9, rand(72, 24, dtype=torch.bfloat16) * 1e-12
     assert shaders(compare(vulkan, lambda a, b: a.T @ b, a, b)) == ["matmul_cooperative"]
+
+
+def quantized_products(vulkan):
+    """Two tiles each way that overhang, with an epilogue; and rows that end within a subgroup's strips."""
+    operations.has_cpu_kernels = lambda: False  # They round activations to 8 bits.
+    x, blocks = rand(19, 512) * torch.logspace(-9, 9, 19)[:, None], random_blocks("Q4_K", 20, 512)
+
+    def evened(x, blocks):
+        return linear("Q4_K", False)(x, blocks) / x.abs().amax(1, keepdim=True)
+
+    assert shaders(compare(vulkan, evened, x, blocks, tolerance=2e-3)).count("quantized_matmul") == 1
+    x, blocks = rand(16, 96, dtype=torch.float16), random_blocks("Q8_0", 13, 96)
+    assert "quantized_matmul" in shaders(compare(vulkan, linear("Q8_0"), x, blocks))
 
 
 def attention_and_its_gradients(vulkan):
@@ -56,6 +72,7 @@ if __name__ == "__main__":
     backend = VulkanBackend(0)
     assert "libVkLayer_khronos_validation" in Path("/proc/self/maps").read_text()
     products(backend)
+    quantized_products(backend)
     attention_and_its_gradients(backend)
     backend.close()
     assert not instance().messages

@@ -52,7 +52,7 @@ def test_every_format_unpacks_to_the_bit_and_multiplies_a_row(vulkan, name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("rows", [1, 2, 3, 8, 13, 70])
+@pytest.mark.parametrize("rows", [1, 2, 3, 13, 70, 300])
 def test_every_format_at_a_models_width(vulkan, name, dtype, rows):
     torch.manual_seed(rows)
     blocks, x = random_blocks(name, 520, 4352), rand(rows, 4352, dtype=dtype)
@@ -163,7 +163,8 @@ def test_scratch_is_counted_and_bounded_and_matrix_units_are_used(device):
 def test_tiles_fit_the_device_and_a_new_length_needs_no_new_kernel(device):
     needs(shutil.which("spirv-dis"), "spirv-dis")
     limits = DEVICES[device]
-    for lengths in [(2, 3, 7, 16), (17, 100, 513)]:
+    on_matrix_units = [(2, 3, 4), (5, 16, 100, 128), (257, 300, 513)]
+    for lengths in on_matrix_units if limits.cooperative else [(2, 3, 7, 16), (17, 100, 513)]:
         first, *others = (kernels(layers(limits, Varying(rows), 1024, "IQ4_XS")) for rows in lengths)
         assert all(other == first for other in others)
         assert max(kernel.threads for kernel in first) <= limits.threads

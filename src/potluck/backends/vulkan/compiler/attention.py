@@ -142,6 +142,10 @@ class Attention:
         m, n, k = limits.cooperative
         return n <= k and m * n >= limits.subgroup and not limits.few_registers
 
+    def is_slowed_by_loads(self, limits: Limits) -> bool:
+        """An epilogue that reads other tensors made these kernels take up to 2.6 times as long on an H100."""
+        return self.step is not None and self.is_cooperative(limits)
+
     def launch(self, program: ShaderProgram, limits: Limits) -> Dispatch:
         if self.step is None or not self.is_cooperative(limits):
             # A small subgroup has more registers for each thread on Intel, and cheaper shuffles on AMD.

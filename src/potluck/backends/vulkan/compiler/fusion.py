@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from potluck.backends.vulkan.compiler import kernels
+from potluck.backends.vulkan.compiler.attention import Attention
 from potluck.backends.vulkan.compiler.dispatch import CODES, OWN_OPERANDS, Dispatch
 from potluck.backends.vulkan.compiler.nodes import Node
 from potluck.backends.vulkan.compiler.program import ShaderProgram
@@ -360,7 +361,10 @@ class _Fusion:
             )
             places = len(term.views) - 1 + max(len(storage.producer.operands) - OWN_OPERANDS, 0)
             alone = sum(view.storage is storage for view in term.views) == 1
-            if once and alone and places <= CODES["MAX_INPUTS"]:
+            slowed = isinstance(storage.producer, Attention) and storage.producer.is_slowed_by_loads(
+                self.limits
+            )
+            if once and alone and places <= CODES["MAX_INPUTS"] and not (slowed and term.views[1:]):
                 term = term._replace(
                     steps=(*term.steps[:index], Step(CODES["OP_GIVEN"]), *term.steps[index + 1 :])
                 )

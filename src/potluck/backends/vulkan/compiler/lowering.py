@@ -22,7 +22,7 @@ _lowered: weakref.WeakKeyDictionary[Block, dict[Limits, Routine]] = weakref.Weak
 
 
 def supports(op: Op, limits: Limits) -> bool:
-    return has_rule(op, limits.allocation_bytes)
+    return has_rule(op, limits)
 
 
 def lower(split: Split, limits: Limits) -> Lowering:
@@ -65,7 +65,7 @@ def _routine(ops: Sequence[Op], inputs: Sequence[Value], outputs: Sequence[Value
         return nodes[value]
 
     for op in ops:
-        nodes.update(zip(op.outputs, rewrite(op, node_of), strict=True))
+        nodes.update(zip(op.outputs, rewrite(op, node_of, limits), strict=True))
     stored: dict[Node, list[Storage]] = {}
     for value, storage in zip(outputs, storages[len(inputs) :], strict=True):
         if value.numel:

@@ -40,6 +40,14 @@ _THREADS = 128  # In a workgroup.
 _BUSY_THREADS = 1 << 16  # That fill a large GPU. Teams grow until there are so many.
 _UNPACKING_WORDS = 2  # A run of fp16 is then one store.
 
+# For quantized_matmul.comp.
+RUN = 16  # Elements.
+_FEWEST_ROWS = 5  # Fewer gain nothing from matrix units.
+_MOST_TILES = 4  # Of rows. Each unpacks the weight again, so more pay for unpacking it into scratch.
+# By a tile's rows of the input: the most subgroups in a workgroup, which are also enough to keep a core busy.
+_SLICES = {16: 16, 32: 16, 64: 8}
+_SLICE_BYTES = 2304 + 64  # Of shared memory, with room for the table of levels.
+
 
 @cache
 def _format_constants(format: str) -> dict[str, int]:
@@ -110,6 +118,62 @@ class QuantizedMatvec:
             groups=ceil_div(m, rows) * ceil_div(n, threads // members * columns),
             count=m,
             flops=2 * (m + 2) * n * k,  # Unpacking costs about as much as two more rows.
+        )
+
+
+def suits_matrix_units(rows: int, limits: Limits) -> bool:
+    """Whether `QuantizedMatmul` is the way for so many rows. It keeps several blocks of sums in registers."""
+    roomy = limits.subgroup <= 64 and (limits.software or not limits.few_registers)
+    return bool(limits.cooperative) and roomy and _FEWEST_ROWS <= rows <= _MOST_TILES * _heights(limits)[-1]
+
+
+def _heights(limits: Limits) -> list[int]:
+    """Of its tiles. AMD's wide subgroups would spill with the highest."""
+    return list(_SLICES)[: 1 if limits.software else 2 if limits.subgroup > 32 else 3]
+
+
+@dataclass(frozen=True)
+class QuantizedMatmul:
+    """x [K / RUN, `rows` and some padding, RUN] in fp16, by dense blocks [N, row bytes]."""
+
+    operands: tuple[View, ...]
+    format: str
+    rows: int
+
+    def launch(self, program: ShaderProgram, limits: Limits) -> Dispatch:
+        heights = _heights(limits)
+        best = next((each for each in heights if each >= self.rows), heights[-1])
+        others = [each for each in heights if each != best and type(self.rows) is Varying]
+        alternatives = tuple(self.dispatch(program, each, limits).kernel for each in others)
+        return replace(self.dispatch(program, best, limits), alternatives=alternatives)
+
+    def dispatch(self, program: ShaderProgram, tile_m: int, limits: Limits) -> Dispatch:
+        assert limits.cooperative
+        (runs, padded, _), n = self.operands[0].shape, self.operands[1].shape[0]
+        stacked, most = layout_of(self.format).stacked, 2 if limits.software else _SLICES[tile_m]
+        tile_n = 16 if limits.software or stacked > 2 or n <= 16 * limits.cores else 32
+        fitting = min(limits.threads // limits.subgroup, limits.shared_bytes // _SLICE_BYTES)
+        wanted = min(most, max(most * limits.cores * tile_n // n, 2), runs // (4 * stacked), fitting)
+        slices = power_of_two(max(wanted, 1) + 1) // 2
+        constants = _block_constants(self.format, self.operands[1], RUN // 4)
+        constants |= {
+            "N": n,
+            "K": runs * RUN,
+            "TILE_M": tile_m,
+            "TILE_N": tile_n,
+            "SUBGROUP": limits.subgroup,
+        }
+        constants |= dict(zip(("BLOCK_M", "BLOCK_N", "BLOCK_K"), limits.cooperative, strict=True))
+        return program.launch(
+            "quantized_matmul",
+            constants,
+            {"PADDED_M": padded},
+            self.operands,
+            threads=slices * limits.subgroup,
+            width=program.width(n, False),
+            groups=ceil_div(self.rows, tile_m) * ceil_div(n, tile_n),
+            count=self.rows,
+            flops=2 * padded * n * runs * RUN,
         )
 
 

@@ -8,12 +8,21 @@ import torch
 
 from potluck.backends.blocks import FEW_ROWS, FEW_ROWS_AN_EXPERT, outputs_at_once
 from potluck.backends.vulkan.compiler.matmul import Product
-from potluck.backends.vulkan.compiler.nodes import Node, arithmetic, node, reduce, require
+from potluck.backends.vulkan.compiler.nodes import Node, arithmetic, constant, node, reduce, require
 from potluck.backends.vulkan.compiler.ops.experts import by_tiles, picked_product
 from potluck.backends.vulkan.compiler.ops.rules import rule
-from potluck.backends.vulkan.compiler.quantized import QuantizedMatvec, UnpackedProduct, unpack
+from potluck.backends.vulkan.compiler.quantized import (
+    RUN,
+    QuantizedMatmul,
+    QuantizedMatvec,
+    UnpackedProduct,
+    suits_matrix_units,
+    unpack,
+)
 from potluck.backends.vulkan.compiler.views import View
+from potluck.devices.vulkan.adapters import Limits
 from potluck.ir.ops import Value
+from potluck.ir.sizes import Varying
 from potluck.weights.formats import FORMATS
 
 
@@ -29,9 +38,14 @@ def unpacked(blocks: Node, format: str, dtype: torch.dtype) -> Node:
 
 
 @rule("potluck.quantized_linear")
-def quantized_linear(out: Value, x: Node, blocks: Node, bias: Node | None, format: str, exact: bool) -> Node:
+def quantized_linear(
+    out: Value, x: Node, blocks: Node, bias: Node | None, format: str, exact: bool, *, limits: Limits
+) -> Node:
     require(x.is_float and x.count)
     rows, depth = math.prod(x.shape[:-1]), x.shape[-1]
+    if suits_matrix_units(rows, limits) and x.dtype == out.dtype and not (exact and x.dtype == torch.float32):
+        y = _matmul(out, format, x, blocks)
+        return y + bias if bias else y
     if rows <= FEW_ROWS:
         y = _matvec(out, format, x.reshape([rows, depth]), blocks)
         return y + bias if bias else y
@@ -93,6 +107,26 @@ def _dense(x: Node) -> Node:
 def _matvec(out: Value, format: str, x: Node, *others: Node) -> Node:
     arguments = [x, *map(_dense, others)]
     return node("kernel", arguments, out.shape, out.dtype, lambda *views: QuantizedMatvec(views, format))
+
+
+def _matmul(out: Value, format: str, x: Node, blocks: Node) -> Node:
+    x, unit = _for_unpacked(x, False)
+    rows, arguments = math.prod(x.shape[:-1]), [_by_runs(x), _dense(blocks)]
+    y = node(
+        "kernel", arguments, out.shape, torch.float32, lambda *views: QuantizedMatmul(views, format, rows)
+    )
+    return y * unit if unit else y
+
+
+@functools.lru_cache(1)
+def _by_runs(x: Node) -> Node:
+    """As quantized_matmul.comp reads its input. Any `Varying` count of rows is padded, so all share kernels."""
+    rows, runs = math.prod(x.shape[:-1]), x.shape[-1] // RUN
+    x = x.reshape([rows, runs, RUN]).swap(0, 1)
+    if rows % RUN == 0 and type(rows) is not Varying:
+        return _dense(x)
+    padding = constant(0, x.dtype, (runs, extra := RUN - rows % RUN, RUN))
+    return node("concatenate", [x, padding], (runs, rows + extra, RUN), x.dtype, 1)
 
 
 @functools.lru_cache(1)  # Layers that read the same input follow one another, and so share this work.
