@@ -10,7 +10,7 @@ from triton_offline import compile_only, mend_interpreter
 
 import potluck
 from potluck.backends.interface import Split
-from potluck.backends.torch.chains import add_product, run_chain
+from potluck.backends.torch.chains import MIRRORED, add_product, run_chain, swap_halves
 from potluck.backends.torch.codegen import compile_split, written_in_place
 from potluck.backends.torch.fusion import fuse
 from potluck.backends.torch.memory import is_view
@@ -89,9 +89,12 @@ def test_qloras_chains_spare_traffic_and_compile_for_a_card(monkeypatch):
     split, _ = step_of(autocast=True, length=1024, width=1024)
     fused = fuse(split)
     assert traffic(fused) < 0.65 * traffic(split)
+    assert swap_halves not in {op.target for op in fused.ops}
+    rotary = [op for op in fused.ops if op.target is run_chain and MIRRORED in "".join(op.args[0].lines)]
+    assert len(rotary) == 4
     built = compile_only(monkeypatch, ("cuda", 90, 32))
     for op in fused.ops:
-        if op.target is run_chain and op.args[0].sums and op.args[0].shape[-1] == 1024:
+        if op in rotary or (op.target is run_chain and op.args[0].sums and op.args[0].shape[-1] == 1024):
             chain, values, numbers = op.args
             run_chain(chain, [torch.empty(x.shape, dtype=x.dtype) for x in values], numbers)
     assert built and all("ld.global.v4" in kernel.asm["ptx"] for kernel in built)

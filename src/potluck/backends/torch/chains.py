@@ -6,7 +6,7 @@ operations did, so they are its reference. A product that is only added to anoth
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
@@ -21,7 +21,8 @@ from potluck.ir.sizes import Varying
 
 RANK = 4  # Of a chain's shape, at most.
 WIDEST_SUM = 16384  # A row that is summed lies in registers whole.
-_MOST_TENSORS = 16
+MIRRORED = "mirrored_"  # Before a name: its value half a row away.
+_MOST_TENSORS, _MOST_WAITING = 16, 64
 _TYPES = {torch.float32: "tl.float32", torch.float16: "tl.float16", torch.bfloat16: "tl.bfloat16"}
 _FORMULAS: dict[Any, str] = {
     **dict.fromkeys([aten.add.Tensor, aten.add.Scalar], "{0} + {1}"),
@@ -51,6 +52,12 @@ def run_chain(*arguments: Any, **options: Any) -> Any:
     return import_module("potluck.backends.torch.triton.chains").run(*arguments, **options)
 
 
+def swap_halves(x: torch.Tensor, negated: int, out: torch.Tensor | None = None) -> list[torch.Tensor]:
+    """Of each row, as in a rotary embedding or its gradient. The result's half number `negated` is."""
+    halves = x.chunk(2, -1)[::-1]
+    return [torch.cat([-half if i == negated else half for i, half in enumerate(halves)], -1, out=out)]
+
+
 def add_product(
     y: torch.Tensor, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None
 ) -> list[torch.Tensor]:
@@ -61,7 +68,11 @@ def add_product(
 
 
 def with_chains(split: Split) -> Split:
-    ops = list(_summing_products(split))
+    written = {value for op in split.ops for value in op.written}
+    for op in filter(is_view, split.ops):
+        written.update(op.outputs if op.inputs[0] in written else ())
+    ops = list(_summing_products(split, written))
+    ops = list(_beside_readers(list(_swapping_halves(ops, split.outputs, written))))
     last_read = {value: i for i, op in enumerate(ops) for value in op.inputs}
     last_read |= dict.fromkeys(split.outputs, len(ops))
     fused: list[Op] = []
@@ -89,12 +100,60 @@ def with_chains(split: Split) -> Split:
     return split if fused == list(split.ops) else replace(split, ops=tuple(fused))
 
 
-def _summing_products(split: Split) -> Iterator[Op]:
+def _swapping_halves(ops: list[Op], outputs: Sequence[Value], written: set[Value]) -> Iterator[Op]:
+    makers = {value: op for op in ops for value in op.outputs}
+    reads = Counter([*outputs, *(value for op in ops for value in op.inputs)])
+
+    def made(x: Value, target: Any) -> Op | None:
+        return makers[x] if x in makers and makers[x].target is target and reads[x] == 1 else None
+
+    new: dict[Op, Op | None] = {}
+    for op in ops:
+        for negated in (0, 1) if op.target is aten.cat.default and len(op.inputs) == 2 else ():
+            if not (neg := made(op.inputs[negated], aten.neg.default)):
+                continue
+            high, low = (
+                made(neg.args[0] if i == negated else op.inputs[i], aten.slice.Tensor) for i in (0, 1)
+            )
+            if not (high and low):
+                continue
+            x, (*outer, width) = low.args[0], op.outputs[0].shape
+            halves = (x, len(outer), width // 2, width, 1), (x, len(outer), 0, width // 2, 1)
+            if (high.args, low.args) == halves and x.shape == (*outer, width) and x not in written:
+                new |= dict.fromkeys([high, low, neg])
+                new[op] = replace(op, target=swap_halves, args=(x, negated), kwargs={})
+    return filter(None, (new.get(op, op) for op in ops))
+
+
+def _beside_readers(ops: list[Op]) -> Iterator[Op]:
+    """An operation waits for its first reader, if they could share a chain and waiting holds no more memory."""
+    first_reader = {value: op for op in reversed(ops) for value in op.inputs}
+    waiting: dict[Value, Op] = {}
+
+    def due(op: Op) -> Iterator[Op]:
+        for value in op.inputs:
+            if value in waiting:
+                yield from due(waiting.pop(value))
+        yield op
+
+    for op in ops:
+        reader = first_reader.get(op.outputs[0]) if _formula(op) and len(waiting) < _MOST_WAITING else None
+        if reader and _formula(reader):
+            waiting[op.outputs[0]] = op
+            continue
+        for value in [] if _formula(op) or is_view(op) else list(waiting):
+            if value in waiting and (op.written or _holds_more(waiting[value], waiting)):
+                yield from due(waiting.pop(value))
+        yield from due(op)
+
+
+def _holds_more(op: Op, waiting: Container[Value]) -> bool:
+    return any(x in waiting for x in op.inputs) or sum(x.nbytes for x in op.inputs) > op.outputs[0].nbytes
+
+
+def _summing_products(split: Split, written: set[Value]) -> Iterator[Op]:
     makers = {value: op for op in split.ops for value in op.outputs}
     reads = Counter([*split.outputs, *(value for op in split.ops for value in op.inputs)])
-    written = {value for op in split.ops for value in op.written}
-    for op in filter(is_view, split.ops):
-        written.update(op.outputs if op.inputs[0] in written else ())
 
     def only_for(x: Value) -> list[Op]:
         """What made x, after any reshaping of that, if nothing else reads them."""
@@ -124,6 +183,9 @@ def _formula(op: Op) -> str | None:
         return None
     if op.target in (aten._to_copy.default, aten.expand.default):
         return "{0}"
+    if op.target is swap_halves:
+        first, second = ("-" * (op.args[1] == half) + MIRRORED + "{0}" for half in (0, 1))
+        return f"tl.where(column < WIDTH // 2, {first}, {second})"
     if op.kwargs:
         return None
     if op.target is aten.pow.Tensor_Scalar and op.args[1] in (1, 2, 3):

@@ -22,6 +22,7 @@ class Pool:
         self.stream, self.device = stream, stream.device
         self.graphs: dict[torch.cuda.CUDAGraph, Any] = {}  # Each with the handle of its memory.
         self._handle: Any = None
+        self._largest = 0  # About the bytes that the graphs hold.
         self._lent = False  # Whether the stream's workspace may lie in another's pool, and keep that alive.
 
     def record(
@@ -46,8 +47,14 @@ class Pool:
             except BaseException:
                 self._recover()
                 raise
-        self.graphs[graph] = self._handle
+        self.graphs[graph], self._largest = self._handle, max(self._largest, nbytes)
         return graph
+
+    def make_room(self, nbytes: int) -> None:
+        """For a run outside any graph. It cannot use the graphs' memory, and a plan counts only the larger."""
+        if min(nbytes, self._largest) > _LARGE:
+            self.stream.synchronize()
+            self.close()
 
     def _recover(self) -> None:
         """After a failure, torch's allocator and its random generator believe that recording goes on."""
@@ -61,6 +68,8 @@ class Pool:
             _capture(torch.empty(1, device=self.device).zero_, None).reset()
 
     def close(self) -> None:
+        """The pool can be used again."""
+        self._largest = 0
         while self.graphs:
             self.graphs.popitem()[0].reset()
         with _undisturbed():
@@ -93,30 +102,34 @@ def _capture(launch: Callable[[], object], handle: Any) -> torch.cuda.CUDAGraph:
 
 
 class Recording:
-    """Recorded after the first run, when the inputs hold real data: a stray index would end the process."""
+    """The first run is plain, and compiles what it needs. The second is recorded, unless that fails."""
 
     def __init__(
         self, pool: Pool, launch: Callable[[], None], nbytes: int, others: Iterable[Pool] = ()
     ) -> None:
         self._pool, self._launch, self._nbytes, self._others = pool, launch, nbytes, tuple(others)
         self._graph: torch.cuda.CUDAGraph | None = None
-        self._tried = False
+        self._has_run = self._failed = False
 
     def __call__(self) -> None:
+        if self._has_run and not self._failed and self._graph not in self._pool.graphs:
+            self._record()
         if self._graph is not None:
             self._graph.replay()
             return
+        if not self._has_run:
+            self._pool.make_room(self._nbytes)
         self._launch()
-        if not self._tried:
-            self._tried = True
-            try:
-                self._graph = self._pool.record(self._launch, self._nbytes, self._others)
-            except RuntimeError as error:  # Such as an operation that waits for the device.
-                reason = str(error.__context__ or error).splitlines()[0]
-                message = (
-                    f"A split on {self._pool.device} cannot be a CUDA graph, and runs more slowly: {reason}"
-                )
-                warnings.warn(message, stacklevel=2)
+        self._has_run = True
+
+    def _record(self) -> None:
+        self._graph = None
+        try:
+            self._graph = self._pool.record(self._launch, self._nbytes, self._others)
+        except RuntimeError as error:  # Such as an operation that waits for the device.
+            self._failed, reason = True, str(error.__context__ or error).splitlines()[0]
+            message = f"A split on {self._pool.device} cannot be a CUDA graph, and runs more slowly: {reason}"
+            warnings.warn(message, stacklevel=3)
 
     def close(self) -> None:
         """Once its runs have finished."""

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import linecache
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from potluck.backends.torch.chains import RANK, Chain
+from potluck.backends.torch.chains import MIRRORED, RANK, Chain
 
 _ELEMENTS = 2048  # For each block, unless a row that is summed is wider.
 _START = """\
@@ -55,6 +56,14 @@ def _strides(x: Tensor) -> list[int]:
     return [0] * (RANK - x.ndim) + [step * (size > 1) for size, step in zip(x.shape, x.stride(), strict=True)]
 
 
+def _mirrored(line: str) -> str:
+    """
+    >>> _mirrored("v1 = x0 * mirrored_v0")
+    'mirrored_v1 = mirrored_x0 * v0'
+    """
+    return re.sub(rf"\b({MIRRORED})?([xv]\d+|column)\b", lambda m: m[2] if m[1] else MIRRORED + m[2], line)
+
+
 @functools.cache
 def _kernel(lines: tuple[str, ...], results: tuple[str, ...], wide: tuple[bool, ...], numbers: int) -> Any:
     def at(place: int) -> str:
@@ -67,6 +76,10 @@ def _kernel(lines: tuple[str, ...], results: tuple[str, ...], wide: tuple[bool, 
         mask = "inside" if wide[place] else "row < rows"
         body.append(f"x{place} = tl.load({at(place)}, {mask}, 1.0).to(tl.float32)")
     body += lines
+    if any(MIRRORED in line for line in lines):  # The compiler drops the twins that nothing reads.
+        start = len(_START.splitlines())
+        body[start:] = [each for line in body[start:] for each in (line, _mirrored(line))]
+        body.insert(start, f"{MIRRORED}column = (column + WIDTH // 2) % WIDTH")
     for place, name in enumerate(results, inputs):
         mask = "inside" if wide[place] else "(row < rows) & (tl.program_id(1) == 0)"
         body.append(f"tl.store({at(place)}, {name}, {mask})")
