@@ -120,15 +120,20 @@ def free_bytes(device: str) -> int:
     kind, _, index = device.partition(":")
     if kind == "cuda":  # What torch has cached is free to us.
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        return _cuda(int(index or 0)).memory_free + cached
     if kind == "vulkan":
         return _vulkan(int(index)).memory_free
     return _cpu().memory_free + host.held_memory()
 
 
 def _cuda(index: int) -> Device:
-    free, total = torch.cuda.mem_get_info(index)
     card = torch.cuda.get_device_properties(index)
+    try:
+        free, total = torch.cuda.mem_get_info(index)
+    except torch.AcceleratorError as error:  # Asking takes a context, for which a full card has no room.
+        if "out of memory" not in str(error):
+            raise
+        free, total = 0, card.total_memory
     kind = "integrated" if card.is_integrated else "discrete"
     driver = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
     return Device(f"cuda:{index}", "cuda", card.name, total, free, kind, driver, (architecture(card),))

@@ -112,8 +112,8 @@ def _in_use(device: str) -> Iterator[Callable[[], int]]:
     else:
         adapter = adapters.adapter(int(device.partition(":")[2]))
         with closing(open_backend(device)):
-            free = adapters.memory(adapter)[1]
-            yield lambda: free - adapters.memory(adapter)[1]
+            before = adapters.usage(adapter)
+            yield lambda: adapters.usage(adapter) - before
 
 
 @contextmanager

@@ -167,6 +167,17 @@ def adapter(index: int) -> Adapter:
 
 def memory(device: Adapter) -> tuple[int, int]:
     """Total and free bytes of the heaps that hold tensors. A driver that gives no budget seems empty."""
+    heaps = _heaps(device)
+    return sum(size for size, _, _ in heaps), sum(max(0, budget - used) for _, budget, used in heaps)
+
+
+def usage(device: Adapter) -> int:
+    """The bytes that this process has taken of those heaps, whatever others do. 0 if the driver does not say."""
+    return sum(used for _, _, used in _heaps(device))
+
+
+def _heaps(device: Adapter) -> list[tuple[int, int, int]]:
+    """The size, budget and usage of each."""
     budget, properties = (
         vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT(),
         vk.VkPhysicalDeviceMemoryProperties2(),
@@ -176,10 +187,10 @@ def memory(device: Adapter) -> tuple[int, int]:
         chain(properties, budget)
     instance().call.vkGetPhysicalDeviceMemoryProperties2(device.handle, byref(properties))
     heaps = tensor_heaps(properties.memoryProperties, device.type == "integrated")
-    total = sum(properties.memoryProperties.memoryHeaps[heap].size for heap in heaps)
-    return total, sum(
-        max(0, budget.heapBudget[h] - budget.heapUsage[h]) for h in heaps
-    ) if budgeted else total
+    sizes = {heap: properties.memoryProperties.memoryHeaps[heap].size for heap in heaps}
+    return [
+        (size, budget.heapBudget[h] if budgeted else size, budget.heapUsage[h]) for h, size in sizes.items()
+    ]
 
 
 def _describe(call: Commands, handle: int, given: dict[str, Any]) -> Adapter:

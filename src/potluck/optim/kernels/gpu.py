@@ -12,6 +12,8 @@ from potluck.errors import Error
 from potluck.optim.codecs import BLOCK
 from potluck.optim.work import GRAD, RULE, Piece, Rule, pack_rules, tabulate
 
+_LITTLE = 64 << 10  # Bytes that NVIDIA's driver takes from ordinary memory without waiting for the GPU.
+
 
 def configuration(dtype: torch.dtype, codes: str, *, nvidia: bool) -> dict[str, Any]:
     """The kernel's compile-time arguments, from a sweep on an H200. Those for AMD are not tuned."""
@@ -38,7 +40,12 @@ class Launch:
         options = configuration(pieces[0].param.dtype, codes, nvidia=self._on_gpu and not torch.version.hip)
         self._rows, owners = tabulate(pieces, options["ROUNDS"] * options["BLOCKS"] * BLOCK)
         grid = (len(owners), 1, 1)
+        # Gradients tend to come back at the same addresses, and then only the table's rules are new.
+        self._grads: Sequence[int] = ()
+        self._table = self._rules = torch.empty(0, device="cpu")
+        self._sends_little = not torch.version.hip
         with self._current():
+            self._refuse_capture()
             self._owners = self._upload(owners)
             if self._on_gpu:  # The compiled kernel itself, since Triton is slow to look it up at each call.
                 compiled = adamw.warmup(torch.int64, self._rows.size, self._owners, grid=grid, **options)
@@ -53,21 +60,26 @@ class Launch:
 
     def _upload(self, array: NDArray[Any]) -> torch.Tensor:
         host = torch.from_numpy(array)
-        if not self._on_gpu:
-            return host
-        if torch.cuda.is_current_stream_capturing():
-            raise Error("AdamW4bit counts steps on the host. Call step() outside the CUDA graph's capture.")
-        return host.pin_memory().to(self._device, non_blocking=True)
+        return host.pin_memory().to(self._device, non_blocking=True) if self._on_gpu else host
 
     def __call__(self, grads: Sequence[int], rules: Sequence[Rule]) -> None:
-        self._rows[:, GRAD] = grads
         # A learning rate that lives on a GPU is copied into the table there: reading it would wait.
         remote = {i: r.lr for i, r in enumerate(rules) if isinstance(r.lr, torch.Tensor) and not r.lr.is_cpu}
         if remote:
             rules = [rule._replace(lr=0.0) if i in remote else rule for i, rule in enumerate(rules)]
-        words = np.concatenate([self._rows.ravel(), np.frombuffer(pack_rules(rules), np.int64)])
+        words = np.frombuffer(bytearray(pack_rules(rules)), np.int64)
         with self._current():
-            table = self._upload(words)
+            self._refuse_capture()
+            if grads == self._grads and self._sends_little and words.nbytes <= _LITTLE:
+                self._rules.copy_(torch.from_numpy(words), non_blocking=True)
+            else:
+                self._rows[:, GRAD] = grads
+                self._table = self._upload(np.concatenate([self._rows.ravel(), words]))
+                self._grads, self._rules = grads, self._table[self._rows.size :]
             for index, lr in remote.items():
-                table.view(torch.float32)[(self._rows.nbytes + index * RULE.size) // 4].copy_(lr.reshape(()))
-            self._kernel(table, self._rows.size, self._owners, *self._constants)
+                self._rules.view(torch.float32)[index * RULE.size // 4].copy_(lr.reshape(()))
+            self._kernel(self._table, self._rows.size, self._owners, *self._constants)
+
+    def _refuse_capture(self) -> None:
+        if self._on_gpu and torch.cuda.is_current_stream_capturing():
+            raise Error("AdamW4bit counts steps on the host. Call step() outside the CUDA graph's capture.")
