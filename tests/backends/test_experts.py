@@ -65,7 +65,9 @@ def test_tritons_kernels_compile_for_a_card(monkeypatch):
     built = compile_only(monkeypatch, ("cuda", 90, 32))
     for seed in (0, 3):
         expert_linear(*case(seed, torch.float16))
-    assert [kernel.name for kernel in built] == ["_each_row", "_by_tiles"]
+    x, weight, experts = case(3, torch.float16)
+    expert_linear(x, weight.mT.contiguous().mT, experts)
+    assert [kernel.name for kernel in built] == ["_each_row", "_by_tiles", "_by_tiles"]
 
 
 @pytest.mark.gpu

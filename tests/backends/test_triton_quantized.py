@@ -21,7 +21,7 @@ from potluck.backends.torch.cuda_quantized import scratch_bytes
 from potluck.backends.torch.fusion import fuse
 from potluck.backends.torch.memory import is_view
 from potluck.weights import quantized
-from potluck.weights.backward import QUANTIZED_LINEAR_BACKWARD
+from potluck.weights.backward import QUANTIZED_EXPERT_LINEAR_BACKWARD, QUANTIZED_LINEAR_BACKWARD
 from potluck.weights.formats import FORMATS
 from potluck.weights.operations import DEQUANTIZE, QUANTIZED_EXPERT_LINEAR, QUANTIZED_LINEAR
 
@@ -139,6 +139,16 @@ def test_kernels_pick_each_rows_expert(rows, exact, monkeypatch):
         *tensors,
         tolerance=1e-5 if exact else 2e-3,
     )
+
+
+@runs_kernels
+@pytest.mark.parametrize(("rows", "scratch"), [(4, 1 << 20), (30, 3 * 7 * 64 * 4)])
+@pytest.mark.parametrize("dtype", DTYPES[::2], ids=str)
+def test_kernels_give_the_gradient_of_each_rows_expert(rows, scratch, dtype, monkeypatch):
+    monkeypatch.setattr(shared, "SCRATCH_BYTES", scratch)
+    grad, blocks = torch.randn(rows, 7).to(dtype), random_blocks("MXFP4", 3, 7, 96)
+    experts = torch.randint(-4, 5, (rows,))
+    check(lambda *all: (QUANTIZED_EXPERT_LINEAR_BACKWARD(*all, "MXFP4"),), grad, blocks, experts)
 
 
 @runs_kernels

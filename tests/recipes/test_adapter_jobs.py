@@ -243,17 +243,19 @@ def test_a_job_in_micro_batches_traces_only_its_step_and_its_evaluation(options,
     assert [bool(each.parameters) for each in traced] == [True, False]
 
 
-def test_experts_that_vulkan_leaves_to_the_cpu_are_named_in_the_plan_and_before_they_run(
+def test_trained_experts_that_vulkan_leaves_to_the_cpu_are_named_in_the_plan_and_before_they_run(
     options,
     tmp_path,
     driver,  # noqa: F811
 ):
-    potluck.save(tiny("mixtral", 64, num_hidden_layers=1), tokenizer(), tmp_path / "moe.gguf", "q4_0")
+    potluck.save(tiny("mixtral", 64, num_hidden_layers=1), tokenizer(), tmp_path / "moe.gguf", "f16")
     options = replace(
         options, model=str(tmp_path / "moe.gguf"), devices="vulkan:0", eval_data=None, held_out=0
     )
     plan = with_job_that_fits(replace(options, plan=True), Notes(), plan_job)
     assert re.search("run on the CPU.*grouped_mm", str(plan))
+    frozen = with_job_that_fits(replace(options, plan=True, quantize="q4_0"), Notes(), plan_job)
+    assert "run on the CPU" not in str(frozen)
     with warnings.catch_warnings(), pytest.raises(UserWarning, match="They run on the CPU"):
         warnings.filterwarnings("error", ".*experts")
         run(options)

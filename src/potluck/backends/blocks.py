@@ -106,3 +106,9 @@ def outputs_at_once(outputs: int, bytes_each: int) -> int:
     tile = 128 if most >= 128 else 1
     pieces = math.ceil(outputs / (most // tile * tile))
     return math.ceil(outputs / (pieces * tile)) * tile
+
+
+def columns_at_once(format: str, columns: int, bytes_each: int) -> int:
+    """Likewise of its inputs, in whole blocks. One block's may be more than the scratch is meant to hold."""
+    size = FORMATS[format].size
+    return size * outputs_at_once(columns // size, size * bytes_each)

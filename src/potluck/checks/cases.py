@@ -17,7 +17,7 @@ from potluck.ir.sampling import SAMPLE
 from potluck.optim.adamw import AdamW4bit
 from potluck.optim.agreement import Agreement, checked_step
 from potluck.optim.kernels.vulkan_twin import VulkanTwin
-from potluck.weights.backward import QUANTIZED_LINEAR_BACKWARD
+from potluck.weights.backward import QUANTIZED_EXPERT_LINEAR_BACKWARD, QUANTIZED_LINEAR_BACKWARD
 from potluck.weights.cross_entropy import CLASSES_AT_ONCE, LINEAR_CROSS_ENTROPY, LINEAR_CROSS_ENTROPY_BACKWARD
 from potluck.weights.formats import FORMATS
 from potluck.weights.operations import DEQUANTIZE, QUANTIZED_LINEAR
@@ -112,6 +112,11 @@ def _quantized_gradient(work: Work) -> list[Value]:
     return [work.call(QUANTIZED_LINEAR_BACKWARD, grad, work.blocks("Q4_K", 72, 512), "Q4_K")]
 
 
+def _experts_gradient(work: Work) -> list[Value]:
+    grad, blocks = work.floats(70, 72, dtype=torch.bfloat16), work.blocks("Q4_K", 4, 72, 512)
+    return [work.call(QUANTIZED_EXPERT_LINEAR_BACKWARD, grad, blocks, work.integers(4, 70), "Q4_K")]
+
+
 def _experts(work: Work) -> list[Value]:
     weight = work.floats(4, 72, 136, dtype=torch.float16)
     return [
@@ -185,6 +190,7 @@ def _checks() -> list[Check]:
         quantized("unpacking, every format", _compared(_unpacking), tolerance=_FP32),
         quantized("quantized, gradient", _compared(_quantized_gradient)),
         Check("experts", _compared(_experts), _ROUNDED, (*_MATRIX_WAYS, FastPath.EXPERTS)),
+        Check("experts, gradient", _compared(_experts_gradient), _ROUNDED, (*_MATRIX_WAYS, FastPath.EXPERTS)),
         Check("cross-entropy", _compared(_cross_entropy), _ROUNDED, (*_MATRIX_WAYS, FastPath.CROSS_ENTROPY)),
         Check("sampling", _compared(_sampling), 0, (FastPath.SAMPLING,)),
         optimizer("optimizer, fp32", partial(_optimizer, dtype=fp32), short=no_triton),

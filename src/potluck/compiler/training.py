@@ -7,6 +7,7 @@ from potluck.compiler.compile import compile_graph
 from potluck.compiler.passes.attention.fuse import fuse_attention
 from potluck.compiler.passes.attention.masks import with_spans
 from potluck.compiler.passes.attention.widths import with_narrow_attention
+from potluck.compiler.passes.experts import fuse_experts, with_narrow_experts
 from potluck.compiler.passes.quantized import with_blocks
 from potluck.compiler.passes.sections import in_sections
 from potluck.compiler.passes.training.adapters import simplify_adapters
@@ -40,7 +41,8 @@ def fuse_step(graph: Graph) -> Graph:
 
 def fuse_layers(graph: Graph) -> Graph:
     """Those of `fuse_step` that leave attention as it is."""
-    return with_blocks(simplify_adapters(simplify_backward(fuse_losses(graph))), training=True)
+    graph = simplify_adapters(simplify_backward(fuse_losses(graph)))
+    return with_blocks(fuse_experts(graph, training=True), training=True)
 
 
 def step_graph(
@@ -64,6 +66,8 @@ def step_graph(
     some = () if adds_all else adding
 
     def narrowed(graph: Graph) -> Graph:
+        if in_torch:
+            return with_narrow_experts(with_narrow_attention(graph))
         return narrow_products(graph, halves, lambda op: machine.supports(example.op(op), 0), bf16)
 
     def stored(graph: Graph) -> Graph:
@@ -79,7 +83,7 @@ def step_graph(
         machine,
         ("step", halves, bf16, fuses_attention),
         before=fuse_step if fuses_attention else fuse_layers,
-        after=with_narrow_attention if in_torch else narrowed,
+        after=narrowed,
         variant=((level, tuple((weight.source.name, weight in some) for weight in gradients)), stored),
         sized=sized,
     )

@@ -19,8 +19,22 @@ def quantized_linear_backward(grad: Tensor, blocks: Tensor, format: str) -> Tens
     return y.to(grad.dtype)
 
 
+def quantized_expert_linear_backward(grad: Tensor, blocks: Tensor, experts: Tensor, format: str) -> Tensor:
+    """Row r is `grad[r] @ weight[experts[r]]`, for blocks [experts, outputs, row bytes]."""
+    y, experts = grad.new_empty(len(grad), FORMATS[format].columns(blocks.shape[2])), experts % len(blocks)
+    for expert in experts.unique().tolist():
+        rows = (experts == expert).nonzero()[:, 0]
+        y[rows] = QUANTIZED_LINEAR_BACKWARD(grad[rows], blocks[expert], format)
+    return y
+
+
 QUANTIZED_LINEAR_BACKWARD = define(
     "(Tensor grad, Tensor blocks, str format) -> Tensor",
     quantized_linear_backward,
     lambda grad, blocks, format: grad.new_empty(grad.shape[0], FORMATS[format].columns(blocks.shape[1])),
+)
+QUANTIZED_EXPERT_LINEAR_BACKWARD = define(
+    "(Tensor grad, Tensor blocks, Tensor experts, str format) -> Tensor",
+    quantized_expert_linear_backward,
+    lambda grad, blocks, _, format: grad.new_empty(grad.shape[0], FORMATS[format].columns(blocks.shape[2])),
 )

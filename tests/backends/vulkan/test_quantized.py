@@ -18,6 +18,7 @@ from potluck.backends.interface import Split
 from potluck.backends.vulkan.compiler import lowering
 from potluck.ir.ops import Op, Value
 from potluck.ir.sizes import Varying
+from potluck.weights.backward import QUANTIZED_EXPERT_LINEAR_BACKWARD
 from potluck.weights.formats import FORMATS
 from potluck.weights.operations import DEQUANTIZE, QUANTIZED_EXPERT_LINEAR, QUANTIZED_LINEAR
 
@@ -130,6 +131,16 @@ def test_experts(vulkan, monkeypatch, rows, exact):
         vulkan, lambda *all: QUANTIZED_EXPERT_LINEAR(*all, "MXFP4", exact), *inputs, tolerance=tolerance
     )
     assert (shaders(lowered) == ["quantized_matvec"]) == (rows == 5)
+
+
+@pytest.mark.slow
+@pytest.mark.sweep(keep=1)
+@pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "MXFP4"])
+def test_the_gradient_of_experts_unpacks_some_columns_at_a_time(vulkan, monkeypatch, name):
+    monkeypatch.setattr(shared, "SCRATCH_BYTES", 3 * 20 * 4 * 2 * FORMATS[name].size)
+    inputs = rand(90, 20), weight(name, 3, 20), rand(90, dtype=torch.int64)
+    lowered = compare(vulkan, lambda *all: QUANTIZED_EXPERT_LINEAR_BACKWARD(*all, name), *inputs)
+    assert shaders(lowered).count("dequantize") == 2
 
 
 def layers(limits, rows, outputs, name="Q4_K", count=1):

@@ -14,7 +14,7 @@ from potluck.backends.torch.fusion import with_fewer_calls
 from potluck.backends.torch.memory import borrowed_outputs, is_view, peak_bytes, plain_attention_bytes
 from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD, PAGE, PAGED_ATTENTION
 from potluck.ir.ops import Op, Value, aten, unrolled
-from potluck.weights.backward import PIECE, QUANTIZED_LINEAR_BACKWARD
+from potluck.weights.backward import PIECE, QUANTIZED_EXPERT_LINEAR_BACKWARD, QUANTIZED_LINEAR_BACKWARD
 from potluck.weights.cross_entropy import CROSS_ENTROPIES
 from potluck.weights.formats import FORMATS
 from potluck.weights.kernels import cpu as kernels
@@ -84,10 +84,11 @@ def _workspace_bytes(op: Op) -> int:
         return sum(value.numel * widest for value in operands if value.dtype.itemsize < widest)
     if op.target in (DEQUANTIZE, QUANTIZED_LINEAR, QUANTIZED_EXPERT_LINEAR):
         return _quantized_bytes(op)
-    if op.target is QUANTIZED_LINEAR_BACKWARD:
-        (out,), (grad, blocks, _) = op.outputs, op.args
+    if op.target in (QUANTIZED_LINEAR_BACKWARD, QUANTIZED_EXPERT_LINEAR_BACKWARD):
+        (out,), (grad, blocks, *_) = op.outputs, op.args
+        moved = grad.nbytes + out.nbytes if op.target is QUANTIZED_EXPERT_LINEAR_BACKWARD else 0
         widened = 0 if out.dtype.itemsize >= 4 else grad.numel + out.numel
-        return max(4, out.dtype.itemsize) * (min(PIECE, blocks.shape[0] * out.shape[1]) + widened)
+        return moved + max(4, out.dtype.itemsize) * (min(PIECE, blocks.shape[-2] * out.shape[1]) + widened)
     if op.target in CROSS_ENTROPIES:
         return sweep_bytes(op)
     if op.target is PAGED_ATTENTION:  # One row's keys and values, if their pages are scattered.

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from potluck.backends.blocks import FEW_ROWS_AN_EXPERT, outputs_at_once
+from potluck.backends.blocks import FEW_ROWS_AN_EXPERT, columns_at_once, outputs_at_once
 from potluck.ir.ops import Op
-from potluck.weights.backward import QUANTIZED_LINEAR_BACKWARD
+from potluck.weights.backward import QUANTIZED_EXPERT_LINEAR_BACKWARD, QUANTIZED_LINEAR_BACKWARD
 from potluck.weights.operations import DEQUANTIZE, QUANTIZED_EXPERT_LINEAR, QUANTIZED_LINEAR
 
 _MODULE = "potluck.backends.torch.triton.quantized"
 _REFERENCE_BYTES = 96 << 20  # A reference holds about six tensors of 2^22 numbers.
+_ROW_BYTES = 48  # A row's unit, and sorting the rows by expert.
 
 
 def quantized_matvec(*arguments: Any, **options: Any) -> Any:
@@ -35,11 +36,16 @@ def quantized_expert_linear(*arguments: Any, **options: Any) -> Any:
     return import_module(_MODULE).quantized_expert_linear(*arguments, **options)
 
 
+def quantized_expert_linear_backward(*arguments: Any, **options: Any) -> Any:
+    return import_module(_MODULE).quantized_expert_linear_backward(*arguments, **options)
+
+
 KERNELS = {
     DEQUANTIZE: dequantize,
     QUANTIZED_LINEAR: quantized_linear,
     QUANTIZED_LINEAR_BACKWARD: quantized_linear_backward,
     QUANTIZED_EXPERT_LINEAR: quantized_expert_linear,
+    QUANTIZED_EXPERT_LINEAR_BACKWARD: quantized_expert_linear_backward,
 }
 
 
@@ -56,6 +62,12 @@ def scratch_bytes(op: Op) -> int:
         (out,), outputs = op.outputs, op.args[1].shape[0]
         step = outputs_at_once(outputs, row := out.shape[1] * out.dtype.itemsize)
         return step * row + (0 if step == outputs else 8 * out.numel)
+    if op.target is quantized_expert_linear_backward:
+        (out,), (_, blocks, _, format) = op.outputs, op.args
+        (rows, width), column = out.shape, math.prod(blocks.shape[:2]) * out.dtype.itemsize
+        step = columns_at_once(format, width, column)
+        copies = 0 if step == width else blocks.nbytes * step // width + rows * step * out.dtype.itemsize
+        return step * column + copies + _ROW_BYTES * rows
     if op.target not in (quantized_linear, quantized_expert_linear):
         return 0
     x, blocks, _, _, exact = op.args
@@ -65,5 +77,4 @@ def scratch_bytes(op: Op) -> int:
         return 0
     step = outputs_at_once(outputs, count * width * size)
     rounded = rows * width * size if size < x.dtype.itemsize else 0
-    numbers = 48 * rows  # A row's unit, and sorting the rows by expert.
-    return count * step * width * size + rounded + rows * step * x.dtype.itemsize + numbers
+    return count * step * width * size + rounded + rows * step * x.dtype.itemsize + _ROW_BYTES * rows

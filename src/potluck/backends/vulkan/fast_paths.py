@@ -10,7 +10,7 @@ from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD, PAGED_ATTENTION
 from potluck.ir.experts import EXPERT_LINEAR
 from potluck.ir.ops import aten
 from potluck.ir.sampling import SAMPLE
-from potluck.weights.backward import QUANTIZED_LINEAR_BACKWARD
+from potluck.weights.backward import QUANTIZED_EXPERT_LINEAR_BACKWARD, QUANTIZED_LINEAR_BACKWARD
 from potluck.weights.cross_entropy import CROSS_ENTROPIES
 from potluck.weights.operations import DEQUANTIZE, QUANTIZED_EXPERT_LINEAR, QUANTIZED_LINEAR
 
@@ -26,9 +26,10 @@ _OPERATIONS: dict[str, tuple[Any, ...]] = {
     ),
     FastPath.QUANTIZED: (
         *(DEQUANTIZE, QUANTIZED_LINEAR, QUANTIZED_LINEAR_BACKWARD, QUANTIZED_EXPERT_LINEAR),
+        QUANTIZED_EXPERT_LINEAR_BACKWARD,
         *CROSS_ENTROPIES,  # They unpack a quantized last layer.
     ),
-    FastPath.EXPERTS: (EXPERT_LINEAR, QUANTIZED_EXPERT_LINEAR),
+    FastPath.EXPERTS: (EXPERT_LINEAR, QUANTIZED_EXPERT_LINEAR, QUANTIZED_EXPERT_LINEAR_BACKWARD),
     FastPath.CROSS_ENTROPY: CROSS_ENTROPIES,
     FastPath.SAMPLING: (SAMPLE,),
 }

@@ -11,7 +11,7 @@ from potluck.ir.builder import VIEWS, Builder
 from potluck.ir.experts import EXPERT_LINEAR
 from potluck.ir.graph import Graph, Quantized, Source, Weight, prune
 from potluck.ir.ops import Op, Value, aten
-from potluck.weights.backward import QUANTIZED_LINEAR_BACKWARD
+from potluck.weights.backward import QUANTIZED_EXPERT_LINEAR_BACKWARD, QUANTIZED_LINEAR_BACKWARD
 from potluck.weights.cross_entropy import CROSS_ENTROPIES
 from potluck.weights.formats import FLOATS, FORMATS
 from potluck.weights.operations import DEQUANTIZE, QUANTIZED_EXPERT_LINEAR, QUANTIZED_LINEAR
@@ -40,6 +40,14 @@ class _Alias(NamedTuple):
             elif op.target is aten.permute.default or before[-2:] != after[-2:]:
                 return None
         return None if len(self.weight.shape) != 2 or self.weight.cuts else transposed
+
+    def is_stack_transposed(self) -> bool | None:
+        """The same of each matrix in a stack."""
+        views = [op for op in self.steps if op.target in VIEWS]
+        swaps = all(op.target is aten.permute.default and list(op.args[1]) == [0, 2, 1] for op in views)
+        if len(self.weight.shape) != 3 or self.weight.cuts or not swaps:
+            return None
+        return bool((self.weight.transposed + self.stored.flipped + len(views)) % 2)
 
 
 def with_blocks(graph: Graph, training: bool = False) -> Graph:
@@ -126,6 +134,18 @@ def _product(builder: Builder, op: Op, alias: _Alias, new: dict[Value, Value], e
     return builder.view(builder.one(aten.add.Tensor, (y, *bias), shape, out.dtype) if bias else y, out.shape)
 
 
+def _experts(builder: Builder, op: Op, alias: _Alias, new: dict[Value, Value]) -> Value:
+    """An exact `expert_linear` of the alias. The backward pass is the one that transposes it."""
+    (x, stack, experts), (out,), form = op.args, op.outputs, alias.stored.format
+    count, *sizes = stack.shape
+    rows, columns = sizes[::-1] if (transposed := alias.is_stack_transposed()) else sizes
+    shape = count, rows, FORMATS[form].row_bytes(columns)
+    arguments = new[x], builder.weight(Weight(alias.weight.source, shape, torch.uint8)), new[experts], form
+    if transposed:
+        return builder.one(QUANTIZED_EXPERT_LINEAR_BACKWARD, arguments, out.shape, out.dtype)
+    return builder.one(QUANTIZED_EXPERT_LINEAR, (*arguments, True), out.shape, out.dtype)
+
+
 def _on_blocks(
     builder: Builder, op: Op, value: Value, alias: _Alias, new: dict[Value, Value], training: bool
 ) -> Value | None:
@@ -134,6 +154,9 @@ def _on_blocks(
     if training and op.target in _PRODUCTS and op.inputs.index(value) == len(op.args) - 1 and not op.kwargs:
         plain = form not in FLOATS and alias.is_transposed() is not None and op.outputs[0].numel
         return _product(builder, op, alias, new, exact) if plain else None
+    if training and op.target is EXPERT_LINEAR and op.args[1] is value:
+        plain = form not in FLOATS and alias.is_stack_transposed() is not None
+        return _experts(builder, op, alias, new) if plain else None
     if alias.steps:
         return None
     if form in FLOATS:

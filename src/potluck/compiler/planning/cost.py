@@ -11,7 +11,7 @@ from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD, PAGE, PAGED_ATTE
 from potluck.ir.builder import VIEWS
 from potluck.ir.experts import EXPERT_LINEAR
 from potluck.ir.ops import IN_PLACE, Block, Op
-from potluck.weights.backward import QUANTIZED_LINEAR_BACKWARD
+from potluck.weights.backward import QUANTIZED_EXPERT_LINEAR_BACKWARD, QUANTIZED_LINEAR_BACKWARD
 from potluck.weights.cross_entropy import CROSS_ENTROPIES
 from potluck.weights.operations import QUANTIZED_EXPERT_LINEAR
 
@@ -23,7 +23,7 @@ def flops(op: Op) -> int:
     name, made = torch_private.op_name(op.target), op.outputs[0].numel
     if name.removeprefix("quantized_") in ("linear", "matmul", "mm", "bmm", "mv", "expert_linear"):
         return 2 * made * op.args[0].shape[-1]
-    if op.target is QUANTIZED_LINEAR_BACKWARD:
+    if op.target in (QUANTIZED_LINEAR_BACKWARD, QUANTIZED_EXPERT_LINEAR_BACKWARD):
         return 2 * made * op.args[0].shape[-1]
     if op.target in CROSS_ENTROPIES:  # The logits, and a product like theirs for each gradient.
         inputs, weights, *_ = op.args
@@ -53,7 +53,7 @@ def seconds(op: Op, rates: Rates) -> float:
         moved = 2 * op.inputs[-1].nbytes
     elif torch_private.op_name(op.target) in _LOOKUPS:
         moved = 2 * op.outputs[0].nbytes
-    elif op.target in (EXPERT_LINEAR, QUANTIZED_EXPERT_LINEAR):
+    elif op.target in (EXPERT_LINEAR, QUANTIZED_EXPERT_LINEAR, QUANTIZED_EXPERT_LINEAR_BACKWARD):
         x, weight = op.args[:2]
         moved = weight.nbytes * min(x.shape[0], weight.shape[0]) // weight.shape[0]
     else:

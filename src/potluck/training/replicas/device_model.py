@@ -105,7 +105,7 @@ class DeviceModel(DeviceWeights):
         lacking = {op.name for op in schedule.fallbacks}
         if _has_experts(lacking) and not _has_experts(self.fallbacks):
             warnings.warn(
-                f"{self.backend.id} has no kernel to train through a mixture's experts. They run on the CPU, "
+                f"{self.backend.id} has no kernel to train a mixture's experts. They run on the CPU, "
                 'and their weights cross in every step, which is slow. "cuda:N" or "cpu" may be faster.',
                 stacklevel=2,
             )

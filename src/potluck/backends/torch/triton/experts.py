@@ -31,7 +31,7 @@ def _each_row(x, weight, experts, y, count, outputs, depth, N: tl.constexpr, K: 
 @triton.jit
 def _by_tiles(
     x, weight, order, bounds, y, count, outputs, depth, EXPERTS: tl.constexpr, TILE: tl.constexpr,
-    K: tl.constexpr, WIDEN: tl.constexpr,
+    K: tl.constexpr, WIDEN: tl.constexpr, TRANSPOSED: tl.constexpr,
 ):  # fmt: skip
     """Expert e has the rows `order[bounds[e] : bounds[e + 1]]`, in tiles of its own. Spare blocks idle."""
     each, tile = tl.arange(0, EXPERTS), tl.program_id(0) // tl.cdiv(outputs, TILE)
@@ -46,12 +46,17 @@ def _by_tiles(
         rows = tl.load(order + places, real, 0)
         own = tl.program_id(0) % tl.cdiv(outputs, TILE) * TILE + tl.arange(0, TILE)
         left = x + rows[:, None] * depth
-        right = weight + (expert * outputs + tl.minimum(own, outputs - 1))[None, :] * depth
+        right = weight + expert * outputs * depth
         sums = tl.zeros((TILE, TILE), tl.float32)
         for first in range(0, depth, K):
             along = first + tl.arange(0, K)
             a = tl.load(left + along[None, :], along[None, :] < depth, 0.0)
-            b = tl.load(right + along[:, None], along[:, None] < depth, 0.0)
+            if TRANSPOSED:
+                inside = (along < depth)[:, None] & (own < outputs)[None, :]
+                b = tl.load(right + along[:, None] * outputs + own[None, :], inside, 0.0)
+            else:
+                starts = tl.minimum(own, outputs - 1)[None, :] * depth
+                b = tl.load(right + starts + along[:, None], along[:, None] < depth, 0.0)
             if WIDEN:
                 a, b = a.to(tl.float32), b.to(tl.float32)
             sums = tl.dot(a, b, sums, input_precision="ieee")
@@ -59,10 +64,11 @@ def _by_tiles(
 
 
 def expert_linear(x: Tensor, weight: Tensor, experts: Tensor, out: Tensor | None = None) -> list[Tensor]:
-    x, weight, experts = x.contiguous(), weight.contiguous(), experts.contiguous()
+    transposed = not weight.is_contiguous() and weight.mT.is_contiguous()  # As in a backward pass.
+    x, weight, experts = x.contiguous(), weight if transposed else weight.contiguous(), experts.contiguous()
     count, outputs, depth = weight.shape
     y = x.new_empty(len(x), outputs) if out is None else out
-    if are_few(len(x), count):
+    if are_few(len(x), count) and not transposed:
         blocks, step = len(x) * triton.cdiv(outputs, _OUTPUTS), min(_DEPTH, triton.next_power_of_2(depth))
         _each_row[(blocks,)](x, weight, experts, y, count, outputs, depth, _OUTPUTS, step)
         return [y]
@@ -75,5 +81,5 @@ def expert_linear(x: Tensor, weight: Tensor, experts: Tensor, out: Tensor | None
     blocks = (len(x) // _TILE + count) * triton.cdiv(outputs, _TILE)
     step = 32 if widen or x.dtype == torch.float32 else 64
     sizes = (count, outputs, depth, triton.next_power_of_2(count), _TILE, step)
-    _by_tiles[(blocks,)](x, weight, order, bounds, y, *sizes, widen)
+    _by_tiles[(blocks,)](x, weight, order, bounds, y, *sizes, widen, transposed)
     return [y]

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from potluck.backends.blocks import FEW_ROWS_AN_EXPERT, layout_of, outputs_at_once
+from potluck.backends.blocks import FEW_ROWS_AN_EXPERT, columns_at_once, layout_of, outputs_at_once
 from potluck.backends.torch.cuda_quantized import unpacked_dtype
 from potluck.backends.torch.products import product
 from potluck.backends.torch.triton import experts as triton_experts
@@ -253,6 +253,23 @@ def quantized_expert_linear(
 
     y = x.new_empty(len(x), blocks.shape[1]) if out is None else out
     _in_pieces(y, x, blocks, None, format, exact, multiply)
+    return [y]
+
+
+def quantized_expert_linear_backward(
+    grad: Tensor, blocks: Tensor, experts: Tensor, format: str, out: Tensor | None = None
+) -> list[Tensor]:
+    """Some columns of all the experts at a time, so that each sum is made whole."""
+    form, (count, outputs, row_bytes) = FORMATS[format], blocks.shape
+    width = form.columns(row_bytes)
+    step = columns_at_once(format, width, count * outputs * grad.dtype.itemsize)
+    y = grad.new_empty(len(grad), width) if out is None else out
+    for own, piece in zip(y.split(step, 1), blocks.split(form.row_bytes(step), 2), strict=True):
+        weight = dequantize(piece, format, grad.dtype)[0].mT
+        if step == width:
+            return triton_experts.expert_linear(grad, weight, experts, y)
+        own.copy_(triton_experts.expert_linear(grad, weight, experts)[0])
+        del weight  # Before the next is unpacked.
     return [y]
 
 

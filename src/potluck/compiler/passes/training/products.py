@@ -16,13 +16,18 @@ from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD
 from potluck.ir.builder import VIEWS, Builder, begin_copy
 from potluck.ir.graph import Graph, readers
 from potluck.ir.ops import Op, Value, aten
-from potluck.weights.backward import QUANTIZED_LINEAR_BACKWARD
+from potluck.weights.backward import QUANTIZED_EXPERT_LINEAR_BACKWARD, QUANTIZED_LINEAR_BACKWARD
 from potluck.weights.cross_entropy import CROSS_ENTROPIES, LINEAR_CROSS_ENTROPY_BACKWARD
-from potluck.weights.operations import QUANTIZED_LINEAR
+from potluck.weights.operations import QUANTIZED_EXPERT_LINEAR, QUANTIZED_LINEAR
 
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default)
 _CONVOLUTION = aten.convolution.default
-_ON_BLOCKS = (QUANTIZED_LINEAR, QUANTIZED_LINEAR_BACKWARD)
+_ON_BLOCKS = (
+    QUANTIZED_LINEAR,
+    QUANTIZED_LINEAR_BACKWARD,
+    QUANTIZED_EXPERT_LINEAR,
+    QUANTIZED_EXPERT_LINEAR_BACKWARD,
+)
 _SCORE_GAIN = 8.0  # Of queries and of keys. They overflow if their bounds make a product above 2^24.
 
 

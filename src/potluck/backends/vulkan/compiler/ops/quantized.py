@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from potluck.backends.blocks import FEW_ROWS, FEW_ROWS_AN_EXPERT, outputs_at_once
+from potluck.backends.blocks import FEW_ROWS, FEW_ROWS_AN_EXPERT, columns_at_once, outputs_at_once
 from potluck.backends.vulkan.compiler.matmul import Product
 from potluck.backends.vulkan.compiler.nodes import Node, arithmetic, constant, node, reduce, require
 from potluck.backends.vulkan.compiler.ops.experts import by_tiles, picked_product
@@ -86,13 +86,44 @@ def quantized_expert_linear(
     require(x.is_float and x.count)
     if x.shape[0] <= FEW_ROWS_AN_EXPERT * blocks.shape[0]:
         return _matvec(out, format, x, blocks, experts)
-    x, unit = _for_unpacked(x, exact)
+    x, unit = (x, None) if x.dtype != out.dtype else _for_unpacked(x, exact)
 
     def multiply(tiles: Node, owners: Node) -> Node:
         pieces = _in_pieces(tiles, blocks, format, picked_product, owners)
         return _joined(list(pieces.values()), (*tiles.shape[:2], out.shape[1]))
 
     y = by_tiles(x, experts, blocks.shape[0], multiply)
+    return y * unit if unit else y
+
+
+@rule("potluck.quantized_expert_linear_backward")
+def quantized_expert_linear_backward(
+    out: Value, grad: Node, blocks: Node, experts: Node, format: str
+) -> Node:
+    """Some columns of all the experts at a time, so that each sum is made whole."""
+    require(grad.is_float and grad.count)
+    grad, unit = (grad, None) if grad.dtype != out.dtype else _for_unpacked(grad, True)
+    (count, outputs, row_bytes), width, form = blocks.shape, out.shape[1], FORMATS[format]
+    rows = _dense(blocks.reshape([count * outputs, row_bytes]))
+    step = columns_at_once(format, width, count * outputs * grad.dtype.itemsize)
+
+    def product(x: View, weight: View, picks: View, half: bool) -> Product:
+        size = weight.shape[1]
+        transposes = weight.restride((count, size, outputs), (outputs * size, 1, size))
+        return picked_product(x, transposes, picks, half)
+
+    def kernel(*views: View) -> UnpackedProduct:
+        return UnpackedProduct(views, format, grad.dtype, product)
+
+    def multiply(tiles: Node, owners: Node) -> Node:
+        pieces = []
+        for start in range(0, width, step):
+            size = min(step, width - start)
+            operands = [tiles, rows.slice(1, form.row_bytes(start), form.row_bytes(size)), owners]
+            pieces.append(node("kernel", operands, (*tiles.shape[:2], size), torch.float32, kernel))
+        return _joined(pieces, (*tiles.shape[:2], width))
+
+    y = by_tiles(grad, experts, count, multiply)
     return y * unit if unit else y
 
 
