@@ -24,6 +24,7 @@ from potluck.weights.operations import DEQUANTIZE, QUANTIZED_LINEAR
 from potluck.weights.quantized import QuantizedTensor
 
 CLASSES = 101
+CLASS_WEIGHTS = torch.linspace(0, 2, CLASSES)
 VULKAN = pytest.param("vulkan:0", marks=pytest.mark.slow)
 DEVICES = ["cpu", VULKAN, pytest.param("cuda:0", marks=pytest.mark.gpu)]
 SIZES = {"vocab_size": CLASSES, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
@@ -206,12 +207,27 @@ def test_transposed_logits_are_not_held_either(reduction, steps):
     assert not holds_logits(steps[0])
 
 
+@pytest.mark.parametrize(
+    "device",
+    ["cpu", pytest.param("vulkan:0", marks=[pytest.mark.slow, pytest.mark.sweep(keep=1)]), DEVICES[2]],
+)
+@pytest.mark.parametrize(
+    ("frozen", "reduction"), [(True, "mean"), (False, "mean"), (True, "sum"), (False, "none")]
+)
+def test_class_weights_need_no_whole_logits(frozen, reduction, device, steps):
+    def loss_fn(model, batch):
+        return plain(weight=CLASS_WEIGHTS, reduction=reduction)(model, batch).square().sum()
+
+    check(Head(frozen=frozen), loss_fn, device, batch_of(3, 7))
+    assert not holds_logits(steps[0])
+
+
 def with_z_loss(model, batch):
     logits = model(batch["input_ids"]).flatten(0, 1)
     return functional.cross_entropy(logits, batch["labels"].flatten()) + logits.logsumexp(1).square().mean()
 
 
-@pytest.mark.parametrize("loss_fn", [with_z_loss, plain(weight=torch.linspace(1, 2, CLASSES))])
+@pytest.mark.parametrize("loss_fn", [with_z_loss, plain(weight=CLASS_WEIGHTS, label_smoothing=0.1)])
 def test_a_loss_that_needs_whole_logits_is_left_alone(loss_fn, steps):
     check(Head(), loss_fn, "cpu", batch_of(3, 7))
     assert holds_logits(steps[0]) and LINEAR_CROSS_ENTROPY not in [op.target for op in steps[0]]

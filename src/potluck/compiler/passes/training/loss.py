@@ -24,6 +24,7 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _TIMES, _OVER = (aten.mul.Tensor, aten.mul.Scalar), (aten.div.Tensor, aten.div.Scalar)
 _ROW_MOVES = (aten.view.default, aten.slice.Tensor, aten.slice_backward.default)
 _IGNORED = -1
+_MEAN, _SUM = 1, 2  # torch's numbers for reductions.
 _Rule = Callable[[Builder, dict[Value, Value], Op], tuple[Value, ...]]
 
 
@@ -133,9 +134,12 @@ class _Loss:
 
     def __init__(self, loss: Op, makers: dict[Value, Op], read_by: dict[Value, list[Op]]) -> None:
         self._makers, self._read_by, self._loss = makers, read_by, loss
-        logs, self._labels, class_weights, _, self._ignored = loss.args
+        logs, self._labels, self._class_weights, reduction, self._ignored = loss.args
+        # Under class weights a mean is over the labels' weights, so it is made as a sum, and then divided.
+        self._divides = bool(self._class_weights) and reduction == _MEAN
+        self._reduction = _SUM if self._divides else reduction
         self._softmax = softmax = self._made(logs, aten._log_softmax.default)
-        if class_weights or len(logs.shape) != 2 or softmax.args[1] not in (1, -1) or not logs.numel:
+        if len(logs.shape) != 2 or softmax.args[1] not in (1, -1) or not logs.numel:
             raise _Unknown
         self._rows, self._classes = logs.shape
         if type(self._classes) is not int or self._classes <= cross_entropy.CLASSES_AT_ONCE:
@@ -283,11 +287,25 @@ class _Loss:
         zero, skipped = (full(builder, (1,), number, torch.int64) for number in (0, _IGNORED))
         column = builder.view(self._forward(builder, new)[0], (self._rows, 1))
         labels = apply(builder, aten.where.self, scored, zero, skipped)
-        return column, labels, None, self._loss.args[3], _IGNORED
+        if self._class_weights:
+            column = apply(builder, aten.mul.Tensor, column, self._row_weights(builder, new))
+        return column, labels, None, self._reduction, _IGNORED
+
+    def _row_weights(self, builder: Builder, new: dict[Value, Value]) -> Value:
+        """A column with the weight of each row's class, and 0 for a row that is ignored."""
+        labels, weights = new[self._labels], builder.cast(new[self._class_weights], torch.float32)
+        scored = apply(builder, aten.ne.Scalar, labels, self._ignored, dtype=torch.bool)
+        classes = apply(builder, aten.where.self, scored, labels, full(builder, (1,), 0, labels.dtype))
+        arguments = weights, 0, builder.cast(classes, torch.int64)
+        own = builder.one(aten.index_select.default, arguments, labels.shape, torch.float32)
+        return builder.view(apply(builder, aten.mul.Tensor, scored, own), (self._rows, 1))
 
     def _write_loss(self, builder: Builder, new: dict[Value, Value], op: Op) -> tuple[Value, ...]:
         results = [(value.shape, torch.float32) for value in op.outputs]
         self._wide = builder.emit(op.target, self._one_class(builder, new), {}, results)
+        if self._divides:
+            total = builder.one(aten.sum.default, (self._row_weights(builder, new),), (), torch.float32)
+            self._wide = apply(builder, aten.div.Tensor, self._wide[0], total), total
         return tuple(builder.cast(x, like.dtype) for x, like in zip(self._wide, op.outputs, strict=True))
 
     def _write_sum(self, builder: Builder, new: dict[Value, Value], op: Op) -> tuple[Value, ...]:
@@ -297,8 +315,11 @@ class _Loss:
         (end,), (out,) = [end for end in self._ends if end.op is op], op.outputs
         _, normalizers, *rest = self._forward(builder, new)
         given = builder.cast(new[self._grad.args[0]], torch.float32)
+        given = apply(builder, aten.div.Tensor, given, self._wide[1]) if self._divides else given
         arguments = (given, *self._one_class(builder, new), self._wide[1])
         grad = builder.one(self._grad.target, arguments, (self._rows, 1), torch.float32)
+        if self._class_weights:
+            grad = apply(builder, aten.mul.Tensor, grad, self._row_weights(builder, new))
         if self._at_once:
             result = _times(builder, apply(builder, aten.mul.Tensor, grad, rest[0]), end.factor)
         else:
