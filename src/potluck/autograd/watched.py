@@ -145,6 +145,12 @@ def _as_plain(tensor: Tensor) -> Iterator[None]:
 
 
 def placeholder(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A tensor that takes no memory. C++ code that goes round the watch finds NaN, and no likely numbers."""
+    """A tensor that takes no memory. C++ code that goes round the watch finds NaN, and no likely numbers.
+
+    >>> placeholder((1 << 30, 1 << 30), torch.float32)[5, 7]
+    tensor(nan)
+    """
     blank = torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device="cpu")
-    return blank.fill_(torch.nan if dtype.is_floating_point else 0)
+    if blank.numel():  # Filling the whole would write its one number once for each element.
+        blank.as_strided((), ()).fill_(torch.nan if dtype.is_floating_point else 0)
+    return blank
