@@ -1,6 +1,17 @@
 """Triton's kernels without a GPU: run in its interpreter, or compiled for a card that is not here."""
 
+import os
+import subprocess
+import sys
 from types import SimpleNamespace
+
+
+def pass_in_the_interpreter(file, chosen):
+    """Run a file's tests that match `chosen`. Triton decides at its import whether it interprets."""
+    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", file, "-k", chosen]
+    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-2000:]
+    assert "skipped" not in done.stdout
 
 
 def mend_interpreter(monkeypatch):

@@ -1,12 +1,10 @@
 """Fused kernels of training beside the operations that they replace: on a GPU, or in the interpreter."""
 
 import os
-import subprocess
-import sys
 
 import pytest
 import torch
-from triton_offline import compile_only, mend_interpreter
+from triton_offline import compile_only, mend_interpreter, pass_in_the_interpreter
 
 import potluck
 from potluck.backends.interface import Split
@@ -65,20 +63,7 @@ def test_kernels_give_the_plain_steps_loss_and_gradients(dtype, tolerance, monke
 
 @pytest.mark.slow
 def test_them_in_the_interpreter():
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-qx",
-        "-p",
-        "no:cacheprovider",
-        __file__,
-        "-k",
-        "test_kernels",
-    ]
-    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-2000:]
-    assert "skipped" not in done.stdout
+    pass_in_the_interpreter(__file__, "test_kernels")
 
 
 @pytest.mark.slow

@@ -1,11 +1,9 @@
 import os
 import random
-import subprocess
-import sys
 
 import pytest
 import torch
-from triton_offline import compile_only, mend_interpreter
+from triton_offline import compile_only, mend_interpreter, pass_in_the_interpreter
 
 from potluck.ir.experts import EXPERT_LINEAR
 
@@ -51,11 +49,7 @@ def test_tritons_kernels_give_the_product(seed, dtype, monkeypatch):
 
 @pytest.mark.slow
 def test_tritons_kernels_give_the_product_in_the_interpreter():
-    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", __file__]
-    command += ["-k", "tritons_kernels_give and not interpreter"]
-    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-2000:]
-    assert "skipped" not in done.stdout
+    pass_in_the_interpreter(__file__, "tritons_kernels_give and not interpreter")
 
 
 @pytest.mark.slow

@@ -3,12 +3,10 @@
 import itertools
 import os
 import random
-import subprocess
-import sys
 
 import pytest
 import torch
-from triton_offline import compile_only, mend_interpreter
+from triton_offline import compile_only, mend_interpreter, pass_in_the_interpreter
 
 from potluck.backends.torch import cuda_attention
 from potluck.ir import attention as plain
@@ -164,10 +162,7 @@ def test_any_spans_in_pages(kernels, monkeypatch, seed):
 def test_the_kernels_pass_those_tests_in_the_interpreter():
     chosen = "(its_gradients or dropout_drops or paged_attention or any_spans)"
     chosen += " and (not float16 or causal or gaps or many)"
-    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", __file__, "-k", chosen]
-    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-2000:]
-    assert "skipped" not in done.stdout
+    pass_in_the_interpreter(__file__, chosen)
 
 
 def launch_all(monkeypatch, target, shared_kib, name, dtype, lengths=(0,)):

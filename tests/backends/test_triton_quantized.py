@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from backends.test_torch_code import split_of
 from inference.tiny_models import assert_same, eager, text
-from triton_offline import compile_only, mend_interpreter
+from triton_offline import compile_only, mend_interpreter, pass_in_the_interpreter
 from weights.random_blocks import random_blocks, references_on_the_cpu, with_random_blocks  # noqa: F401
 
 import potluck
@@ -183,20 +183,7 @@ def test_whatever_gives_quantized_weights_gives_cuda_its_kernels():
 
 @pytest.mark.slow
 def test_all_of_them_in_the_interpreter():
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-qx",
-        "-p",
-        "no:cacheprovider",
-        __file__,
-        "-k",
-        "test_kernels",
-    ]
-    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-2000:]
-    assert "skipped" not in done.stdout
+    pass_in_the_interpreter(__file__, "test_kernels")
 
 
 @pytest.mark.slow

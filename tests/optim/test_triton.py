@@ -1,11 +1,9 @@
-import os
-import subprocess
-import sys
 import warnings
 from pathlib import Path
 
 import pytest
 import torch
+from triton_offline import pass_in_the_interpreter
 
 from potluck import AdamW4bit, list_devices
 from potluck.optim.agreement import checked_step
@@ -27,21 +25,7 @@ TARGETS = {
 @pytest.mark.slow
 def test_the_kernel_keeps_every_promise_in_the_interpreter():
     tests = Path(__file__).with_name("test_kernels.py")
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-x",
-        "-p",
-        "no:cacheprovider",
-        tests,
-        "-k",
-        "interpreted",
-    ]
-    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-2000:]
-    assert "skipped" not in done.stdout
+    pass_in_the_interpreter(tests, "interpreted")
 
 
 @pytest.mark.parametrize(

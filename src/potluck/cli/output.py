@@ -11,6 +11,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from potluck.storage.json_values import finite
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")]
 
 # Control codes, direction overrides, and the surrogates that stand for a file name's undecodable bytes.
@@ -36,4 +38,4 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2), flush=True)
+    print(json.dumps(finite(value), indent=2), flush=True)

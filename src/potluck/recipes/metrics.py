@@ -1,12 +1,12 @@
 """metrics.jsonl: one JSON object a step, however often the run was stopped and resumed."""
 
 import json
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from potluck.errors import Error
+from potluck.storage.json_values import finite
 from potluck.training.records import StepRecord
 
 _TAGS = {"eval_loss": "eval/loss", "lr": "train/learning_rate"}  # As transformers' Trainer names them.
@@ -29,16 +29,16 @@ class MetricsFile:
         }
         if record.evaluation is not None:
             row |= {**record.evaluation.metrics, "eval_loss": record.evaluation.loss}
-        finite = {key: value if math.isfinite(value) else None for key, value in row.items()}
+        row = finite(row)
         try:
             if record.step != self._next_step:
                 self.keep_until(record.step - 1)
             with self.path.open("a") as file:
-                file.write(json.dumps(finite) + "\n")
+                file.write(json.dumps(row) + "\n")
         except OSError as error:
             raise Error(f"Cannot write {self.path}: {error.strerror}. Mend that, then run again.") from error
         self._next_step = record.step + 1
-        return finite
+        return row
 
     def keep_until(self, step: int) -> None:
         """Drop later steps, which a killed run logged but did not checkpoint, and a half-written line."""

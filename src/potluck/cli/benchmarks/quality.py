@@ -77,11 +77,7 @@ def quality(
     rows = bench.compare(study, rates, seeds, on_run=report)
     passed = all(row.passed for row in rows)
     if as_json:
-        table = [
-            {"lr": row.lr, "passed": row.passed}
-            | {state: [x if math.isfinite(x) else None for x in seen] for state, seen in row.losses.items()}
-            for row in rows
-        ]
+        table = [{"lr": row.lr, "passed": row.passed} | dict(row.losses) for row in rows]
         print_json(
             {"device": name, "parameters": parameters, "steps": study.steps, "rows": table, "passed": passed}
         )

@@ -1,8 +1,7 @@
 """`potluck doctor`."""
 
-import math
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -59,7 +58,7 @@ def doctor(
         if not json:
             _print(found[-1])
     if json:
-        print_json({"system": system, "notes": notes, "devices": [_finite(asdict(each)) for each in found]})
+        print_json({"system": system, "notes": notes, "devices": list(map(asdict, found))})
     else:
         say(f"\n{_SIZES}")
     if not all(each.speeds and all(finding.first.right for finding in each.findings) for each in found):
@@ -114,12 +113,3 @@ def _worded(outcome: "Outcome") -> str:
     if outcome.difference is None:
         return "not used"
     return f"{'ok' if outcome.right else 'WRONG'} ({outcome.difference:.0e})".replace("0e+00", "0")
-
-
-def _finite(item: Any) -> Any:
-    """JSON has no infinity."""
-    if isinstance(item, dict):
-        return {key: _finite(each) for key, each in item.items()}
-    if isinstance(item, list | tuple):
-        return list(map(_finite, item))
-    return None if isinstance(item, float) and not math.isfinite(item) else item
