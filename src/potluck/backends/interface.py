@@ -114,6 +114,7 @@ class Backend(ABC):
     alignment = 256  # Of every region's offset.
     largest_block = 1 << 62  # The most that one `allocate` can give. No region spans two blocks.
     multiplies_bf16 = False  # Whether its matrix units take bfloat16, so that operands need no scaling.
+    reads_host = False  # Whether a weight may lie in `allocate_mapped`, and so spare the device's memory.
     blocking = False  # Whether a replay computes in the calling thread.
     copies_alongside = False  # Whether the copies of `alongside` leave the device free to compute.
 

@@ -10,6 +10,7 @@ from potluck.compiler.compile import compile_graph, compiling
 from potluck.compiler.inference import Compiler
 from potluck.compiler.passes.attention.caches import TracedInputs, with_caches
 from potluck.compiler.passes.decompose import decompose
+from potluck.compiler.passes.lookups import with_tables_mapped
 from potluck.compiler.passes.picking import picking
 from potluck.compiler.passes.quantized import rounds_activations
 from potluck.compiler.passes.simplify import simplify
@@ -116,7 +117,8 @@ class StepCompiler:
         binding = Binding(dict(zip([*symbols, *traced.past.shape], [*sizes, 0], strict=True)), symbols)
         options = ("generation", self.has_window, self.context)
         graph = compile_graph(self.capture, binding, machine, options, before=self._prepare, guarded=False)
-        return decompose(_choosing(graph, shape, pages + 1 if keeps_tokens else 0), machine.all_support)
+        graph = decompose(_choosing(graph, shape, pages + 1 if keeps_tokens else 0), machine.all_support)
+        return with_tables_mapped(graph) if machine.asked == 1 and machine.backends[0].reads_host else graph
 
     def _prepare(self, graph: Graph) -> Graph:
         # Pins name the model's own submodules, not the step's.

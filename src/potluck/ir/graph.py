@@ -48,6 +48,7 @@ class Weight:
     dtype: torch.dtype
     transposed: bool = False
     cuts: tuple[tuple[int, Ranges], ...] = ()  # After transposing: an axis, and the ranges kept of it.
+    mapped: bool = False  # Whether it lies in host memory, which the device reads.
 
     @property
     def is_cache(self) -> bool:

@@ -42,9 +42,10 @@ class DeviceMemory:
             self.arena.extend(self.backend.allocate(max(size, 1)) for size in sizes)
             self.arena_sizes = sizes
         missing = self._missing(needs)
-        for caches in (False, True):  # Apart, since caches come and go.
-            group = [weight for weight in missing if weight.is_cache == caches]
-            tensors = dict(zip(group, allocate_tensors(self.backend, group), strict=True))
+        for caches, mapped in [(False, False), (False, True), (True, False)]:  # Caches come and go.
+            group = [weight for weight in missing if (weight.is_cache, weight.mapped) == (caches, mapped)]
+            allocated = allocate_tensors(self.backend, group, mapped=mapped and self.backend.reads_host)
+            tensors = dict(zip(group, allocated, strict=True))
             try:
                 with waiting_for(f"copying weights to {self.backend.id}"):
                     upload((tensor, weight.load()) for weight, tensor in tensors.items())

@@ -23,14 +23,18 @@ class DeviceTensor:
     dtype: torch.dtype
 
 
-def allocate_tensors(backend: Backend, like: Sequence[Any], alignment: int = 0) -> list[DeviceTensor]:
+def allocate_tensors(
+    backend: Backend, like: Sequence[Any], alignment: int = 0, mapped: bool = False
+) -> list[DeviceTensor]:
     """A tensor, of any contents, for each thing with a shape and a dtype. They lie in few blocks."""
     values = [Value("", tuple(each.shape), each.dtype) for each in like]
     lives = [Temporary(backend.size_of(value), 0, 0) for value in values]
     spots, sizes = allocate(lives, alignment or backend.alignment, backend.largest_block)
     blocks: list[Any] = []
     try:
-        blocks.extend(backend.allocate(max(size, 1)) for size in sizes)
+        blocks.extend(
+            (backend.allocate_mapped if mapped else backend.allocate)(max(size, 1)) for size in sizes
+        )
     except BaseException:
         for block in blocks:
             backend.free(block)

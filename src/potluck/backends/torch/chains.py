@@ -126,7 +126,7 @@ def _swapping_halves(ops: list[Op], outputs: Sequence[Value], written: set[Value
 
 
 def _beside_readers(ops: list[Op]) -> Iterator[Op]:
-    """An operation waits for its first reader, if they could share a chain and waiting holds no more memory."""
+    """An operation waits for its first reader, if they could share a chain and that takes no more memory."""
     first_reader = {value: op for op in reversed(ops) for value in op.inputs}
     waiting: dict[Value, Op] = {}
 

@@ -51,7 +51,7 @@ class Pool:
         return graph
 
     def make_room(self, nbytes: int) -> None:
-        """For a run outside any graph. It cannot use the graphs' memory, and a plan counts only the larger."""
+        """For a plain run. It cannot use the graphs' memory, and a plan counts only the larger of the two."""
         if min(nbytes, self._largest) > _LARGE:
             self.stream.synchronize()
             self.close()

@@ -37,6 +37,7 @@ class VulkanBackend(Backend):
             self.name += ", without cooperative matrices"  # Speeds and graphs are stored under this name.
         self.name += "".join(f", without {path}" for path in self._off)
         self.largest_block = min(self.limits.allocation_bytes, 1 << 62)
+        self.reads_host = self._adapter.type != "integrated"
         self._opened: Context | None = None
         self._closed = False
 

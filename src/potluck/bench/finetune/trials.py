@@ -3,21 +3,17 @@
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
-import torch
 
 import potluck
-from potluck.backends.registry import open_backend
+from potluck.bench.harness.gauges import anonymous, highest, in_use
 from potluck.devices.sizes import format_size
-from potluck.devices.vulkan import adapters
 from potluck.errors import Error
 from potluck.recipes.finetune import run_job
 from potluck.recipes.job import prepare_job
@@ -57,7 +53,7 @@ def measure_training(
 ) -> Measured:
     """`train` takes `on_step`, and gives the plan that ran."""
     records: list[StepRecord] = []
-    with _in_use(device) as used, _highest(used) as peak:
+    with in_use(device) as used, highest(used) as peak:
         plan = train(records.append)
     assert plan, "a job on one device has a plan"
     timed = records[WARM_UP:]
@@ -78,7 +74,7 @@ def time_command(options: JobOptions) -> tuple[float, int]:
     with tempfile.TemporaryFile() as output:
         start, seconds = time.perf_counter(), None
         process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
-        with process, _highest(lambda: _anonymous(process)) as peak:
+        with process, highest(lambda: anonymous(process)) as peak:
             while process.poll() is None or seconds is None:
                 if seconds is None and metrics.exists() and metrics.stat().st_size:
                     seconds = time.perf_counter() - start
@@ -89,49 +85,6 @@ def time_command(options: JobOptions) -> tuple[float, int]:
             output.seek(0)
             raise Error(f"`{' '.join(command)}` failed:\n{output.read().decode(errors='replace')[-2000:]}")
     return seconds, peak[0]
-
-
-def _anonymous(process: psutil.Process) -> int:
-    """Only Linux tells mapped files apart. Elsewhere they count too."""
-    try:
-        memory = process.memory_info()
-    except psutil.NoSuchProcess:
-        return 0
-    return int(memory.rss - getattr(memory, "shared", 0))
-
-
-@contextmanager
-def _in_use(device: str) -> Iterator[Callable[[], int]]:
-    """A function for the bytes that this process has taken of a device's memory since it was opened."""
-    if device.startswith("cuda"):
-        torch.cuda.init()
-        yield lambda: torch.cuda.max_memory_reserved(device)
-    elif device == "cpu":
-        before = _anonymous(process := psutil.Process())
-        yield lambda: _anonymous(process) - before
-    else:
-        adapter = adapters.adapter(int(device.partition(":")[2]))
-        with closing(open_backend(device)):
-            before = adapters.usage(adapter)
-            yield lambda: adapters.usage(adapter) - before
-
-
-@contextmanager
-def _highest(gauge: Callable[[], int]) -> Iterator[list[int]]:
-    """A list whose one item is the gauge's highest reading in the block."""
-    peak, done = [0], threading.Event()
-
-    def watch() -> None:
-        while not done.wait(_POLL):
-            peak[0] = max(peak[0], gauge())
-
-    thread = threading.Thread(target=watch)
-    thread.start()
-    try:
-        yield peak
-    finally:
-        done.set()
-        thread.join()
 
 
 def write_text(path: Path, tokens: int) -> None:

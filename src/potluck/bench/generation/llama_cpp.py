@@ -139,8 +139,19 @@ def speeds(
     return [statistics.median(test["samples_ts"][1:]) for test in tests]
 
 
-def _run(command: Sequence[str], variables: Mapping[str, str]) -> str:
+def device_bytes(command: Sequence[str], context: int) -> int:
+    """Its weights, cache and activations on a Vulkan device, by its log: without the driver's share."""
+    log = _run(
+        [*command, "-fa", "1", "-r", "1", "-p", str(context), "-n", "0", "--no-warmup", "-v"], {}, True
+    )
+    sizes = dict(re.findall(r"Vulkan\d+ +(model|KV|compute) buffer size = +([\d.]+) MiB", log))
+    if len(sizes) != 3:
+        raise Error(f"`{command[0]} -v` does not log its buffers on Vulkan, as build 9222 does.")
+    return int(sum(map(float, sizes.values())) * 2**20)
+
+
+def _run(command: Sequence[str], variables: Mapping[str, str], log: bool = False) -> str:
     ended = subprocess.run(command, env={**os.environ, **variables}, capture_output=True, text=True)
     if ended.returncode:
         raise Error(f"`{' '.join(command)}` failed. It ended with:\n{ended.stderr[-2000:]}")
-    return ended.stdout
+    return ended.stderr if log else ended.stdout

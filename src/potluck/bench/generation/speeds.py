@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from potluck.bench.generation import llama_cpp
+from potluck.bench.generation import llama_cpp, memory
 from potluck.bench.generation.trials import EAGER, MIX, Request, Trial
 from potluck.bench.harness.processes import run_fresh
 from potluck.bench.harness.rows import Row
@@ -83,6 +83,9 @@ class Benchmark:
                     except Error as error:
                         _go_on_without_llama(trial.device, error)
                 yield from self._rows(trial, sides, rival, theirs)
+                if trial in quantized and trial.matrices and trial.device.startswith("vulkan") and theirs:
+                    reading = theirs[f"a prompt of {self.depth:,}"]
+                    yield from memory.rows(trial, commands[trial.device], self.depth, reading)
 
     @property
     def _greedy(self) -> dict[str, Request]:
@@ -113,7 +116,7 @@ class Benchmark:
             yield Trial(model, device, False, {"fp16": greedy}, self.rounds)
         if "quantized" in self.groups:
             yield Trial(model, device, True, {MIX: greedy}, self.rounds)
-            if "no-matrices" in self.groups and device.startswith("vulkan"):
+            if device.startswith("vulkan"):
                 yield Trial(model, device, False, {MIX: greedy}, self.rounds)
 
     def _llama_commands(self, devices: Collection[str]) -> dict[str, list[str]]:

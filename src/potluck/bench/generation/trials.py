@@ -66,12 +66,12 @@ class Trial:
         else:
             model = random_model(self.model, dtype, home, max_position_embeddings=length, **sizes)
         if side == EAGER:
-            return medians(*(partial(_speed, model, each, home) for each in requests), rounds=rounds)
+            return medians(*(partial(speed_of, model, each, home) for each in requests), rounds=rounds)
         with schedule(model, devices=self.device, max_batch=1, max_length=length) as program:
-            return medians(*(partial(_speed, program, each, "cpu") for each in requests), rounds=rounds)
+            return medians(*(partial(speed_of, program, each, "cpu") for each in requests), rounds=rounds)
 
 
-def _speed(generator: Any, request: Request, home: str) -> float:
+def speed_of(generator: Any, request: Request, home: str) -> float:
     """The prompt is new each time, since the cache of an earlier one would be reused."""
     ids, watch = torch.randint(3, generator.config.vocab_size, (1, request.prompt)).to(home), Stopwatch()
     options = {"do_sample": True, **request.sampling} if request.sampling else {"do_sample": False}

@@ -47,7 +47,7 @@ def generate(
       sampling     sampled decoding beside greedy
       bf16         prompts and decoding beside fp16's
       no-matrices  as rivals, with Vulkan's cooperative matrices off on both sides
-      quantized    prompts and decoding of one Q4_K_M file, beside llama.cpp on any device
+      quantized    one Q4_K_M file beside llama.cpp on any device; on Vulkan also memory, and no matrices
       layouts      decoding beside transformers, as two shards, and a plan's memory beside the real
 
     For llama.cpp, each model is written to a temporary file, of 15 GiB for the 8b. For the CPU,

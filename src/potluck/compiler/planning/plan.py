@@ -105,7 +105,10 @@ def describe(schedule: Schedule, whole: Graph, machine: Machine, notes: Sequence
     count = max([machine.asked, *(run.device + 1 for run in runs)])
     source = {value: run.device for run in runs for value in run.downloads}
     memory = schedule.memory[:count]
-    held = [{weight: int(value.nbytes) for value, weight in own.stored.items()} for own in memory]
+    held = [
+        {weight: int(value.nbytes) for value, weight in own.stored.items() if not weight.mapped}
+        for own in memory
+    ]
 
     def estimates() -> tuple[float, tuple[str, float]]:
         def alone(device: int) -> float:

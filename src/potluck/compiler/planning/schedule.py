@@ -165,6 +165,7 @@ def memory_of(
             f"The model needs a tensor of {format_size(largest)}, but {backend.id} allocates at most "
             f"{format_size(backend.largest_block)} at once. Use a smaller batch or dtype, or potluck.shard."
         )
+    weights |= {weight: 0 for weight in weights if weight.mapped and backend.reads_host}
     remaining = iter(spots)
     scratch = {run: [next(remaining) for _ in lowering.temporaries] for run, lowering in lowerings.items()}
     private = max((lowering.private_bytes for lowering in lowerings.values()), default=0)

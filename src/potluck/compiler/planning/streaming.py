@@ -63,7 +63,7 @@ class Streamer:
 
     def frozen_weights(self) -> list[Weight]:
         """First those that travel least. Every layer gives up its largest before any gives up a second."""
-        weights = [w for w in self._memory.weights if not w.is_cache and w.nbytes >= _SMALL]
+        weights = [w for w in self._memory.weights if not (w.is_cache or w.mapped) and w.nbytes >= _SMALL]
         ranks, counts = {}, [itertools.count() for _ in self._runs]
         for weight in sorted(weights, key=lambda weight: -weight.nbytes):
             ranks[weight] = next(counts[self._stays[weight][0].first])

@@ -172,7 +172,7 @@ def memory(device: Adapter) -> tuple[int, int]:
 
 
 def usage(device: Adapter) -> int:
-    """The bytes that this process has taken of those heaps, whatever others do. 0 if the driver does not say."""
+    """The bytes that this process has taken of those heaps, or 0 if the driver does not say."""
     return sum(used for _, _, used in _heaps(device))
 
 

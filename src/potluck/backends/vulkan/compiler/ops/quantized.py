@@ -151,7 +151,7 @@ def _matmul(out: Value, format: str, x: Node, blocks: Node) -> Node:
 
 @functools.lru_cache(1)
 def _by_runs(x: Node) -> Node:
-    """As quantized_matmul.comp reads its input. Any `Varying` count of rows is padded, so all share kernels."""
+    """As quantized_matmul.comp reads its input. `Varying` rows are always padded, to share kernels."""
     rows, runs = math.prod(x.shape[:-1]), x.shape[-1] // RUN
     x = x.reshape([rows, runs, RUN]).swap(0, 1)
     if rows % RUN == 0 and type(rows) is not Varying:
