@@ -1,5 +1,7 @@
 """A small card streams the CPU's layers for a long prompt, and leaves them to the CPU for decoding."""
 
+import math
+
 import pytest
 import torch
 import transformers
@@ -10,6 +12,8 @@ import potluck
 from potluck.backends.rates import Rates
 from potluck.backends.vulkan.backend import VulkanBackend
 from potluck.compiler.planning import machine
+from potluck.runtime import streaming
+from potluck.runtime.host_memory import HostMemory
 
 pytestmark = pytest.mark.slow
 LIMIT = 4 << 20
@@ -55,7 +59,11 @@ def test_a_long_prompt_is_streamed_and_decoding_is_not(model, streamed, monkeypa
     assert peak <= LIMIT + (512 << 10)  # Inference's limit leaves out the tables of sizes.
 
 
-def test_a_call_streams_weights_as_they_are_now_and_its_plan_says_so(streamed):
+@pytest.mark.parametrize("copied", [False, True], ids=["staged", "pinned"])
+def test_a_call_streams_weights_as_they_are_now_and_its_plan_says_so(copied, streamed, monkeypatch):
+    monkeypatch.setattr(streaming, "_BUSY", 0 if copied else math.inf)
+    pinned, copies = [], HostMemory.copies
+    monkeypatch.setattr(HostMemory, "copies", lambda *given: pinned.append(1) or copies(*given))
     torch.manual_seed(0)
     model, x = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(12))), torch.randn(128, 256)
     with (
@@ -68,5 +76,6 @@ def test_a_call_streams_weights_as_they_are_now_and_its_plan_says_so(streamed):
             torch.testing.assert_close(program(x), model(x))
             model[-1].weight.neg_()
         plan = program.plan(x)
+    assert len(pinned) == copied
     assert streamed and "streams" in plan.notes[0] and plan.peak_bytes[0] <= 2 << 20
     assert {split.device for split in plan.splits} == {0} and plan.weight_bytes[1] > 1 << 20

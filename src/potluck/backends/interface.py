@@ -10,7 +10,7 @@ The life of a split is `supports` (each operation), `lower` (pure), `bind` (once
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -60,6 +60,13 @@ class Region:
     block: Any  # What `Backend.allocate` returned.
     offset: int
     nbytes: int
+
+
+class Copy(NamedTuple):
+    """Between a device's region and one of `Backend.pin` or `Backend.allocate_mapped`. Neither is empty."""
+
+    source: Region
+    target: Region
 
 
 class Replay(ABC):
@@ -117,6 +124,7 @@ class Backend(ABC):
     reads_host = False  # Whether a weight may lie in `allocate_mapped`, and so spare the device's memory.
     blocking = False  # Whether a replay computes in the calling thread.
     copies_alongside = False  # Whether the copies of `alongside` leave the device free to compute.
+    both_ways = 1.0  # How much more they are known to carry in both directions at once than in one.
 
     @abstractmethod
     def supports(self, op: Op) -> bool:
@@ -144,6 +152,10 @@ class Backend(ABC):
     def allocate_mapped(self, nbytes: int) -> Any:
         """A block of host memory that the device can use, with its bytes as `.host`. Training needs this."""
         raise NotImplementedError
+
+    def pin(self, pages: Any) -> Any:
+        """Such a block, for copies only, over an array that outlasts it. None if the driver refuses."""
+        return None
 
     def view(self, region: Region, like: Value | torch.Tensor) -> torch.Tensor:
         """A region as a tensor on `torch_device`. Only a backend that works through torch has this."""
@@ -176,29 +188,16 @@ class Backend(ABC):
         not at all if the call fails elsewhere. No other call may wait for it to be called.
         """
 
-    def alongside(
-        self,
-        replay: Replay,
-        loads: Iterable[tuple[Region, torch.Tensor]],
-        stores: Sequence[tuple[Region, Value]],
-    ) -> list[Callable[[], torch.Tensor]]:
+    def alongside(self, replay: Replay, loads: Iterable[Copy], stores: Sequence[Copy]) -> Callable[[], None]:
         """Queue a run, and copies from and to host memory. They follow earlier work, and precede later work.
 
         If the backend `copies_alongside`, the run touches none of their regions. Otherwise the run comes
         first, then the stores, then the loads, and all may share memory.
 
-        `loads` reads its tensors as they are needed, once the run is queued. The functions returned are as
-        `download`'s, but give CPU tensors.
+        `loads` is read once the run is queued, so it may fill its regions then. The function returned waits
+        for the copies and for all earlier work. Only a GPU has this.
         """
-        replay()
-        arrivals = [self.download(region, value) for region, value in stores]
-        for region, tensor in loads:
-            self.upload(region, tensor)
-        return arrivals
-
-    def host_size_of(self, nbytes: int) -> int:
-        """The host memory that `alongside` takes for a tensor of so many bytes."""
-        return nbytes
+        raise NotImplementedError
 
     def reads_spans(self, op: Op) -> bool:
         """Whether a call of torch's attention would be no slower here as `potluck.attention` with spans."""

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from potluck.backends.interface import Backend, Region, Split
+from potluck.backends.interface import Backend, Copy, InTurn, Region, Split
 from potluck.backends.registry import open_backend
 from potluck.ir.ops import Op, Value, aten
 from potluck.storage import cache
@@ -32,12 +32,20 @@ class Rates:
     transfer: float  # Bytes a second, to or from the host.
     launch: float  # Seconds for one small operation among many.
     latency: float  # Seconds to start a split and wait for it.
+    link: float | None = None  # Bytes a second in one direction, of large copies from pinned memory.
+
+    @property
+    def streaming(self) -> float:
+        return self.link or self.transfer
 
 
 # Stands in where all devices are alike, so that no decision depends on their speed.
 NOMINAL = Rates(1e11, 1e11, 2e10, 1e10, 5e-6, 5e-5)
 # A card of the middle range, for a training step that is planned before any device is opened.
 TYPICAL_GPU = Rates(1e13, 3e13, 3.5e11, 1e10, 5e-6, 5e-5)
+# A fast card on a fast link. It computes more than most for each byte that crosses, so a choice of what to
+# stream that suits it leaves few cards waiting.
+FAST_GPU = Rates(1e14, 5e14, 2.5e12, 4e10, 5e-6, 5e-5)
 
 
 def rates_of(backend: Backend) -> Rates:
@@ -91,7 +99,9 @@ def measure(device: str) -> Rates:
         flops = rate(lambda side: (product(side, torch.float32), 2 * side**3), sides)
         half_flops = rate(lambda side: (product(side, torch.float16), 2 * side**3), sides) or flops
         bandwidth = rate(_matvecs, [(4096, 1), (7168, 4)])  # Weights larger than caches, as in decoding.
-        return Rates(flops, half_flops, bandwidth, min(_transfer(backend), 1e12), launch, latency)
+        transfer = min(_transfer(backend), 1e12)
+        link = transfer if backend.id == "cpu" else _link(backend)
+        return Rates(flops, half_flops, bandwidth, transfer, launch, latency, link)
 
 
 def quantized_bandwidth(device: str) -> float:
@@ -166,6 +176,11 @@ def _transfer(backend: Backend) -> float:
         backend.download(region, value)().cpu()
 
     return 2 * value.nbytes / _fastest(backend, there_and_back)
+
+
+def _link(backend: Backend, nbytes: int = 32 << 20) -> float:
+    copy = Copy(Region(backend.allocate_mapped(nbytes), 0, nbytes), _region(backend, nbytes))
+    return nbytes / _fastest(backend, lambda: backend.alongside(InTurn(()), [copy], ())())
 
 
 def _fastest(backend: Backend, run: Callable[[], None]) -> float:

@@ -18,6 +18,7 @@ from potluck.compiler.passes.training.recompute import recompute
 from potluck.compiler.passes.training.stores import (
     adding_gradients,
     fetching_for_the_host,
+    storing_first_output,
     storing_gradients,
     storing_outputs,
     with_loads,
@@ -100,8 +101,10 @@ def schedule_step(
 ) -> Schedule:
     """A schedule that returns nothing: it stores the graph's outputs, and loads some of its inputs.
 
-    If it `streams`, it is in sections, for a `Streamer`.
+    If it `streams`, it is in sections, for a `Streamer`, and stores the first output as soon as it can.
     """
+    if streams:
+        graph, outputs = storing_first_output(graph, outputs[0]), outputs[1:]
     graph = with_loads(storing_outputs(graph, outputs), inputs)
     graph = fetching_for_the_host(graph, lambda op: machine.supports(op, 0))
     graph, cuts = in_sections(graph) if streams else (graph, [])

@@ -12,7 +12,7 @@ from potluck.ir.graph import Weight
 from potluck.ir.ops import Value
 from potluck.runtime.device_memory import DeviceMemory
 from potluck.runtime.executor import Route, Task, as_one
-from potluck.runtime.streaming import HostTensors, Streaming
+from potluck.runtime.streaming import Crossing, Streaming
 
 
 def bind(schedule: Schedule, memories: Sequence[DeviceMemory]) -> Route:
@@ -30,7 +30,8 @@ def bind(schedule: Schedule, memories: Sequence[DeviceMemory]) -> Route:
     makers = {value: i for i, run in enumerate(schedule.runs) for value in run.downloads}
     by_host = {value for run in schedule.runs for value in run.uploads if (value, run) not in schedule.direct}
     by_host.update(schedule.graph.outputs)
-    host = HostTensors(schedule, partial(_on_host, memories))
+    streaming = {run.device for run in schedule.traffic}
+    crossings = {d: Crossing(schedule, memories[d], partial(_on_host, memories)) for d in streaming}
     tasks: list[Task] = []
     try:
         for run in schedule.runs:
@@ -45,8 +46,7 @@ def bind(schedule: Schedule, memories: Sequence[DeviceMemory]) -> Route:
             scratch = [region(run.device, spot) for spot in memory.scratch[run]]
             replay = backend.bind(schedule.lowerings[run], own, scratch)
             if run in schedule.traffic:
-                place = partial(region, run.device)
-                replay = Streaming(replay, backend, schedule, run, host, place)
+                replay = Streaming(replay, run, crossings[run.device])
             uploads = [(v, own[v]) for v in run.uploads if (v, run) not in schedule.direct]
             downloads = [(v, regions[run.device][v]) for v in run.downloads if v in by_host]
             pulls = {v: tasks[makers[v]] for v in run.uploads if (v, run) in schedule.direct}

@@ -1,6 +1,6 @@
 """What one device holds: weights and caches, and an arena for activations that all shapes share."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor
 from potluck.backends.interface import Backend
 from potluck.compiler.planning.schedule import Memory
 from potluck.ir.graph import Weight
+from potluck.runtime.host_memory import HostMemory
 from potluck.runtime.tensors import DeviceTensor, allocate_tensors, free_tensors, upload
 from potluck.waiting import waiting_for
 
@@ -18,6 +19,9 @@ class DeviceMemory:
         self.backend = backend
         self.tensors: dict[Weight, DeviceTensor] = {}
         self.on_host: dict[Weight, Tensor] = {}  # State that the session's user keeps there, to be streamed.
+        self.host = HostMemory(backend)
+        # While a call streams, this is told the weights that it has finished reading and writing.
+        self.on_finished: Callable[[Sequence[Weight]], None] | None = None
         self.arena: list[Any] = []
         self.arena_sizes: list[int] = []
         self.reserved = 0  # Bytes that the session's user holds, or will, apart from what is loaded.

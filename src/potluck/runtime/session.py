@@ -230,3 +230,4 @@ def _release(
             for memory in memories:
                 memory.drop_arena()
                 memory.keep_only(())
+                memory.host.close()

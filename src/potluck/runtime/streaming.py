@@ -1,93 +1,114 @@
-"""Run a split while the tensors of its neighbours come from the host and go to it."""
+"""Run a split while the tensors of its neighbours come from the host and go to it.
 
-from collections.abc import Callable, Sequence
+The host queues some turns ahead of the device, and then waits for the oldest: it lands that turn.
+"""
+
+import time
+from collections.abc import Callable
 
 from torch import Tensor
 
 from potluck.backends.allocate import Spot
-from potluck.backends.interface import Backend, InTurn, Region, Replay
-from potluck.compiler.planning.schedule import Move, Schedule, Streamed
+from potluck.backends.interface import Copy, InTurn, Region, Replay
+from potluck.compiler.planning.schedule import Move, Schedule
 from potluck.compiler.planning.split import Run
+from potluck.compiler.planning.streaming import STAGED_TURNS, host_layout, turns
 from potluck.ir.graph import Weight
 from potluck.ir.ops import Value
+from potluck.runtime.device_memory import DeviceMemory
+from potluck.runtime.host_memory import Flight, view
+
+_AHEAD = 8  # Turns, where nothing is staged. The device has that much to do while the host is busy.
+_BUSY = 0.5  # Staging holds the device up at times, if it takes this part of the time spent waiting for it.
 
 
-class HostTensors:
-    """Where one schedule's streamed tensors are while the device does not have them.
+class Crossing:
+    """One schedule's traffic. `find` gives a weight's tensor on the host, which a store overwrites."""
 
-    `find` gives a weight's tensor, of which stores overwrite those of trained weights and gradients. A
-    saved activation is kept here until its last load.
-    """
+    def __init__(self, schedule: Schedule, memory: DeviceMemory, find: Callable[[Weight], Tensor]) -> None:
+        self._memory, self._host, self._find = memory, memory.host, find
+        self._turns, self._layout = turns(schedule), host_layout(schedule, memory.backend)
+        self._places = {run: turn for turn, run in enumerate(schedule.traffic, 1)}
+        self._frozen: dict[Weight, None] = {}  # Those that this call has staged.
+        self._staging = self._waiting = 0.0  # Its seconds.
+        last: dict[Weight, int] = {}
+        for run, turn in self._places.items():
+            stored = schedule.memory[run.device].stored
+            last |= {stored[v]: turn + 1 for op in run.split.ops for v in op.written if v in stored}
+        for turn, (loads, stores) in enumerate(self._turns):
+            last |= {what: turn for what, _ in (*loads, *stores) if isinstance(what, Weight)}
+        self._finished: list[list[Weight]] = [[] for _ in self._turns]  # Once each turn has landed.
+        for weight, turn in last.items():
+            self._finished[turn].append(weight)
 
-    def __init__(self, schedule: Schedule, find: Callable[[Weight], Tensor]) -> None:
-        self._find = find
-        self._arriving: dict[Streamed, Callable[[], Tensor]] = {}
-        self._saved: dict[Value, Tensor] = {}
-        self._last = {move.what: move for own in schedule.traffic.values() for move in own.loads}
+    def run(self, run: Run, replay: Replay) -> None:
+        if (turn := self._places[run]) == 1:
+            self._host.settle()
+            self._frozen, self._staging, self._waiting = {}, 0.0, 0.0
+            self._take(0, InTurn(()))
+        self._take(turn, replay)
+        if turn == len(self._places):
+            self._take(turn + 1, InTurn(()))
+            self._land(turn + 1)
+            if self._staging > _BUSY * self._waiting and self._frozen:
+                self._host.keep_frozen(self._frozen, self._find)
 
-    def read(self, move: Move) -> Tensor:
-        if (what := move.what) in self._arriving:
-            self.land()
-        if isinstance(what, Value):
-            return self._saved.pop(what) if self._last[what] is move else self._saved[what]
-        return self._find(what).detach().cpu()
+    def _take(self, turn: int, replay: Replay) -> None:
+        loads, stores = self._turns[turn]
+        host = self._host
+        weights = [what for what, _ in (*loads, *stores) if isinstance(what, Weight)]
+        tensors = {weight: host.tensor_of(weight, self._find) for weight in weights}
+        pinned = {weight: host.region_of(tensor) for weight, tensor in tensors.items()}
+        # A staged store must also be in its tensor before that is loaded again.
+        self._land(turn - (_AHEAD if all(pinned.values()) else STAGED_TURNS))
 
-    def expect(self, what: Streamed, arrive: Callable[[], Tensor]) -> None:
-        self._arriving[what] = arrive
-
-    def land(self) -> None:
-        """Wait for the stores that are under way."""
-        while self._arriving:
-            what, arrive = self._arriving.popitem()
+        def on_host(what: Weight | Value) -> Region:
             if isinstance(what, Value):
-                self._saved[what] = arrive()
-            else:
-                self._find(what).data.copy_(arrive())
+                return host.region("saved", self._layout.saved_blocks, self._layout.saved[what])
+            spot = self._layout.staged[turn, what]
+            return pinned[what] or host.region("staged", self._layout.staged_blocks, spot)
 
-    def forget(self) -> None:
-        """What a call that failed has left."""
-        self._arriving.clear()
-        self._saved.clear()
+        def load(move: Move) -> Copy:
+            source = on_host(what := move.what)
+            if isinstance(what, Weight) and not pinned[what]:
+                began = time.perf_counter()
+                view(source, tensors[what]).copy_(tensors[what])
+                self._staging += time.perf_counter() - began
+                if not what.is_cache:
+                    self._frozen[what] = None
+            return Copy(source, self._on_device(move.spot))
+
+        out = [Copy(self._on_device(spot), on_host(what)) for what, spot in stores]
+        staged = [(tensors[w], on_host(w)) for w, _ in stores if isinstance(w, Weight) and not pinned[w]]
+        # Until the copies have a flight of their own, this tells `settle` that some may be under way.
+        host.flights.append(Flight(turn, lambda: None, ()))
+        host.flights[-1] = Flight(turn, self._memory.backend.alongside(replay, map(load, loads), out), staged)
+
+    def _land(self, last: int) -> None:
+        flights = self._host.flights
+        while flights and flights[0].turn <= last:
+            turn, wait, staged = flights[0]
+            began = time.perf_counter()
+            wait()
+            self._waiting += time.perf_counter() - began
+            for tensor, region in staged:
+                tensor.copy_(view(region, tensor))
+            flights.popleft()
+            if self._memory.on_finished and self._finished[turn]:
+                self._memory.on_finished(self._finished[turn])
+
+    def _on_device(self, spot: Spot) -> Region:
+        return Region(self._memory.arena[spot.block], spot.offset, int(spot.nbytes))
 
 
 class Streaming(Replay):
-    """One run of a schedule, with its traffic. `region` finds a spot in the device's arena."""
+    """One run of a schedule, with its traffic."""
 
-    def __init__(
-        self,
-        replay: Replay,
-        backend: Backend,
-        schedule: Schedule,
-        run: Run,
-        host: HostTensors,
-        region: Callable[[Spot], Region],
-    ) -> None:
-        self._replay, self._backend, self._host, self._region = replay, backend, host, region
-        self._traffic, runs = schedule.traffic[run], list(schedule.traffic)
-        self._is_first, self._is_last = run is runs[0], run is runs[-1]
+    def __init__(self, replay: Replay, run: Run, crossing: Crossing) -> None:
+        self._replay, self._run, self._crossing = replay, run, crossing
 
     def __call__(self) -> None:
-        traffic, idle = self._traffic, InTurn(())
-        if self._is_first:
-            self._host.forget()
-            self._alongside(idle, traffic.before, ())
-        self._alongside(self._replay, traffic.loads, traffic.stores)
-        if self._is_last:
-            self._alongside(idle, (), traffic.after)
-            self._host.land()
-
-    def _alongside(self, replay: Replay, loads: Sequence[Move], stores: Sequence[Move]) -> None:
-        if not (loads or stores):
-            return replay()
-        arrivals = self._backend.alongside(
-            replay,
-            ((self._region(move.spot), self._host.read(move)) for move in loads),
-            [(self._region(spot), Value("", what.shape, what.dtype)) for what, spot in stores],
-        )
-        self._host.land()  # Those of an earlier run, so the device has work meanwhile.
-        for move, arrive in zip(stores, arrivals, strict=True):
-            self._host.expect(move.what, arrive)
+        self._crossing.run(self._run, self._replay)
 
     def close(self) -> None:
-        self._host.forget()
         self._replay.close()

@@ -9,6 +9,7 @@ import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from potluck.data.samples import next_token_loss
@@ -17,7 +18,7 @@ from potluck.distributed.process_group import HOST, LinkError, ProcessGroup
 from potluck.training.draws.sites import MicroBatch, NewSites
 from potluck.training.failures import Diverged, DivergedAtOnce, raise_shared, together
 from potluck.training.labels import is_stock_and_dense
-from potluck.training.loss import weight_in_batch
+from potluck.training.loss import Loss, weight_in_batch
 from potluck.training.parallel.batchnorm import SharedNorms, batch_norms
 from potluck.training.parallel.gradient_sync import WorkerReport, open_sync
 from potluck.training.parallel.layout import WorkerLayout, assign_owners
@@ -32,6 +33,10 @@ from potluck.training.task import TrainingTask
 
 _WATCHED = 8  # The first divided micro-batches, in which a worker looks for draws from the global generators.
 _OUT_OF_MEMORY, _NEW_DRAWS, _DIVIDED = 1, 2, 3  # Why a worker asks for a step to be repeated.
+_HALF_UPDATED = (
+    "Step {} had updated some of the streamed layers, so its weights were not saved. Go on from the last "
+    "checkpoint. With max_norm=, no layer is updated before the backward pass has ended."
+)
 
 
 @dataclass(slots=True)
@@ -216,6 +221,8 @@ class TrainingStep:
                 with typed_memory_errors():
                     if self._norms is not None:
                         self._norms.begin(index, divisor)
+                    if places is batches[-1] and group.size == 1 and self._update is None:
+                        replica.allow_early_updates(partial(self._begin_update, total, count, samples))
                     loss = replica.loss(piece)
                     if len(batches) == group.size == 1:
                         divisor = loss.count or divisor
@@ -228,13 +235,16 @@ class TrainingStep:
             except NewSites:
                 repeat = _NEW_DRAWS
                 break
-            except MemoryError as error:
-                group.failure, repeat = self.batching.ran_out(places, error), _OUT_OF_MEMORY
-                break
-            except Exception as error:
-                if isinstance(error, LinkError):
+            except BaseException as error:
+                if self.phase == "update":
+                    error.add_note(_HALF_UPDATED.format(number))
                     raise
-                group.failure = error  # The others hear of it in the gradient sync.
+                if isinstance(error, LinkError) or not isinstance(error, Exception):
+                    raise
+                if isinstance(error, MemoryError):
+                    group.failure, repeat = self.batching.ran_out(places, error), _OUT_OF_MEMORY
+                else:
+                    group.failure = error  # The others hear of it in the gradient sync.
                 break
             total, count = total + loss.total, count + loss.count
             group.tick()
@@ -257,6 +267,14 @@ class TrainingStep:
                 replica.survey(piece)
         replica.finish_gradients(wait=group.size > 1)
         return total, weight_in_batch(replica.loss_fn, count, samples), divisor, repeat
+
+    def _begin_update(self, total: float, count: float, samples: int, last: Loss) -> float | None:
+        """The whole batch's count, if the step is known to be taken. It then cannot be undone."""
+        count = weight_in_batch(self._replica.loss_fn, count + last.count, samples)
+        if not count or not math.isfinite((total + last.total) / count):
+            return None
+        self.phase = "update"
+        return count
 
     def _pieces(self, number: int, mine: range) -> tuple[list[range], int]:
         """This worker's micro-batches, or none and a reason to repeat the step."""

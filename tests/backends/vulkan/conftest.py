@@ -4,11 +4,13 @@ With POTLUCK_REQUIRE_VULKAN=1, a missing driver, layer or tool fails the test th
 """
 
 import os
+from dataclasses import replace
 
 import pytest
 from backends.vulkan.harness import needs, validation_is_installed
 
 from potluck.backends.vulkan.backend import VulkanBackend
+from potluck.backends.vulkan.runtime import queues
 from potluck.devices.vulkan import adapters
 
 if validation_is_installed():  # Set while tests are collected, which is before any makes the instance.
@@ -29,6 +31,18 @@ def vulkan(driver):
     backend = VulkanBackend(0)
     yield backend
     backend.close()
+    assert not driver.messages
+
+
+@pytest.fixture
+def lanes(driver, monkeypatch):
+    """vulkan:0 copies alongside its runs. If it has no queues for that, its one queue stands in for both."""
+    card = adapters.adapter(0)
+    if not card.copy_queues:
+        others = [each for each in driver.adapters if each is not card]
+        monkeypatch.setattr(driver, "adapters", [replace(card, copy_queues=((0, 0), (0, 0))), *others])
+        monkeypatch.setattr(queues, "_open", {})
+    yield
     assert not driver.messages
 
 

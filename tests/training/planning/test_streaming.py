@@ -10,17 +10,21 @@ import peft
 import pytest
 import torch
 import transformers
-from backends.vulkan.conftest import driver  # noqa: F401
+from backends.vulkan.conftest import driver, lanes  # noqa: F401
 from training.planning import hollow
 from training.planning.test_limits import MIB, Stack, measured, options, rows, summed
 from training.replicas.architectures import TEXT, own_loss, shaken
 
 import potluck
+from potluck.backends.torch.cuda import CudaBackend
+from potluck.backends.vulkan.backend import VulkanBackend
+from potluck.backends.vulkan.runtime.device import VulkanDevice
 from potluck.bench.harness.models import peak_bytes
 from potluck.ir.ops import blocks_in, unrolled
 from potluck.training.planning import host
 from potluck.training.planning.fitting import described
 from potluck.training.planning.plan import JobDoesNotFit
+from potluck.training.replicas.device_model import DeviceModel
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.* runs on the host", "ignore:fan_in")]
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_hidden_layers": 8}
@@ -88,6 +92,9 @@ def adapted(model):
 def device(request):
     if request.param == "vulkan:0":
         request.getfixturevalue("driver")
+    if request.param == "lanes":
+        request.getfixturevalue("lanes")
+        return "vulkan:0"
     return request.param
 
 
@@ -127,12 +134,114 @@ def test_a_model_that_is_larger_than_the_limit_gets_one_devices_update(make, tra
     assert plan.streamed_bytes[0] > limit / 4 and plan.link_seconds[0] > 0 and plan.host_bytes[0] > 0
 
 
-@pytest.mark.parametrize("device", GPUS, indirect=True)
+@pytest.mark.parametrize("device", ["lanes", GPUS[1]], indirect=True)
 def test_saved_activations_wait_on_the_host_for_samples_of_any_length(device, monkeypatch):
     data, changes = rows(1024, 200, 30, 900), {"batch_size": 2, "eval_data": rows(1000, 10)}
-    result, expected = train_within(5632 << 10, device, monkeypatch, Stack(16), data, summed, **changes)
+    limit, given = 5632 << 10, options(device, **changes)
+    while not (found := potluck.plan_training(Stack(16), data, summed, **given, memory=limit)).streamed_bytes[
+        0
+    ]:
+        limit = found.peak_bytes[0] - (256 << 10)  # How far recomputation goes depends on the backend.
+    result, expected = train_within(limit, device, monkeypatch, Stack(16), data, summed, **changes)
     assert "saved activations" in str(result.plan) and "trained" not in str(result.plan)
     assert result.eval_history[-1].loss == pytest.approx(expected.eval_history[-1].loss, rel=5e-5)
+
+
+def squared(model, x):
+    return model(x).square().sum(), x.numel()
+
+
+SMALL = {"batch_size": 4, "micro_batch_size": 2, "steps": 3, "shuffle": False, "verbose": False}
+WIDE = [torch.randn(4, 128, generator=torch.Generator().manual_seed(i)) for i in range(12)]
+
+
+@pytest.fixture
+def updates(monkeypatch):
+    """For each step of an `AdamW4bit` that has gradients: how many, and whether a graph is running."""
+    steps, running, run, step = [], [], DeviceModel.run, potluck.AdamW4bit._update
+
+    def watched_run(*given, **named):
+        running.append(True)
+        try:
+            return run(*given, **named)
+        finally:
+            running.pop()
+
+    def watched_step(self):
+        if count := sum(p.grad is not None for group in self.param_groups for p in group["params"]):
+            steps.append((count, bool(running)))
+        step(self)
+
+    monkeypatch.setattr(DeviceModel, "run", watched_run)
+    monkeypatch.setattr(potluck.AdamW4bit, "_update", watched_step)
+    return steps
+
+
+@pytest.mark.parametrize("device", ["lanes", GPUS[1]], indirect=True)
+def test_a_layer_is_updated_during_the_backward_pass_unless_gradients_are_clipped(device, updates):
+    train = functools.partial(potluck.train, Stack(6, 128), WIDE, squared, devices=device, memory=5 * MIB)
+    late = train(**SMALL, max_norm=1e9, scheduler=halving)
+    assert updates == [(36, False)] * 3
+    updates.clear()
+    early = train(**SMALL, scheduler=halving)
+    assert sum(count for count, _ in updates) == 3 * 36
+    assert all(count <= 12 and during for count, during in updates[-6:])
+    assert early.loss_history == pytest.approx(late.loss_history, rel=1e-5)
+    torch.testing.assert_close(early.params, late.params, rtol=0, atol=1e-6)
+
+
+def halving(optimizer):
+    return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+
+@pytest.mark.parametrize("bad", [4, 7], ids=["first micro-batch", "last"])
+def test_a_step_that_diverges_has_updated_no_layer(bad, lanes, updates):  # noqa: F811
+    data = [row * torch.nan if i == bad else row for i, row in enumerate(WIDE)]
+    train = functools.partial(potluck.train, Stack(6, 128), data, squared, devices="vulkan:0", memory=5 * MIB)
+    with pytest.raises(potluck.Error, match="The loss is nan at step 2") as caught:
+        train(**SMALL)
+    assert sum(count for count, during in updates if during) == 36
+    torch.testing.assert_close(
+        caught.value.result.params, train(**SMALL | {"steps": 1}).params, rtol=0, atol=0
+    )
+
+
+@pytest.mark.usefixtures("lanes")
+def test_a_step_that_fails_after_some_updates_leaves_the_last_checkpoint(updates, monkeypatch, tmp_path):
+    given = SMALL | {
+        "devices": "vulkan:0",
+        "memory": 5 * MIB,
+        "checkpoint_dir": tmp_path,
+        "checkpoint_every": 1,
+    }
+    wait = VulkanDevice.wait
+
+    def failing(self, ticket):
+        if sum(count for count, _ in updates) > 36:
+            updates.clear()
+            raise MemoryError("The driver gave up.")
+        wait(self, ticket)
+
+    monkeypatch.setattr(VulkanDevice, "wait", failing)
+    with pytest.raises(MemoryError) as caught:
+        potluck.train(Stack(6, 128), WIDE, squared, **given)
+    assert (
+        "Step 2 had updated some" in caught.value.__notes__[0] and len(caught.value.result.loss_history) == 1
+    )
+    monkeypatch.setattr(VulkanDevice, "wait", wait)
+    resumed = potluck.train(Stack(6, 128), WIDE, squared, **given)
+    whole = potluck.train(Stack(6, 128), WIDE, squared, **given | {"checkpoint_dir": tmp_path / "whole"})
+    assert resumed.resumed_from == 1
+    torch.testing.assert_close(resumed.params, whole.params, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("device", ["lanes", GPUS[1]], indirect=True)
+def test_a_driver_that_pins_no_memory_gets_the_same_update_by_staging(device, monkeypatch):
+    train = functools.partial(potluck.train, Stack(6, 128), WIDE, squared, devices=device, memory=5 * MIB)
+    pinned = train(**SMALL)
+    for backend in VulkanBackend, CudaBackend:
+        monkeypatch.setattr(backend, "pin", lambda self, pages: None)
+    torch.testing.assert_close(train(**SMALL).params, pinned.params, rtol=0, atol=0)
 
 
 @pytest.mark.sweep
@@ -211,7 +320,7 @@ def test_state_goes_to_the_host_where_it_fits_only_without_the_step(driver):  # 
 
 def test_too_little_host_memory_is_an_error_before_the_first_step(driver, monkeypatch):  # noqa: F811
     monkeypatch.setattr(host, "free_bytes", lambda device: 8 * MIB)
-    given = {"devices": "vulkan:0", "memory": 4 * MIB, "batch_size": 1, "steps": 1, "verbose": False}
+    given = {"devices": "vulkan:0", "memory": 5 * MIB, "batch_size": 1, "steps": 1, "verbose": False}
     with pytest.raises(MemoryError, match=r"MiB of host memory, and 8(\.0)? MiB is free") as caught:
         potluck.train(Stack(12, 128), [torch.ones(16, 128)], lambda model, x: model(x).mean(), **given)
     assert caught.value.result.loss_history == []

@@ -1,16 +1,18 @@
 """A CUDA or ROCm device, through torch. Each worker has a stream, and splits replay as CUDA graphs."""
 
+import contextlib
 import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property, partial
-from typing import cast
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, cast
 
 import torch
 
 from potluck import torch_private
-from potluck.backends.interface import Backend, InTurn, Lowering, Region, Replay, Split
+from potluck.backends.interface import Backend, Copy, InTurn, Lowering, Region, Replay, Split
 from potluck.backends.torch.codegen import compile_split, written_in_place
 from potluck.backends.torch.cross_entropy import sweep_bytes
 from potluck.backends.torch.cuda_attention import has_kernel_for, workspace_bytes
@@ -28,6 +30,7 @@ _KERNELS = ["CUDA", "CompositeImplicitAutograd", "CompositeExplicitAutograd"]
 _KERNELS += ["CompositeExplicitAutogradNonFunctional"]
 _POOLED = 32  # Streams that torch keeps of each priority.
 _STAGED = 1 << 20  # Bytes.
+_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every card.
 _OWNERS: weakref.WeakValueDictionary[torch.cuda.Stream, "CudaBackend"] = weakref.WeakValueDictionary()
 _TAKING = threading.RLock()
 
@@ -35,7 +38,7 @@ _TAKING = threading.RLock()
 class CudaBackend(Backend):
     """It takes a stream on first use, so that planning takes nothing from the device."""
 
-    copies_alongside = True
+    copies_alongside, both_ways = True, 1.5
 
     def __init__(self, index: int) -> None:
         warm_triton()
@@ -49,9 +52,9 @@ class CudaBackend(Backend):
         return _own_stream(self)
 
     @cached_property
-    def link(self) -> torch.cuda.Stream:
-        """For copies that go on while `stream` computes."""
-        return _own_stream(self)
+    def lanes(self) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
+        """For copies to the host and from it, which go on together while `stream` computes."""
+        return _own_stream(self), _own_stream(self)
 
     @cached_property
     def pool(self) -> Pool:
@@ -86,13 +89,29 @@ class CudaBackend(Backend):
         except torch.OutOfMemoryError as error:
             raise self.exhausted() from error
 
+    def allocate_mapped(self, nbytes: int) -> "_HostBlock":
+        return _HostBlock(torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True), False)
+
+    def pin(self, pages: Any) -> "_HostBlock | None":
+        """torch's own pinned memory comes in powers of two, and is never given back."""
+        with torch.cuda.device(self.torch_device):
+            if not int(torch.cuda.cudart().cudaHostRegister(pages.ctypes.data, pages.nbytes, _PORTABLE)):
+                return _HostBlock(torch.from_numpy(pages), True)
+            with contextlib.suppress(RuntimeError):  # The next launch would report that failure as its own.
+                torch.ones(1, device=self.torch_device)
+        return None
+
     def exhausted(self) -> OutOfMemory:
         return OutOfMemory(
             f"{self.id} ran out of memory. Give memory= a lower limit for it, or add a device."
         )
 
-    def free(self, block: torch.Tensor) -> None:
+    def free(self, block: "torch.Tensor | _HostBlock") -> None:
         self.synchronize()
+        if isinstance(block, _HostBlock):
+            if block.registered:
+                torch.cuda.cudart().cudaHostUnregister(block.bytes.data_ptr())
+            return
         self._views = {region: view for region, view in self._views.items() if region.block is not block}
         block.untyped_storage().resize_(0)
 
@@ -133,32 +152,25 @@ class CudaBackend(Backend):
 
         return arrive
 
-    def alongside(
-        self,
-        replay: Replay,
-        loads: Iterable[tuple[Region, torch.Tensor]],
-        stores: Sequence[tuple[Region, Value]],
-    ) -> list[Callable[[], torch.Tensor]]:
-        """Only pinned memory is copied without the host. torch keeps it until its copy is done."""
-        earlier = self.stream.record_event()
+    def alongside(self, replay: Replay, loads: Iterable[Copy], stores: Sequence[Copy]) -> Callable[[], None]:
+        events = [earlier := self.stream.record_event()]
         replay()
-        self.link.synchronize()  # Or the host would run ahead, and pin the whole model.
-        self.link.wait_event(earlier)
-        stored = []
-        try:
-            for region, tensor in loads:
-                pinned = tensor if tensor.is_pinned() else _pinned(tensor).copy_(tensor)
-                with self.link:
-                    _tensor_in(region, tensor).copy_(pinned, non_blocking=True)
-            with self.link:
-                stored = [_pinned(v).copy_(_tensor_in(region, v), non_blocking=True) for region, v in stores]
-        finally:
-            self.stream.wait_event(done := self.link.record_event())
-        return [partial(_after, done, tensor) for tensor in stored]
+        for lane, copies in zip(self.lanes, (stores, loads), strict=True):
+            if pairs := [(_bytes_in(source), _bytes_in(target)) for source, target in copies]:
+                lane.wait_event(earlier)
+                try:
+                    with lane:
+                        for source, target in pairs:
+                            target.copy_(source, non_blocking=True)
+                finally:
+                    events.append(lane.record_event())
+                    self.stream.wait_event(events[-1])
 
-    def host_size_of(self, nbytes: int) -> int:
-        """torch pins memory in powers of two."""
-        return 1 << (nbytes - 1).bit_length()
+        def wait() -> None:
+            for event in events:
+                event.synchronize()
+
+        return wait
 
     def reaches(self, other: Backend) -> bool:
         return isinstance(other, CudaBackend)
@@ -184,17 +196,27 @@ class CudaBackend(Backend):
                 del _OWNERS[stream]
 
 
+@dataclass(frozen=True, eq=False)
+class _HostBlock:
+    bytes: torch.Tensor
+    registered: bool
+
+    @property
+    def host(self) -> Any:
+        return self.bytes.numpy()
+
+
+def _bytes_in(region: Region) -> torch.Tensor:
+    whole = region.block.bytes if isinstance(region.block, _HostBlock) else region.block
+    return whole[region.offset : region.offset + region.nbytes]
+
+
 def _tensor_in(region: Region, like: Value | torch.Tensor) -> torch.Tensor:
     return region.block[region.offset : region.offset + like.nbytes].view(like.dtype).view(like.shape)
 
 
 def _pinned(like: Value | torch.Tensor) -> torch.Tensor:
     return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=True)
-
-
-def _after(event: torch.cuda.Event, tensor: torch.Tensor) -> torch.Tensor:
-    event.synchronize()
-    return tensor
 
 
 def _own_stream(backend: CudaBackend) -> torch.cuda.Stream:

@@ -2,12 +2,13 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
 
-from potluck.backends.interface import Backend, Lowering, Region, Replay, Split
+from potluck.backends.interface import Backend, Copy, Lowering, Region, Replay, Split
 from potluck.backends.rates import seconds_of
 from potluck.backends.vulkan import tuning
 from potluck.backends.vulkan.compiler import lowering as lowerings
@@ -38,6 +39,7 @@ class VulkanBackend(Backend):
         self.name += "".join(f", without {path}" for path in self._off)
         self.largest_block = min(self.limits.allocation_bytes, 1 << 62)
         self.reads_host = self._adapter.type != "integrated"
+        self.copies_alongside = bool(self._adapter.copy_queues)
         self._opened: Context | None = None
         self._closed = False
 
@@ -96,6 +98,9 @@ class VulkanBackend(Backend):
         """A block of host memory that shaders can use. The host sees it as `block.host`."""
         return self._context.device.allocate_mapped(nbytes)
 
+    def pin(self, pages: Any) -> Buffer | None:
+        return self._context.device.adopt(pages)
+
     def free(self, block: Buffer) -> None:
         if self._is_open:
             self._context.drain()
@@ -133,6 +138,16 @@ class VulkanBackend(Backend):
             return lambda: torch.empty(value.shape, dtype=value.dtype, device="cpu")
         arrive = self._context.transfers.download(region.block, region.offset, value.nbytes)
         return lambda: arrive().view(value.dtype).view(value.shape)
+
+    def alongside(self, replay: Replay, loads: Iterable[Copy], stores: Sequence[Copy]) -> Callable[[], None]:
+        context = self._context
+        copied = context.link.alongside(replay, loads, stores)
+
+        def wait() -> None:
+            copied()
+            context.transfers.check()
+
+        return wait
 
     def pinned(self, value: Value) -> torch.Tensor | None:
         """An uninitialised tensor that `upload` copies without staging, if there is room for one."""

@@ -60,7 +60,7 @@ def rows(model: str, devices: Sequence[str], steps: int, cases: Sequence[Case] =
 
 def _link(device: str) -> float:
     with closing(open_backend(device)) as backend:
-        return rates_of(backend).transfer / 1e9
+        return rates_of(backend).streaming / 1e9
 
 
 def _measure(name: str, file: Path, device: str, steps: int, case: Case, memory: int | None) -> Measured:

@@ -48,7 +48,7 @@ def streamed_if_faster(placed: Schedule, problem: Problem, makes_room: bool) -> 
 def _paying(problem: Problem, cpu: int, gpu: int) -> set[Weight]:
     """The matrices whose readers save more time on the GPU than it takes to copy them there."""
     graph, rates = problem.graph, problem.machine.rates
-    saved = {v: -v.nbytes / rates[gpu].transfer for v, w in graph.weights.items() if not w.is_cache}
+    saved = {v: -v.nbytes / rates[gpu].streaming for v, w in graph.weights.items() if not w.is_cache}
     views, ops = free_and_fixed(graph)
     for op in ops:
         for base in {base_of(value, views) for value in op.inputs}:
@@ -68,7 +68,7 @@ def _at_home(schedule: Schedule, cpu: int, gpu: int) -> Schedule:
 def streaming_notes(schedule: Schedule, machine: Machine) -> list[str]:
     return [
         f"For many tokens at once, {machine.ids[device]} streams {format_size(nbytes)} of the CPU's weights, "
-        f"in {1e3 * nbytes / machine.rates[device].transfer:.3g} ms a call."
+        f"in {1e3 * nbytes / machine.rates[device].streaming:.3g} ms a call."
         for device, memory in enumerate(schedule.memory)
         if (nbytes := sum(int(weight.nbytes) for weight in {*memory.streamed.values()}))
     ]

@@ -10,8 +10,9 @@ import functools
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+from potluck.backends.allocate import Spot
 from potluck.backends.interface import Backend, Temporary
 from potluck.backends.packing import pack
 from potluck.backends.rates import Rates
@@ -22,6 +23,8 @@ from potluck.compiler.planning.split import estimate
 from potluck.ir.graph import Weight
 from potluck.ir.ops import Block, Op, Value
 
+T = TypeVar("T")
+STAGED_TURNS = 2  # For which a weight keeps its place in staging: the host fills one turn's during the last.
 _GAP = 4  # Runs between two uses. With fewer, a tensor would be coming back before its place was free.
 _SMALL = 1024  # Bytes that are not worth a copy.
 _SMALL_PART = 64  # Nor is an activation of less than this part of the largest.
@@ -147,15 +150,51 @@ def moves(schedule: Schedule) -> list[Move]:
     return [move for part in parts for moved in part for move in moved]
 
 
+def turns(schedule: Schedule) -> list[tuple[list[Move], list[Move]]]:
+    """The loads and the stores that go with each run, between those before the first and after the last."""
+    if not (traffic := list(schedule.traffic.values())):
+        return []
+    every = [(traffic[0].before, []), *((own.loads, own.stores) for own in traffic), ([], traffic[-1].after)]
+    return [
+        ([m for m in loads if m.spot.nbytes], [m for m in stores if m.spot.nbytes]) for loads, stores in every
+    ]
+
+
+class HostLayout(NamedTuple):
+    """Places in pinned memory, in two arenas. Only a weight that is not pinned itself uses its own."""
+
+    saved: dict[Value, Spot]
+    saved_blocks: list[int]
+    staged: dict[tuple[int, Weight], Spot]  # For a turn.
+    staged_blocks: list[int]
+
+
+def host_layout(schedule: Schedule, backend: Backend) -> HostLayout:
+    saved: dict[Value, Temporary] = {}
+    staged: dict[tuple[int, Weight], Temporary] = {}
+    for turn, (loads, stores) in enumerate(turns(schedule)):
+        for what, spot in (*loads, *stores):
+            if isinstance(what, Value):
+                saved[what] = Temporary(int(spot.nbytes), saved[what].first if what in saved else turn, turn)
+            else:
+                staged[turn, what] = Temporary(int(spot.nbytes), turn, turn + STAGED_TURNS - 1)
+
+    def packed(lives: dict[T, Temporary]) -> tuple[dict[T, Spot], list[int]]:
+        spots, blocks = pack(list(lives.values()), backend.alignment, host_block(backend))
+        return dict(zip(lives, spots, strict=True)), blocks
+
+    return HostLayout(*packed(saved), *packed(staged))
+
+
+def host_block(backend: Backend) -> int:
+    """The most that is pinned in one piece, unless one tensor is larger. Some drivers fail at 2 GiB."""
+    return min(1 << 30, backend.largest_block)
+
+
 def host_bytes(schedule: Schedule, backend: Backend) -> int:
-    """What a call takes of the host's memory: its saved activations, and room for two runs' copies."""
-
-    def nbytes(moved: Collection[Move]) -> int:
-        return sum(backend.host_size_of(int(move.spot.nbytes)) for move in moved)
-
-    traffic = schedule.traffic.values()
-    passing = max((nbytes([*own.before, *own.loads, *own.stores, *own.after]) for own in traffic), default=0)
-    return 2 * passing + nbytes([m for own in traffic for m in own.stores if isinstance(m.what, Value)])
+    """What a call takes of the host's memory: its saved activations, and room for staging."""
+    layout = host_layout(schedule, backend)
+    return sum(layout.saved_blocks) + sum(layout.staged_blocks)
 
 
 def link_seconds(schedule: Schedule, rates: Rates) -> float:
@@ -173,9 +212,13 @@ def waiting_seconds(schedule: Schedule, backend: Backend, rates: Rates) -> float
             known[key] = float(cost.seconds(op, rates))
         return known[key]
 
+    def crossing(own: Traffic) -> float:
+        loads, stores = _seconds(own.loads, rates), _seconds(own.stores, rates)
+        return max(loads, stores, (loads + stores) / backend.both_ways)
+
     return sum(
         _seconds([*own.before, *own.after], rates)
-        + max(0.0, _seconds([*own.loads, *own.stores], rates) - sum(map(seconds, run.split.ops)))
+        + max(0.0, crossing(own) - sum(map(seconds, run.split.ops)))
         for run, own in schedule.traffic.items()
     )
 
@@ -188,4 +231,4 @@ def call_seconds(schedule: Schedule, machine: Machine, rates: Sequence[Rates]) -
 
 
 def _seconds(moved: Sequence[Move], rates: Rates) -> float:
-    return sum(rates.launch + int(move.spot.nbytes) / rates.transfer for move in moved)
+    return sum(rates.launch + int(move.spot.nbytes) / rates.streaming for move in moved)

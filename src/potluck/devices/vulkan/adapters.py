@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 import threading
+from collections.abc import Sequence
 from ctypes import byref
 from dataclasses import dataclass, field
 from typing import Any
@@ -62,6 +63,7 @@ class Adapter:
     slot: tuple[int, int, int] | None = None  # PCI domain, bus and device.
     compiler: bytes = b""  # Differs between devices and drivers that cannot share compiled pipelines.
     quirks: Quirks = field(default_factory=Quirks)
+    copy_queues: tuple[tuple[int, int], ...] = ()  # Each one's family, and its index in that.
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -293,6 +295,9 @@ def _describe(call: Commands, handle: int, given: dict[str, Any]) -> Adapter:
     uuid, vendor = bytes(p11.deviceUUID), basic.vendorID
     identity = f"{vendor} {basic.deviceID} {name} {driver} {cooperative} {subgroup}"
     compiler = bytes(basic.pipelineCacheUUID) + identity.encode()
+    families = enumerate_all(
+        call.vkGetPhysicalDeviceQueueFamilyProperties, vk.VkQueueFamilyProperties, handle
+    )
     return Adapter(
         handle,
         name,
@@ -307,7 +312,28 @@ def _describe(call: Commands, handle: int, given: dict[str, Any]) -> Adapter:
         slot,
         compiler,
         quirks,
+        copy_queues(
+            [(each.queueFlags, each.queueCount) for each in families],
+            quirks.copy_queues * (kind == "discrete"),
+        ),
     )
+
+
+def copy_queues(families: Sequence[tuple[int, int]], most: int) -> tuple[tuple[int, int], ...]:
+    """Given each family's flags and count: of the card's copy engines, or else of its second way to compute.
+
+    >>> graphics, compute, transfer, video = 1, 2, 4, 32
+    >>> copy_queues([(graphics | compute | transfer, 16), (video | transfer, 1), (transfer, 2)], 2)
+    ((2, 0), (2, 1))
+    >>> copy_queues([(graphics | compute | transfer, 1), (compute | transfer, 4)], 2)
+    ((1, 0),)
+    """
+    aside = vk.VK_QUEUE_SPARSE_BINDING_BIT | vk.VK_QUEUE_PROTECTED_BIT
+    for family, (flags, count) in enumerate(families):
+        if flags & ~aside == vk.VK_QUEUE_TRANSFER_BIT:
+            return tuple((family, index) for index in range(min(count, most)))
+    computing = [family for family, (flags, _) in enumerate(families) if flags & vk.VK_QUEUE_COMPUTE_BIT]
+    return tuple((family, 0) for family in computing[1:2] if most)
 
 
 def _matrix_shapes(call: Commands, handle: int) -> dict[int, list[tuple[int, int, int]]]:

@@ -22,6 +22,7 @@ class Quirks:
     cores: int = 132  # That tiles are chosen to fill. This is a large GPU's.
     timed: bool = False  # The choices in backends/vulkan/tuning.py are timed when it is first opened.
     stops_at_reset: bool = False  # Nothing runs after a reset, so only the copies of results need a seal.
+    copy_queues: int = 2  # The most that copy what is streamed while the device computes.
     slower_than_cpu: bool = False  # "auto" leaves it out.
 
 
@@ -29,6 +30,7 @@ _NUMBERS: dict[str, Sequence[int]] = {  # What an override may give. The other q
     "subgroup": (0, 4, 8, 16, 32, 64, 128),
     "attention_tile": (16, 32, 64),
     "cores": range(1, 1025),
+    "copy_queues": (0, 1, 2),
 }
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from potluck import torch_private
-from potluck.backends.rates import NOMINAL, TYPICAL_GPU, Rates, rates_path, read_rates
+from potluck.backends.rates import FAST_GPU, NOMINAL, TYPICAL_GPU, Rates, rates_path, read_rates
 from potluck.compiler.passes.training.dropping import FEWEST_CUTS, LEVELS
 from potluck.compiler.planning.budget import Choice, Cost, choose, halvings
 from potluck.compiler.planning.cost import flops, seconds
@@ -17,7 +17,7 @@ from potluck.devices.sizes import format_size
 from potluck.ir.ops import Block, Op, Value
 from potluck.training.models import evaluating
 from potluck.training.parallel.batchnorm import MEETING
-from potluck.training.planning.host import check_host, may_stream
+from potluck.training.planning.host import check_host, host_holds, may_stream
 from potluck.training.planning.limits import gradient_bytes, lighter_model, weight_bytes
 from potluck.training.planning.plan import JobDoesNotFit, TrainingPlan
 from potluck.training.planning.samples import Demand
@@ -25,7 +25,9 @@ from potluck.training.replicas.step_compiler import STREAMING, Call, Compiled, S
 
 _COARSE = 8  # Other shapes than the planned one take every eighth level, since each level is compiled anew.
 _SECOND_SAMPLE = 0.5  # What it adds to the activations of the first, at the least.
-_WORTH_DOUBLING = 0.97  # A larger micro-batch that streams must bring a step's time down to this part.
+_WORTH = 0.98  # A choice that streams more must bring a step's time down to this part.
+_FEWER = 4  # Levels of recomputation, from one that is tried with streaming to the next.
+_ROOM = 2  # The host must have so many times what is streamed only to save recomputation.
 _CERTAIN = 1.25  # Frozen weights of so many times the limit do not fit, even if a step leaves some unread.
 _SHORTEST, _LONG = 16, 1024  # Tokens.
 
@@ -54,9 +56,11 @@ class Fitting:
         """The fastest that keeps to the limit. The compiler then keeps other shapes under its peak."""
         compiler, levels = self.compiler, levels_for(self.recompute)
         compiler.streamed, compiler.aim, compiler.planned = frozenset(), math.inf, {}
-        if (choice := self._choose() or self._choose_streaming()) is None:
+        compiler.streaming_level = LEVELS
+        if (choice := self._choose_either()) is None:
             raise self._refusal()
         if choice.level == STREAMING:
+            self._recompute_less(choice.samples)
             self._settle_weights(choice.samples)
         step = compiler.compile(self._training(choice.samples), choice.level)
         if choice.samples < self.demand.samples:  # Later micro-batches add to the gradients.
@@ -78,24 +82,61 @@ class Fitting:
                 raise JobDoesNotFit(described(compiler, step, self.demand.samples, choice.samples), {})
         check_host(compiler.weights.backend.id, step.host_bytes, bool(compiler.weights.on_host))
         if choice != (self.demand.most, levels[0]):
-            compiler.levels, compiler.aim = sorted({choice.level, *levels[::_COARSE]}), step.peak
+            others = [level for level in levels[::_COARSE] if level <= compiler.streaming_level]
+            compiler.levels, compiler.aim = sorted({choice.level, *others}), step.peak
         return Fit(*choice, step, self._evaluation(choice.samples))
 
-    def _choose_streaming(self) -> Choice | None:
+    def _choose_either(self) -> Choice | None:
+        """Where trained weights cross for each micro-batch, streaming activations too may save some."""
+        choice = self._choose()
+        if choice is None:
+            return self._choose_streaming()
+        if not self.compiler.weights.on_host or choice.samples == self.demand.most:
+            return choice
+        other = self._choose_streaming(choice.samples + 1)
+        return other if other and self._step_seconds(other) < _WORTH * self._step_seconds(choice) else choice
+
+    def _choose_streaming(self, least: int = 1) -> Choice | None:
         """Weights cross the link for each micro-batch, so a larger one may pay although more must cross."""
-        compiler, best = self.compiler, (math.inf, 0)
-        rates = _typical_rates(compiler)
-        for size in reversed(self._sizes if may_stream(compiler.weights.backend.id, self.recompute) else ()):
-            if compiler.cost(call := self._training(size), STREAMING).peak > compiler.limit:
+        compiler, best = self.compiler, None
+        sizes = self._sizes if may_stream(compiler.weights.backend.id, self.recompute) else ()
+        for choice in (Choice(size, STREAMING) for size in reversed(sizes) if size >= least):
+            if compiler.cost(call := self._training(choice.samples), STREAMING).peak > compiler.limit:
                 break
             step = compiler.compile(call, STREAMING)
-            own = _seconds(compiler, step, rates)
-            if (seconds := math.ceil(self.demand.samples / size) * own) > _WORTH_DOUBLING * best[0]:
+            if best and (
+                self._step_seconds(choice) > _WORTH * self._step_seconds(best)
+                or not host_holds(step.host_bytes)
+            ):
                 break
-            best = seconds, size
-            if _computing_seconds(step, rates) > _WORTH_DOUBLING * own:
+            best = choice
+        return best
+
+    def _step_seconds(self, choice: Choice) -> float:
+        """For a choice that streams."""
+        first = self.compiler.compile(self._training(choice.samples), choice.level)
+        return math.ceil(self.demand.samples / choice.samples) * _seconds(self.compiler, first, FAST_GPU)
+
+    def _recompute_less(self, size: int) -> None:
+        """While the link has time to spare, an activation comes back sooner than it is made again."""
+        compiler, first = self.compiler, self._training(size)
+        best, level = compiler.compile(first, STREAMING), LEVELS
+        calls = [first, first._replace(holding=frozenset(best.reached))][: 1 + (size < self.demand.samples)]
+        measured = read_rates(rates_path(compiler.weights.backend))
+        rates = measured if measured and measured.link else FAST_GPU
+        while self.recompute == "auto" and level > 0:
+            repeated = sum(times * int(flops(op)) for op, times in _runs(best).items() if op.recomputed)
+            if repeated / FAST_GPU.half_flops < (1 - _WORTH) * _computing_seconds(best, FAST_GPU):
+                break  # There is too little to gain for another compilation.
+            compiler.streaming_level = level - _FEWER
+            if any(compiler.cost(call, STREAMING).peak > compiler.limit for call in calls):
                 break
-        return Choice(best[1], STREAMING) if best[1] else None
+            step = compiler.compile(first, STREAMING)
+            faster = _seconds(compiler, step, rates) < _WORTH * _seconds(compiler, best, rates)
+            if not (faster and host_holds(_ROOM * step.host_bytes)):
+                break
+            best, level = step, level - _FEWER
+        compiler.streaming_level = level
 
     def _settle_weights(self, size: int) -> None:
         """All shapes will stream the frozen weights that a step's first or later micro-batches need to."""
@@ -133,7 +174,7 @@ class Fitting:
 
     def _choose(self) -> Choice | None:
         compiler, calls = self.compiler, functools.cache(self._training)
-        rates = _typical_rates(compiler)
+        rates = FAST_GPU if compiler.weights.on_host else _typical_rates(compiler)
 
         @functools.cache
         def cost(size: int, level: int) -> Cost:
@@ -226,7 +267,7 @@ def described(
     rates, count, streamed = measured or _typical_rates(compiler), math.ceil(samples / size), _streamed(step)
     if streamed:
         listed = ", ".join(f"{format_size(nbytes)} of {kind}" for kind, nbytes in streamed.items())
-        notes.append(f"{device} streams from the host, at {rates.transfer / 1e9:.3g} GB/s: {listed}.")
+        notes.append(f"{device} streams from the host, at {rates.streaming / 1e9:.3g} GB/s: {listed}.")
     if compiler.weights.on_host:
         notes.append(f"The optimizer of {device} runs on the host, and the estimate leaves out its time.")
     return TrainingPlan(

@@ -34,6 +34,10 @@ def with_state_on_host(error: BaseException | None, model: nn.Module, settings: 
     return replace(settings, host_state=(*settings.host_state, device)) if enough else None
 
 
+def host_holds(needed: int) -> bool:
+    return needed <= free_bytes("cpu")
+
+
 def check_host(device: str, needed: int, trains_there: bool) -> None:
     """`needed` is what the job keeps in host memory, beside its frozen weights."""
     if needed and needed > (free := free_bytes("cpu")):

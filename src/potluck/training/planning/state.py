@@ -49,8 +49,17 @@ def adamw4bit_bytes(parameters: Sequence[torch.Tensor]) -> int:
     return sum(_PADDING + (8 * n if n < SMALL else n + 8 * -(-n // BLOCK)) + n // 128 for n in counts)
 
 
+def steps_each_alone(optimizer: Optimizer) -> bool:
+    """Whether it is known to update each parameter by itself, wherever that one's memory is at the time."""
+    known = type(optimizer) is AdamW4bit or type(optimizer).__module__.startswith("torch.optim.")
+    return known and not _is_hooked(optimizer)
+
+
+def _is_hooked(optimizer: Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
 def has_shader(optimizer: Optimizer, *devices: str) -> bool:
     """Whether it runs on these Vulkan devices. Hooks and subclasses expect the step on the host."""
-    hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     off = any(is_off(FastPath.OPTIMIZER, device) for device in devices)
-    return type(optimizer) is AdamW4bit and not hooked and not off
+    return type(optimizer) is AdamW4bit and not _is_hooked(optimizer) and not off

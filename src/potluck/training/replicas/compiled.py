@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,8 +23,8 @@ from potluck.training.planning.host import may_stream, state_on_host
 from potluck.training.planning.limits import check_state, is_tight
 from potluck.training.planning.plan import TrainingPlan
 from potluck.training.planning.samples import Demand
-from potluck.training.planning.state import has_shader, optimizer_bytes
-from potluck.training.replicas.device_model import DeviceModel
+from potluck.training.planning.state import has_shader, optimizer_bytes, steps_each_alone
+from potluck.training.replicas.device_model import DeviceModel, Finished
 from potluck.training.replicas.objective import Objective, inputs_of
 from potluck.training.replicas.replica import Replica
 from potluck.training.replicas.step_compiler import Call
@@ -66,6 +67,7 @@ class CompiledReplica(Replica):
             self._device_model.close()
             raise
         self.sites, self._open, self._id, self._limit = sites, True, device, limit
+        asked_on_host = on_host
         self._on_host = on_host = self._steps_on_host(on_host or streams_state)
         if is_eager(device) or streams_state or not on_host:
             self._compiler.optimizer_bytes = optimizer_bytes(self.optimizer, model, settings)
@@ -88,6 +90,9 @@ class CompiledReplica(Replica):
         self._divisor = 1.0
         self._eager_attention = has_eager_attention(model)
         self._copied = False  # whether the buffers were copied before this step
+        self._is_alone = not (shared or asked_on_host)  # Or others work on the parameters and gradients.
+        self._early_divisor: Callable[[Loss], float | None] | None = None  # for the next loss
+        self._updated: list[nn.Parameter] = []  # during this step's backward pass
 
     def _steps_on_host(self, asked: bool) -> bool:
         if asked or has_shader(self.optimizer):
@@ -116,9 +121,37 @@ class CompiledReplica(Replica):
 
         while True:
             try:
-                return Fitting(self._compiler, call, demand, self.settings.recompute).fit().size
+                size = Fitting(self._compiler, call, demand, self.settings.recompute).fit().size
+                break
             except NewSites:
                 self.survey(piece)
+        # Only now is the host known to have room.
+        self._device_model.pin_state(parameters=self._is_alone and steps_each_alone(self.optimizer))
+        return size
+
+    def allow_early_updates(self, divisor: Callable[[Loss], float | None]) -> None:
+        fitting = self._device_model.on_host and self._is_alone and self.settings.max_norm is None
+        if fitting and not self._sparse and steps_each_alone(self.optimizer):
+            self._early_divisor = divisor
+
+    def _update_early(
+        self,
+        decide: Callable[[Loss], float | None],
+        samples: int,
+        results: Sequence[float],
+        ready: Sequence[int],
+    ) -> None:
+        _, value, *count = results
+        loss = counted(_STAND_IN, value, count[0] if count else None, samples)
+        if not math.isfinite(value) or (divisor := decide(loss)) is None:
+            return
+        parameters = [self.parameters[index] for index in ready]
+        for index, parameter in zip(ready, parameters, strict=True):
+            parameter.grad = self._device_model.gradient_on_host(index).div_(divisor)
+        self.optimizer.step()
+        for parameter in parameters:
+            parameter.grad = None
+        self._updated += parameters
 
     def plan(self, samples: int, size: int) -> TrainingPlan:
         if not (largest := self._device_model.largest).get(True):
@@ -133,6 +166,7 @@ class CompiledReplica(Replica):
         return self.loss_fn.for_capture(self.model, batch) if isinstance(self.loss_fn, LabelLoss) else batch
 
     def _loss(self, batch: Any, piece: MicroBatch, first_seed: int) -> Loss:
+        decide, self._early_divisor = self._early_divisor, None
         if self._mirrored:
             self._upload_changes()
         seed, samples, training = piece.step_seed(), len(piece.places), torch.is_grad_enabled()
@@ -143,7 +177,8 @@ class CompiledReplica(Replica):
         weighted = weight != 1 or self.plans_ahead
         inputs = inputs_of(self._for_capture(batch), weight if weighted else None, piece.sample_seeds())
         self._compiler.must_keep_aim = self.divided_to_fit and not training and samples > 2
-        _, value, *count = self._run(inputs, seed, training, piece.stream.meanwhile)
+        finished = partial(self._update_early, decide, samples) if decide and training else None
+        _, value, *count = self._run(inputs, seed, training, piece.stream.meanwhile, finished)
         if training:
             self._stale = not self._mirrored
             if count == [0] and not math.isfinite(value):
@@ -187,11 +222,16 @@ class CompiledReplica(Replica):
             )
 
     def _run(
-        self, inputs: Any, seed: int, gradients: bool, meanwhile: Callable[[], None] | None = None
+        self,
+        inputs: Any,
+        seed: int,
+        gradients: bool,
+        meanwhile: Callable[[], None] | None = None,
+        finished: Finished | None = None,
     ) -> tuple[float, ...]:
-        precision = self.settings.precision
+        options: dict[str, Any] = {"seed": seed, "gradients": gradients, "precision": self.settings.precision}
         return self._device_model.run(
-            self._objective, inputs, seed=seed, gradients=gradients, precision=precision, meanwhile=meanwhile
+            self._objective, inputs, meanwhile=meanwhile, finished=finished, **options
         )
 
     def backward(self, loss: Loss, divisor: float) -> None:
@@ -200,6 +240,8 @@ class CompiledReplica(Replica):
     def finish_gradients(self, wait: bool) -> None:
         if self._mirrored:
             self._take_gradients()
+            for parameter in self._updated:
+                parameter.grad = None
             if gradients := [p.grad for p in self.parameters if p.grad is not None]:
                 torch_private.foreach_div_(gradients, self._divisor)
             for weight in self._sparse:
@@ -217,6 +259,7 @@ class CompiledReplica(Replica):
             super().clear_gradients()
         self._device_model.clear_gradients()
         self._summed.clear()
+        self._updated, self._early_divisor = [], None
 
     def copy_buffers(self, micro_batches: int) -> None:
         # A step of one graph runs out of memory before it writes anything, so it is spared the download.

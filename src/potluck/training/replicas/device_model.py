@@ -1,8 +1,9 @@
 """A loss and its gradients as compiled steps, over weights that stay on the device."""
 
 import contextlib
+import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from potluck.compiler.planning.schedule import Schedule
 from potluck.compiler.trace.gradients import Function, MakeDraws, shared_draws
+from potluck.ir.graph import Weight
 from potluck.ir.ops import unrolled
 from potluck.runtime.executor import plainly
 from potluck.runtime.staging import StagingBuffer
@@ -26,6 +28,13 @@ class _CompiledStep:
     uploaded: Sequence[int]
     seeded: bool
     results: Tensor
+    # For each parameter whose gradient goes to the host: what the call must be done with to update it.
+    needs: Mapping[int, frozenset[Weight]]
+    has_run: bool = False
+
+
+# Takes a run's scalars, and the indices of some of the parameters.
+Finished = Callable[[tuple[float, ...], Sequence[int]], None]
 
 
 class DeviceModel(DeviceWeights):
@@ -63,10 +72,12 @@ class DeviceModel(DeviceWeights):
         gradients: bool,
         precision: str | None = None,
         meanwhile: Callable[[], None] | None = None,
+        finished: Finished | None = None,
     ) -> tuple[float, ...]:
         """The scalars that `function(model, batch)` returns. With `gradients`, the first one's are added.
 
-        `meanwhile` is called while the device computes.
+        `meanwhile` is called while the device computes. So may `finished` be, with parameters on the host
+        whose gradients are complete there, and which this run will not read again.
         """
         call = self.compiler.call(function, batch, gradients, precision, self.holding)
         step, tensors = self._find(call), list(call.tensors)
@@ -77,8 +88,15 @@ class DeviceModel(DeviceWeights):
         for index, slot in step.staged:
             slot.copy_(tensors[index].detach())
         mode = plainly if self.in_torch or step.schedule.fallbacks else contextlib.nullcontext
-        with mode():
-            wait = self.session.start(step.schedule, [tensors[index] for index in step.uploaded])
+        memory = self.session.memories[0]
+        try:
+            # In its first run, a step that torch drives takes memory, and so may fail at any point.
+            if finished and (step.has_run or not self.in_torch):
+                memory.on_finished = _reporting(step, finished)
+            with mode():
+                wait = self.session.start(step.schedule, [tensors[index] for index in step.uploaded])
+        finally:
+            memory.on_finished = None
         try:
             if meanwhile is not None:
                 meanwhile()
@@ -86,6 +104,7 @@ class DeviceModel(DeviceWeights):
             with mode():
                 wait()
         self.backend.synchronize()
+        step.has_run = True
         if gradients:
             self.holding = step.holding
         return tuple(step.results.tolist())
@@ -118,7 +137,27 @@ class DeviceModel(DeviceWeights):
         uploaded = list(map(graph.inputs.index, schedule.graph.inputs))
         seeded = len(call.tensors) in (*uploaded, *dict(staged))
         holding = self.holding.union(compiled.reached)
-        return _CompiledStep(schedule, holding, staged, uploaded, seeded, views[slots.results])
+        used = {slots.results, *schedule.memory[0].streamed.values()}
+        needs = {
+            i: frozenset(used & {slots.results, self.gradients[i], self.weights[id(self.parameters[i])]})
+            for i in compiled.reached
+            if self.gradients[i] in used
+        }
+        return _CompiledStep(schedule, holding, staged, uploaded, seeded, views[slots.results], needs)
+
+
+def _reporting(step: _CompiledStep, finished: Finished) -> Callable[[Sequence[Weight]], None]:
+    waiting, done = dict(step.needs), set[Weight]()
+    results = functools.cache(lambda: tuple(step.results.tolist()))
+
+    def note(weights: Sequence[Weight]) -> None:
+        done.update(weights)
+        if ready := [index for index, needs in waiting.items() if needs <= done]:
+            for index in ready:
+                del waiting[index]
+            finished(results(), ready)
+
+    return note
 
 
 def _has_experts(operations: set[str]) -> bool:

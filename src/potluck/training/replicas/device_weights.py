@@ -57,6 +57,15 @@ class DeviceWeights(ModelWeights):
         self._on_device |= zip(map(id, mirrors), held, strict=True)
         upload(zip(held, (tensor.data for tensor in mirrors), strict=True))  # The CPU shares their memory.
 
+    def pin_state(self, parameters: bool) -> None:
+        """Move the host's gradients, and perhaps its parameters, to where they need no staging."""
+        memory = self.session.memories[0]
+        weights = [*self.gradients, *(self.weights[id(p)] for p in self.parameters if parameters)]
+        kept = [memory.on_host[weight] for weight in weights if weight in self.on_host]
+        moving = [tensor for tensor in kept if tensor.is_contiguous() and not memory.host.region_of(tensor)]
+        for index, copy in memory.host.copies(moving):
+            moving[index].data = copy
+
     def make_writable(self, weights: Iterable[Weight]) -> list[Weight]:
         self._hold(state := super().make_writable(weights))
         return state
@@ -89,14 +98,16 @@ class DeviceWeights(ModelWeights):
         A gradient that is kept on the host is given as it is, and the next run writes to it.
         """
         if self.on_host:
-            kept = self.session.memories[0].on_host
             for index, parameter in enumerate(self.parameters):
-                parameter.grad = kept[self.gradients[index]] if index in self.holding else None
+                parameter.grad = self.gradient_on_host(index) if index in self.holding else None
             return
         for index, parameter in enumerate(self.parameters):
             parameter.grad = torch.empty_like(parameter) if index in self.holding else None
         pairs = zip(self._gradients_on_device, self.parameters, strict=True)
         self._fetch((tensor, p.grad) for tensor, p in pairs if p.grad is not None)
+
+    def gradient_on_host(self, index: int) -> Tensor:
+        return self.session.memories[0].on_host[self.gradients[index]]
 
     def upload_gradients(self) -> None:
         given = {i: p.grad.to(p.dtype) for i, p in enumerate(self.parameters) if p.grad is not None}

@@ -91,6 +91,13 @@ class Replica(ABC):
     def expect(self, pieces: Iterable[MicroBatch]) -> None:  # noqa: B027 (optional for a subclass)
         """These are the step's micro-batches, whose losses will be asked for in turn."""
 
+    def allow_early_updates(self, divisor: Callable[[Loss], float | None]) -> None:  # noqa: B027 (optional)
+        """The next loss is the step's last, so a parameter may be updated as soon as its gradient is done.
+
+        A replica that does so first asks for the `divisor` of the totals' gradients, given that loss. None
+        says that the step will make no update. `update` then sees only to the other parameters.
+        """
+
     def loss(self, piece: MicroBatch) -> Loss:
         """A micro-batch's loss. With gradients, `NewSites` asks for a `survey` and for the step again."""
         batch = piece.stream.batch(piece.places, piece.draw)

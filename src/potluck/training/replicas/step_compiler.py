@@ -28,7 +28,7 @@ from potluck.runtime.staging import Slots, slots_of
 from potluck.training.planning.plan import OverLimit
 from potluck.training.replicas.model_weights import ModelWeights
 
-STREAMING = FEWEST_CUTS + 1  # A level that recomputes as `LEVELS` does, and streams what is still too much.
+STREAMING = FEWEST_CUTS + 1  # A level that streams what is still too much after recomputation.
 _TABLE_BYTES = 768 << 10  # On Vulkan: the staging buffer, and the tables of sizes that dispatches read.
 _TRIALS = 8  # The latest compilations are kept, so that the one that a plan chose need not be made again.
 
@@ -66,7 +66,8 @@ class Compiled:
 class StepCompiler:
     """A plan sets `levels`, of recomputation, and `aim`: a peak to keep under, if any of those levels can.
 
-    It also sets `streamed`: the frozen weights that stay on the host, for all shapes and levels.
+    It also sets `streamed`: the frozen weights that stay on the host, for all shapes and levels. And it sets
+    `streaming_level`: the level of recomputation that `STREAMING` stands for.
     """
 
     def __init__(self, weights: ModelWeights, draws: MakeDraws = shared_draws) -> None:
@@ -79,6 +80,7 @@ class StepCompiler:
         self.planned: dict[Hashable, int] = {}  # By a call's key: a level that need not be sought again.
         self.may_stream = False
         self.streamed: frozenset[Source | DeviceState] = frozenset()
+        self.streaming_level = LEVELS
         self.must_keep_aim = False  # For calls without gradients, which the caller can divide.
         self._reading_text: set[Function] = set()
         self._revision = 0  # How often `weights` has changed.
@@ -149,7 +151,9 @@ class StepCompiler:
         return Cost(compiled.peak, compiled.activation_bytes, 0.0)
 
     def compile(self, call: Call, level: int) -> Compiled:
-        while (key := (self.key(call), level)) not in self._trials:
+        while (
+            key := (self.key(call), level, self.streaming_level * (level == STREAMING))
+        ) not in self._trials:
             try:
                 with compiling():
                     compiled = self._compile(call, level)
@@ -181,7 +185,7 @@ class StepCompiler:
             return None
         targets, adding = [own.gradients[i] for i in reached], {own.gradients[i] for i in call.holding}
         streams = bool(level == STREAMING or self.streamed or own.on_host)
-        recomputing = level if level < STREAMING else LEVELS * call.gradients
+        recomputing = level if level < STREAMING else self.streaming_level * call.gradients
         with plainly():
             graph = step_graph(
                 captured, binding, own.machine, targets, adding, halves, self.fuses_attention, recomputing

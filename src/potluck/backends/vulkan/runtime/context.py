@@ -4,6 +4,7 @@ import contextlib
 import os
 
 from potluck.backends.vulkan.runtime.device import VulkanDevice
+from potluck.backends.vulkan.runtime.link import Link
 from potluck.backends.vulkan.runtime.pipelines import Pipelines
 from potluck.backends.vulkan.runtime.stages import Stages
 from potluck.backends.vulkan.runtime.tables import Tables
@@ -14,7 +15,7 @@ from potluck.errors import Error
 class Context:
     def __init__(self, device: VulkanDevice) -> None:
         self.device, self.process = device, os.getpid()
-        self.stages, self._closed = Stages(device), False
+        self.stages, self.link, self._closed = Stages(device), Link(device), False
         try:
             self.transfers = Transfers(device)
             self.tables = Tables(device, self.transfers)
@@ -32,6 +33,9 @@ class Context:
         if self.is_open:
             with contextlib.suppress(Error):  # A lost device is idle, and must still be released.
                 self.transfers.drain()
+            for lane in self.link.lanes:  # They may go on after the worker's own queue has failed.
+                with contextlib.suppress(Error):
+                    lane.wait(lane.submit())
 
     def close(self) -> None:
         if self.is_open:
@@ -39,4 +43,6 @@ class Context:
             self._closed = True
             self.transfers.close()
             self.pipelines.close()
+            for lane in self.link.lanes:
+                lane.close()
             self.device.close()

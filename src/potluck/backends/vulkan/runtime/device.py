@@ -26,6 +26,7 @@ from potluck.errors import Error, OutOfMemory
 _PAGE = 1 << 16  # No driver asks more alignment of memory that it imports.
 _RECENT_TICKETS = 4096
 _ONE_TIME_BUFFERS = 128  # In flight, at most.
+_FOLLOWED = 2  # A worker has no more lanes.
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,11 +39,13 @@ class Buffer:
 
 
 class VulkanDevice:
-    def __init__(self, adapter: Adapter, name: str) -> None:
+    def __init__(self, adapter: Adapter, name: str, lane: tuple[queues.Queue, int] | None = None) -> None:
+        """With a `lane`, it submits to that one of a card's queues for copies, and can only copy."""
         self.adapter, self.name = adapter, name
         self.call = call = Commands(instance().handle, name)
-        self.queue = queues.join(adapter, call)
-        self.handle, family = self.queue.device, self.queue.family
+        self.queue = queue = queues.join(adapter, call, lane[0] if lane else None)
+        self.handle, self._computes = queue.device, lane is None
+        family, self._submits_to = queue.lanes[lane[1]] if lane else (queue.family, queue.handle)
         pool = vk.VkCommandPoolCreateInfo(
             flags=vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT, queueFamilyIndex=family
         )
@@ -59,6 +62,7 @@ class VulkanDevice:
         self._finished = 0  # A ticket known to be done.
         self._positions: dict[int, int] = {}  # Of recent tickets, among the submissions of the whole queue.
         self.is_behind = False  # Another worker has submitted work on this one's memory since that ticket.
+        self._followed: dict[VulkanDevice, int] = {}  # The tickets that the next submission waits for.
         # Makes the error of a submission that failed. Its copies are gone, so all later ones fail too.
         self._failure: Callable[[], Error] | None = None
         self.spin_seconds = 0 if adapter.limits.software else 2e-3
@@ -66,10 +70,19 @@ class VulkanDevice:
         self._used: deque[tuple[int, int]] = deque()  # One-time command buffers, with their tickets.
         # Submissions are frequent, so one set of structures serves them all.
         self._ticket, self._batch = ctypes.c_uint64(), (ctypes.c_void_p * 2)()
+        self._awaited, self._awaited_tickets = (
+            (ctypes.c_uint64 * _FOLLOWED)(),
+            (ctypes.c_uint64 * _FOLLOWED)(),
+        )
+        self._timeline = vk.VkTimelineSemaphoreSubmitInfo(
+            pWaitSemaphoreValues=self._awaited_tickets,
+            signalSemaphoreValueCount=1,
+            pSignalSemaphoreValues=self._ticket,
+        )
         self._submission = vk.VkSubmitInfo(
-            pNext=vk.VkTimelineSemaphoreSubmitInfo(
-                signalSemaphoreValueCount=1, pSignalSemaphoreValues=self._ticket
-            ),
+            pNext=self._timeline,
+            pWaitSemaphores=self._awaited,
+            pWaitDstStageMask=_ALL_STAGES,
             pCommandBuffers=self._batch,
             signalSemaphoreCount=1,
             pSignalSemaphores=self._semaphore,
@@ -91,12 +104,18 @@ class VulkanDevice:
 
     def pin(self, nbytes: int) -> Buffer | None:
         """Ordinary host memory that the device can copy to, and that outlives it. Not every driver can."""
+        try:
+            pages = np.empty(nbytes + _PAGE, np.uint8)
+        except MemoryError:
+            return None
+        return self.adopt(pages[-pages.ctypes.data % _PAGE :][:nbytes])
+
+    def adopt(self, host: Any) -> Buffer | None:
+        """The same over an array of bytes, which begins and ends with a page."""
         if queues.HOST_MEMORY not in self.adapter.extensions:
             return None
         try:
-            pages = np.empty(nbytes + _PAGE, np.uint8)
-            host = pages[-pages.ctypes.data % _PAGE :][:nbytes]
-            return self._allocate(nbytes, [vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT], host=host)
+            return self._allocate(len(host), [vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT], host=host)
         except (Error, MemoryError):
             return None
 
@@ -111,6 +130,9 @@ class VulkanDevice:
         info = vk.VkBufferCreateInfo(
             size=nbytes, usage=vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
         )
+        if len(families := self.queue.families) > 1:
+            info.sharingMode, info.queueFamilyIndexCount = vk.VK_SHARING_MODE_CONCURRENT, len(families)
+            info.pQueueFamilyIndices = ctypes.addressof(families)
         if host is None:
             info.usage |= vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT
             extra = vk.VkMemoryAllocateFlagsInfo(flags=vk.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
@@ -209,9 +231,15 @@ class VulkanDevice:
 
     def fence(self, commands: int) -> None:
         """Order copies and dispatches, and the host's reads, after all before."""
+        work, access = (_WORK, _ALL_ACCESS) if self._computes else (_COPIES, _COPY_ACCESS)
         self.call.vkCmdPipelineBarrier(
-            commands, _WORK, _WORK | vk.VK_PIPELINE_STAGE_HOST_BIT, 0, 1, byref(_ALL_ACCESS), 0, None, 0, None
+            commands, work, work | vk.VK_PIPELINE_STAGE_HOST_BIT, 0, 1, byref(access), 0, None, 0, None
         )
+
+    def follow(self, other: "VulkanDevice", ticket: int) -> None:
+        """Make all that is submitted from now on wait for a ticket of a lane, or of a lane's worker."""
+        if other is not self:
+            self._followed[other] = ticket
 
     def barrier(self, commands: int) -> None:
         """Order dispatches after earlier dispatches."""
@@ -220,10 +248,10 @@ class VulkanDevice:
 
     def submit(self, commands: Sequence[int] = ()) -> int:
         """Start the waiting copies, then `commands`. Returns a ticket for all work so far."""
-        if not (commands or self._open or self.is_behind):
+        if not (commands or self._open or self.is_behind or self._followed):
             return self.submitted
         if self._failure:
-            self._open, self.is_behind = None, False
+            self._open, self.is_behind, self._followed = None, False, {}
             raise self._failure()
         batch, sealed = (
             [*filter(None, [self._open]), *commands],
@@ -238,6 +266,11 @@ class VulkanDevice:
             self._submission.pCommandBuffers = ctypes.addressof(self._batch)
         self._batch[: len(batch)] = list(batch)
         self._submission.commandBufferCount, self._ticket.value = len(batch), self.submitted + 1
+        if self._followed or self._submission.waitSemaphoreCount:
+            for index, (other, ticket) in enumerate(self._followed.items()):
+                self._awaited[index], self._awaited_tickets[index] = other._semaphore.value, ticket
+            self._submission.waitSemaphoreCount = self._timeline.waitSemaphoreValueCount = len(self._followed)
+            self._followed = {}
         try:
             if sealed:
                 self.fence(batch[-1])
@@ -246,9 +279,10 @@ class VulkanDevice:
             for each in once:
                 self.call.vkEndCommandBuffer(each)
             with self.queue.lock:
-                self.call.vkQueueSubmit(self.queue.handle, 1, byref(self._submission), 0)
-                self.queue.submissions += 1
-                self._positions[self.submitted + 1] = self.queue.submissions
+                self.call.vkQueueSubmit(self._submits_to, 1, byref(self._submission), 0)
+                if self._computes:
+                    self.queue.submissions += 1
+                    self._positions[self.submitted + 1] = self.queue.submissions
         except Error as error:
             self._failure, self.queue.finished = partial(type(error), str(error)), True
             raise
@@ -269,7 +303,7 @@ class VulkanDevice:
             self._failure, self.queue.finished = self._failure or partial(type(error), str(error)), True
             raise
         if position := self._positions.get(ticket):
-            self.queue.last_wait = position, time.perf_counter()
+            self.queue.note_finished(position)
 
     def _wait(self, ticket: int) -> None:
         # A sleeping thread takes longer to wake than a small replay takes to run.
@@ -297,15 +331,22 @@ class VulkanDevice:
 
 
 _ONE_TIME = vk.VkCommandBufferBeginInfo(flags=vk.VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT)
-_WORK = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
+_ALL_STAGES = (ctypes.c_uint32 * _FOLLOWED)(*[vk.VK_PIPELINE_STAGE_ALL_COMMANDS_BIT] * _FOLLOWED)
+_COPIES = (
+    vk.VK_PIPELINE_STAGE_TRANSFER_BIT
+)  # A queue for copies knows no other stage, and no shader's access.
+_WORK = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | _COPIES
+_COPY_ACCESS = vk.VkMemoryBarrier(
+    srcAccessMask=vk.VK_ACCESS_TRANSFER_WRITE_BIT,
+    dstAccessMask=vk.VK_ACCESS_TRANSFER_READ_BIT
+    | vk.VK_ACCESS_TRANSFER_WRITE_BIT
+    | vk.VK_ACCESS_HOST_READ_BIT,
+)
 _SHADER_ACCESS = vk.VkMemoryBarrier(
     srcAccessMask=vk.VK_ACCESS_SHADER_WRITE_BIT,
     dstAccessMask=vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_SHADER_WRITE_BIT,
 )
 _ALL_ACCESS = vk.VkMemoryBarrier(
-    srcAccessMask=vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT,
-    dstAccessMask=_SHADER_ACCESS.dstAccessMask
-    | vk.VK_ACCESS_TRANSFER_READ_BIT
-    | vk.VK_ACCESS_TRANSFER_WRITE_BIT
-    | vk.VK_ACCESS_HOST_READ_BIT,
+    srcAccessMask=_SHADER_ACCESS.srcAccessMask | _COPY_ACCESS.srcAccessMask,
+    dstAccessMask=_SHADER_ACCESS.dstAccessMask | _COPY_ACCESS.dstAccessMask,
 )

@@ -104,8 +104,7 @@ class Submissions:
         device = self._device
         if len(self._pieces) == 1 and self._longest <= SUBMISSION_SECONDS:
             return device.submit(self._pieces)
-        finished, seen = device.queue.last_wait
-        if self._timing and self._timing[0] <= finished:
+        if self._timing and (seen := device.queue.seen_finished(self._timing[0])):
             # The host may have looked late, or other work come first, so this never overrates the device.
             speedup, self._timing = sum(self._seconds) / (seen - self._timing[1]), None
             self._adapt(SUBMISSION_SECONDS * speedup)

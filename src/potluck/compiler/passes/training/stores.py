@@ -41,7 +41,7 @@ def adding_gradients(graph: Graph) -> Graph:
 
 def storing_outputs(graph: Graph, targets: Sequence[Weight]) -> Graph:
     """The outputs are written to these at the end. No `Builder` may follow: it would drop the clones."""
-    homes = {weight: value for value, weight in graph.weights.items()} if len(targets) > 1 else {}
+    homes = {weight: value for value, weight in graph.weights.items()} if targets else {}
     written = {homes.get(w) or Value(w.source.name, w.shape, w.dtype): w for w in targets}
     # A new value may be another buffer's old one, so all are read before any is written.
     reads = [_like(value, aten.clone.default, value) for value in graph.outputs]
@@ -50,6 +50,15 @@ def storing_outputs(graph: Graph, targets: Sequence[Weight]) -> Graph:
         for home, read in zip(written, reads, strict=True)
     ]
     return Graph(graph.inputs, {**graph.weights, **written}, (*graph.ops, *reads, *stores), ())
+
+
+def storing_first_output(graph: Graph, target: Weight) -> Graph:
+    """It is written as soon as it is made, and leaves the graph."""
+    first, *others = graph.outputs
+    home = Value(target.source.name, target.shape, target.dtype)
+    place = next((i + 1 for i, op in enumerate(graph.ops) if first in op.outputs), 0)
+    ops = *graph.ops[:place], _like(home, aten.copy_.default, home, first), *graph.ops[place:]
+    return Graph(graph.inputs, {**graph.weights, home: target}, ops, tuple(others))
 
 
 def with_loads(graph: Graph, homes: Mapping[Value, tuple[Weight, Weight]]) -> Graph:
