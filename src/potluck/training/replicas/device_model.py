@@ -30,7 +30,7 @@ class _CompiledStep:
     results: Tensor
     # For each parameter whose gradient goes to the host: what the call must be done with to update it.
     needs: Mapping[int, frozenset[Weight]]
-    has_run: bool = False
+    runs: int = 0
 
 
 # Takes a run's scalars, and the indices of some of the parameters.
@@ -90,8 +90,8 @@ class DeviceModel(DeviceWeights):
         mode = plainly if self.in_torch or step.schedule.fallbacks else contextlib.nullcontext
         memory = self.session.memories[0]
         try:
-            # In its first run, a step that torch drives takes memory, and so may fail at any point.
-            if finished and (step.has_run or not self.in_torch):
+            # CUDA takes memory in a step's first run and to record its second, so those may fail anywhere.
+            if finished and (step.runs >= 2 or not self.in_torch):
                 memory.on_finished = _reporting(step, finished)
             with mode():
                 wait = self.session.start(step.schedule, [tensors[index] for index in step.uploaded])
@@ -104,7 +104,7 @@ class DeviceModel(DeviceWeights):
             with mode():
                 wait()
         self.backend.synchronize()
-        step.has_run = True
+        step.runs += 1
         if gradients:
             self.holding = step.holding
         return tuple(step.results.tolist())
