@@ -20,6 +20,19 @@ class OutOfMemory(Error, MemoryError):
     """The work needs more memory than a device has or may use. A smaller batch may fit."""
 
 
+class DeviceLost(Error):
+    """A device has crashed or was reset, and all that it held is gone. The message begins with its id."""
+
+    @property
+    def device(self) -> str:
+        """Its id, or "cuda", since a fault ends all of a process's work on CUDA devices."""
+        return str(self).split()[0].lower()
+
+    @property
+    def cause(self) -> str:
+        return str(self).partition(". ")[0].rstrip(".")
+
+
 def builtin_base(kind: type) -> Any:
     """The nearest of Python's own classes, which any other process knows too."""
     return next(base for base in kind.__mro__ if getattr(builtins, base.__name__, None) is base)

@@ -45,10 +45,11 @@ def list_devices() -> list[Device]:
     return [*map(_cuda, cuda), *map(_vulkan, vulkan), _cpu()]
 
 
-def resolve_devices(request: DeviceRequest, *, vulkan: bool = False) -> list[str]:
+def resolve_devices(request: DeviceRequest, *, vulkan: bool = False, here: bool = True) -> list[str]:
     """The ids of the devices asked for, one for each mention.
 
     "auto" and a count choose among Vulkan GPUs only with `vulkan=True`. A named one is always accepted.
+    Unless they are all `here`, named ones need not exist on this machine.
     """
     if isinstance(request, bool) or not isinstance(request, str | int | torch.device | Sequence):
         raise TypeError(f'devices must be "auto", a count, or ids such as "cuda:0,cpu", not {request!r}.')
@@ -64,20 +65,24 @@ def resolve_devices(request: DeviceRequest, *, vulkan: bool = False) -> list[str
         return [best[i % len(best)] for i in range(request)]
     if not request:
         raise ValueError('devices is empty. Name at least one, such as "cpu", or give "auto".')
-    return [_existing(mention) for mention in request]
+    return list(map(_existing if here else device_id, request))
 
 
-def _existing(mention: str | torch.device) -> str:
+def device_id(mention: str | torch.device) -> str:
+    """In its one spelling. The device may be another machine's."""
     if not isinstance(mention, str | torch.device):
         raise TypeError(f'A device is an id such as "cpu" or "cuda:0", not {mention!r}.')
     match = re.fullmatch(r"cpu(?::0)?|(cuda|vulkan)(?::(\d+))?", str(mention).strip().lower())
     if not match:
         raise ValueError(f'{mention!r} is not a device. Name "cpu", "cuda:N" or "vulkan:N".')
-    if not match[1]:
-        return "cpu"
-    device = f"{match[1]}:{int(match[2] or 0)}"
-    if match[1] == "vulkan":
-        adapters.adapter(int(match[2] or 0))
+    return f"{match[1]}:{int(match[2] or 0)}" if match[1] else "cpu"
+
+
+def _existing(mention: str | torch.device) -> str:
+    kind, _, index = (device := device_id(mention)).partition(":")
+    if kind == "vulkan":
+        adapters.adapter(int(index))
+    if kind != "cuda":
         return device
     present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if device not in present:

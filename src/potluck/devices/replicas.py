@@ -6,8 +6,8 @@ from typing import Any
 from potluck.devices.listing import resolve_devices
 
 
-def replica_devices(replicas: Any) -> list[list[str]]:
-    """From lists of devices, or from a string.
+def replica_devices(replicas: Any, here: bool = True) -> list[list[str]]:
+    """From lists of devices, or from a string. Unless they are all `here`, some may be other machines'.
 
     >>> replica_devices("cpu+cpu,cpu")
     [['cpu', 'cpu'], ['cpu']]
@@ -21,7 +21,7 @@ def replica_devices(replicas: Any) -> list[list[str]]:
         raise ValueError(
             f"replicas={replicas!r} has no device in it, or in one replica. Give lists, {example}."
         )
-    return [resolve_devices(group, vulkan=True) for group in replicas]
+    return [resolve_devices(group, vulkan=True, here=here) for group in replicas]
 
 
 def is_nested(option: Any) -> bool:

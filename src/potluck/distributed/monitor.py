@@ -9,7 +9,7 @@ from typing import Any
 
 from potluck.distributed.process_group import LinkError, ProcessGroup
 from potluck.distributed.worker import HEARTBEAT_SECONDS, Channel, Failure
-from potluck.errors import Error, error_class
+from potluck.errors import DeviceLost, Error, error_class
 from potluck.system.processes import limit_reads
 from potluck.waiting import waiting_for
 
@@ -49,6 +49,7 @@ class Monitor:
         self._broken: tuple[float, Error] | None = None  # a failed collective, and when to raise it
         self.result: Any = None  # what rank 0 returned
         self.lost: dict[int, str] = {}  # ranks, and what became of each
+        self.lost_devices: dict[int, str] = {}  # those of them whose device was lost, and which it was
 
     @property
     def statuses(self) -> list[Any]:
@@ -130,12 +131,19 @@ class Monitor:
                 self._tell_all(("answer", self._handlers[body[0]](body[1])))
             case "result":
                 self.result = body
+            case "failure" if body.ours is DeviceLost:
+                self.lose(rank, body)
             case "failure" if body.ours is LinkError:
                 self._broken = self._broken or (time.monotonic() + _CAUSE_SECONDS, self.error(rank, body))
             case "failure":
                 raise self.error(rank, body)
             case _:
                 self._handlers[kind](body)
+
+    def lose(self, rank: int, failure: Failure) -> None:
+        """Count a worker as lost, since its device is."""
+        error = DeviceLost(failure.message)
+        self.lost[rank], self.lost_devices[rank] = f"lost a device ({error.cause})", error.device
 
     def error(self, rank: int, failure: Failure) -> Error:
         """A potluck.Error that is also of the original's built-in class, as on one device."""

@@ -24,6 +24,7 @@ from potluck.storage.encoding import from_bytes, to_bytes
 
 HOST = torch.device("cpu")
 LANE_BYTES = 256 << 10  # A smaller tensor is not worth dividing among parallel connections ("lanes").
+_TAGS = 1 << 29  # Lower ones are for callers that give their own.
 _TASKS = Path("/proc/self/task")
 
 
@@ -43,7 +44,7 @@ class ProcessGroup:
     """One worker's view of all of them. As built here it is alone; `connect` joins the others."""
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
-        self.rank, self.size = rank, size
+        self.rank, self.size, self._name = rank, size, f"Worker {rank}"
         self.wire = HOST  # where a tensor must be for `reduce` and `broadcast`
         self.blocked = 0.0  # seconds spent in collectives
         self.excused = False  # waiting on others or the disk, so that a lack of progress is no fault
@@ -54,7 +55,9 @@ class ProcessGroup:
         self._nccl: Any = None
         self._lanes: list[Any] = []  # without NCCL: gloo groups, each with its own sockets and thread
         self._others = [other for other in range(size) if other != rank]
-        self._tag = 0
+        self._tags = [0] * size  # Each pair of workers counts the tensors between them.
+        self._joining: Any = None  # How this group connected.
+        self._subgroups: list[ProcessGroup] = []
         # Room for incoming parts, by dtype and size. Fresh memory would cost a page fault every 4 KiB.
         self._spares: dict[tuple[torch.dtype, int], list[torch.Tensor]] = defaultdict(list)
 
@@ -65,15 +68,8 @@ class ProcessGroup:
 
         Small messages, such as BatchNorm's, use another group, so the two kinds need no common order.
         """
-        limit, earlier = timedelta(seconds=timeout), _threads()
-
-        def gloo(name: str) -> Any:
-            backend: Any = dist.ProcessGroupGloo
-            options = torch_private.gloo_options(interface, limit)
-            return backend(dist.PrefixStore(name, store), self.rank, self.size, options)
-
-        with self._blocking():
-            self._control = gloo("control")
+        self._joining, limit = (store, interface, timeout, lanes), timedelta(seconds=timeout)
+        self._control = self._gloo("control")
         if gpu is not None and not hasattr(dist, "ProcessGroupNCCL"):
             warnings.warn(
                 "This build of torch has no NCCL, which is only for Linux, so gradients go through the host "
@@ -83,9 +79,29 @@ class ProcessGroup:
         elif gpu is not None:  # NCCL takes its memory at first use, which must not be a backward pass.
             self._try_nccl(dist.PrefixStore("bulk", store), torch.device(gpu), limit)
         if self._nccl is None:
-            with self._blocking():
-                self._lanes = [gloo(f"lane {lane}") for lane in range(lanes)]
+            self.use_the_host()
+
+    def use_the_host(self) -> None:
+        """Gradients and weights go by gloo from now on. All workers call this together."""
+        *_, lanes = self._joining
+        self._lanes, self.wire = [self._gloo(f"lane {lane}") for lane in range(lanes)], HOST
+
+    def _gloo(self, name: str) -> Any:
+        (store, interface, timeout, _), earlier = self._joining, _threads()
+        backend: Any = dist.ProcessGroupGloo
+        with self._blocking():
+            options = torch_private.gloo_options(interface, timedelta(seconds=timeout))
+            joined = backend(dist.PrefixStore(name, store), self.rank, self.size, options)
         _calm(_threads() - earlier)
+        return joined
+
+    def subgroup(self, ranks: range) -> "ProcessGroup":
+        """Some of the workers, with connections of their own. Only they call this. `close` ends both."""
+        store, interface, timeout, lanes = self._joining
+        self._subgroups.append(group := ProcessGroup(ranks.index(self.rank), len(ranks)))
+        group._name = self._name
+        group.connect(dist.PrefixStore(f"from {ranks[0]}", store), interface, timeout, None, lanes)
+        return group
 
     def _try_nccl(self, store: dist.Store, gpu: torch.device, limit: timedelta) -> None:
         """Keep it only if it works for every worker."""
@@ -110,7 +126,9 @@ class ProcessGroup:
     def close(self, cleanly: bool) -> None:
         if self._nccl is not None:
             self._nccl.shutdown() if cleanly else self._nccl.abort()
-        self._control, self._nccl, self._lanes = None, None, []
+        self._control, self._nccl, self._lanes, self._joining = None, None, [], None
+        while self._subgroups:
+            self._subgroups.pop().close(cleanly)
 
     def fill_rows(self, rows: Sequence[torch.Tensor]) -> None:
         """Send this worker's row, on the host, to all the others, and receive theirs.
@@ -152,38 +170,52 @@ class ProcessGroup:
             raise
         return []
 
-    def reduce(self, tensor: torch.Tensor, owner: int) -> Transfer:
-        """Start summing a flat tensor into the owner's. Pass the result to `wait`."""
+    def reduce(self, tensor: torch.Tensor, owner: int, among: Sequence[int] = ()) -> Transfer:
+        """Start summing a flat tensor into the owner's. Pass the result to `wait`.
+
+        Without NCCL, it may be `among` only some ranks, and only those call this.
+        """
         tensor = torch.view_as_real(tensor).flatten() if tensor.is_complex() else tensor
         if self.wire != HOST:
             with self._blocking():
                 return Transfer([self._nccl.reduce(tensor, owner)])
         # gloo's own reduce takes three times as long as sending each part straight to the owner.
-        tag = self._next_tag()
         if self.rank != owner:
-            with self._blocking():
-                return Transfer(self._post("send", tensor, owner, tag))
-        spares = self._spares[tensor.dtype, len(tensor)]
-        parts = [spares.pop() if spares else torch.empty_like(tensor) for _ in self._others]
-        with self._blocking():
-            pairs = zip(parts, self._others, strict=True)
-            works = [work for part, rank in pairs for work in self._post("recv", part, rank, tag)]
-        return Transfer(works, tensor, parts)
+            return self.post("send", tensor, owner)
+        spares, others = self._spares[tensor.dtype, len(tensor)], self._others_of(among)
+        parts = [spares.pop() if spares else torch.empty_like(tensor) for _ in others]
+        pairs = zip(parts, others, strict=True)
+        return Transfer(
+            [w for part, rank in pairs for w in self.post("recv", part, rank).works], tensor, parts
+        )
 
-    def broadcast(self, tensor: torch.Tensor, owner: int) -> Transfer:
+    def broadcast(self, tensor: torch.Tensor, owner: int, among: Sequence[int] = ()) -> Transfer:
         """Start copying the owner's flat tensor into the others'."""
-        tensor, tag = tensor.view(torch.uint8), self._next_tag()
-        with self._blocking():
-            if self.wire != HOST:
-                return Transfer([self._nccl.broadcast(tensor, owner)])
-            if self.rank != owner:
-                return Transfer(self._post("recv", tensor, owner, tag))
-            return Transfer([work for rank in self._others for work in self._post("send", tensor, rank, tag)])
+        if self.wire != HOST:
+            with self._blocking():
+                return Transfer([self._nccl.broadcast(tensor.view(torch.uint8), owner)])
+        if self.rank != owner:
+            return self.post("recv", tensor, owner)
+        return Transfer([w for rank in self._others_of(among) for w in self.post("send", tensor, rank).works])
 
-    def _post(self, verb: str, tensor: torch.Tensor, rank: int, tag: int) -> list[Any]:
-        """Start to "send" or "recv" a flat tensor, a piece in each lane."""
-        pieces = tensor.chunk(len(self._lanes)) if tensor.nbytes >= LANE_BYTES else [tensor]
-        return [getattr(lane, verb)([p], rank, tag) for lane, p in zip(self._lanes, pieces, strict=False)]
+    def _others_of(self, among: Sequence[int]) -> list[int]:
+        return [rank for rank in among or self._others if rank != self.rank]
+
+    def post(self, verb: str, tensor: torch.Tensor, rank: int, tag: int | None = None) -> Transfer:
+        """Start to "send" or "recv" a contiguous tensor on the host, a piece in each lane.
+
+        Without a tag, both sides must post their tensors in the same order.
+        """
+        if tag is None:
+            self._tags[rank] = (self._tags[rank] + 1) % _TAGS
+            tag = _TAGS + self._tags[rank]
+        if not tensor.numel():
+            return Transfer([])
+        flat = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+        pieces = flat.chunk(len(self._lanes)) if flat.nbytes >= LANE_BYTES else [flat]
+        with self._blocking():
+            pairs = zip(self._lanes, pieces, strict=False)
+            return Transfer([getattr(lane, verb)([piece], rank, tag) for lane, piece in pairs])
 
     def wait(self, transfers: Iterable[Transfer]) -> None:
         with self._blocking():
@@ -199,10 +231,6 @@ class ProcessGroup:
 
     def tick(self) -> None:
         self.ticks += 1
-
-    def _next_tag(self) -> int:
-        self._tag = (self._tag + 1) % 2**30
-        return self._tag
 
     @contextmanager
     def excuse(self, busy: bool = True) -> Iterator[None]:
@@ -223,7 +251,7 @@ class ProcessGroup:
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            raise LinkError(f"Worker {self.rank} lost touch with another worker: {error}") from error
+            raise LinkError(f"{self._name} lost touch with another worker: {error}") from error
         finally:
             self.ticks += 1
             self.excused = False

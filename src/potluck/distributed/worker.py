@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
 
+from potluck.devices.faults import lost_device
 from potluck.distributed.process_group import ProcessGroup
 from potluck.errors import Error, builtin_base
 from potluck.system import processes
@@ -122,7 +123,8 @@ def serve(rank: int, size: int, handle: int) -> None:
 
 
 def failure_of(error: BaseException) -> Failure:
-    kind, trace = type(error), "".join(traceback.format_exception(error))
+    trace, error = "".join(traceback.format_exception(error)), lost_device(error) or error
+    kind = type(error)
     if not isinstance(error, Error):
         return Failure(builtin_base(kind), None, f"{kind.__name__}: {error}", trace)
     ours = next((base for base in kind.__mro__ if base.__module__.startswith("potluck.")), Error)

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from potluck.devices.eager import is_eager
+from potluck.devices.faults import lost_device
 from potluck.devices.listing import DeviceRequest
 from potluck.devices.sizes import memory_limits
 from potluck.distributed.interrupts import TERMINATIONS, deferred_interrupt
@@ -102,6 +103,7 @@ def train(
             whole copies of the model do not fit, devices share one, as with `replicas`.
         replicas: In place of `devices`: [["cuda:0", "vulkan:1"], ["cuda:1"]], or "cuda:0+vulkan:1,cuda:1".
             Each list is a worker, whose copy of the model is cut into a stage for each device.
+            Under torchrun, if there are as many devices as processes, each process runs one stage.
         shares: The ratio in which the workers divide a batch, or "auto" to follow their speeds.
             Nested as `replicas` is, they are the stages' speeds.
         lr: The rate of the default optimizer, `AdamW4bit` at 1e-3.
@@ -224,10 +226,24 @@ def train(
             later = observer.error or ending.error
             if later and ending.progress.step == again and not isinstance(later, JobDoesNotFit):
                 observer.error = error  # The first failure is the one to mend.
-        while (checkpoints or not ending.progress.step) and (
-            lighter := with_state_on_host(observer.error or ending.error, task.model, task.settings)
-        ):
-            task, observer.error = replace(afresh(), settings=lighter), None
+        while error := observer.error or ending.error:
+            if (lost := lost_device(error)) and layout and (left := layout.left_of(0, lost.device)):
+                if not checkpoints:
+                    error.add_note(f"With checkpoint_dir=, the run would go on with {left.devices[0]}.")
+                    break
+                warnings.warn(
+                    f"{lost.cause}. The run goes on from step {ending.progress.step} on {left.devices[0]}.",
+                    stacklevel=2,
+                )
+                layout, changed = left, task.settings
+            elif (checkpoints or not ending.progress.step) and (
+                lighter := with_state_on_host(error, task.model, task.settings)
+            ):
+                changed = lighter
+            else:
+                break
+            release_frames(error)
+            task, observer.error = replace(afresh(), settings=changed), None
             ending, _ = attempt(task, layout)
         if (observer.error or ending.error) and not ending.progress.step:
             task = afresh()

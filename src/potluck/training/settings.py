@@ -50,6 +50,7 @@ class Settings:
     recompute: bool | str = "auto"
     compiled: bool | None = None  # Overrules the choice on a device that torch drives, after it has failed.
     host_state: tuple[str, ...] = ()  # The devices that have failed to hold their trained weights and state.
+    sync_bytes: tuple[int, ...] = ()  # What one worker needs to exchange each parameter with the others.
     eval_data: Any = None
     eval_every: int | None = None
     eval_first: bool = False

@@ -29,6 +29,7 @@ from potluck.training.reading.ahead import ReadAhead
 from potluck.training.records import DeviceSummary
 from potluck.training.replicas.replica import Replica
 from potluck.training.samples import pieces
+from potluck.training.stages.ranks import StageRanks
 from potluck.training.task import TrainingTask
 
 _WATCHED = 8  # The first divided micro-batches, in which a worker looks for draws from the global generators.
@@ -53,9 +54,9 @@ class StepTotals:
     updating: float  # and in the optimizer
 
 
-def own_part(places: range, parts: list[int], rank: int) -> range:
-    first = sum(parts[:rank])
-    return places[first : first + parts[rank]]
+def own_part(places: range, parts: list[int], worker: int) -> range:
+    first = sum(parts[:worker])
+    return places[first : first + parts[worker]]
 
 
 class TrainingStep:
@@ -71,32 +72,44 @@ class TrainingStep:
         layout: WorkerLayout,
         group: ProcessGroup,
         update: Callable[[float], None] | None = None,
+        ranks: StageRanks | None = None,
     ) -> None:
+        self._ranks, self._firsts = ranks or StageRanks(), layout.firsts
+        self._worker, alone = layout.worker_of(group.rank), len(layout.devices) == 1
         self._replica, self.group, settings = replica, group, task.settings
         self._stream = task.stream()
-        self._ahead = ReadAhead(task, layout.devices[group.rank])
-        self._device, self._update = layout.devices[group.rank], update
+        self._ahead = ReadAhead(task, layout.devices[self._worker])
+        self._device, self._update = layout.devices[self._worker], update
         self.samples, self.computing, self.exchanging, self.waiting = 0, 0.0, 0.0, 0.0  # over all steps
         # Peers have streams of their own, so they differ in their dropout too.
         self._key: tuple[int | str, ...] = (settings.seed, "step", *([task.peer] if task.peer else []))
         self._to_watch = _WATCHED
         self.has_norms = bool(batch_norms(replica.model))
-        self.batching = Batching(task, replica, self._device, self.has_norms)
+        self.batching = Batching(task, replica, self._device, self.has_norms, self._ranks.agreed)
         owners = assign_owners([parameter.numel() for parameter in replica.parameters], layout.speeds)
+        holders: list[tuple[int, ...]] = []  # Each parameter's rank in each worker, unless all ranks have it.
+        if layout.spread:
+            homes = (
+                [first + stage for stage in group.share(replica.homes(), first)] for first in self._firsts
+            )
+            holders = list(zip(*homes, strict=True))
+            owners = [own[worker] for own, worker in zip(holders, owners, strict=True)]
         self.owned = {index for index, owner in enumerate(owners) if owner == group.rank}
-        shares_norms = self.has_norms and group.connected
+        if group.wire != HOST and any(away for (away,) in group.gather([not replica.parameters[0].is_cuda])):
+            group.use_the_host()  # That worker streams its weights, and has no room for them on its card.
+        shares_norms = self.has_norms and group.connected and not (alone and layout.spread)
         self._norms = SharedNorms(replica.model, group, replica.compiled) if shares_norms else None
         # Gradients leave during the backward pass, unless that could deadlock: a pending NCCL kernel can
         # stall this worker's device while another worker waits for it in a BatchNorm layer.
         overlap = not (self.has_norms and group.wire != HOST)
-        self._sync = open_sync(replica.model, replica.parameters, owners, group, overlap)
+        self._sync = open_sync(replica, owners, group, overlap, holders)
         self.writes = SharedWrites(replica.model, group)
         replica.clear_gradients()  # Every step leaves none behind, so the first must find none.
         # How far the step in hand has come. The loop sets it to None once it has counted that step.
         self.phase: Literal["gradients", "update"] | None = None
         self._said: set[str] = set()
-        self._division = DivisionCheck(replica, self._stream, group, layout.devices)
-        if group.size == 1 and replica.loss_fn is next_token_loss and is_stock_and_dense(replica.model):
+        self._division = DivisionCheck(replica, self._stream, group, layout, self._ranks)
+        if alone and replica.loss_fn is next_token_loss and is_stock_and_dense(replica.model):
             self._division.done = True  # Checking would take more traces, and passes over a batch in fp32.
         self._looked_for_gradient = False
 
@@ -114,16 +127,16 @@ class TrainingStep:
 
     def __call__(self, number: int, places: range, parts: list[int], stop: bool, save: bool) -> StepTotals:
         """Train on `places`, of which each worker takes its part. `stop` and `save` reach the others."""
-        replica, sync, rank = self._replica, self._sync, self.group.rank
+        replica, sync, worker = self._replica, self._sync, self._worker
         began, blocked = time.perf_counter(), self.group.blocked
         self.writes.remember()
         to_fit = False
         while True:
             self._check_division(places, parts, to_fit)
             busy = self._busy()
-            total, count, divisor, repeat = self._gradients(
-                number, own_part(places, parts, rank), len(places)
-            )
+            with self._ranks.section():
+                mine = own_part(places, parts, worker)
+                total, count, divisor, repeat = self._gradients(number, mine, len(places))
             flags = repeat, stop, save, bool(self.writes.written()), self.group.failure is not None
             reports = sync.combine(WorkerReport(total, count, self._busy() - busy, *flags))
             raise_shared(self.group, [report.failed for report in reports])
@@ -134,6 +147,8 @@ class TrainingStep:
             to_fit = any(report.repeat == _DIVIDED for report in reports)
         if any(report.wrote for report in reports):
             self.writes.merge()
+        stop, save = any(report.stop for report in reports), bool(reports[0].save)
+        reports = [reports[rank] for rank in self._firsts]
         count = sum(report.count for report in reports)
         loss = sum(report.total for report in reports) / count if count else 0.0
         self._check(number, loss, count)
@@ -150,14 +165,15 @@ class TrainingStep:
         replica.clear_gradients()
 
         duration, computing = time.perf_counter() - began, [report.computing for report in reports]
-        self._account(parts[rank], duration, self.group.blocked - blocked, max(computing) - computing[rank])
-        stop, save = any(report.stop for report in reports), bool(reports[0].save)
+        self._account(
+            parts[worker], duration, self.group.blocked - blocked, max(computing) - computing[worker]
+        )
         return StepTotals(loss, count, tuple(parts), computing, stop, save, duration, updating)
 
     def plan(self, number: int, places: range, parts: list[int]) -> None:
         """Ahead of a step, which otherwise does this itself. All workers call it together."""
-        with together(self.group):
-            self._plan(number, own_part(places, parts, self.group.rank))
+        with together(self.group), self._ranks.section():
+            self._plan(number, own_part(places, parts, self._worker))
 
     def _plan(self, number: int, mine: range) -> None:
         if self.batching.needs_plan(mine):
@@ -296,7 +312,7 @@ class TrainingStep:
         """Once, before the first divided batch. One whose samples interact is not divided merely to fit."""
         asked = min(max(parts), self._replica.settings.micro_batch_size or len(places)) < len(places)
         if (asked or to_fit) and not self._division.done:
-            mine = pieces(own_part(places, parts, self.group.rank), self.batching.size)
+            mine = pieces(own_part(places, parts, self._worker), self.batching.size)
             if self._division.run(places, mine, asked) and not asked:
                 self.group.failure = self.batching.keep_whole()
 

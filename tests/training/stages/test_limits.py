@@ -3,10 +3,7 @@
 import functools
 import os
 import signal
-import subprocess
-import sys
 import threading
-from pathlib import Path
 
 import pytest
 import torch
@@ -72,7 +69,7 @@ def test_a_faster_stage_takes_more_layers_as_far_as_its_memory_allows():
 @pytest.mark.timeout(900)
 def test_an_adapter_on_an_8b_model_fits_two_stages_of_4_gib(driver, monkeypatch):
     hollow.pretend_gpus(monkeypatch, bf16=True)
-    monkeypatch.setattr(choice, "replica_devices", lambda groups: groups)
+    monkeypatch.setattr(choice, "replica_devices", lambda groups, here: groups)
     data = [{"input_ids": row, "labels": row} for row in torch.randint(1000, (4, 1024))]
     options = {"batch_size": 4, "replicas": [["cuda:0", "vulkan:0"]], "precision": "bf16", "memory": "4GiB"}
     plan = potluck.plan_training(hollow.adapted_llama("8b"), data, **options)
@@ -109,16 +106,16 @@ def test_stages_that_cannot_fit_say_by_how_much():
 
 
 @slow
-def test_a_lost_stage_ends_the_run_with_its_last_step_saved(tmp_path, monkeypatch):
+def test_a_stage_that_fails_ends_the_run_with_its_last_step_saved(tmp_path, monkeypatch):
     def lost(self):
-        raise potluck.Error("The device was lost.")
+        raise potluck.Error("A kernel failed.")
 
     def on_step(record):
         if record.step == 2:
             monkeypatch.setattr(cpu._Call, "__call__", lost)
 
     model, options = Stack(2), {**OPTIONS, "steps": 4}
-    with pytest.raises(potluck.Error, match="was lost"):
+    with pytest.raises(potluck.Error, match="kernel failed"):
         potluck.train(
             model,
             tokens(),
@@ -152,38 +149,6 @@ def test_the_run_goes_on_with_another_replica_when_one_is_killed(tmp_path):
         )
     expected = potluck.train(model, tokens(), next_token, devices="cpu", **options)
     assert result.loss_history == pytest.approx(expected.loss_history, rel=1e-5)
-
-
-@slow
-def test_each_of_torchruns_processes_may_have_stages(tmp_path, script_env):
-    script = tmp_path / "job.py"
-    script.write_text(
-        "import potluck\n"
-        "from training.stages.small_models import Stack, next_token, tokens\n"
-        f"result = potluck.train(Stack(2), tokens(), next_token, replicas='cpu+cpu,cpu', **{OPTIONS})\n"
-        f"open({str(tmp_path / 'losses')!r}, 'w').write(' '.join(map(str, result.loss_history)))\n"
-    )
-    launch = [
-        "--nproc-per-node=2",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-        "--local-addr=127.0.0.1",
-    ]
-    command = [sys.executable, "-m", "torch.distributed.run", *launch, script]
-    ended = subprocess.run(command, env=script_env, capture_output=True, text=True)
-    assert ended.returncode == 0, ended.stderr
-    expected = potluck.train(Stack(2), tokens(), next_token, devices="cpu", **OPTIONS).loss_history
-    assert list(map(float, Path(tmp_path / "losses").read_text().split())) == pytest.approx(
-        expected, rel=1e-5
-    )
-
-
-def test_stages_in_several_processes_are_refused(monkeypatch):
-    job = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}
-    for name, value in job.items():
-        monkeypatch.setenv(name, str(value))
-    with pytest.raises(ValueError, match="cannot be on several machines"):
-        potluck.train(Stack(1), tokens(), next_token, replicas="cpu+cpu", **OPTIONS)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from potluck.errors import Error, OutOfMemory
+from potluck.errors import DeviceLost, Error, OutOfMemory
 from potluck.system.remedies import vulkan_loader
 
 _REGISTRY = json.loads(Path(__file__).with_name("registry.json").read_text())
@@ -109,7 +109,7 @@ def check(code: int, command: str, subject: str) -> int:
 
 def lost(subject: str, cause: str) -> Error:
     remedy = "Close the program and make another."
-    return Error(f"{subject} was lost: its driver crashed, or reset it. {remedy} {cause}")
+    return DeviceLost(f"{subject} was lost: its driver crashed, or reset it. {remedy} {cause}")
 
 
 def create(command: Callable[..., Any], *arguments: Any) -> int:

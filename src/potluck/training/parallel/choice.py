@@ -72,14 +72,14 @@ def names_replicas(replicas: Any, devices: DeviceRequest) -> bool:
     return True
 
 
-def replica_layout(replicas: Any, shares: Any, memory: Any) -> WorkerLayout:
+def replica_layout(replicas: Any, shares: Any, memory: Any, here: bool = True) -> WorkerLayout:
     """A worker for each replica. Nested `shares` are the stages' speeds, and a replica's share is their sum.
 
     >>> layout = replica_layout("cpu+cpu,cpu", [[3, 1], [2]], "1KiB,2KiB,3KiB")
     >>> layout.devices, layout.shares, layout.limits, layout.stages[0].limits
     (('cpu+cpu', 'cpu'), (4.0, 2.0), (None, 3072), (1024, 2048))
     """
-    groups = replica_devices(replicas)
+    groups = replica_devices(replicas, here)
     speeds: list[tuple[float, ...] | None] = [None] * len(groups)
     if len(groups) == 1 and not is_auto(shares) and not is_nested(shares):
         shares = [shares]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import asdict, astuple, dataclass, field
+from dataclasses import asdict, astuple, dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
@@ -17,14 +17,16 @@ from potluck.training.evaluation import sum_held_out
 from potluck.training.failures import SharedFailure, together
 from potluck.training.loop import Loop
 from potluck.training.metrics import Sums, added
-from potluck.training.models import load_weights
+from potluck.training.models import load_weights, trainable
 from potluck.training.parallel.balance import Audition, Balance
+from potluck.training.parallel.gradient_sync import sync_bytes
 from potluck.training.parallel.layout import WorkerLayout
 from potluck.training.planning.plan import TrainingPlan
 from potluck.training.planning.samples import worker_settings
 from potluck.training.records import DeviceSummary, StepRecord
 from potluck.training.replicas.opening import open_replica
 from potluck.training.replicas.replica import state_bytes
+from potluck.training.stages.ranks import StageRanks
 from potluck.training.step import StepTotals, TrainingStep, own_part
 from potluck.training.strategy import Strategy
 from potluck.training.task import TrainingTask
@@ -105,23 +107,33 @@ def train_worker(
     return RunEnding(loop.progress, devices, held, stopped, left_out, error, plan)
 
 
+def with_sync_counted(task: TrainingTask, layout: WorkerLayout, worker: int) -> TrainingTask:
+    """The task for one worker to plan."""
+    counted = sync_bytes(trainable(task.model), layout, worker)
+    return replace(task, settings=replace(task.settings, sync_bytes=counted))
+
+
 class DataParallel(Strategy):
     def __init__(
         self, task: TrainingTask, layout: WorkerLayout, group: ProcessGroup, caller: Caller, last: int
     ) -> None:
         self._layout, self._group, self._caller, self._last = layout, group, caller, last
-        self._settings, device = task.settings, layout.devices[group.rank]
-        limits = layout.limits or memory_limits(task.settings.memory, group.size)
-        if stages := layout.stages_of(group.rank):
+        self._settings, self._worker = task.settings, layout.worker_of(group.rank)
+        device, ranks = layout.devices[self._worker], layout.ranks_of(self._worker)
+        limits = layout.limits or memory_limits(task.settings.memory, len(layout.devices))
+        self._ranks = StageRanks(group.subgroup(ranks) if len(ranks) > 1 else None, ranks[0])
+        shared = len(layout.devices) > 1 if layout.spread else group.connected
+        task = with_sync_counted(task, layout, self._worker) if shared else task
+        if stages := layout.stages_of(self._worker):
             from potluck.training.stages.replica import StagedReplica  # Importing the compiler takes seconds.
 
-            with group.excuse():
-                samples = divide(task.settings.batch_size, layout.speeds)[group.rank]
-                self.replica = StagedReplica(task, stages, samples, group.connected)
+            with group.excuse(), self._ranks.section():
+                samples = divide(task.settings.batch_size, layout.speeds)[self._worker]
+                self.replica = StagedReplica(task, stages, samples, shared, self._ranks)
         else:
-            own = worker_settings(task, device, limits[group.rank])
-            self.replica = open_replica(task.model, task.loss_fn, own, device, shared=group.connected)
-        self.step = TrainingStep(task, self.replica, layout, group)
+            own = worker_settings(task, device, limits[self._worker])
+            self.replica = open_replica(task.model, task.loss_fn, own, device, shared=shared)
+        self.step = TrainingStep(task, self.replica, layout, group, ranks=self._ranks)
         self._balance = Balance(layout, task.settings.batch_size)
         auditions = layout.optional and layout.shares is None and group.size > 1
         self._audition = Audition(self._balance, not self.step.has_norms) if auditions else None
@@ -156,28 +168,31 @@ class DataParallel(Strategy):
 
     def held_out(self, data: Any) -> tuple[tuple[float, float], Sums]:
         group, parts = self._group, self._balance.parts
-        size = min(parts[group.rank], self.step.batching.size or self._settings.batch_size)
-        places = own_part(range(len(data)), divide(len(data), parts), group.rank)
+        size = min(parts[self._worker], self.step.batching.size or self._settings.batch_size)
+        places = own_part(range(len(data)), divide(len(data), parts), self._worker)
         writes = self.step.writes
         writes.remember()
-        with together(group):
+        with together(group), self._ranks.section():
             loss, sums = sum_held_out(self.replica, data, group.tick, places, size)
             own = *loss, len(writes.written())
-        totals, counts, written = zip(*group.gather(own), strict=True)
-        if any(written):
+        rows, firsts = group.gather(own), self._layout.firsts
+        totals, counts, _ = zip(*(rows[rank] for rank in firsts), strict=True)
+        if any(written for *_, written in rows):
             writes.merge()
         if self._settings.metrics is not None:
-            sums = added(group.share(sums, rank) for rank in range(group.size))
+            sums = added(group.share(sums, rank) for rank in firsts)
         return (sum(totals), sum(counts)), sums
 
     def report(self, record: StepRecord) -> None:
         self.asked_to_stop |= self._caller.report(record)
 
     def plan(self) -> TrainingPlan:
-        own, ranks = asdict(self.step.batching.plan()), range(self._group.size)
+        own, ranks = asdict(self.step.batching.plan()), self._layout.firsts
         return TrainingPlan.joined([TrainingPlan(**self._group.share(own, rank)) for rank in ranks])
 
     def summaries(self) -> tuple[DeviceSummary, ...]:
-        """Every worker's, by rank."""
-        own = astuple(self.step.summary(self.replica.optimizer_bytes(), self.replica.fallbacks))
-        return tuple(DeviceSummary(*self._group.share(own, rank)) for rank in range(self._group.size))
+        """Every worker's."""
+        held = sum(self._ranks.each(lambda: [self.replica.optimizer_bytes()]))
+        fallbacks = dict.fromkeys(self._ranks.each(lambda: list(self.replica.fallbacks)))
+        own = astuple(self.step.summary(held, tuple(fallbacks)))
+        return tuple(DeviceSummary(*self._group.share(own, rank)) for rank in self._layout.firsts)

@@ -17,7 +17,8 @@ from torch import nn
 from potluck import torch_private
 from potluck.distributed.process_group import HOST, ProcessGroup, Transfer
 from potluck.training.parallel.buffers import SharedBuffers
-from potluck.training.parallel.layout import plan_buckets
+from potluck.training.parallel.layout import WorkerLayout, assign_owners, plan_buckets
+from potluck.training.replicas.replica import Replica
 
 BUCKET_BYTES = 2 << 20
 SMALL_BYTES = 256 << 10  # a model whose gradients, from all other workers, fit in this is sent whole
@@ -73,25 +74,60 @@ class GradientSync:
 
 @dataclass(frozen=True)
 class _Ownership:
-    """A worker's model, and which worker of the group owns each of its trainable parameters."""
+    """A worker's model, and which worker of the group owns each of its trainable parameters.
+
+    Where stages have processes of their own, a parameter is only on its `holders`: a rank of each replica.
+    """
 
     model: nn.Module
     parameters: list[nn.Parameter]
     owners: list[int]
     group: ProcessGroup
+    holders: Sequence[tuple[int, ...]]
 
 
 def open_sync(
-    model: nn.Module, parameters: list[nn.Parameter], owners: list[int], group: ProcessGroup, overlap: bool
+    replica: Replica,
+    owners: list[int],
+    group: ProcessGroup,
+    overlap: bool,
+    holders: Sequence[tuple[int, ...]],
 ) -> GradientSync:
     if not group.connected:
-        return GradientSync(parameters)
-    ownership = _Ownership(model, parameters, owners, group)
-    size = sum(parameter.nbytes for parameter in parameters)
-    uniform = len({parameter.dtype for parameter in parameters}) == 1
-    if uniform and size * (group.size - 1) <= SMALL_BYTES and group.wire == HOST:
+        return GradientSync(replica.parameters)
+    ownership = _Ownership(replica.model, replica.parameters, owners, group, holders)
+    if holders and len(holders[0]) == 1:
+        return ReportSync(ownership)
+    if not holders and group.wire == HOST and _is_small(replica.parameters, group.size):
         return SmallSync(ownership)
-    return BucketSync(ownership, overlap)
+    return BucketSync(ownership, overlap, in_place=replica.compiled)
+
+
+def _is_small(parameters: Sequence[nn.Parameter], workers: int) -> bool:
+    uniform = len({parameter.dtype for parameter in parameters}) == 1
+    return uniform and sum(parameter.nbytes for parameter in parameters) * (workers - 1) <= SMALL_BYTES
+
+
+def sync_bytes(parameters: Sequence[nn.Parameter], layout: WorkerLayout, worker: int) -> tuple[int, ...]:
+    """For each parameter, the most that the sync takes of a compiled worker's device, or of its CPU stages.
+
+    By gloo the buffers are on the host, and by NCCL on the card.
+
+    >>> weights = [nn.Parameter(torch.empty(size // 4)) for size in (BUCKET_BYTES, 1000)]
+    >>> [sync_bytes(weights, WorkerLayout(("cuda:0", other)), 0) for other in ("cuda:1", "cpu")]
+    [(0, 1000), (0, 0)]
+    """
+    workers, sizes = len(layout.devices), [parameter.nbytes for parameter in parameters]
+    on_cpu = "cpu" in layout.devices[worker].split("+")
+    if not (layout.spread or layout.distinct_gpus) and _is_small(parameters, workers):
+        copies = 2 * workers + 2 if on_cpu else int(layout.devices[worker].startswith("cuda"))
+        return tuple(size * copies for size in sizes)
+    owners = assign_owners([parameter.numel() for parameter in parameters], layout.speeds)
+    return tuple(
+        size * (size < BUCKET_BYTES and (on_cpu or layout.distinct_gpus))  # Its place in a bucket.
+        + size * (workers - 1) * (on_cpu and owner == worker)  # The others' gradients.
+        for size, owner in zip(sizes, owners, strict=True)
+    )
 
 
 class _GroupSync(GradientSync):
@@ -140,6 +176,16 @@ class _GroupSync(GradientSync):
             parameter.grad = torch.empty_like(parameter).copy_(gradient)
 
 
+class ReportSync(_GroupSync):
+    """For the stages of a lone replica. Each has the whole gradient of its own parameters."""
+
+    def combine(self, report: WorkerReport) -> list[WorkerReport]:
+        return self._swap_reports(report, [_UNUSED] * len(self._parameters))
+
+    def share_weights(self) -> None:
+        self._buffers.share(self._buffer_marks)
+
+
 class SmallSync(_GroupSync):
     """For a model so small that latency is the whole cost: one message of gradients, and one of weights."""
 
@@ -186,19 +232,30 @@ class _Bucket:
     indices: list[int]
     parameters: list[nn.Parameter]
     owner: int
+    holders: tuple[int, ...]  # none if all ranks are
     missing: set[int] = field(default_factory=set)  # gradients that this backward pass has yet to make
 
 
 class BucketSync(_GroupSync):
-    """Gradients leave in buckets during the backward pass, in one fixed order that all workers keep to."""
+    """Gradients leave in buckets during the backward pass, in one fixed order that all workers keep to.
 
-    def __init__(self, ownership: _Ownership, overlap: bool) -> None:
+    A compiled replica has memory of its own for each gradient. With `in_place`, sums and weights arrive
+    in the replica's memory, so that the sync takes no more of a device than `sync_bytes` says.
+    """
+
+    def __init__(self, ownership: _Ownership, overlap: bool, in_place: bool) -> None:
         super().__init__(ownership)
+        self._in_place = in_place
+        self._rooms: dict[int, torch.Tensor] = {}  # The replica's memory for each gradient, as last seen.
         parameters, owners = ownership.parameters, ownership.owners
-        kinds = [(owner, parameter.dtype) for owner, parameter in zip(owners, parameters, strict=True)]
+        holders = ownership.holders or [()] * len(parameters)
+        kinds = list(zip(owners, holders, [parameter.dtype for parameter in parameters], strict=True))
         self._buckets = [
-            _Bucket(indices, [parameters[index] for index in indices], owners[indices[0]])
+            _Bucket(
+                indices, [parameters[index] for index in indices], owners[indices[0]], holders[indices[0]]
+            )
             for indices in plan_buckets([parameter.nbytes for parameter in parameters], kinds, BUCKET_BYTES)
+            if not ownership.holders or ownership.group.rank in holders[indices[0]]
         ]
         self._armed = False
         self._sent: list[tuple[torch.Tensor, Transfer]] = []  # a bucket's gradients, and their collective
@@ -228,18 +285,23 @@ class BucketSync(_GroupSync):
 
     @torch.no_grad()
     def _send(self, bucket: _Bucket) -> None:
-        gradient = bucket.parameters[0].grad
+        for index, parameter in zip(bucket.indices, bucket.parameters, strict=True):
+            if self._in_place and parameter.grad is not None and not parameter.grad.is_sparse:
+                self._rooms[index] = parameter.grad
+        gradient, mark = bucket.parameters[0].grad, _DENSE
+        if gradient is None and bucket.indices[0] in self._rooms:
+            gradient, mark = self._rooms[bucket.indices[0]].zero_(), _UNUSED
         # Autograd may hand over a view of a tensor that the rest of the backward pass still reads.
         if (
             gradient is not None
             and self._travels_as_is(bucket, gradient)
-            and not torch_private.shares_storage(gradient)
+            and (self._in_place or not torch_private.shares_storage(gradient))
         ):
-            flat, marks = gradient.view(-1), [_DENSE]
+            flat, marks = gradient.view(-1), [mark]
         else:
             flat = self._staging(bucket)
             marks = list(map(_copy_gradient, bucket.parameters, _views(flat, bucket.parameters)))
-        self._sent.append((flat, self._group.reduce(flat, bucket.owner)))
+        self._sent.append((flat, self._group.reduce(flat, bucket.owner, bucket.holders)))
         for index, mark in zip(bucket.indices, marks, strict=True):
             self._own_marks[index], self._parameters[index].grad = mark, None
 
@@ -266,10 +328,16 @@ class BucketSync(_GroupSync):
             sums = [first.add_(second) for first, second in zip(sums, self._sums(), strict=True)]
         for bucket, flat in zip(self._buckets, sums, strict=True):
             if bucket.owner == self._group.rank:
-                views = _views(flat.to(bucket.parameters[0].device), bucket.parameters)
-                for index, gradient in zip(bucket.indices, views, strict=True):
-                    self._hand_over(index, gradient, marks[index])
+                for index, gradient in zip(bucket.indices, self._arrived(bucket, flat), strict=True):
+                    room = self._rooms.get(index, gradient)
+                    same = room.data_ptr() == gradient.data_ptr()
+                    self._hand_over(index, room if same else room.copy_(gradient), marks[index])
+        # A Vulkan worker's gradients on the host are new in each step.
+        self._rooms = {index: room for index, room in self._rooms.items() if not room.is_cpu}
         return reports
+
+    def _arrived(self, bucket: _Bucket, flat: torch.Tensor) -> list[torch.Tensor]:
+        return _views(flat if self._in_place else flat.to(bucket.parameters[0].device), bucket.parameters)
 
     def _gather_norm(self) -> float:
         own = _squared_norm([parameter.grad for parameter in self._parameters if parameter.grad is not None])
@@ -290,11 +358,10 @@ class BucketSync(_GroupSync):
                     torch_private.foreach_copy_(_views(flat, bucket.parameters), list(bucket.parameters))
                 else:
                     arriving.append((bucket, flat))
-            works.append(self._group.broadcast(flat, bucket.owner))
+            works.append(self._group.broadcast(flat, bucket.owner, bucket.holders))
         self._group.wait(works)
         for bucket, flat in arriving:
-            views = _views(flat.to(bucket.parameters[0].device), bucket.parameters)
-            torch_private.foreach_copy_(list(bucket.parameters), views)
+            torch_private.foreach_copy_(list(bucket.parameters), self._arrived(bucket, flat))
         self._buffers.share(self._buffer_marks)
 
     def _travels_as_is(self, bucket: _Bucket, tensor: torch.Tensor) -> bool:

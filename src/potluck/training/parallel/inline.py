@@ -18,7 +18,7 @@ from potluck.training.task import TrainingTask
 def run_inline(
     task: TrainingTask, layout: WorkerLayout, group: ProcessGroup, start: dict[str, Any], caller: Caller
 ) -> RunEnding:
-    device = layout.devices[group.rank]
+    device = layout.devices[layout.worker_of(group.rank)]
     # If the caller has set a default device, the worker's own becomes the default, as in a worker process.
     default = torch_device(device) if torch.get_default_device().type != "cpu" else nullcontext()
     bring_home = way_home(task.model)

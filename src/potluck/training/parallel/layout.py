@@ -1,7 +1,9 @@
 """Who does what: the workers' devices and threads, and the owner of each parameter, which updates it."""
 
+from bisect import bisect_right
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 # Until it is measured, a GPU is taken to be this many times as fast as a CPU worker.
 _GPU_SPEED = 16.0
@@ -27,9 +29,27 @@ class WorkerLayout:
     optional: bool = False  # a device that slows the run may be left out
     limits: tuple[int | None, ...] = ()  # each worker's bytes, where memory= has been read for these devices
     stages: tuple[Stages | None, ...] = ()  # each worker's, if any has some
+    spread: bool = False  # each stage has a process of its own, so that a worker may be several ranks
 
-    def stages_of(self, rank: int) -> Stages | None:
-        return self.stages[rank] if self.stages else None
+    def ranks_of(self, worker: int) -> range:
+        """The worker's processes.
+
+        >>> WorkerLayout(("cpu", "cpu+cpu", "cpu"), spread=True).ranks_of(1)
+        range(1, 3)
+        """
+        counts = [1 + self.spread * device.count("+") for device in self.devices]
+        return range(sum(counts[:worker]), sum(counts[: worker + 1]))
+
+    @cached_property
+    def firsts(self) -> list[int]:
+        """The first rank of each worker, which speaks for it."""
+        return [self.ranks_of(worker)[0] for worker in range(len(self.devices))]
+
+    def worker_of(self, rank: int) -> int:
+        return bisect_right(self.firsts, rank) - 1
+
+    def stages_of(self, worker: int) -> Stages | None:
+        return self.stages[worker] if self.stages else None
 
     @property
     def speeds(self) -> tuple[float, ...]:
@@ -56,6 +76,27 @@ class WorkerLayout:
         stages = self.stages and tuple(self.stages[rank] for rank in ranks)
         shares = shares if shares and any(shares) else None
         return replace(self, devices=devices, shares=shares, limits=limits, stages=stages)
+
+    def left_of(self, worker: int, lost: str) -> "WorkerLayout | None":
+        """That worker alone, on the devices that remain without `lost`, which is an id or a kind.
+
+        >>> stages = Stages(("cuda:0", "vulkan:1", "cuda:1"), (1, 2, 3))
+        >>> left = WorkerLayout((stages.id,), stages=(stages,)).left_of(0, "cuda")
+        >>> left.devices, left.limits
+        (('vulkan:1',), (2,))
+        """
+        if (stages := self.stages_of(worker)) is None:
+            return None
+        kept = [
+            i for i, device in enumerate(stages.devices) if lost not in (device, device.partition(":")[0])
+        ]
+        if len(kept) in (0, len(stages.devices)):
+            return None
+        devices, limits = (*(stages.devices[i] for i in kept),), (*(stages.limits[i] for i in kept),)
+        if len(kept) == 1:
+            return WorkerLayout(devices, limits=limits)
+        left = Stages(devices, limits, stages.speeds and tuple(stages.speeds[i] for i in kept))
+        return WorkerLayout((left.id,), limits=(None,), stages=(left,))
 
     def threads(self, cores: int) -> list[int]:
         """Each worker's threads. CPU workers divide the cores, less one to drive each GPU.

@@ -8,7 +8,7 @@ import logging
 import math
 import time
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -22,10 +22,12 @@ from potluck.training.draws.sites import MicroBatch
 from potluck.training.labels import LabelLoss
 from potluck.training.loss import Loss, compute_loss
 from potluck.training.parallel.batchnorm import batch_norms
+from potluck.training.parallel.layout import WorkerLayout
 from potluck.training.parallel.trial import Trial, few_tokens
 from potluck.training.randomness import preserved_randomness, reseed
 from potluck.training.replicas.replica import Replica
 from potluck.training.samples import SampleStream, pieces, to_device
+from potluck.training.stages.ranks import StageRanks
 from potluck.training.task import TrainingTask
 
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -79,9 +81,15 @@ class DivisionCheck:
     """All workers `run` it together, and all come to the same verdict."""
 
     def __init__(
-        self, replica: Replica, stream: SampleStream, group: ProcessGroup, devices: Sequence[str]
+        self,
+        replica: Replica,
+        stream: SampleStream,
+        group: ProcessGroup,
+        layout: WorkerLayout,
+        ranks: StageRanks,
     ) -> None:
-        self._replica, self._stream, self._group, self._devices = replica, stream, group, devices
+        self._replica, self._stream, self._group, self._layout = replica, stream, group, layout
+        self._ranks = ranks
         self._trial = Trial(replica.model)
         self._eager = not replica.compiled
         self._training = False  # the mode that is being tried
@@ -95,7 +103,9 @@ class DivisionCheck:
         """
         what, settings = "dividing a batch keeps its loss", self._replica.settings
         self.done, loss_fn = True, self._replica.loss_fn
-        alone = self._group.size == 1 and not asked  # Then no worker's data or share can be at fault.
+        alone = (
+            len(self._layout.devices) == 1 and not asked
+        )  # Then no worker's data or share can be at fault.
         if alone and isinstance(loss_fn, LabelLoss) and loss_fn.keeps_rows_apart(self._replica.model):
             return False  # Trying would take two more traces of a large model.
         if any(layer.running_mean is None for layer in batch_norms(self._replica.model)):
@@ -155,24 +165,24 @@ class DivisionCheck:
 
     def _allowed(self, found: _Comparison) -> float:
         """A refusal needs a clearer difference than a warning does. CUDA may compute in TF32."""
-        kinds = {device.partition(":")[0] for own in self._devices for device in own.split("+")}
+        kinds = {device.partition(":")[0] for own in self._layout.devices for device in own.split("+")}
         if found.plain and len(kinds) == 1:
             return max(found.rounding, 2e-4 * ("cuda" in kinds)) * abs(found.whole)
         return max(found.rounding, *(_CLEAR[kind] for kind in kinds)) * (1 + abs(found.whole))
 
     def _compare(self, places: range, mine: list[range], draw: int) -> _Comparison:
         """The worker with the largest micro-batch runs the batch undivided."""
-        group = self._group
+        group, layout = self._group, self._layout
         own = _attempt(lambda: [list(part) for piece in mine for part in self._parts(piece, draw)])
-        shared = [group.share(own, rank) for rank in range(group.size)]
+        shared = [group.share(own, rank) for rank in layout.firsts]
         parts = [[_Part(*part) for part in _succeeded(each)] for each in shared]
         sizes = [max((part.samples for part in each), default=0) for each in parts]
         judge, verdict = sizes.index(max(sizes)), None
-        if group.rank == judge:
+        if group.rank in layout.ranks_of(judge):
             with group.excuse():
                 every = [part for each in parts for part in each]
                 verdict = _attempt(lambda: vars(self._undivided(places, every, draw)))
-        return _Comparison(**_succeeded(group.share(verdict, judge)))
+        return _Comparison(**_succeeded(group.share(verdict, layout.firsts[judge])))
 
     def _parts(self, piece: range, draw: int) -> list[_Part]:
         """A micro-batch that does not fit is halved, as the step will halve it."""
@@ -209,7 +219,8 @@ class DivisionCheck:
 
     def _loss(self, places: range, draw: int) -> Loss:
         piece = MicroBatch(self._stream, places, ("loss check", draw), draw=draw)
-        with typed_memory_errors(), self._trial.running(self._training) if self._eager else self._on_device():
+        running = self._trial.running(self._training) if self._eager else self._on_device()
+        with self._ranks.section(), typed_memory_errors(), running:
             loss = self._replica.loss(piece)
         self._group.tick()
         return loss

@@ -1,5 +1,6 @@
 """Several workers on this machine: start them, and go on without any that is lost or not worth having."""
 
+import itertools
 import pickle
 import signal
 import sys
@@ -18,7 +19,8 @@ from potluck.distributed.launcher import started
 from potluck.distributed.monitor import Monitor
 from potluck.distributed.numerics import Numerics
 from potluck.distributed.shared_pickle import packed
-from potluck.errors import Error
+from potluck.distributed.worker import Failure
+from potluck.errors import DeviceLost, Error
 from potluck.storage.disk import scratch_folder
 from potluck.storage.encoding import from_bytes
 from potluck.training.checkpoint.folder import Checkpoints
@@ -39,6 +41,7 @@ def run_workers(
     """Train the task's model in place. `start` is a checkpoint's state, or empty."""
     names = list(range(len(layout.devices)))  # each remaining worker's first rank, by which messages name it
     summaries = [DeviceSummary(device, 0, 0.0, 0.0, 0.0, 0) for device in layout.devices]
+    spares: list[tuple[int, WorkerLayout]] = []  # what is left of each worker that has lost a stage
     warned: set[str] = set()
 
     def warn(message: str, category: type[Warning] = UserWarning) -> None:
@@ -46,11 +49,17 @@ def run_workers(
             warned.add(message)
             warnings.warn(message, category, stacklevel=2)
 
+    def ended_by(rank: int, failure: Failure) -> None:
+        if failure.ours is DeviceLost:
+            monitor.lose(rank, failure)
+        else:
+            observer.fail(monitor.error(rank, failure))
+
     signals = (signal.SIGINT, *(TERMINATIONS if task.checkpoints else ()))
     weights: dict[str, Any] = {}
     handlers: dict[str, Callable[[Any], Any]] = {
         "record": observer.report,
-        "ended by": lambda body: observer.fail(monitor.error(*body)),
+        "ended by": lambda body: ended_by(*body),
         "signal": observer.receive_signal,
         "warning": lambda body: warn(*body),
         "tensor": lambda body: weights.update({body[0]: from_bytes(body[1])}),
@@ -60,6 +69,7 @@ def run_workers(
         scratch = stack.enter_context(scratch_folder())
         checkpoints = task.checkpoints or Checkpoints(scratch / "checkpoints", keep=1)
         pickled = stack.enter_context(packed(task.saving_in(checkpoints)))
+        attempts = itertools.count()
         while True:
             weights.clear()
             with (
@@ -67,7 +77,7 @@ def run_workers(
                 started(len(names), [pickled, state], _imports(task, layout), scratch) as connections,
             ):
                 start.clear()
-                store, lockstep = str(scratch / f"store-{len(names)}"), observer.on_step is not None
+                store, lockstep = str(scratch / f"store-{next(attempts)}"), observer.on_step is not None
                 cores, numerics = torch.get_num_threads(), Numerics.current()
                 probe = None
                 if len(names) == len(summaries):  # Workers that are started again were checked before.
@@ -79,7 +89,7 @@ def run_workers(
                 monitor = Monitor(connections, layout.devices, handlers, timeout)
                 with observer.catching():
                     monitor.run(orders.carry_out, observer.stop_requested)
-            ending: RunEnding | None = monitor.result
+            ending: RunEnding | None = None if monitor.lost_devices else monitor.result
             for name, summary in zip(names, ending.devices if ending else monitor.statuses, strict=True):
                 summaries[name] = _added(summaries[name], summary)
             if ending is not None and not ending.left_out:
@@ -89,20 +99,24 @@ def run_workers(
             gone = monitor.lost if ending is None else ending.left_out
             kept = [rank for rank in range(len(names)) if rank not in gone]
             workers = {rank: f"Worker {names[rank]} on {layout.devices[rank]}" for rank in gone}
-            if not kept and observer.error is None:
-                fates = "; ".join(f"{workers[rank]} {fate}" for rank, fate in gone.items())
+            for rank, device in monitor.lost_devices.items():
+                spares += [(names[rank], left)] if (left := layout.left_of(rank, device)) else []
+            fates = "; ".join(f"{workers[rank]} {fate}" for rank, fate in gone.items())
+            if not (kept or spares) and observer.error is None:
                 advice = (
                     "Run again to resume." if task.checkpoints else "With checkpoint_dir=, a run can resume."
                 )
-                observer.fail(
-                    Error(
-                        f"No worker is left. {fates}. If the machine ran out of memory, use fewer. {advice}"
-                    )
-                )
+                cause = "" if monitor.lost_devices else " If the machine ran out of memory, use fewer."
+                observer.fail(Error(f"No worker is left. {fates}.{cause} {advice}"))
             if observer.error is not None:
                 return replace(last_saved(task, checkpoints), devices=tuple(summaries))
             checkpoint = checkpoints.latest()
             start, step = (checkpoint.state, checkpoint.step) if checkpoint else ({}, 0)
+            if not kept:
+                name, layout = spares.pop()
+                names = [name]
+                warn(f"{fates}. The run goes on from step {step} on {layout.devices[0]}.")
+                continue
             for rank, why in gone.items():
                 if ending is None:
                     warn(f"{workers[rank]} {why}, and is dropped. The rest go on from step {step}.")

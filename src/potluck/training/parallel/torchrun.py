@@ -1,4 +1,4 @@
-"""Joining a job that torchrun started. Each of its processes is one worker."""
+"""Joining a job that torchrun started. Each of its processes is one worker, or one stage of a worker."""
 
 import ipaddress
 import os
@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 
 from potluck.devices.eager import torch_device
-from potluck.devices.listing import DeviceRequest
-from potluck.devices.replicas import is_nested
+from potluck.devices.listing import DeviceRequest, resolve_devices
+from potluck.devices.replicas import is_nested, replica_devices
 from potluck.devices.shares import check_shares
 from potluck.distributed.process_group import ProcessGroup
 from potluck.errors import Error
@@ -53,26 +53,12 @@ def run_under_torchrun(
     observer.speaks_for_all = False  # Each process has a caller of its own.
     if group.rank > 0:
         observer.console = Console(False)
-    own = None if replicas is None else _own_replica(replicas, shares, task, group)
-    device = own.devices[0] if own else _own_device(devices, task, group)
-    explicit = None if is_auto(shares) or (own and is_nested(shares)) else check_shares(shares, group.size)
-    store = _fresh_store(group)
-    on_cuda = torch_device(device).type == "cuda"
-    card = str(torch.cuda.get_device_properties(device).uuid) if on_cuda else ""
-    store.set(f"device/{group.rank}", f"{device} {card}")
-    ids, cards = zip(
-        *(store.get(f"device/{rank}").decode().split(" ") for rank in range(group.size)), strict=True
-    )
-    distinct_gpus = all(cards) and len(set(cards)) == group.size
-    layout = WorkerLayout(ids, explicit)
-    if own:  # A worker reads only its own entries.
-        layout = replace(layout, limits=own.limits * group.size, stages=own.stages * group.size)
+    layout, store, gpu = _joined(task, devices, replicas, shares, group)
     with ExitStack() as stack:
         stack.push(lambda failed, *_: group.close(cleanly=failed is None))
         if group.rank == 0 and task.checkpoints is not None:
             stack.enter_context(task.checkpoints.claimed())
-        if group.size > 1 or distinct_gpus:
-            gpu = device if distinct_gpus else None
+        if group.size > 1 or gpu:
             group.connect(store, _interface(store, group), min(timeout, 1e6), gpu, layout.lanes)
         start = _common_start(task, group)
         first = Progress.of(start).step
@@ -84,15 +70,51 @@ def run_under_torchrun(
         return last_saved(task, task.checkpoints), first
 
 
-def _own_replica(replicas: Any, shares: Any, task: TrainingTask, group: ProcessGroup) -> WorkerLayout:
-    """`replicas` are this machine's. Nested `shares` are their stages' speeds."""
-    local = replica_layout(replicas, shares if is_nested(shares) else "auto", task.settings.memory)
-    if len(local.devices) != (here := int(os.environ.get("LOCAL_WORLD_SIZE", group.size))):
-        raise ValueError(
-            f"replicas names {len(local.devices)}, but torchrun started {here} on this machine. Name one "
-            "for each: a replica's stages run in one process, and cannot be on several machines."
+def _joined(
+    task: TrainingTask, devices: DeviceRequest, replicas: Any, shares: Any, group: ProcessGroup
+) -> tuple[WorkerLayout, dist.Store, str | None]:
+    """The job's layout, its store, and this process's GPU if NCCL can serve."""
+    own = None if replicas is None else _own_replicas(replicas, shares, task, group)
+    spread = own if own and own.spread else None
+    device = "" if spread else own.devices[0] if own else _own_device(devices, task, group)
+    given = not (is_auto(shares) or spread or (own and is_nested(shares)))
+    explicit = check_shares(shares, group.size) if given else None
+    store = _fresh_store(group)
+    on_cuda = torch_device(device).type == "cuda"
+    card = str(torch.cuda.get_device_properties(device).uuid) if on_cuda else ""
+    cut = f"{','.join(spread.devices)} with shares={spread.shares or 'auto'}" if spread else ""
+    store.set(f"device/{group.rank}", f"{device}|{card}|{cut}")
+    ids, cards, cuts = zip(
+        *(store.get(f"device/{rank}").decode().split("|") for rank in range(group.size)), strict=True
+    )
+    if other := next((rank for rank, theirs in enumerate(cuts) if theirs != cuts[0]), 0):
+        raise MismatchError(
+            f"Rank 0 runs {cuts[0] or ids[0]}, and rank {other} runs {cuts[other] or ids[other]}. Where a "
+            "replica has several processes, give all the same replicas and shares."
         )
-    return local.keeping([int(os.environ["LOCAL_RANK"])])
+    layout = spread or WorkerLayout(ids, explicit)
+    if own and not spread:  # A worker reads only its own entries.
+        layout = replace(layout, limits=own.limits * group.size, stages=own.stages * group.size)
+    return layout, store, device if all(cards) and len(set(cards)) == group.size else None
+
+
+def _own_replicas(replicas: Any, shares: Any, task: TrainingTask, group: ProcessGroup) -> WorkerLayout:
+    """All of them if each process has one stage, and otherwise this process's."""
+    groups, here = replica_devices(replicas, here=False), int(os.environ.get("LOCAL_WORLD_SIZE", group.size))
+    every, memory = [device for own in groups for device in own], task.settings.memory
+    if len(groups) < len(every) == group.size:
+        resolve_devices([every[group.rank]])
+        return replace(replica_layout(groups, shares, memory, here=False), spread=True)
+    if len(groups) not in (here, group.size):
+        raise ValueError(
+            f"replicas has {len(every)} devices in {len(groups)} lists, but torchrun started {here} here and "
+            f"{group.size} in all. Name a device for each process of the job, or a list for each."
+        )
+    index = int(os.environ["LOCAL_RANK"]) if len(groups) == here else group.rank
+    resolve_devices(groups[index])
+    return replica_layout(groups, shares if is_nested(shares) else "auto", memory, here=False).keeping(
+        [index]
+    )
 
 
 def _own_device(request: DeviceRequest, task: TrainingTask, group: ProcessGroup) -> str:

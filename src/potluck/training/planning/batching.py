@@ -8,6 +8,7 @@ from potluck.training.draws.sites import MicroBatch
 from potluck.training.planning.plan import OverLimit, TrainingPlan
 from potluck.training.planning.samples import (
     NORMS,
+    Agreed,
     Demand,
     elements,
     knows_lengths,
@@ -31,7 +32,10 @@ class Batching:
     Any other halves its micro-batches whenever it runs out.
     """
 
-    def __init__(self, task: TrainingTask, replica: Replica, device: str, has_norms: bool) -> None:
+    def __init__(
+        self, task: TrainingTask, replica: Replica, device: str, has_norms: bool, agreed: Agreed
+    ) -> None:
+        self._agreed = agreed
         self._task, self._replica, self._device, self._stream = task, replica, device, task.stream()
         self._asked = task.settings.micro_batch_size
         self._indivisible = NORMS if has_norms else ""
@@ -61,7 +65,7 @@ class Batching:
     def make_plan(self, piece: MicroBatch) -> None:
         """`piece` is the worker's part of the step in hand."""
         if (places := self._too_large) is None:
-            demand = longest_demand(self._task, len(piece.places), self._indivisible)
+            demand = longest_demand(self._task, len(piece.places), self._indivisible, self._agreed)
         else:
             batches = longest_first(self._stream, places)
             demand = Demand(batches, len(piece.places), len(places), self._indivisible)

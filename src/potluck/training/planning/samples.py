@@ -21,6 +21,7 @@ _ALIKE, _MOST, _PATIENCE = 64, 100_000, 1.0  # Samples, samples, and seconds.
 NORMS = "BatchNorm's statistics are over the whole batch, so it is not divided."
 
 Batches = Callable[[int], Any]  # A batch of so many samples.
+Agreed = Callable[[list[int]], list[int]]  # The samples that all processes of a replica plan for.
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,13 @@ class Demand:
     held_out: Batches | None = None  # For evaluation, if its samples are longer.
 
 
-def longest_demand(task: TrainingTask, samples: int, indivisible: str) -> Demand:
+def longest_demand(task: TrainingTask, samples: int, indivisible: str, agreed: Agreed = list) -> Demand:
     """For a worker that takes `samples` of each batch. It may draw random numbers."""
     settings = task.settings
     most = min(samples, settings.micro_batch_size or samples)
 
     def longest_batches(data: Any) -> Batches:
-        stream, indices = task.stream().over(data), longest(data, most)
+        stream, indices = task.stream().over(data), agreed(longest(data, most))
         return lambda count: stream.batch(indices[:count])
 
     own = longest_batches(examples(task.data))

@@ -36,6 +36,7 @@ def plan_worker(task: TrainingTask, device: str, memory: int | None, samples: in
     on_host = state_on_host(model, settings, device, limit)
     counted = on_host or is_eager(device) or has_shader(optimizer, device)
     state = optimizer_bytes(optimizer, model, settings) if counted else 0
+    state += sum(settings.sync_bytes)
     demand = longest_demand(task, max(samples, 1), NORMS if batch_norms(model) else "")
     if isinstance(loss_fn, LabelLoss):
         loss_fn.guess_reduction(model, demand.batches(1))

@@ -71,6 +71,7 @@ class CompiledReplica(Replica):
         self._on_host = on_host = self._steps_on_host(on_host or streams_state)
         if is_eager(device) or streams_state or not on_host:
             self._compiler.optimizer_bytes = optimizer_bytes(self.optimizer, model, settings)
+        self._compiler.optimizer_bytes += sum(settings.sync_bytes)
         self._mirrored = on_host or shared
         tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse]
         self._objective = Objective(loss_fn, model)

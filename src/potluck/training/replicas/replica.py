@@ -78,6 +78,10 @@ class Replica(ABC):
         """The operations that the device lacks, and that ran on the CPU."""
         return ()
 
+    def homes(self) -> list[int]:
+        """The stage that holds each of `parameters`."""
+        return [0] * len(self.parameters)
+
     def fit(self, piece: MicroBatch, demand: Demand) -> int:
         """If `compiled`: choose what to compute again, and return the size of micro-batch for `demand`."""
         raise NotImplementedError

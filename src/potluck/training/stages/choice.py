@@ -13,6 +13,7 @@ from potluck.errors import CaptureError, OutOfMemory
 from potluck.training.labels import LabelLoss
 from potluck.training.parallel.batchnorm import batch_norms
 from potluck.training.parallel.choice import grouped_layout
+from potluck.training.parallel.data_parallel import with_sync_counted
 from potluck.training.parallel.layout import WorkerLayout
 from potluck.training.planning.crowding import rough_limits
 from potluck.training.planning.limits import gradient_bytes, weight_bytes
@@ -47,17 +48,17 @@ def plan_layout(task: TrainingTask, layout: WorkerLayout) -> Planned:
         min(settings.batch_size, len(task.data) * settings.epochs) if settings.epochs else settings.batch_size
     )
     parts, plans = divide(batch, layout.speeds), {}
-    workers = [
-        (d, layout.limits[rank], layout.stages_of(rank), parts[rank]) for rank, d in enumerate(layout.devices)
-    ]
-    for worker in dict.fromkeys(workers):
-        device, limit, stages, samples = worker
-        if stages is None:
-            plans[worker] = plan_worker(task, device, limit, samples)
-        else:
-            with closing(StagePlanner(task, stages)) as planner:
-                plans[worker] = planner.cut(samples)
-    own = [plans[worker] for worker in workers]
+    own = []
+    for worker, device in enumerate(layout.devices):
+        limit, stages, samples = layout.limits[worker], layout.stages_of(worker), parts[worker]
+        counted = with_sync_counted(task, layout, worker) if len(parts) > 1 else task
+        if (alike := (device, limit, stages, samples, counted.settings.sync_bytes)) not in plans:
+            if stages is None:
+                plans[alike] = plan_worker(counted, device, limit, samples)
+            else:
+                with closing(StagePlanner(counted, stages)) as planner:
+                    plans[alike] = planner.cut(samples)
+        own.append(plans[alike])
     speed = sum(max(part, 1) / plan.seconds for part, plan in zip(parts, own, strict=True) if plan.seconds)
     return Planned(layout, TrainingPlan.joined(own), batch / speed if speed else 0.0)
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import NamedTuple
@@ -29,6 +29,7 @@ from potluck.optim.kernels.vulkan import ALIGNMENT
 from potluck.runtime.executor import plainly
 from potluck.training.replicas.model_weights import ModelWeights
 from potluck.training.replicas.step_compiler import Call, StepCompiler
+from potluck.training.stages.ranks import StageRanks
 
 _TABLE_BYTES = 256 << 10  # On Vulkan: the tables of sizes that dispatches read.
 _SHAPES = 128  # How many of the latest stay compiled.
@@ -63,17 +64,25 @@ class Held(NamedTuple):
 
 
 class PipelineCompiler(StepCompiler):
-    """A plan sets `homes`, the stage of each weight, and each stage's level of recomputation."""
+    """A plan sets `homes`, the stage of each weight, and each stage's level of recomputation.
 
-    def __init__(self, model: nn.Module, machines: Sequence[Machine], draws: MakeDraws) -> None:
-        strictest = next((each for each in machines if not is_eager(each.ids[0])), machines[0])
+    Every process of a replica traces and cuts the whole graph, but has `machines` only for its own stages.
+    """
+
+    def __init__(
+        self, model: nn.Module, machines: Mapping[int, Machine], ranks: StageRanks, draws: MakeDraws
+    ) -> None:
+        self.ranks = ranks
+        self.devices = ranks.each(lambda: [each.ids[0] for each in machines.values()])
+        self.limits = ranks.each(lambda: [each.limits[0] for each in machines.values()])
+        strictest = min(machines.values(), key=lambda each: is_eager(each.ids[0]))
         super().__init__(ModelWeights(model, strictest), draws)
         self.machines = machines
         self.homes: Homes = {}
-        self.stage_levels = [0] * len(machines)
+        self.stage_levels = [0] * len(self.devices)
         names = [self.weights.weights[id(parameter)].source.name for parameter in self.weights.parameters]
         self.gradients = dict(zip(names, self.weights.gradients, strict=True))
-        self.optimizer_parts: list[dict[str, int]] = [{} for _ in machines]  # A weight's bytes on each stage.
+        self.optimizer_parts: list[dict[str, int]] = []  # A weight's bytes on each stage.
         self._traced: OrderedDict[Hashable, Traced] = OrderedDict()
 
     def home(self, name: str) -> int:
@@ -94,7 +103,7 @@ class PipelineCompiler(StepCompiler):
 
     def _autocasts(self, call: Call) -> bool:
         """All stages are of one trace, so beside a device of torch's, Vulkan too is under autocast."""
-        return call.precision == "bf16" and any(is_eager(machine.ids[0]) for machine in self.machines)
+        return call.precision == "bf16" and any(map(is_eager, self.devices))
 
     def _trace(self, call: Call) -> Traced | None:
         """None if the trace wrote to a frozen parameter, which is state from now on."""
@@ -119,10 +128,26 @@ class PipelineCompiler(StepCompiler):
             capture.compiled[fused] = Cutter(graph, trained, written, Activations(capture.typical).nbytes)
         return Traced(call, capture, binding, capture.compiled[fused])
 
+    def outline(self, steps: Sequence[Traced]) -> str:
+        """A text that differs between processes whose stages would not fit together."""
+        if not self.ranks.spread:
+            return ""
+        return repr(
+            [
+                [len(step.cutter.graph.ops), *((*t.shape, t.dtype) for t in step.call.tensors)]
+                + [len(part.graph.inputs) for part in self.parts(step)]
+                for step in steps
+            ]
+        )
+
+    def parts(self, traced: Traced) -> list[Part]:
+        return [part for part, _ in self._parts(traced, tuple(self.homes.values()))]
+
     def _parts(self, traced: Traced, cut: Hashable) -> list[tuple[Part, Capture]]:
         capture = traced.capture
         if (key := (traced.cutter, cut)) not in capture.compiled:
-            parts = traced.cutter.parts(self.homes, len(self.machines))
+            with compiling(), plainly():
+                parts = traced.cutter.parts(self.homes, len(self.devices))
             for stage, part in enumerate(parts):
                 others = (
                     w.source.name for each in parts if each is not part for w in each.graph.weights.values()
@@ -153,7 +178,7 @@ class PipelineCompiler(StepCompiler):
                     [changed[name] for name in part.changed],
                     halves=call.precision == "bf16" and not self._autocasts(call),
                     level=level,
-                    pauses=call.gradients and stage < len(self.machines) - 1,
+                    pauses=call.gradients and stage < len(self.devices) - 1,
                 )
         return traced.compiled[key]
 
@@ -166,7 +191,7 @@ class PipelineCompiler(StepCompiler):
 
     def held(self, stage: int, schedules: Sequence[StageSchedule], micro_batches: int) -> Held:
         """What a stage needs for a step whose micro-batches have these schedules."""
-        count, device = in_flight(stage, len(self.machines), micro_batches), self.machines[stage].ids[0]
+        count, device = in_flight(stage, len(self.devices), micro_batches), self.devices[stage]
         memories = [each.slots(count)[0].memory[0] for each in schedules]
         frozen = {w: int(n) for memory in memories for w, n in memory.weights.items() if not w.is_cache}
         size = functools.partial(aligned, alignment=ALIGNMENT)
@@ -181,6 +206,10 @@ class PipelineCompiler(StepCompiler):
         elif device == "cpu":  # The inputs of the micro-batches that wait, and what torch's kernels hold.
             inputs = max(sum(value.nbytes for value in each.schedule.graph.inputs) for each in schedules)
             beside = 2 * int(inputs) + activations // 64
+            if self.ranks.spread:  # What it has sent, until the receiver is known to have it.
+                beside += 2 * int(
+                    max(sum(v.nbytes for v in each.schedule.graph.outputs) for each in schedules)
+                )
         return Held(loaded + kept, updating, activations + beside, kept + updating + beside)
 
     def peak(self, steps: Sequence[Traced], stage: int, level: int, micro_batches: int) -> float:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from torch.optim import Optimizer
@@ -40,15 +40,17 @@ def typical_rates(machine: Machine) -> Rates:
     return NOMINAL if machine.ids[0] == "cpu" else TYPICAL_GPU
 
 
-def stage_rates(machines: Sequence[Machine], speeds: Sequence[float] | None, measures: bool) -> list[Rates]:
+def stage_rates(compiler: PipelineCompiler, speeds: Sequence[float] | None, measures: bool) -> list[Rates]:
     """The `speeds` that were given, or else the devices' own. Those that are all alike need no measuring."""
-    measures = measures and not speeds and len({machine.ids[0] for machine in machines}) > 1
-    own = [
-        rates_of(each.backends[0])
-        if measures
-        else read_rates(rates_path(each.backends[0])) or typical_rates(each)
-        for each in machines
-    ]
+    ranks, machines = compiler.ranks, compiler.machines.values()
+    kinds = ranks.each(lambda: [(each.ids[0], each.backends[0].name) for each in machines])
+
+    def rates(machine: Machine) -> Rates:
+        if measures and not speeds and len(set(kinds)) > 1:
+            return rates_of(machine.backends[0])
+        return read_rates(rates_path(machine.backends[0])) or typical_rates(machine)
+
+    own = [Rates(*row) for row in ranks.each(lambda: [astuple(rates(each)) for each in machines])]
     if not speeds:
         return own
     best = own[speeds.index(max(speeds))]
@@ -65,18 +67,24 @@ def stage_rates(machines: Sequence[Machine], speeds: Sequence[float] | None, mea
 
 
 def count_optimizer(compiler: PipelineCompiler, optimizer: Optimizer, settings: Settings) -> None:
-    """Tell the compiler what the optimizer's state of each weight takes on each stage."""
+    """Tell the compiler what each weight takes on each stage for the optimizer's state and the sync."""
     model, parameters = compiler.weights.model, compiler.weights.parameters
     if isinstance(optimizer, AdamW4bit):
         sizes = [adamw4bit_bytes([parameter]) for parameter in parameters]
     else:
         ratio = optimizer_bytes(optimizer, model, settings) / max(gradient_bytes(model), 1)
         sizes = [math.ceil(ratio * parameter.nbytes) for parameter in parameters]
-    in_shader = has_shader(optimizer, *(each.ids[0] for each in compiler.machines))
+    own = [each.ids[0] for each in compiler.machines.values()]
+    in_shader = has_shader(optimizer, *own)
     compiler.optimizer_parts = [
-        dict(zip(compiler.gradients, sizes, strict=True)) if is_eager(each.ids[0]) or in_shader else {}
-        for each in compiler.machines
+        dict(zip(compiler.gradients, sizes, strict=True)) if on_device else {}
+        for on_device in compiler.ranks.each(lambda: [is_eager(device) or in_shader for device in own])
     ]
+    for device, parts in zip(compiler.devices, compiler.optimizer_parts, strict=True):
+        for name, nbytes in zip(
+            compiler.gradients, settings.sync_bytes if device == "cpu" else (), strict=False
+        ):
+            parts[name] += nbytes
 
 
 @dataclass(frozen=True)
@@ -91,7 +99,7 @@ class StageFitting:
 
     def fit(self, cuts: bool = True) -> TrainingPlan:
         """Set the compiler's levels, and if it `cuts`, its homes too."""
-        demand, stages = self.demand, len(self.compiler.machines)
+        demand, stages = self.demand, len(self.compiler.devices)
         first = self.settings.micro_batch_size or math.ceil(demand.samples / wanted_pieces(stages))
         sizes = [demand.most] if demand.indivisible else list(halvings(min(first, demand.most)))
         for size in sizes:
@@ -103,20 +111,23 @@ class StageFitting:
 
     def _levels(self, step: Traced, count: int) -> list[float]:
         """Give each stage the least recomputation that fits. Returns each one's bytes over its limit."""
-        compiler, levels, excess = self.compiler, levels_for(self.settings.recompute), []
-        for stage, machine in enumerate(compiler.machines):
+        compiler, levels = self.compiler, levels_for(self.settings.recompute)
 
-            def cost(level: int, stage: int = stage) -> Cost:
+        def fitted(stage: int) -> tuple[int, float]:
+            def cost(level: int) -> Cost:
                 return Cost(compiler.peak([step], stage, level, count), 0.0, 0.0)
 
-            level = least_level(cost, levels, machine.limits[0])
-            compiler.stage_levels[stage] = level = levels[-1] if level is None else level
-            excess.append(cost(level).peak - machine.limits[0])
-        return excess
+            level = least_level(cost, levels, compiler.limits[stage])
+            level = levels[-1] if level is None else level
+            return level, cost(level).peak - compiler.limits[stage]
+
+        found = compiler.ranks.each(lambda: list(map(fitted, compiler.machines)), compiler.outline([step]))
+        compiler.stage_levels = [level for level, _ in found]
+        return [excess for _, excess in found]
 
     def _cut(self, step: Traced, count: int, last_chance: bool) -> bool:
         """Activations are known only once a cut is compiled. A stage that is over then gives up weights."""
-        compiler, limits = self.compiler, [machine.limits[0] for machine in self.compiler.machines]
+        compiler, limits = self.compiler, self.compiler.limits
         units = step.cutter.units({weight.source.name for weight in compiler.weights.mirrors}, _UNITS)
         if len(units) < len(limits):
             raise CannotBeCut(
@@ -172,9 +183,9 @@ class StageFitting:
         return [times[rates] for rates in self.rates], tolls, [sum(map(size, own)) for own in read]
 
     def _described(self, step: Traced, size: int) -> TrainingPlan:
-        compiler = self.compiler
-        stages = [[compiler.stage(step, i, level)] for i, level in enumerate(compiler.stage_levels)]
-        return described(compiler, stages, size, math.ceil(self.demand.samples / size), self.rates)
+        compiler, count = self.compiler, math.ceil(self.demand.samples / size)
+        levels = compiler.stage_levels
+        return described(compiler, lambda i: [compiler.stage(step, i, levels[i])], size, count, self.rates)
 
     def _refusal(self, plan: TrainingPlan) -> JobDoesNotFit:
         """It is worded for the stage that is furthest over its limit."""
@@ -193,30 +204,32 @@ _COLUMNS = {"devices", "weight_bytes", "state_bytes", "activation_bytes", "limit
 
 def described(
     compiler: PipelineCompiler,
-    stages: Sequence[Sequence[StageSchedule]],
+    schedules: Callable[[int], Sequence[StageSchedule]],
     size: int,
     count: int,
     rates: Sequence[Rates],
 ) -> TrainingPlan:
-    """A row for each stage, which has these schedules in a step of `count` micro-batches of `size`."""
-    held = [compiler.held(stage, own, count) for stage, own in enumerate(stages)]
-    times, recomputed = [], []
-    for (own, *_), speed in zip(stages, rates, strict=True):
-        graph = own.schedule.graph
+    """A row for each stage, which has those schedules in a step of `count` micro-batches of `size`."""
+
+    def row(stage: int) -> tuple[int, int, int, float, float]:
+        held, graph = compiler.held(stage, schedules(stage), count), schedules(stage)[0].schedule.graph
         moved = sum(int(value.nbytes) for value in (*graph.inputs, *graph.outputs))
-        ops = list(unrolled(graph.ops))
-        times.append(sum(float(seconds(op, speed)) for op in ops) + copy_seconds(moved, [speed]))
+        ops, speed = list(unrolled(graph.ops)), rates[stage]
+        time = sum(float(seconds(op, speed)) for op in ops) + copy_seconds(moved, [speed])
         work = [(op, int(flops(op))) for op in ops if flops(op) > 2 * op.outputs[0].numel]
-        recomputed.append(sum(n for op, n in work if op.recomputed) / max(sum(n for _, n in work), 1))
-    devices = [machine.ids[0] for machine in compiler.machines]
+        again = sum(n for op, n in work if op.recomputed) / max(sum(n for _, n in work), 1)
+        return held.weights, held.state, held.activations, again, time
+
+    rows, devices = compiler.ranks.each(lambda: list(map(row, compiler.machines))), list(compiler.devices)
+    weights, state, activations, recomputed, times = map(list, zip(*rows, strict=True))
     firsts = {stage: name for name, stage in reversed(list(compiler.homes.items()))}
     cuts = ", ".join(firsts[stage] for stage in range(1, len(devices)))
     return TrainingPlan(
         devices,
-        [each.weights for each in held],
-        [each.state for each in held],
-        [each.activations for each in held],
-        [machine.limits[0] for machine in compiler.machines],
+        weights,
+        state,
+        activations,
+        list(compiler.limits),
         [size] * len(devices),
         recomputed,
         pipeline_seconds(times, count),

@@ -1,6 +1,7 @@
 """From a task and a replica's devices to a cut. No device memory is taken until a replica opens them."""
 
 import contextlib
+import platform
 import warnings
 from typing import Any
 
@@ -25,14 +26,17 @@ from potluck.training.replicas.step_compiler import Call
 from potluck.training.settings import Parameters
 from potluck.training.stages.compiler import PipelineCompiler
 from potluck.training.stages.fitting import StageFitting, count_optimizer, stage_rates
+from potluck.training.stages.ranks import StageRanks
 from potluck.training.task import TrainingTask
 
 
 class StagePlanner:
     """For a run, which has `sites`, it may measure the devices and call the model. A plan goes by shapes."""
 
-    def __init__(self, task: TrainingTask, stages: Stages, sites: Sites | None = None) -> None:
-        self._task, self._sites = task, sites
+    def __init__(
+        self, task: TrainingTask, stages: Stages, sites: Sites | None = None, ranks: StageRanks | None = None
+    ) -> None:
+        self._task, self._sites, ranks = task, sites, ranks or StageRanks()
 
         def draws(seed: Tensor, inputs: Any) -> Draws:
             return SampleDraws(seed, inputs[2], sites) if sites else GuessedDraws(seed, inputs)
@@ -42,13 +46,15 @@ class StagePlanner:
             has_eager_attention(task.model),
         )
         with contextlib.ExitStack() as stack:
-            machines = []
-            for device, given in zip(stages.devices, stages.limits, strict=True):
+            machines, own = {}, ranks.own(len(stages.devices))
+            places = ranks.each(lambda: [(platform.node(), stages.devices[stage]) for stage in own])
+            for stage in own:
+                device, given = stages.devices[stage], stages.limits[stage]
                 # Stages on one device without a limit have equal parts of it.
-                limit = limit_of(device, given) // (stages.devices.count(device) if given is None else 1)
-                machines.append(stack.enter_context(contextlib.closing(Machine([device], [limit]))))
-            self.compiler = PipelineCompiler(task.model, machines, draws)
-            self.rates = stage_rates(machines, stages.speeds, measures=sites is not None)
+                limit = limit_of(device, given) // (places.count(places[stage]) if given is None else 1)
+                machines[stage] = stack.enter_context(contextlib.closing(Machine([device], [limit])))
+            self.compiler = PipelineCompiler(task.model, machines, ranks, draws)
+            self.rates = stage_rates(self.compiler, stages.speeds, measures=sites is not None)
             self.close = stack.pop_all().close
 
     def call(self, batch: Any, weight: float, seeds: Tensor, gradients: bool, precision: str | None) -> Call:
@@ -73,7 +79,8 @@ class StagePlanner:
         task, model = self._task, self._task.model
         with preserved_randomness():
             count_optimizer(self.compiler, build_optimizer(Parameters(model), task.settings), task.settings)
-            demand = longest_demand(task, max(samples, 1), NORMS if batch_norms(model) else "")
+            indivisible = NORMS if batch_norms(model) else ""
+            demand = longest_demand(task, max(samples, 1), indivisible, self.compiler.ranks.agreed)
             if isinstance(task.loss_fn, LabelLoss) and not self._sites:
                 task.loss_fn.guess_reduction(model, demand.batches(1))
             while True:

@@ -1,4 +1,4 @@
-"""A replica whose micro-batches pass through stages, on several devices of one process."""
+"""A replica whose micro-batches pass through stages, on several devices."""
 
 import contextlib
 import math
@@ -28,6 +28,7 @@ from potluck.training.replicas.replica import Replica
 from potluck.training.settings import Parameters
 from potluck.training.stages.fitting import described, wanted_pieces
 from potluck.training.stages.planner import StagePlanner
+from potluck.training.stages.ranks import StageRanks
 from potluck.training.stages.staged_model import StagedModel
 from potluck.training.task import TrainingTask
 
@@ -38,21 +39,25 @@ class StagedReplica(Replica):
     """Where torch drives a stage, `parameters` are its memory. For a Vulkan stage they are the model's own.
 
     The model is a mirror. All of a step's micro-batches run when the first one's loss is asked for.
+    Where each stage has a process, all make the same calls, and each updates the parameters that it holds.
     """
 
     compiled = plans_ahead = True
 
-    def __init__(self, task: TrainingTask, stages: Stages, samples: int, shared: bool) -> None:
+    def __init__(
+        self, task: TrainingTask, stages: Stages, samples: int, shared: bool, ranks: StageRanks
+    ) -> None:
         """It takes `samples` of a batch. With `shared`, gradients and weights pass through `parameters`."""
         if shared and batch_norms(task.model):
             raise Error(
                 f"BatchNorm's statistics cannot be shared between {stages.id}, which is cut into stages, and "
                 "other replicas. Train with one replica, or use GroupNorm."
             )
-        check_devices(stages.devices)
+        self._ranks, devices = ranks, [stages.devices[stage] for stage in ranks.own(len(stages.devices))]
+        check_devices(devices)
         sites = Sites()
         with contextlib.ExitStack() as stack:
-            self._planner = stack.enter_context(contextlib.closing(StagePlanner(task, stages, sites)))
+            self._planner = stack.enter_context(contextlib.closing(StagePlanner(task, stages, sites, ranks)))
             self._plan = self._planner.cut(samples)
             self._compiler = self._planner.compiler
             self._staged = StagedModel(self._compiler, levels_for(task.settings.recompute)[-1])
@@ -64,8 +69,10 @@ class StagedReplica(Replica):
         self._stepped: dict[Tensor, Tensor] = dict(
             zip(self._compiler.weights.parameters, self.parameters, strict=True)
         )
-        on_vulkan = {own for own, stepped in self._stepped.items() if own is stepped}
-        self._in_shader = on_vulkan if has_shader(self.optimizer, *stages.devices) else set()
+        self._here = {own for own in self._stepped if self._staged.is_here(own)}
+        self._behind = False  # Whether other processes have newer weights than the mirror.
+        on_vulkan = {own for own in self._here if self._stepped[own] is own}
+        self._in_shader = on_vulkan if has_shader(self.optimizer, *devices) else set()
         if on_vulkan and not has_shader(self.optimizer):
             warnings.warn(
                 f"{type(self.optimizer).__name__} runs on the host for the Vulkan stages of {stages.id}, "
@@ -88,10 +95,14 @@ class StagedReplica(Replica):
 
     def _trained(self) -> Parameters:
         def stand_in(own: nn.Parameter) -> nn.Parameter:
-            home = self._staged.home(own)
-            return nn.Parameter(home.view(self._staged.weight(own))) if home.in_torch else own
+            if self._staged.is_here(own) and (home := self._staged.home(own)).in_torch:
+                return nn.Parameter(home.view(self._staged.weight(own)))
+            return own
 
         return Parameters(self.model, stand_in)
+
+    def homes(self) -> list[int]:
+        return list(map(self._staged.stage_of, self._stepped))
 
     @property
     def fallbacks(self) -> tuple[str, ...]:
@@ -104,13 +115,13 @@ class StagedReplica(Replica):
             except NewSites:
                 self.survey(piece)
             else:
-                self.fewest_pieces = wanted_pieces(len(self._staged.stages))
+                self.fewest_pieces = wanted_pieces(len(self._compiler.devices))
                 return self._plan.micro_batch_size[0]
 
     def plan(self, samples: int, size: int) -> TrainingPlan:
         if (largest := self._staged.largest) is None:
             return self._plan
-        return described(self._compiler, largest[1], size, largest[2], self._planner.rates)
+        return described(self._compiler, largest[1].__getitem__, size, largest[2], self._planner.rates)
 
     def expect(self, pieces: Iterable[MicroBatch]) -> None:
         self._coming, self._losses = list(pieces), []
@@ -131,7 +142,9 @@ class StagedReplica(Replica):
             self._staged.clear_gradients()
             if kept:
                 self._run([pieces[i] for i in kept], [batches[i] for i in kept], True)
-        elif not training:  # Evaluation too may write a weight, as Embedding(max_norm=) does.
+        if training:
+            self._staged.gather_gradients()
+        else:  # Evaluation too may write a weight, as Embedding(max_norm=) does.
             self._download(tensor for tensor in self._staged.written if isinstance(tensor, nn.Parameter))
         first, *self._losses = (
             counted(_STAND_IN, value, count[0] if count else None, len(each.places))
@@ -176,9 +189,8 @@ class StagedReplica(Replica):
         self._divisor = divisor
 
     def finish_gradients(self, wait: bool) -> None:
-        self._staged.gather_gradients()
         for own in self._staged.reached():
-            if own not in self._unseen:
+            if own in self._here and own not in self._unseen:
                 gradient = self._staged.gradient(own).div_(self._divisor)
                 self._stepped[own].grad = gradient.to_sparse(1) if own in self._sparse else gradient
         self._download(self._staged.written)
@@ -202,7 +214,8 @@ class StagedReplica(Replica):
         given = {own: p.grad for own, p in self._stepped.items() if p.grad is not None}
         if max_norm is not None:
             seen = float(nn.utils.get_total_norm(list(given.values())))
-            norm = math.sqrt(seen**2 + self._staged.squared_norm(unseen) / self._divisor**2)
+            squares = seen**2 + self._staged.squared_norm(unseen) / self._divisor**2
+            norm = math.sqrt(sum(each for (each,) in self._ranks.group.gather([squares])))
             scale *= min(max_norm / (norm * scale + 1e-6), 1.0)  # as clip_grad_norm_
         self._staged.step(self.optimizer, unseen, scale / self._divisor)
         sent = {own: gradient for own, gradient in given.items() if own in self._in_shader}
@@ -215,7 +228,7 @@ class StagedReplica(Replica):
         if sent:
             self._staged.download(sent)
             self._versions.update((own, torch_private.version(own)) for own in sent)
-        self._staged.copies_are_stale = True
+        self._staged.copies_are_stale, self._behind = True, self._ranks.spread
 
     def spoiled(self) -> str | None:
         self._refresh()
@@ -252,14 +265,21 @@ class StagedReplica(Replica):
         self._staged.close()
 
     def _refresh(self) -> None:
-        if self._open:
+        """If `_behind`, all processes call this together. `spoiled` does, before any reads `weights`."""
+        if not self._open:
+            return
+        with self._ranks.together() if self._behind else contextlib.nullcontext():
             self._download(
                 [*(own for own in self._stepped if own not in self._hosted), *self._staged.written]
             )
+        if self._behind:
+            for own in self._stepped:
+                self._ranks.broadcast(own, self._staged.stage_of(own))
+            self._behind = False
 
     def _download(self, tensors: Iterable[Tensor]) -> None:
         self._upload_changes()
-        self._staged.download(tensors := list(tensors))
+        self._staged.download(tensors := list(filter(self._staged.is_here, tensors)))
         torch.autograd.graph.increment_version(tensors)
         self._versions.update((tensor, torch_private.version(tensor)) for tensor in tensors)
 
