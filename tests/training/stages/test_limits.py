@@ -89,7 +89,7 @@ def test_devices_share_a_model_that_fits_on_none_of_them(capsys):
     expected = potluck.train(model, data, next_token, devices="cpu", **options)
     torch.testing.assert_close(result.params, expected.params, rtol=0, atol=2e-6)
 
-    plan = potluck.plan_training(model, data, next_token, devices=["cpu"] * 4, memory="6MiB", **options)
+    plan = potluck.plan_training(model, data, next_token, devices=["cpu"] * 4, memory="8MiB", **options)
     assert "the replicas are cpu+cpu,cpu+cpu (" in str(plan) and "next best is cpu+cpu+cpu+cpu (" in str(plan)
     roomy = potluck.plan_training(model, data, next_token, devices="cpu,cpu", memory="16MiB", **options)
     assert "replica" not in str(roomy)
