@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+_FEW = 4  # Micro-batches.
+
 
 class Cost(NamedTuple):
     """Of one micro-batch. A peak of infinity means that the device cannot run it in any memory."""
@@ -44,7 +46,11 @@ def least_level(cost: Callable[[int], Cost], levels: Sequence[int], limit: float
 def choose(
     cost: Callable[[int, int], Cost], samples: int, sizes: Sequence[int], levels: Sequence[int], limit: float
 ) -> Choice | None:
-    """For a batch of `samples`, among falling `sizes` of micro-batch. `cost` takes a size and a level."""
+    """For a batch of `samples`, among falling `sizes` of micro-batch. `cost` takes a size and a level.
+
+    >>> choose(lambda size, _: Cost(size, size, 1 + size), 11, list(halvings(11)), [0], limit=4).samples
+    4
+    """
     best: tuple[float, int] | None = None
     ends: list[Cost] = []
     for size in sizes:
@@ -62,6 +68,12 @@ def choose(
     if best is None:
         return None
     size = best[1]
+    # Halving may have passed over the size that saves one micro-batch, which is much among a few.
+    if 2 <= (fewer := math.ceil(samples / size) - 1) <= _FEW:
+        larger = math.ceil(samples / fewer)
+        if larger < sizes[0] and (high := cost(larger, levels[-1])).peak <= limit:
+            seconds = fewer * _seconds([cost(larger, levels[0]), high], limit)
+            size = larger if seconds < best[0] else size
     level = least_level(lambda level: cost(size, level), levels, limit)
     assert level is not None
     return Choice(size, level)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from potluck import torch_private
+from potluck.backends.blocks import FEW_ROWS
 from potluck.backends.rates import Rates
 from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD, PAGE, PAGED_ATTENTION
 from potluck.ir.builder import VIEWS
@@ -13,7 +14,7 @@ from potluck.ir.experts import EXPERT_LINEAR
 from potluck.ir.ops import IN_PLACE, Block, Op
 from potluck.weights.backward import QUANTIZED_EXPERT_LINEAR_BACKWARD, QUANTIZED_LINEAR_BACKWARD
 from potluck.weights.cross_entropy import CROSS_ENTROPIES
-from potluck.weights.operations import QUANTIZED_EXPERT_LINEAR
+from potluck.weights.operations import QUANTIZED_EXPERT_LINEAR, QUANTIZED_LINEAR
 
 _UNKNOWN = 1e-3  # Seconds, for a custom operation.
 _LOOKUPS = {"embedding", "index", "index_select", "gather"}
@@ -61,7 +62,17 @@ def seconds(op: Op, rates: Rates) -> float:
     dtypes = {value.dtype for value in (*op.inputs[:1], *op.outputs[:1])}
     halves = torch.float16 in dtypes or (torch.bfloat16 in dtypes and rates.half_flops > rates.flops)
     speed = rates.half_flops if halves else rates.flops
-    return rates.launch + max(flops(op) / speed, moved / rates.bandwidth)
+    return rates.launch + max(flops(op) / speed, moved / rates.bandwidth) + _unpacked(op) / rates.bandwidth
+
+
+def _unpacked(op: Op) -> int:
+    """The bytes written and read by a training step's product that first unpacks its weight."""
+    trains = op.target is QUANTIZED_LINEAR_BACKWARD or (
+        op.target is QUANTIZED_LINEAR and op.arguments["exact"]
+    )
+    if not trains or math.prod(op.args[0].shape[:-1]) <= FEW_ROWS:
+        return 0
+    return 2 * op.args[0].shape[-1] * op.outputs[0].shape[-1] * op.args[0].dtype.itemsize
 
 
 def copy_seconds(nbytes: int, ends: Sequence[Rates]) -> float:
