@@ -108,6 +108,7 @@ def test_kernels_take_siblings_of_several_formats_in_one_launch():
 @pytest.mark.parametrize("biased", [True, False])
 def test_kernels_multiply_many_rows_in_pieces_and_keep_their_range(dtype, exact, biased, monkeypatch):
     monkeypatch.setattr(shared, "SCRATCH_BYTES", 96 * 4 * 7)
+    monkeypatch.setattr("potluck.backends.torch.triton.quantized_tiles.MOST_ROWS", 0)
     sizes = torch.logspace(-20, 20, 20)[:, None] if dtype == torch.float32 else 1
     tensors = (
         (torch.randn(1, 20, 96) * sizes).to(dtype),
@@ -116,6 +117,19 @@ def test_kernels_multiply_many_rows_in_pieces_and_keep_their_range(dtype, exact,
     )
     tolerance = 1e-5 if exact else 2e-3
     check(lambda *all: (linear("Q4_0", exact)(*all),), *tensors[: 2 + biased], tolerance=tolerance)
+
+
+@runs_kernels
+@pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "Q8_0"] if INTERPRETING else FORMATS)
+def test_kernels_multiply_tens_of_rows_a_tile_at_a_time(name):
+    """Of each dtype and height of tile in turn. The last tiles overhang, as does the last step of a sum."""
+    turn = list(FORMATS).index(name)
+    rows, dtype = [5, 70, 19][turn % 3], DTYPES[turn // 3 % len(DTYPES)]
+    sizes = torch.logspace(-9, 9, rows)[:, None] if dtype == torch.float32 else 1
+    width = WIDTH + FORMATS[name].size % 256
+    x, bias = (torch.randn(rows, width) * sizes).to(dtype), torch.randn(70).to(dtype)
+    tensors = x, random_blocks(name, 70, width), bias
+    check(lambda *all: (linear(name, False)(*all),), *tensors[: 2 + turn % 2], tolerance=2e-3)
 
 
 @runs_kernels
@@ -211,7 +225,7 @@ def test_the_plan_counts_the_scratch_of_many_rows_and_it_is_bounded():
             map(scratch_bytes, fuse(split_of(lambda *all: (linear("Q4_K", False)(*all),), x, blocks)).ops)
         )
 
-    assert scratch(16) == 0
+    assert scratch(4) == 0
     assert 100 << 20 < scratch(17) < 130 << 20
 
 

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from potluck.backends.blocks import FEW_ROWS_AN_EXPERT, columns_at_once, outputs_at_once
+from potluck.backends.blocks import FEW_ROWS, FEW_ROWS_AN_EXPERT, columns_at_once, outputs_at_once
 from potluck.ir.ops import Op
 from potluck.weights.backward import QUANTIZED_EXPERT_LINEAR_BACKWARD, QUANTIZED_LINEAR_BACKWARD
 from potluck.weights.operations import DEQUANTIZE, QUANTIZED_EXPERT_LINEAR, QUANTIZED_LINEAR
 
 _MODULE = "potluck.backends.torch.triton.quantized"
 _REFERENCE_BYTES = 96 << 20  # A reference holds about six tensors of 2^22 numbers.
+_FEW_ROUNDED_ROWS = 4
 _ROW_BYTES = 48  # A row's unit, and sorting the rows by expert.
 
 
@@ -47,6 +48,11 @@ KERNELS = {
     QUANTIZED_EXPERT_LINEAR: quantized_expert_linear,
     QUANTIZED_EXPERT_LINEAR_BACKWARD: quantized_expert_linear_backward,
 }
+
+
+def few_rows(exact: bool) -> int:
+    """The most that `quantized_matvec` takes. Where rounding is allowed, matrix units are soon faster."""
+    return FEW_ROWS if exact else _FEW_ROUNDED_ROWS
 
 
 def unpacked_dtype(dtype: torch.dtype, exact: bool) -> torch.dtype:

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from potluck.backends.blocks import FEW_ROWS
-from potluck.backends.torch.cuda_quantized import KERNELS, quantized_matvec
+from potluck.backends.torch.cuda_quantized import KERNELS, few_rows, quantized_matvec
 from potluck.devices.kernels import require_triton
 from potluck.devices.verdicts import until_next_verdict
 from potluck.errors import Error
@@ -33,7 +32,7 @@ def run(op: Any, *arguments: Any) -> Tensor:
         return REFERENCES[op](*arguments)
     kernel: Callable[..., list[Tensor]] = KERNELS[op]
     with torch.cuda.device_of(x), torch.autocast(x.device.type, enabled=False):
-        if op is QUANTIZED_LINEAR and x.numel() <= FEW_ROWS * x.shape[-1]:
+        if op is QUANTIZED_LINEAR and x.numel() <= few_rows(arguments[4]) * x.shape[-1]:
             return quantized_matvec(x, None, [arguments[1:4]], False, None)[0]
         return kernel(*arguments)[0]
 

@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from potluck.backends.blocks import FEW_ROWS
 from potluck.backends.interface import Split
 from potluck.backends.torch import cpu_attention, cpu_sampling
 from potluck.backends.torch.chains import with_chains
-from potluck.backends.torch.cuda_quantized import KERNELS, quantized_matvec
+from potluck.backends.torch.cuda_quantized import KERNELS, few_rows, quantized_matvec
 from potluck.backends.torch.memory import is_view
 from potluck.devices.kernels import require_triton
 from potluck.devices.verdicts import until_next_verdict
@@ -251,7 +250,9 @@ class _Patterns:
     def _matvec(self, linears: list[Op], residual: Value | None) -> tuple[Any, ...] | None:
         x, target = linears[0].args[0], linears[0].target
         kernel, rows, parts = (
-            (quantized_matvec, FEW_ROWS, 3) if target is QUANTIZED_LINEAR else (matvec, 1, 2)
+            (quantized_matvec, few_rows(linears[0].arguments["exact"]), 3)
+            if target is QUANTIZED_LINEAR
+            else (matvec, 1, 2)
         )
         layers = [tuple(op.arguments.values())[1 : 1 + parts] for op in linears]  # Weight, bias and format.
         if not 0 < x.numel <= rows * x.shape[-1]:

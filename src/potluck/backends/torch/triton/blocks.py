@@ -102,16 +102,14 @@ def _by_group(factor, block, group, NUMBERS: tl.constexpr, F: tl.constexpr, WHOL
 
 
 @triton.jit
-def _levels(codes, scale, F: tl.constexpr):
-    """The levels of a word's four bytes, and their scale. A power of two may move from one to the other."""
-    codes, byte = tl.expand_dims(codes ^ F.codes.flip * 0x01010101, -1), tl.arange(0, 4).to(tl.uint32)
+def levels_of(codes, byte, scale, F: tl.constexpr):
+    """The level of a word's `byte`, and its scale. A power of two may move from one to the other."""
+    codes ^= F.codes.flip * 0x01010101
     if (F.levels0 | F.levels1 | F.levels2 | F.levels3) == 0:
         # Integer instructions are the scarcer. Read as a float, a word's low 24 bits count in units of
         # 2^-149, so three of its bytes need only a mask.
         place = tl.minimum(byte, 2) * 8
-        tiny = (codes >> byte * 8 - place & tl.full((4,), 255, tl.uint32) << place).to(
-            tl.float32, bitcast=True
-        )
+        tiny = (codes >> byte * 8 - place & tl.full((), 255, tl.uint32) << place).to(tl.float32, bitcast=True)
         levels = tiny * (254 - place << 23).to(tl.float32, bitcast=True) - F.codes.zero * 2.0**-22
         scale *= 2.0**22
     else:
@@ -132,7 +130,15 @@ def first_column(strip, RUN: tl.constexpr, F: tl.constexpr):
 
 @triton.jit
 def unpack(row, strip, RUN: tl.constexpr, word, F: tl.constexpr, WHOLE: tl.constexpr):
-    """Four levels, along a new last axis, and their scale and offset: an element is `scale * level + offset`.
+    """Four levels, along a new last axis, with their scale and offset. `unpack_word` has the arguments."""
+    codes, scale, offset = unpack_word(row, strip, RUN, word, F, WHOLE)
+    levels, scale = levels_of(tl.expand_dims(codes, -1), tl.arange(0, 4).to(tl.uint32), scale, F)
+    return levels, scale, offset
+
+
+@triton.jit
+def unpack_word(row, strip, RUN: tl.constexpr, word, F: tl.constexpr, WHOLE: tl.constexpr):
+    """Four codes, a byte each, and their scale and offset: an element is `scale * level + offset`.
 
     With WHOLE, `word` is a constant, and a thread that asks for each in turn loads its strip at once.
     """
@@ -168,5 +174,4 @@ def unpack(row, strip, RUN: tl.constexpr, word, F: tl.constexpr, WHOLE: tl.const
         offset = _half(block, F.offset, F, WHOLE) * F.offset_sign
         offset = _by_group(offset, block, index // F.group, OFFSETS, F, WHOLE)
     scale = _by_group(scale, block, index // F.group, SCALES, F, WHOLE)
-    levels, scale = _levels(codes, scale, F)
-    return levels, scale, offset
+    return codes, scale, offset

@@ -2,6 +2,7 @@
 # mypy: allow-untyped-defs
 """Layers with quantized weights. Few rows unpack in registers. For many, a layer is unpacked into scratch."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from potluck.backends.blocks import FEW_ROWS_AN_EXPERT, columns_at_once, layout_
 from potluck.backends.torch.cuda_quantized import unpacked_dtype
 from potluck.backends.torch.products import product
 from potluck.backends.torch.triton import experts as triton_experts
+from potluck.backends.torch.triton import quantized_tiles
 from potluck.backends.torch.triton.blocks import first_column, unpack
 from potluck.weights.formats import FORMATS
 
@@ -211,6 +213,10 @@ def quantized_linear(
         return torch.mm(rows, weight[0].T, out_dtype=torch.float32)
 
     y = x.new_empty(*x.shape[:-1], len(blocks)) if out is None else out
+    if not exact and x.numel() <= quantized_tiles.MOST_ROWS * x.shape[-1] and _has_matrix_units(x.device):
+        rows, units = _narrowed(x.reshape(-1, x.shape[-1]).contiguous(), exact)
+        quantized_tiles.multiply(y.view(-1, len(blocks)), rows, units, _aligned(blocks), bias, format)
+        return [y]
     if x.ndim == 2 and _in_one_product(x, blocks, exact):
         weight = dequantize(blocks, format, x.dtype)[0].T
         return [
@@ -220,6 +226,23 @@ def quantized_linear(
         y.view(-1, len(blocks)), x.reshape(-1, x.shape[-1]), blocks[None], bias, format, exact, multiply
     )
     return [y]
+
+
+@functools.cache
+def _has_matrix_units(device: torch.device) -> bool:
+    """That Triton uses: NVIDIA's since Ampere. The interpreter counts as such a card."""
+    return device.type == "cpu" or (
+        not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+    )
+
+
+def _narrowed(x: Tensor, exact: bool) -> tuple[Tensor, Tensor | None]:
+    """Rows in the dtype to multiply in, and what 1 stands for in each, if they were scaled."""
+    if (dtype := unpacked_dtype(x.dtype, exact)) == x.dtype:
+        return x, None
+    (rows, width), narrow, units = x.shape, x.new_empty(x.shape, dtype=dtype), x.new_empty(len(x), 1)
+    _to_fp16[(rows,)](x.contiguous(), narrow, units, width, min(4096, triton.next_power_of_2(width)))
+    return narrow, units
 
 
 def _in_one_product(x: Tensor, blocks: Tensor, exact: bool) -> bool:
@@ -283,11 +306,8 @@ def _in_pieces(
     multiply: Callable[[Tensor, Tensor], Tensor],
 ) -> None:
     """Fills y, with as many outputs at a time as the scratch holds. `blocks` is a stack of matrices."""
-    (rows, width), (stack, outputs, _), units = x.shape, blocks.shape, None
-    if (dtype := unpacked_dtype(x.dtype, exact)) != x.dtype:
-        wide, x, units = x.contiguous(), x.new_empty(x.shape, dtype=dtype), x.new_empty(rows, 1)
-        _to_fp16[(rows,)](wide, x, units, width, min(4096, triton.next_power_of_2(width)))
-    step = outputs_at_once(outputs, stack * width * dtype.itemsize)
+    (x, units), (stack, outputs, _), width = _narrowed(x, exact), blocks.shape, x.shape[1]
+    step = outputs_at_once(outputs, stack * width * x.dtype.itemsize)
     scratch, blocks = x.new_empty(stack * step * width), _aligned(blocks)
     for start in range(0, outputs, step):
         own = slice(start, start + step)
