@@ -30,6 +30,22 @@ def test_a_write_to_a_mapping_reaches_neither_the_file_nor_another_mapping(tmp_p
     assert (one[:], other[:], path.read_bytes()) == (b"xbc", b"abc", b"abc")
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_containers_limit_bounds_the_available_memory(version, tmp_path, monkeypatch):
+    new = version == 2
+    (listing := tmp_path / "cgroup").write_text("3:cpu:/\n" + ("0::/jobs/7" if new else "4:memory:/jobs/7"))
+    names = ("memory.max", "memory.current") if new else ("memory.limit_in_bytes", "memory.usage_in_bytes")
+    total = "" if new else "total_"
+    for folder, limit in ("jobs", 9000), ("jobs/7", "max" if new else 2**63):
+        (place := tmp_path / ("" if new else "memory") / folder).mkdir(parents=True)
+        (place / names[0]).write_text(f"{limit}\n")
+        (place / names[1]).write_text("5000\n")
+        (place / "memory.stat").write_text(f"anon 4700\n{total}active_file 100\n{total}inactive_file 200\n")
+    monkeypatch.setattr(host, "_OWN_CGROUPS", listing)
+    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
+    assert host.available_memory() == 4300
+
+
 def test_memory_that_this_process_fills_counts_as_held():
     before, filled = host.held_memory(), torch.ones(64 << 20, dtype=torch.uint8)
     assert host.held_memory() - before == pytest.approx(len(filled), rel=0.25)

@@ -19,7 +19,8 @@ from potluck.runtime.device_memory import DeviceMemory
 from potluck.runtime.host_memory import Flight, view
 
 _AHEAD = 8  # Turns, where nothing is staged. The device has that much to do while the host is busy.
-_BUSY = 0.5  # Staging holds the device up at times, if it takes this part of the time spent waiting for it.
+_BUSY = 0.25  # Staging holds the device up at times, if it takes this part of the time spent waiting for it.
+_TRIALS = 2  # The first calls, which show that. Later ones are spared the delay of making pinned copies.
 
 
 class Crossing:
@@ -31,6 +32,7 @@ class Crossing:
         self._places = {run: turn for turn, run in enumerate(schedule.traffic, 1)}
         self._frozen: dict[Weight, None] = {}  # Those that this call has staged.
         self._staging = self._waiting = 0.0  # Its seconds.
+        self._calls = 0
         last: dict[Weight, int] = {}
         for run, turn in self._places.items():
             stored = schedule.memory[run.device].stored
@@ -50,7 +52,8 @@ class Crossing:
         if turn == len(self._places):
             self._take(turn + 1, InTurn(()))
             self._land(turn + 1)
-            if self._staging > _BUSY * self._waiting and self._frozen:
+            self._calls += 1
+            if self._frozen and self._calls <= _TRIALS and self._staging > _BUSY * self._waiting:
                 self._host.keep_frozen(self._frozen, self._find)
 
     def _take(self, turn: int, replay: Replay) -> None:

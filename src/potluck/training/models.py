@@ -12,7 +12,9 @@ from torch import nn
 
 from potluck import torch_private
 from potluck.backends.torch import eager_quantized  # noqa: F401 (registers kernels)
-from potluck.errors import Error
+from potluck.devices.sizes import format_size
+from potluck.errors import Error, OutOfMemory
+from potluck.system.host import available_memory
 from potluck.training.randomness import preserved_randomness, reseed
 from potluck.weights.mappings import Mappings
 from potluck.weights.origins import is_from_file, mark_as_read
@@ -49,6 +51,8 @@ def own_model(model: nn.Module | Callable[[], nn.Module], seed: int, *, for_plan
             )
     if not trainable(model):
         raise ValueError("The model has no parameter with requires_grad=True, so there is nothing to train.")
+    if not for_plan:
+        _check_room(model)
     # A function's model is copied too, since the function may hand out modules that the caller keeps.
     owned = copy.deepcopy(model, _host_copies(model, for_plan)).cpu()
     owned = _in_training_mode(owned)
@@ -56,6 +60,15 @@ def own_model(model: nn.Module | Callable[[], nn.Module], seed: int, *, for_plan
         if module.training:  # It may have been called in eval mode.
             module._rescale_layers()
     return owned
+
+
+def _check_room(model: nn.Module) -> None:
+    needed = sum(p.nbytes for p in trainable(model) if p.layout == torch.strided)
+    if needed > (free := available_memory()):
+        raise OutOfMemory(
+            f"The host cannot hold the copy of the model that is trained: that needs {format_size(needed)} "
+            f"of host memory, and {format_size(free)} is free. Close other programs, or train an adapter."
+        )
 
 
 def _rescaling(model: nn.Module) -> list[Any]:

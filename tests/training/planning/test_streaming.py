@@ -319,11 +319,18 @@ def test_state_goes_to_the_host_where_it_fits_only_without_the_step(driver):  # 
 
 
 def test_too_little_host_memory_is_an_error_before_the_first_step(driver, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(host, "free_bytes", lambda device: 8 * MIB)
+    monkeypatch.setattr(host, "available_memory", lambda: 2 * MIB)
     given = {"devices": "vulkan:0", "memory": 5 * MIB, "batch_size": 1, "steps": 1, "verbose": False}
+    job = Stack(12, 128), [torch.ones(16, 128)], lambda model, x: model(x).mean()
+    # The run's own copy of the weights, of 6 MiB, is a part of what it needs. The caller's is not.
     with pytest.raises(MemoryError, match=r"MiB of host memory, and 8(\.0)? MiB is free") as caught:
-        potluck.train(Stack(12, 128), [torch.ones(16, 128)], lambda model, x: model(x).mean(), **given)
+        potluck.train(*job, **given)
     assert caught.value.result.loss_history == []
+    with pytest.raises(MemoryError, match=r"MiB of host memory, and 2(\.0)? MiB is free"):
+        potluck.plan_training(*job, **given)
+    monkeypatch.setattr("potluck.training.models.available_memory", lambda: 2 * MIB)
+    with pytest.raises(MemoryError, match="cannot hold the copy of the model"):
+        potluck.train(*job, **given)
 
 
 JOBS = {
@@ -339,7 +346,7 @@ JOBS = {
 def test_an_8b_model_is_planned_on_a_small_card(job, device, driver, monkeypatch):  # noqa: F811
     make, shape, gib = JOBS[job]
     hollow.pretend_gpus(monkeypatch, bf16=True)
-    monkeypatch.setattr(host, "free_bytes", lambda device: 64 << 30)
+    monkeypatch.setattr(host, "available_memory", lambda: 64 << 30)
     steps = []
     monkeypatch.setattr(
         "potluck.training.planning.workers.described",

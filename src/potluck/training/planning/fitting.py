@@ -80,7 +80,9 @@ class Fitting:
                 if choice.samples > self._sizes[-1]:
                     return replace(self, demand=replace(self.demand, most=(choice.samples + 1) // 2)).fit()
                 raise JobDoesNotFit(described(compiler, step, self.demand.samples, choice.samples), {})
-        check_host(compiler.weights.backend.id, step.host_bytes, bool(compiler.weights.on_host))
+        check_host(
+            compiler.weights.backend.id, step.host_bytes, bool(compiler.weights.on_host), compiler.host_held
+        )
         if choice != (self.demand.most, levels[0]):
             others = [level for level in levels[::_COARSE] if level <= compiler.streaming_level]
             compiler.levels, compiler.aim = sorted({choice.level, *others}), step.peak
@@ -106,7 +108,7 @@ class Fitting:
             step = compiler.compile(call, STREAMING)
             if best and (
                 self._step_seconds(choice) > _WORTH * self._step_seconds(best)
-                or not host_holds(step.host_bytes)
+                or not host_holds(step.host_bytes - compiler.host_held)
             ):
                 break
             best = choice
@@ -133,7 +135,7 @@ class Fitting:
                 break
             step = compiler.compile(first, STREAMING)
             faster = _seconds(compiler, step, rates) < _WORTH * _seconds(compiler, best, rates)
-            if not (faster and host_holds(_ROOM * step.host_bytes)):
+            if not (faster and host_holds(_ROOM * (step.host_bytes - compiler.host_held))):
                 break
             best, level = step, level - _FEWER
         compiler.streaming_level = level

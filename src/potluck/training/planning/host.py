@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from torch import nn
 
-from potluck.devices.listing import free_bytes
 from potluck.devices.sizes import format_size
 from potluck.errors import OutOfMemory
+from potluck.system.host import available_memory
 from potluck.training.planning.limits import gradient_bytes
 from potluck.training.planning.plan import JobDoesNotFit
 from potluck.training.settings import Settings
@@ -35,12 +35,12 @@ def with_state_on_host(error: BaseException | None, model: nn.Module, settings: 
 
 
 def host_holds(needed: int) -> bool:
-    return needed <= free_bytes("cpu")
+    return needed <= available_memory()
 
 
-def check_host(device: str, needed: int, trains_there: bool) -> None:
-    """`needed` is what the job keeps in host memory, beside its frozen weights."""
-    if needed and needed > (free := free_bytes("cpu")):
+def check_host(device: str, needed: int, trains_there: bool, held: int = 0) -> None:
+    """`needed` is what the job keeps in host memory, beside its frozen weights. It has `held` of that."""
+    if needed and needed > (free := available_memory() + held):
         lighter = "an adapter in place of all the weights" if trains_there else "shorter samples"
         raise OutOfMemory(
             f"The job does not fit on {device}, and the host cannot hold the rest: that needs "

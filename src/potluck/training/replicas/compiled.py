@@ -20,7 +20,7 @@ from potluck.training.metrics import CapturedMetrics
 from potluck.training.parallel.batchnorm import MEETING
 from potluck.training.planning.fitting import Fitting, described, levels_for
 from potluck.training.planning.host import may_stream, state_on_host
-from potluck.training.planning.limits import check_state, is_tight
+from potluck.training.planning.limits import check_state, gradient_bytes, is_tight
 from potluck.training.planning.plan import TrainingPlan
 from potluck.training.planning.samples import Demand
 from potluck.training.planning.state import has_shader, optimizer_bytes, steps_each_alone
@@ -60,6 +60,7 @@ class CompiledReplica(Replica):
         )
         self._compiler = self._device_model.compiler
         self._compiler.levels = levels_for(settings.recompute)[:1]
+        self._compiler.host_held = gradient_bytes(model) * streams_state  # The trained weights.
         self._compiler.may_stream = may_stream(device, settings.recompute)
         try:
             super().__init__(model, loss_fn, settings, "cpu")
@@ -279,6 +280,8 @@ class CompiledReplica(Replica):
         return True
 
     def _descend(self, scale: float, max_norm: float | None) -> None:
+        if largest := self._device_model.largest.get(True):  # For a later plan.
+            self._compiler.host_held = largest.host_bytes
         changing = [p for p in self.parameters if p.grad is not None] if self._mirrored else []
         if self._on_host:
             super()._descend(scale, max_norm)

@@ -75,6 +75,7 @@ class StepCompiler:
         self.captures = Captures()
         self.fuses_attention = True
         self.optimizer_bytes = 0  # What the optimizer holds on the device, once it has stepped.
+        self.host_held = 0  # What the job has already taken of the host's memory, of a step's `host_bytes`.
         self.levels: Sequence[int] = (0,)
         self.aim: float = math.inf
         self.planned: dict[Hashable, int] = {}  # By a call's key: a level that need not be sought again.
