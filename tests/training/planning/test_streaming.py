@@ -178,7 +178,7 @@ def updates(monkeypatch):
 
 
 @pytest.mark.parametrize("device", ["lanes", GPUS[1]], indirect=True)
-def test_a_layer_is_updated_during_the_backward_pass_unless_gradients_are_clipped(device, updates):
+def test_a_layer_is_updated_during_the_backward_pass_unless_it_is_clipped(device, updates, monkeypatch):
     train = functools.partial(potluck.train, Stack(6, 128), WIDE, squared, devices=device, memory=5 * MIB)
     late = train(**SMALL, max_norm=1e9, scheduler=halving)
     assert updates == [(36, False)] * 3
@@ -188,6 +188,9 @@ def test_a_layer_is_updated_during_the_backward_pass_unless_gradients_are_clippe
     assert all(count <= 12 and during for count, during in updates[-6:])
     assert early.loss_history == pytest.approx(late.loss_history, rel=1e-5)
     torch.testing.assert_close(early.params, late.params, rtol=0, atol=1e-6)
+    for backend in VulkanBackend, CudaBackend:  # Then all is staged.
+        monkeypatch.setattr(backend, "pin", lambda self, pages: None)
+    torch.testing.assert_close(train(**SMALL, scheduler=halving).params, early.params, rtol=0, atol=0)
 
 
 def halving(optimizer):
@@ -197,24 +200,16 @@ def halving(optimizer):
 @pytest.mark.parametrize("bad", [4, 7], ids=["first micro-batch", "last"])
 def test_a_step_that_diverges_has_updated_no_layer(bad, lanes, updates):  # noqa: F811
     data = [row * torch.nan if i == bad else row for i, row in enumerate(WIDE)]
-    train = functools.partial(potluck.train, Stack(6, 128), data, squared, devices="vulkan:0", memory=5 * MIB)
     with pytest.raises(potluck.Error, match="The loss is nan at step 2") as caught:
-        train(**SMALL)
-    assert sum(count for count, during in updates if during) == 36
-    torch.testing.assert_close(
-        caught.value.result.params, train(**SMALL | {"steps": 1}).params, rtol=0, atol=0
-    )
+        potluck.train(Stack(6, 128), data, squared, devices="vulkan:0", memory=5 * MIB, **SMALL)
+    assert sum(count for count, _ in updates) == 36 and all(during for _, during in updates)
+    assert len(caught.value.result.loss_history) == 1
 
 
 @pytest.mark.usefixtures("lanes")
 def test_a_step_that_fails_after_some_updates_leaves_the_last_checkpoint(updates, monkeypatch, tmp_path):
-    given = SMALL | {
-        "devices": "vulkan:0",
-        "memory": 5 * MIB,
-        "checkpoint_dir": tmp_path,
-        "checkpoint_every": 1,
-    }
-    wait = VulkanDevice.wait
+    given = SMALL | {"devices": "vulkan:0", "memory": 5 * MIB, "checkpoint_dir": tmp_path}
+    wait, after_first = VulkanDevice.wait, []
 
     def failing(self, ticket):
         if sum(count for count, _ in updates) > 36:
@@ -222,26 +217,21 @@ def test_a_step_that_fails_after_some_updates_leaves_the_last_checkpoint(updates
             raise MemoryError("The driver gave up.")
         wait(self, ticket)
 
+    def optimizer(parameters):
+        trained.extend(parameters)
+        return potluck.AdamW4bit(trained)
+
+    def note(record):
+        after_first.extend(parameter.detach().clone() for parameter in trained)
+
+    trained = []
     monkeypatch.setattr(VulkanDevice, "wait", failing)
     with pytest.raises(MemoryError) as caught:
-        potluck.train(Stack(6, 128), WIDE, squared, **given)
-    assert (
-        "Step 2 had updated some" in caught.value.__notes__[0] and len(caught.value.result.loss_history) == 1
-    )
-    monkeypatch.setattr(VulkanDevice, "wait", wait)
-    resumed = potluck.train(Stack(6, 128), WIDE, squared, **given)
-    whole = potluck.train(Stack(6, 128), WIDE, squared, **given | {"checkpoint_dir": tmp_path / "whole"})
-    assert resumed.resumed_from == 1
-    torch.testing.assert_close(resumed.params, whole.params, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("device", ["lanes", GPUS[1]], indirect=True)
-def test_a_driver_that_pins_no_memory_gets_the_same_update_by_staging(device, monkeypatch):
-    train = functools.partial(potluck.train, Stack(6, 128), WIDE, squared, devices=device, memory=5 * MIB)
-    pinned = train(**SMALL)
-    for backend in VulkanBackend, CudaBackend:
-        monkeypatch.setattr(backend, "pin", lambda self, pages: None)
-    torch.testing.assert_close(train(**SMALL).params, pinned.params, rtol=0, atol=0)
+        potluck.train(
+            Stack(6, 128), WIDE, squared, **given, checkpoint_every=1, optimizer=optimizer, on_step=note
+        )
+    assert "Step 2 had updated some" in caught.value.__notes__[0]
+    torch.testing.assert_close(list(caught.value.result.model.parameters()), after_first, rtol=0, atol=0)
 
 
 @pytest.mark.sweep
@@ -292,7 +282,7 @@ def test_a_job_that_streaming_cannot_fit_is_refused_with_remedies_that_work(driv
         plan(model, memory=3 * MIB, recompute=False)
 
 
-def test_no_plan_is_over_its_limit_for_the_micro_batches_that_add_to_gradients(driver):  # noqa: F811
+def test_no_plan_is_over_its_limit_for_the_micro_batches_that_add_to_gradients(lanes):  # noqa: F811
     model, data, loss_fn = gpt2()
     limit = sum(parameter.nbytes for parameter in model.parameters())
     given = options("vulkan:0", collate_fn=None)

@@ -210,6 +210,9 @@ class Fitting:
             key=lambda at: compiler.cost(call, at).peak,
         )
         closest = compiler.compile(call, level)
+        if compiler.weights.on_host and size < demand.samples:  # Later micro-batches bring gradients in too.
+            later = compiler.compile(call._replace(holding=frozenset(closest.reached)), STREAMING)
+            closest = max(closest, later, key=lambda each: each.peak)
         remedies: dict[str, Any] = {}
         recomputing = replace(self, recompute=True)
         has_room = closest.weight_bytes + closest.state_bytes < compiler.limit
