@@ -100,11 +100,14 @@ class Streamer:
         ]
         reach = int(self._backend.copies_alongside)  # The runs before and after a stay that its copies take.
         visits: list[tuple[Streamed, _Stay, bool, bool]] = []  # And whether it is loaded, and stored.
+        # A run's results are downloaded after the loads for the next, so those must not take their place.
+        fetched = {value: place + 1 - reach for place, run in enumerate(runs) for value in run.downloads}
         for what, stays in self._stays.items():
             if what in away:
                 visits += [(what, stay, *self._copies(what, stay)) for stay in stays]
             elif isinstance(what, Value):
-                visits.append((what, _Stay(stays[0].first, stays[-1].last), False, False))
+                last = max(stays[-1].last, fetched.get(what, 0))
+                visits.append((what, _Stay(stays[0].first, last), False, False))
         for what, stay, loaded, stored in visits:
             first, last = max(stay.first - loaded * reach, 0), min(stay.last + stored * reach, len(runs) - 1)
             size = self._backend.size_of(Value("", what.shape, what.dtype))
