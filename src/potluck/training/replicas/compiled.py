@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -25,6 +26,7 @@ from potluck.training.planning.plan import TrainingPlan
 from potluck.training.planning.samples import Demand
 from potluck.training.planning.state import has_shader, optimizer_bytes, steps_each_alone
 from potluck.training.replicas.device_model import DeviceModel, Finished
+from potluck.training.replicas.modes import evaluating_mirror
 from potluck.training.replicas.objective import Objective, inputs_of
 from potluck.training.replicas.replica import Replica
 from potluck.training.replicas.step_compiler import Call
@@ -294,6 +296,9 @@ class CompiledReplica(Replica):
         self._device_model.step(self.optimizer, scale, max_norm)
         self.optimizer._opt_called = True  # type: ignore[attr-defined]  # or a scheduler would warn
         self._download(changing)
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        return evaluating_mirror(self.model, self._refresh, self._upload_changes)
 
     def spoiled(self) -> str | None:
         self._refresh()

@@ -4,6 +4,7 @@ import contextlib
 import math
 import warnings
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +24,7 @@ from potluck.training.planning.plan import TrainingPlan
 from potluck.training.planning.samples import Demand
 from potluck.training.planning.state import has_shader
 from potluck.training.randomness import preserved_randomness
+from potluck.training.replicas.modes import evaluating_mirror
 from potluck.training.replicas.objective import inputs_of
 from potluck.training.replicas.replica import Replica
 from potluck.training.settings import Parameters
@@ -229,6 +231,9 @@ class StagedReplica(Replica):
             self._staged.download(sent)
             self._versions.update((own, torch_private.version(own)) for own in sent)
         self._staged.copies_are_stale, self._behind = True, self._ranks.spread
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        return evaluating_mirror(self.model, self._refresh, self._upload_changes)
 
     def spoiled(self) -> str | None:
         self._refresh()
