@@ -57,6 +57,28 @@ def test_a_hook_knows_that_it_is_in_a_backward_pass():
     assert seen == [False, True]
 
 
+def test_a_function_can_wait_for_the_end_of_a_backward_pass():
+    x, seen = torch.ones(1, requires_grad=True), []
+    (y := 2 * x).register_hook(lambda _: private.after_backward(lambda: seen.append(x.grad.item())))
+    y.backward()
+    assert seen == [2]
+
+
+@pytest.mark.slow
+def test_a_tensor_flagged_as_negated_is_seen_where_cpp_copies_it():
+    python(
+        "import torch; from potluck import torch_private as private; x = torch.ones(1)\n"
+        "private.set_negated(x, True); assert x + 0 == -1\n"
+        "kept = private.on_negated_copies(lambda target, source: torch.full((1,), 7.0))\n"
+        "assert torch.asarray(x, copy=True) == x + 0 == 7"
+    )
+
+
+def test_a_subclass_becomes_a_parameter_by_a_flag():
+    own = torch.ones(1).as_subclass(type("Own", (torch.Tensor,), {}))
+    assert vars(nn.Parameter(own)) == {private.PARAMETER_FLAG: True}
+
+
 def test_lists_are_copied_and_scaled_in_place():
     targets = [torch.zeros(2), torch.zeros(1, dtype=torch.bfloat16)]
     private.foreach_copy_(targets, [torch.ones(2), torch.full((1,), 2.0)])

@@ -10,6 +10,7 @@ import copy
 import functools
 import sys
 import traceback
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
@@ -78,6 +79,7 @@ gradient_hooks: Callable[[Tensor], tuple[Any, Any]] = attrgetter(*TENSOR_NOTES[1
 # These three are for use inside a backward pass. The first is false for `grad` and for `backward(inputs=)`.
 accumulates_everywhere: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+after_backward = torch.autograd.Variable._execution_engine.queue_callback  # Calls a function at its end.
 
 
 @contextlib.contextmanager
@@ -142,6 +144,28 @@ def below_spare_key(op: OpOverload, keyset: Any, args: Sequence[Any], kwargs: Ma
     return op.redispatch(keyset & _BELOW_SPARE, *args, **kwargs)
 
 
+set_negated = torch._C._set_neg  # Sets a flag, under which every operation first copies the tensor.
+
+
+def on_negated_copies(replace: Callable[[Tensor, Tensor], Tensor]) -> object:
+    """Where either tensor of a `copy_` has that flag, `replace(target, source)` gives the source.
+
+    That holds for copies in C++ too, and for as long as the result lives.
+    """
+    keys, library = torch._C.DispatchKey, torch.library.Library("aten", "IMPL")
+    op, below = torch.ops.aten.copy_.default, torch._C._dispatch_keyset_full_after(keys.Negative)
+
+    def kernel(keyset: Any, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+        with without_subclasses():
+            with torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False):  # It may trace a model.
+                source = replace(target, source)
+            return op.redispatch(keyset & below, target, source, non_blocking)
+
+    with warnings.catch_warnings(action="ignore"):  # torch warns that its own kernel, which passes on, goes.
+        library.impl(op, kernel, "Negative", with_keyset=True)
+    return library
+
+
 def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -168,6 +192,7 @@ own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters"
 own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 unsaved_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # The dicts in which a module finds those attributes.
+PARAMETER_FLAG = "_is_param"  # What `nn.Parameter(x)` sets on `x.detach()`, if `x` is of a subclass.
 CONVERT = "_apply"  # The method through which `to`, `cuda` and `half` reach every tensor.
 
 

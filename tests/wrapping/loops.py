@@ -22,6 +22,30 @@ def perceptron(width=8):
     )
 
 
+class Merging(nn.Linear):
+    """As loralib's layers are."""
+
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.weight.requires_grad, self.merged = False, False
+        self.down, self.up = nn.Parameter(torch.randn(2, sizes[0])), nn.Parameter(torch.zeros(sizes[1], 2))
+
+    def train(self, mode=True):
+        if self.merged == mode:
+            self.weight.data += (-1 if mode else 1) * self.up @ self.down
+            self.merged = not mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) + (0 if self.merged else x @ self.down.T @ self.up.T)
+
+
+def merging():
+    model = nn.Sequential(Merging(6, 8), nn.Tanh(), Merging(8, 3))
+    model[2].weight.requires_grad = True
+    return model
+
+
 def batch(seed=0, rows=5):
     generator = torch.Generator().manual_seed(seed)
     return torch.randn(rows, 6, generator=generator), torch.randint(3, (rows,), generator=generator)

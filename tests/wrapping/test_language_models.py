@@ -15,7 +15,7 @@ WIDE = 1024  # A vocabulary whose logits are large enough not to be made unasked
 
 
 def device_of(model):
-    return wrappings_of(model)[0].mirrors.device
+    return wrappings_of(model)[0].mirrors.stages.first
 
 
 @pytest.mark.parametrize("kind", [torch.optim.SGD, potluck.AdamW4bit])

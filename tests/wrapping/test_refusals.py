@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from wrapping.loops import DEVICE, batch, gradients, loss_of, perceptron, train
 
 import potluck
@@ -23,7 +24,7 @@ def model():
     [
         (TypeError, "nn.Module", lambda: potluck.wrap(abs)),
         (ValueError, "precision", lambda: potluck.wrap(perceptron(), "cpu", precision="fp8")),
-        (ValueError, "one device", lambda: potluck.wrap(perceptron(), "cpu,cpu")),
+        (ValueError, "2 entries for 1", lambda: potluck.wrap(perceptron(), "cpu", memory=[1, 2])),
         (ValueError, "Call the model once", lambda: potluck.wrap(nn.LazyLinear(2), "cpu")),
         (potluck.Error, "is on meta", lambda: potluck.wrap(perceptron().to("meta"), "cpu")),
         (MemoryError, "Raise memory=", lambda: loss_of(potluck.wrap(perceptron(), "cpu", memory=2000))),
@@ -67,6 +68,10 @@ def test_a_second_derivative_and_a_stale_backward_pass_are_refused(model):
         late.backward()
     with pytest.raises(potluck.Error, match=r"torch\.func"):
         torch.vmap(model)(x)
+    with pytest.raises(potluck.Error, match="one gradient at a time"):
+        torch.autograd.functional.jacobian(model, x, vectorize=True)
+    with forward_ad.dual_level(), torch.no_grad(), pytest.raises(potluck.Error, match="forward-mode"):
+        model(forward_ad.make_dual(x, x))
 
 
 class Custom(nn.Linear):
@@ -97,6 +102,30 @@ def test_the_gradient_of_a_result_that_feeds_another_is_not_given_in_part():
     hidden.retain_grad()
     with pytest.raises(potluck.Error, match="retain_grad"):
         loss.backward()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_autograd_grad_of_such_a_result_is_whole_or_refused(compiled):
+    plain = Custom(lambda _, y: (y, (z := y.tanh()), z.square().sum()))
+    model = copy.deepcopy(plain)
+    options = {"devices": "cpu", "gradients": True}
+    run = torch.compile(model, backend="potluck", options=options) if compiled else potluck.wrap(model, "cpu")
+    for extra in ([], [model.weight]):
+        for outside in (0, 1):
+            y, _, loss = run(batch()[0])
+            with pytest.raises(potluck.Error, match="miss what reaches it through another result"):
+                torch.autograd.grad(loss + y.sum() if outside else loss, [y, *extra])
+
+    def whole(run, weight):
+        y, z, loss = run(batch()[0])
+        loss /= 2
+        return (
+            torch.autograd.grad(y.square().sum(), [y, weight], retain_graph=True),
+            torch.autograd.grad(loss + y.sum() + z.mean(), [loss, weight], retain_graph=True),
+            torch.autograd.grad(loss, weight),
+        )
+
+    torch.testing.assert_close(whole(run, model.weight), whole(plain, plain.weight))
 
 
 class Branching(nn.Module):

@@ -26,8 +26,9 @@ _PATIENCE = 2  # Gradients that are fetched one by one. Whoever reads more will 
 
 
 class Gradient(Keeper):
-    def __init__(self, gradients: "Gradients", name: str, parameter: Tensor) -> None:
+    def __init__(self, gradients: "Gradients", name: str, parameter: Tensor, like: Tensor) -> None:
         self.gradients, self.name, self.parameter = gradients, name, parameter
+        self.like = like  # Laid out as the parameter is, also while that lies on a placeholder.
         self.held: DeviceTensor | None = None
         self.present = False  # Whether the device has a part. That is `held` times `factor`, or 0 for None.
         self.factor: float | None = None
@@ -84,9 +85,18 @@ class Gradients:
 
     def hold(self, gradients: Iterable[Gradient]) -> None:
         if missing := [gradient for gradient in gradients if gradient.held is None]:
-            for gradient, held in zip(missing, self._device.hold([g.weight for g in missing]), strict=True):
-                gradient.held = held
+            for gradient, held in zip(
+                missing, self._device.hold([g.weight for g in missing], True), strict=True
+            ):
+                gradient.held, gradient.gradients = held, self
             self._held += missing
+
+    def evict(self) -> None:
+        """Before the device frees them."""
+        self.fetch(self._held)
+        for gradient in self._held:
+            gradient.held = None
+        self._held = []
 
     def prepare(self, gradients: Sequence[Gradient]) -> list[Gradient]:
         """Make what is held the whole gradient, ready to add to. Gives those that must stay on the host."""
@@ -176,11 +186,7 @@ class Gradients:
                 self._device.use(lambda: self._fetch(present))
 
     def _fetch(self, gradients: Sequence[Gradient]) -> None:
-        # Fused optimizers need a gradient laid out as its parameter is, which may since have been resized.
-        likes = [g.parameter if g.parameter.shape == g.blank.shape else g.blank for g in gradients]
-        parts = [
-            torch.empty_like(like, dtype=g.blank.dtype) for like, g in zip(likes, gradients, strict=True)
-        ]
+        parts = [torch.empty_like(g.like) for g in gradients]  # Fused optimizers need the parameter's layout.
         download(
             (g.held, x) for g, x in zip(gradients, parts, strict=True) if g.held and g.factor is not None
         )

@@ -9,17 +9,17 @@ from typing import Any
 
 from torch import nn
 
-from potluck.autograd.device import Device
 from potluck.autograd.mirrors import Mirrors
 from potluck.autograd.runner import Runner
+from potluck.autograd.stages import Stages
 from potluck.compiler.trace.call import Demand
 
 
 class Graphs:
     """Those of one compiled model. `owner` is only held, so that no other object takes its id."""
 
-    def __init__(self, device: Device, owner: object) -> None:
-        self._mirrors, self._owner, self._twins = Mirrors(device), owner, nn.ParameterDict()
+    def __init__(self, stages: Stages, owner: object) -> None:
+        self._mirrors, self._owner, self._twins = Mirrors(stages), owner, nn.ParameterDict()
         self._mirrors.roots = [self._twins]
 
     def program(self, make: Callable[[Sequence[Any]], nn.Module], parameters: Sequence[Any]) -> Runner:
@@ -32,7 +32,7 @@ class Graphs:
             if twin is None or twin.data_ptr() != parameter.data_ptr():
                 twin = self._twins[f"parameter{len(self._twins)}"] = nn.Parameter(parameter.detach())
             twins[id(parameter)] = twin
-        self._mirrors.device.use(self._mirrors.adopt)
+        self._mirrors.stages.use(self._mirrors.adopt)
         mirrors = [self._mirrors.by_id[id(twin)] for twin in twins.values()]
         for mirror, parameter in zip(mirrors, trained.values(), strict=True):
             mirror.leaf = parameter

@@ -9,7 +9,7 @@ from potluck import torch_private
 from potluck.autograd.device import Device
 from potluck.autograd.gradients import Gradient
 from potluck.autograd.steps import Steps
-from potluck.autograd.watched import DESCRIBING, KEEPER, Keeper, Watched, keeper_of
+from potluck.autograd.watched import KEEPER, Keeper, Watched, keeper_of, placeholder, stand_for
 from potluck.errors import CaptureError, Error
 from potluck.ir.graph import Source, Weight
 from potluck.runtime.tensors import DeviceTensor
@@ -37,7 +37,12 @@ OWN_USERS = 2  # Of a storage: the tensor, and its mirror's `alias`.
 
 class Mirrored(Watched):
     __slots__ = ()
-    describing = DESCRIBING | {Tensor.stride, Tensor.is_contiguous}
+
+    def stride(self, *args: Any, **kwargs: Any) -> Any:
+        return vars(self)[KEEPER].alias.stride(*args, **kwargs)
+
+    def is_contiguous(self, *args: Any, **kwargs: Any) -> bool:
+        return vars(self)[KEEPER].alias.is_contiguous(*args, **kwargs)
 
     @property
     def grad(self) -> Tensor | None:
@@ -54,7 +59,8 @@ class Mirrored(Watched):
     @property
     def potluck_stepper(self) -> Steps:
         """What `AdamW4bit` hands this parameter to."""
-        return vars(self)[KEEPER].mirrors.steps
+        mirror = vars(self)[KEEPER]
+        return mirror.mirrors.steps[mirror.device]
 
 
 class Mirror(Keeper):
@@ -65,10 +71,13 @@ class Mirror(Keeper):
         # The alias counts its own versions, so the session sends a source only when we say so.
         self.source = Source(name, self.alias)
         self.weight = Weight(self.source, tuple(tensor.shape), tensor.dtype)
+        self.device = mirrors.stages.first  # The one that `held` is on.
         self.held: DeviceTensor | None = None
         self.users = OWN_USERS  # How many users its storage has when nobody else holds a view.
         self.behind = False  # Whether only the device has the current numbers.
-        self.gradient = Gradient(mirrors.gradients, name, tensor)
+        self._blank: Tensor | None = None  # What the tensor lies on meanwhile.
+        self._own: Tensor | None = None  # Takes its place among the users of its storage.
+        self.gradient = Gradient(mirrors.gradients[self.device], name, tensor, self.alias)
         self.leaf = tensor  # What autograd knows it by. See `graphs.py`.
         self.is_buffer = not isinstance(tensor, nn.Parameter)
 
@@ -76,9 +85,29 @@ class Mirror(Keeper):
     def is_shared(self) -> bool:
         return torch_private.storage_users(self.alias) > self.users
 
+    @property
+    def is_read_from_host(self) -> bool:
+        """Whether calls read the host's own tensor, so that a write to it takes effect at once."""
+        home = self.mirrors.stages.home(self.weight)
+        return not self.held and (self.weight.is_cache or self.source in home.streamed)
+
+    def hide(self) -> None:
+        """Put the tensor on a placeholder. This and `show` are for use without subclasses."""
+        if self._blank is None:
+            self._blank = placeholder(self.weight.shape, self.weight.dtype)
+        stand_for(self._blank, self.tensor)
+        self._own = self.alias.data
+        _SET_DATA(self.tensor, self._blank)  # A trace that is under way would refuse an assignment.
+
+    def show(self) -> None:
+        self._own = None
+        _SET_DATA(self.tensor, self.alias)
+
     def bring(self) -> None:
         if self.behind:
             self.mirrors.fetch([self], ahead=True)
+        elif self.mirrors.promising and self.is_read_from_host:
+            self.mirrors.before_write(self)
 
     def used(self, function: Any, result: Any) -> None:
         name = getattr(function, "__name__", "")

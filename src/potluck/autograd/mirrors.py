@@ -16,13 +16,15 @@ from torch import Tensor, nn
 
 from potluck import torch_private
 from potluck.autograd.device import Device
-from potluck.autograd.gradients import Gradients
+from potluck.autograd.gradients import Gradient, Gradients
 from potluck.autograd.mirror import MOVED, OWN_USERS, Mirror, Mirrored, check_tensor
+from potluck.autograd.stages import Stages
 from potluck.autograd.steps import Steps
 from potluck.autograd.watched import Watched, release, watch
+from potluck.devices.sizes import format_size
 from potluck.errors import CaptureError, Error
 from potluck.ir.graph import DeviceState, Source, Weight
-from potluck.runtime.tensors import DeviceTensor, download, upload
+from potluck.runtime.tensors import download, upload
 from potluck.weights.quantized import QuantizedTensor
 from potluck.weights.sources import Sources
 
@@ -43,11 +45,12 @@ class _Sources(Sources):
 
 
 class Mirrors:
-    """Of the tensors of `roots`. Methods that move numbers are called within the device's `use`."""
+    """Of the tensors of `roots`. Methods that move numbers are called within `Stages.use`."""
 
-    def __init__(self, device: Device) -> None:
-        self.device, self.gradients = device, Gradients(device)
-        self.steps = Steps(self)
+    def __init__(self, stages: Stages) -> None:
+        self.stages = stages
+        self.gradients = {device: Gradients(device) for device in stages.devices}
+        self.steps = {device: Steps(self, device) for device in stages.devices}
         self.roots: list[nn.Module] = []
         self.weights: dict[int, Weight] = {}  # By the tensor's id, as is the next.
         self.by_id: dict[int, Mirror] = {}
@@ -96,7 +99,8 @@ class Mirrors:
             yield from root.named_buffers()
 
     def _add(self, name: str, tensor: Tensor, earlier: Mirror | None) -> None:
-        check_tensor(name, tensor, self.device)
+        for device in self.stages.devices:
+            check_tensor(name, tensor, device)
         # A buffer that the loop assigns anew keeps its place on the device, and its graphs.
         same = earlier and (earlier.weight.shape, earlier.weight.dtype) == (tensor.shape, tensor.dtype)
         if earlier and same and earlier.is_buffer and not isinstance(tensor, nn.Parameter):
@@ -133,21 +137,31 @@ class Mirrors:
                 )
                 mirror.gradient.name = name
                 self.by_weight[mirror.weight] = mirror
-                if any(old in memory.tensors for memory in self.device.session.memories):
-                    self.device.session.drop([old])
-                    self.revision += 1
+                for session in (device.session for device in self.stages.devices):
+                    if any(old in memory.tensors for memory in session.memories):
+                        session.drop([old])
+                        self.revision += 1
+                self.revision += any(old.source in device.streamed for device in self.stages.devices)
 
     def _forget(self, mirrors: Sequence[Mirror]) -> None:
         if not all(mirror.is_buffer for mirror in mirrors):
-            self.steps.close()
+            self._end_steps()
         self.fetch(mirrors)
-        self.gradients.fetch([mirror.gradient for mirror in mirrors])
+        for gradients, own in self.by_device([mirror.gradient for mirror in mirrors]):
+            gradients.fetch(own)
         for mirror in mirrors:
             release(mirror.tensor)
             del self.by_id[id(mirror.tensor)], self.weights[id(mirror.tensor)]
             self.written.discard(mirror)
             self.lent.discard(mirror)
             self.revision += not mirror.is_buffer
+
+    def _end_steps(self) -> None:
+        for steps in self.steps.values():
+            steps.close()
+
+    def by_device(self, gradients: Sequence[Gradient]) -> list[tuple[Gradients, list[Gradient]]]:
+        return [(own, [g for g in gradients if g.gradients is own]) for own in self.gradients.values()]
 
     def repoint(self, mirror: Mirror) -> None:
         """After an assignment to the tensor's `data`, as `model.half()` and `vector_to_parameters` make."""
@@ -164,24 +178,56 @@ class Mirrors:
                 self._tensors = [each.tensor for each in self.by_id.values()]
                 self._versions = list(map(torch_private.version, self._tensors))
 
-            self.device.use(start_again)
+            self.stages.use(start_again)
+            if tensor.is_floating_point():
+                # Autograd remembers the shape that a trace saw, until the dtype changes.
+                new, other = tensor.data, torch.half if tensor.dtype != torch.half else torch.float
+                tensor.data = new.new_empty(0, dtype=other)
+                tensor.data = new
         elif (tensor.data_ptr(), tensor.stride()) != (alias.data_ptr(), alias.stride()):
             alias.data, mirror.users = tensor, OWN_USERS
             self.lent.add(mirror)
 
-    def hold(self, mirrors: Iterable[Mirror]) -> None:
-        """Give state its memory on the device."""
-        if missing := [mirror for mirror in mirrors if mirror.held is None and mirror.weight.is_cache]:
-            tensors = self.device.hold([mirror.weight for mirror in missing])
-            self._upload(list(zip(tensors, missing, strict=True)))
-            for mirror, held in zip(missing, tensors, strict=True):
-                mirror.held = held
+    def hold(self, device: Device, mirrors: Sequence[Mirror]) -> None:
+        """Give state its memory on its home."""
+        for is_buffer in (False, True):
+            if missing := [each for each in mirrors if each.held is None and each.is_buffer == is_buffer]:
+                tensors = device.hold([mirror.weight for mirror in missing], trained=not is_buffer)
+                for mirror, held in zip(missing, tensors, strict=True):
+                    mirror.device, mirror.held = device, held
+                    device.revision += device.memory.on_host.pop(mirror.weight, None) is not None
+                try:
+                    self._upload(missing)
+                except BaseException:
+                    self.written.update(missing)
+                    raise
 
-    def _upload(self, pairs: Sequence[tuple[DeviceTensor, Mirror]]) -> None:
-        if not self.device.backend.blocking:
-            return upload((held, mirror.alias) for held, mirror in pairs)
-        for held, mirror in pairs:  # The CPU would keep the tensor itself.
-            self.device.view(held).copy_(mirror.alias)
+    def evict(self, device: Device) -> None:
+        """Bring a device's trained weights, gradients and optimizer state to the host for good."""
+        warnings.warn(
+            f"Trained weights, gradients and optimizer state do not fit in the {format_size(device.limit)} "
+            f"of {device.backend.id}, so they are streamed from the host, which is slower.",
+            stacklevel=1,
+        )
+        own = {m for m in self.by_weight.values() if m.held and m.device is device and not m.is_buffer}
+        self.steps[device].close()
+        self.fetch(own)
+        self.gradients[device].evict()
+        device.evict()
+        for mirror in own:
+            mirror.held = None
+
+    def _upload(self, mirrors: Sequence[Mirror]) -> None:
+        for device in self.stages.devices:
+            pairs = [(m.held, m.alias) for m in mirrors if m.held and m.device is device]
+            if not device.backend.blocking:
+                upload(pairs)
+            for held, alias in pairs if device.backend.blocking else ():  # It would keep the tensor itself.
+                device.view(held).copy_(alias)
+
+    def before_write(self, mirror: Mirror) -> None:
+        with torch_private.without_modes():
+            self.stages.use(lambda: self.before_change(self, [mirror]))
 
     def _note_writes(self) -> None:
         if (versions := list(map(torch_private.version, self._tensors))) != self._versions:
@@ -197,24 +243,24 @@ class Mirrors:
         if not (changed := [m for m in (self.written | self.lent).intersection(needed) if not m.behind]):
             return
         self.before_change(self, changed)
-        self._upload([(mirror.held, mirror) for mirror in changed if mirror.held])
+        self._upload(changed)
         torch.autograd.graph.increment_version(
             [mirror.alias for mirror in changed if not mirror.weight.is_cache]
         )
-        self.device.session.refresh()
+        for device in self.stages.devices:
+            device.session.refresh()
         self.written.difference_update(changed)
         self.lent.difference_update([mirror for mirror in changed if not mirror.is_shared])
-        if not self.device.backend.blocking:
-            self._complain(
-                [mirror for mirror in changed if mirror in self.lent and mirror.leaf is mirror.tensor]
-            )
+        lent = (m for m in changed if m in self.lent and m.leaf is m.tensor and not m.is_read_from_host)
+        self._complain([mirror for mirror in lent if not self.stages.home(mirror.weight).backend.blocking])
 
     def _complain(self, lent: Sequence[Mirror]) -> None:
-        self._wasted = self._wasted + 1 if sum(mirror.weight.nbytes for mirror in lent) > _COSTLY else 0
-        if self._wasted == _OFTEN:
+        costly = sum(mirror.weight.nbytes for mirror in lent) > _COSTLY
+        self._wasted = self._wasted + costly if self.lent else 0
+        if costly and self._wasted == _OFTEN:
             warnings.warn(
                 f"Something holds a view of {min(m.source.name for m in lent)}, as a state_dict does, "
-                f"so it crosses to {self.device.backend.id} in every step. Keep a clone in its place.",
+                f"so it crosses to its device in every step. Keep a clone in its place.",
                 stacklevel=1,
             )
 
@@ -226,8 +272,10 @@ class Mirrors:
                 mirror.behind = True
                 if mirror.is_shared:
                     shared.append(mirror)
-                elif mirror.weight.dtype.is_floating_point:
-                    mirror.alias.data.fill_(torch.nan)  # For C++ code that goes round the watch.
+                    continue
+                mirror.hide()
+                if mirror.weight.dtype.is_floating_point:
+                    mirror.alias.data.fill_(torch.nan)  # For whoever has kept its address.
         torch.autograd.graph.increment_version([mirror.tensor for mirror in mirrors])
         self._versions = list(map(torch_private.version, self._tensors))
         self.fetch(shared)
@@ -237,18 +285,23 @@ class Mirrors:
         self._misses += ahead
         chosen = self.by_id.values() if ahead and self._misses > _PATIENCE else mirrors
         if behind := [mirror for mirror in chosen if mirror.behind]:
+
+            def work() -> None:
+                download((mirror.held, mirror.alias.data) for mirror in behind if mirror.held)
+                for mirror in behind:
+                    mirror.show()
+                    mirror.behind = False
+
             with torch_private.without_modes():  # A trace of the model may be what reads them.
-                self.device.use(lambda: download((m.held, m.alias.data) for m in behind if m.held))
-            for mirror in behind:
-                mirror.behind = False
+                self.stages.use(work)
 
     def close(self) -> None:
         def bring_home() -> None:
             self.before_change(self, ())
-            self.steps.close()
+            self._end_steps()
             self._forget(list(self.by_id.values()))
 
-        self.device.use(bring_home)
+        self.stages.use(bring_home)
         self.is_open, self.roots, self._tensors, self._versions = False, [], [], []
         self.by_weight.clear()
-        self.device.session.close()
+        self.stages.close()

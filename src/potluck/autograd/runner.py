@@ -9,30 +9,27 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from potluck import torch_private
 from potluck.autograd.calls import Call, Compiled, keep_promises
-from potluck.autograd.device import Device
+from potluck.autograd.fitting import fitted
 from potluck.autograd.mirror import MOVED
 from potluck.autograd.mirrors import Mirrors
 from potluck.autograd.watched import bring, unwatched
-from potluck.compiler.calls import Passes, compile_call
-from potluck.compiler.passes.training.dropping import LEVELS
-from potluck.compiler.planning.budget import Cost, least_level
+from potluck.compiler.compile import compiling
 from potluck.compiler.trace import call as traced
 from potluck.compiler.trace.call import Demand
 from potluck.compiler.trace.captures import Captures
 from potluck.compiler.trace.reads import Reads
 from potluck.compiler.trace.text import TextWasRead, without_text
 from potluck.compiler.trace.tree_spec import TreeSpec, flatten
-from potluck.devices.sizes import format_size
-from potluck.errors import CaptureError, Error, OutOfMemory
+from potluck.errors import CaptureError, Error
 from potluck.ir.graph import Weight
 from potluck.training.labels import has_eager_attention, scores_padding
 from potluck.weights.sources import overlap
 
 _KEPT = 16  # States of the module's Python whose graphs are kept.
-_LEVELS = range(0, LEVELS + 1, 2)
 _USUAL = Demand()
 _HALVES = (torch.bfloat16, torch.float16)
 
@@ -88,6 +85,10 @@ class Runner:
             bring(given)
             if away := [tensor.device for tensor in given if not tensor.is_cpu]:
                 raise Error(f"An input is on {away[0]}. " + MOVED.format(away[0]))
+            if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in given):
+                raise Error(
+                    "A wrapped model has no forward-mode derivative. Call potluck.unwrap(model) first."
+                )
             narrows = autocast is not None and self.narrows
             tensors = [x.float() if narrows and x.dtype in _HALVES else x for x in given]
             arguments = _Arguments(
@@ -97,8 +98,8 @@ class Runner:
                 autocast,
                 not (has_eager_attention(self.module) and torch.is_grad_enabled() and scores_padding(kwargs)),
             )
-            call = self.mirrors.device.use(lambda: self._begin(arguments, tensors))
-            signature, results = call.compiled.passes.signature, call.results(tensors)
+            call = self.mirrors.stages.use(lambda: self._begin(arguments, tensors))
+            signature, results = call.compiled.signature, call.results(tensors)
         for index, number in signature.written.items():
             given[index].copy_(results[number])
         returned, values = signature.result.fill(
@@ -110,7 +111,7 @@ class Runner:
 
     @property
     def narrows(self) -> bool:
-        return self.mirrors.all_fp32 and not self.mirrors.device.in_torch
+        return self.mirrors.all_fp32 and not self.mirrors.stages.in_torch
 
     def _begin(self, arguments: _Arguments, tensors: Sequence[Tensor]) -> Call:
         while True:
@@ -127,7 +128,7 @@ class Runner:
             except _Outdated:
                 continue
             else:
-                written = compiled.passes.signature.written
+                written = compiled.signature.written
                 if any(overlap(tensors[i], x) for i in written for j, x in enumerate(tensors) if i != j):
                     raise ValueError(
                         "The model writes to an input whose memory another shares. Pass a clone."
@@ -164,25 +165,27 @@ class Kind:
         self._runner, self._variant, self._arguments, self.demand = runner, variant, arguments, runner.demand
         self.returns_all = bool(runner.demand.returned)
         self.repeats = self.forced = 0
+        self.refusal: str | None = None  # Why results that nobody had read could not be made.
 
     def compiled(
         self, demand: Demand, tensors: Sequence[Tensor], repeated: Mapping[Weight, Weight] | None
     ) -> Compiled:
         shapes = tuple([tensor.shape for tensor in tensors])
         key: Hashable = (self, demand, shapes, repeated if repeated is None else frozenset(repeated))
-        device = self._runner.mirrors.device
-        compile = functools.partial(self._compile, demand, tensors, repeated)
-        found = device.session.remembered(key, compile)
-        if device.peak(found.passes) > device.limit:  # The optimizer's state, say, has come since.
-            return device.session.remembered((key, device.memory.reserved), compile)
-        return found
+        stages = self._runner.mirrors.stages
+        latest: list[Compiled] = stages.first.session.known(key) or []
+        if not (latest and stages.take(latest[0].stages)):
+            with compiling():
+                latest[:] = [self._compile(demand, tensors, repeated)]
+            stages.first.session.remembered(key, lambda: latest)
+        return latest[0]
 
     def _compile(
         self, demand: Demand, tensors: Sequence[Tensor], repeated: Mapping[Weight, Weight] | None
     ) -> Compiled:
         runner, (spec, _, differentiable, autocast, _) = self._runner, self._arguments
         mirrors, reads = runner.mirrors, self._variant.reads
-        device, revision = mirrors.device, mirrors.revision
+        revision = mirrors.revision
         if repeated is None:
             mirrors.adopt()
         subject = traced.Call(
@@ -199,26 +202,18 @@ class Kind:
             mirrors.revision += 1
         if repeated is None and revision != mirrors.revision:
             raise _Outdated
-        gradients = [mirrors.by_weight[weight].gradient for weight in signature.stored]
-        mirrors.hold(mirrors.by_weight[weight] for weight in signature.read if weight.is_cache)
-        mirrors.gradients.hold(gradients)
-        targets, fuses = [each.weight for each in gradients], self._arguments.fuses_attention
-        at = functools.partial(compile_call, capture, binding, device.machine, targets, repeated, fuses)
-        return Compiled.of(mirrors, demand, _within_limit(device, at, _LEVELS if signature.seeded else (0,)))
+        fuses = self._arguments.fuses_attention
+        pieces = mirrors.stages.pieces(capture, fuses, functools.partial(_size, mirrors))
+        fuses = fuses and pieces[0].capture is capture  # What has been cut is fused already.
+        stages = [fitted(mirrors, piece, binding, repeated, fuses) for piece in pieces]
+        return Compiled.of(mirrors, demand, signature, binding, stages)
 
 
-def _within_limit(device: Device, compile: Callable[[int], Passes], levels: Sequence[int]) -> Passes:
-    """With as little recomputation as fits."""
-    at = functools.cache(compile)
-    level = least_level(lambda level: Cost(device.peak(at(level)), 0, 0), levels, device.limit)
-    if level is None:
-        needed = device.peak(at(levels[-1]))
-        raise OutOfMemory(
-            f"{device.backend.id} is out of memory: the call needs {format_size(needed)}, "
-            f"and the limit is {format_size(device.limit)}. Raise memory=, or use a smaller batch and "
-            "accumulate gradients."
-        )
-    return at(level)
+def _size(mirrors: Mirrors, weight: Weight) -> int:
+    """What a tensor takes on its home, with its gradient and `AdamW4bit`'s state."""
+    if (mirror := mirrors.by_weight.get(weight)) is None:
+        return weight.source.tensor.blocks.nbytes  # type: ignore[union-attr]
+    return weight.nbytes + (weight.nbytes + mirror.tensor.numel()) * mirror.tensor.requires_grad
 
 
 @contextlib.contextmanager
@@ -226,6 +221,9 @@ def _as_in_a_trace(mirrors: Mirrors) -> Iterator[None]:
     """Hooks on parameters are for the real gradients, and `grad` must be torch's own."""
     tensors = [mirror.tensor for mirror in mirrors.by_id.values()]
     with unwatched(tensors), torch_private.without_saved_tensor_hooks(), contextlib.ExitStack() as stack:
+        for mirror in (each for each in mirrors.by_id.values() if each.behind):
+            mirror.show()
+            stack.callback(mirror.hide)
         for hooks in (each for tensor in tensors for each in torch_private.gradient_hooks(tensor) if each):
             stack.callback(hooks.update, dict(hooks))
             hooks.clear()

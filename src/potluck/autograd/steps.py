@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from potluck.autograd.device import Device
 from potluck.autograd.watched import KEEPER
 from potluck.devices.verdicts import FastPath, is_off
+from potluck.errors import OutOfMemory
 from potluck.optim.adamw import AdamW4bit
 from potluck.optim.kernels.in_torch import TorchAdamW
 from potluck.optim.kernels.vulkan import DTYPES, Groups, Places, VulkanAdamW
@@ -32,16 +34,16 @@ class _Stepping:
 
 
 class Steps:
-    """The `Stepper` that `optim/adamw.py` describes."""
+    """The `Stepper` that `optim/adamw.py` describes, for one device."""
 
-    def __init__(self, mirrors: "Mirrors") -> None:
-        self._mirrors, self._device = mirrors, mirrors.device
+    def __init__(self, mirrors: "Mirrors", device: Device) -> None:
+        self._mirrors, self._device = mirrors, device
         self._steppings: list[_Stepping] = []
 
     def step(self, optimizer: AdamW4bit, parameters: Sequence[Tensor], states: dict[Tensor, Any]) -> set[int]:
-        if is_off(FastPath.OPTIMIZER, self._device.backend.id):
+        if self._device.on_host or is_off(FastPath.OPTIMIZER, self._device.backend.id):
             return set()
-        return self._device.use(lambda: self._step(optimizer, parameters, states))
+        return self._mirrors.stages.use(lambda: self._step(optimizer, parameters, states))
 
     def _step(
         self, optimizer: AdamW4bit, parameters: Sequence[Tensor], states: dict[Tensor, Any]
@@ -50,18 +52,33 @@ class Steps:
         mirrors = [m for m in own if m.gradient.present or m.gradient.on_host is not None]
         if mirrors:
             self._mirrors.send(mirrors)
-            stepping = self._of(optimizer)
-            if mirrors != stepping.mirrors:
-                self._admit(stepping, mirrors, optimizer.param_groups, states)
-            scale = self._gather([mirror.gradient for mirror in mirrors])
             self._mirrors.before_change(self._mirrors, mirrors)
+            if not (stepping := self._ready(optimizer, mirrors, states)):
+                return set()
+            scale = self._gather([mirror.gradient for mirror in mirrors])
             stepping.kernel.step(optimizer.param_groups, stepping.places, scale)
             self._mirrors.changed(mirrors)
         return {id(mirror.tensor) for mirror in own}
 
+    def _ready(
+        self, optimizer: AdamW4bit, mirrors: Sequence["Mirror"], states: dict[Tensor, Any]
+    ) -> _Stepping | None:
+        """None if the state does not fit on the device, so that the optimizer steps on the host."""
+        if self._device.on_host:
+            return None
+        if mirrors != (stepping := self._of(optimizer)).mirrors:
+            try:
+                self._admit(stepping, mirrors, optimizer.param_groups, states)
+            except OutOfMemory:
+                if not self._device.may_stream:
+                    raise
+                self._mirrors.evict(self._device)
+                return None
+        return stepping
+
     def _gather(self, gradients: Sequence[Any]) -> float:
         """Have each whole gradient on the device, but for one factor of them all."""
-        every = self._mirrors.gradients
+        every = self._mirrors.gradients[self._device]
         if hosted := [gradient for gradient in gradients if gradient.on_host is not None]:
             every.fetch(hosted)
             every.send([(gradient, gradient.on_host) for gradient in hosted])
@@ -84,7 +101,7 @@ class Steps:
     def _admit(
         self, stepping: _Stepping, mirrors: Sequence["Mirror"], groups: Groups, states: dict[Tensor, Any]
     ) -> None:
-        self._mirrors.gradients.hold(mirror.gradient for mirror in mirrors)
+        self._mirrors.gradients[self._device].hold(mirror.gradient for mirror in mirrors)
         new = {m.tensor: adamw4bit_bytes([m.tensor]) for m in mirrors if m.tensor not in stepping.reserved}
         listed = enumerate((p, group["codes"]) for group in groups for p in group["params"])
         if given := {
@@ -94,6 +111,7 @@ class Steps:
         }:
             given = stepping.kernel.download_state() | given
         self._device.reserve(sum(new.values()))
+        self._device.optimizer_bytes += sum(new.values())
         stepping.reserved |= new
         if given:
             stepping.kernel.upload_state(given)
@@ -111,12 +129,13 @@ class Steps:
             self._end(stepping)
             return states
 
-        return self._device.use(work)
+        return self._mirrors.stages.use(work)
 
     def _end(self, stepping: _Stepping) -> None:
         self._steppings.remove(stepping)
         stepping.kernel.close()
-        self._device.memory.reserved -= sum(stepping.reserved.values())
+        self._device.memory.reserved -= (nbytes := sum(stepping.reserved.values()))
+        self._device.optimizer_bytes -= nbytes
 
     def close(self) -> None:
         for optimizer in [stepping.optimizer() for stepping in self._steppings]:

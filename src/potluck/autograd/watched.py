@@ -1,19 +1,26 @@
 """CPU tensors whose numbers may be on a device. Whatever uses one first has its keeper bring them.
 
 A tensor is watched by changing its class, so it stays the object that optimizers and modules already hold.
+C++ code does not see the class, as in `torch.tensor(x)`. So a tensor whose numbers are away lies on a
+*placeholder*, which is flagged as negated. torch copies such a tensor before any use, and we see that copy.
 """
 
 import contextlib
 import functools
+import sys
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from potluck import torch_private
+from potluck.errors import Error
 
 KEEPER = "potluck_keeper"  # The attribute of a watched tensor.
+_OWNER = "potluck_owner"  # And that of a placeholder's storage.
+_FLAG = torch_private.PARAMETER_FLAG
 # What tells nothing of the numbers or of the memory that they lie in.
 _ATTRIBUTES = (
     "shape dtype device layout ndim itemsize nbytes requires_grad is_leaf grad_fn output_nr retains_grad "
@@ -66,6 +73,15 @@ class Watched:
                 keeper.used(function, result)
             return result
 
+    def detach(self: Any) -> Tensor:
+        """`nn.Parameter(x)` wants it to have the class of `x`, and flags it. It is then a parameter."""
+        if sys._getframe(1).f_code is not nn.Parameter.__new__.__code__:
+            return Tensor.detach(self)
+        with _as_plain(self):
+            twin = self.detach()
+        twin.__class__ = type(self)
+        return twin
+
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
         with _as_plain(self):
             return self.__deepcopy__(memo)
@@ -79,15 +95,24 @@ class Watched:
             return self.__repr__(**options)
 
 
+def _make_parameter(tensor: Tensor, flag: bool) -> None:
+    if KEEPER in vars(tensor):
+        vars(tensor)[_FLAG] = flag
+    else:  # It comes from `Watched.detach`.
+        tensor.__class__ = nn.Parameter
+
+
 @functools.cache
 def _class_of(mixin: type[Watched], plain: type) -> type:
-    kind = type(plain.__name__, (mixin, plain), {"plain": plain})
+    flag = property(lambda tensor: vars(tensor).get(_FLAG, False), _make_parameter)
+    kind = type(plain.__name__, (mixin, plain), {"plain": plain, _FLAG: flag})
     torch_private.allow_in_foreach(kind)  # So that `clip_grad_norm_` handles all gradients in one call.
     return kind
 
 
 def watch(tensor: Tensor, keeper: Keeper, mixin: type = Watched) -> None:
     vars(tensor)[KEEPER] = keeper
+    stand_for(tensor, tensor)
     tensor.__class__ = _class_of(mixin, type(tensor))
 
 
@@ -145,12 +170,46 @@ def _as_plain(tensor: Tensor) -> Iterator[None]:
 
 
 def placeholder(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A tensor that takes no memory. C++ code that goes round the watch finds NaN, and no likely numbers.
+    """A tensor that takes next to no memory. Code that reads that itself finds NaN, and no likely numbers.
 
-    >>> placeholder((1 << 30, 1 << 30), torch.float32)[5, 7]
-    tensor(nan)
+    >>> placeholder((1 << 20, 1 << 20), torch.float32).untyped_storage().nbytes() >> 20
+    4
     """
-    blank = torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device="cpu")
-    if blank.numel():  # Filling the whole would write its one number once for each element.
-        blank.as_strided((), ()).fill_(torch.nan if dtype.is_floating_point else 0)
+    _see_copies()
+    blank = torch.empty_strided(shape, _strides(shape), dtype=dtype, device="cpu")
+    whole = blank.new_empty(0).set_(blank.untyped_storage())
+    whole.fill_(torch.nan if dtype.is_floating_point else 0)
+    setattr(blank.untyped_storage(), _OWNER, (tuple(shape), lambda: None))
+    torch_private.set_negated(blank, True)
     return blank
+
+
+def _strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """They all differ, so that a view which only swaps axes can be told from the tensor."""
+    return tuple(reversed(range(len(shape))))
+
+
+def stand_for(blank: Tensor, tensor: Tensor) -> None:
+    """If `blank` is a placeholder, whatever copies it gets this tensor's numbers."""
+    if blank.is_neg() and hasattr(storage := blank.untyped_storage(), _OWNER):
+        setattr(storage, _OWNER, (tuple(blank.shape), weakref.ref(tensor)))
+
+
+@functools.cache
+def _see_copies() -> object:
+    return torch_private.on_negated_copies(_source_for)
+
+
+def _source_for(target: Tensor, source: Tensor) -> Tensor:
+    written, read = (x.is_neg() and getattr(x.untyped_storage(), _OWNER, None) for x in (target, source))
+    if not (written or read):
+        return source
+    if read and not written:
+        shape, owner = read[0], read[1]()
+        if owner is not None and (source.shape, Tensor.stride(source)) == (shape, _strides(shape)):
+            bring([owner])
+            return owner.data
+    raise Error(
+        "A tensor of a wrapped model was viewed or written to by C++ code, such as TorchScript, while its "
+        "numbers were only on the device. Give that code tensor.detach(), which fetches them."
+    )

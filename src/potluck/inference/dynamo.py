@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from potluck.autograd.device import Device, one_device
 from potluck.autograd.graphs import Graphs
+from potluck.autograd.stages import Stages, chosen_devices
 from potluck.backends.allocate import aligned
 from potluck.checks.first_use import check_devices
 from potluck.compiler.inference import Compiler
@@ -70,7 +70,7 @@ def _open(options: Mapping[str, Any] | None) -> _Devices | Graphs:
     if not isinstance(gradients := given.get("gradients", False), bool):
         raise TypeError(f"The option gradients must be True or False, not {gradients!r}.")
     if gradients:
-        return Graphs(Device(*one_device(given.get("devices", "auto"), given.get("memory"))), options)
+        return Graphs(Stages(chosen_devices(given.get("devices", "auto"), given.get("memory"))), options)
     ids = resolve_devices(given.get("devices", "auto"), vulkan=True)
     layout = _BesideOtherGraphs({}, given.get("parallel", True), options=options)
     check_devices(ids)

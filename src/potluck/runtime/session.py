@@ -147,6 +147,12 @@ class Session:
         for memory in self.memories:
             memory.drop_arena()
 
+    def vacate(self) -> None:
+        """Free all but what the caller holds. Weights are loaded again when a schedule needs them."""
+        self.drop_arenas()
+        for memory in self.memories:
+            memory.keep_only(())
+
     def drop(self, weights: Collection[Weight]) -> None:
         """Free these now, with the schedules that read them."""
 

@@ -19,10 +19,10 @@ import torch
 from torch import nn
 
 from potluck import torch_private
-from potluck.autograd.device import Device
 from potluck.autograd.mirror import MOVED, Mirror
 from potluck.autograd.mirrors import Mirrors
 from potluck.autograd.runner import Runner
+from potluck.autograd.stages import Limits, Stages
 from potluck.autograd.watched import keeper_of
 from potluck.errors import CaptureError, Error
 from potluck.wrapping.generation import Generation
@@ -32,20 +32,19 @@ _OURS = "potluck_replacement"  # And that of a function that stands for one of i
 
 
 class Options(NamedTuple):
-    device: str
-    limit: int | None
+    devices: Limits
     precision: torch.dtype | None
 
 
 class Wrapping:
-    """What the modules of one wrapped model share. That of a copy opens its device on the first call."""
+    """What the modules of one wrapped model share. That of a copy opens its devices on the first call."""
 
-    def __init__(self, options: Options, device: Device | None = None) -> None:
+    def __init__(self, options: Options, stages: Stages | None = None) -> None:
         self.options = options
         self.roots: list[nn.Module] = []
         self.modules: list[nn.Module] = []  # Those whose methods are replaced.
         self.is_open, self.is_generating = True, False
-        self._mirrors = Mirrors(device) if device else None
+        self._mirrors = Mirrors(stages) if stages else None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Wrapping":
         return Wrapping(self.options)
@@ -53,7 +52,7 @@ class Wrapping:
     @property
     def mirrors(self) -> Mirrors:
         if self._mirrors is None:
-            self._mirrors = Mirrors(Device(self.options.device, self.options.limit))
+            self._mirrors = Mirrors(Stages(self.options.devices))
             inner = {child for module in self.modules for child in module.children()}
             self.cover([module for module in self.modules if module not in inner])
         return self._mirrors
@@ -62,7 +61,7 @@ class Wrapping:
         mirrors = self.mirrors
         self.roots = mirrors.roots = list(roots)
         try:
-            mirrors.device.use(mirrors.adopt)
+            mirrors.stages.use(mirrors.adopt)
         except BaseException:
             self.close()
             raise
@@ -95,6 +94,8 @@ class Wrapping:
                     del table[name]
                     if name == "forward" and link.inner[-1] is not None:
                         table[name] = link.inner[-1]
+            if link.generation:
+                link.generation.close()
             link.runners, link.generation = {}, None
             if "forward" not in table or (len(link.inner) == 1 and table["forward"] is link.inner[0]):
                 del table[_LINK]  # Else another's replacement may still call ours.

@@ -9,6 +9,7 @@ import dataclasses
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from graphlib import TopologicalSorter
 from typing import Any, NamedTuple
 
 import torch
@@ -55,7 +56,7 @@ class Signature(NamedTuple):
     attributes: tuple[tuple[dict[str, Any], str], ...]
     results: tuple[Value, ...]
     differentiable: frozenset[int]
-    inner: frozenset[int]  # Results that a seeded one was computed from.
+    feeders: Mapping[int, Sequence[int]]  # The nearest results that each was computed from, in their order.
     written: Mapping[int, int]  # For each input that the call changes, the result that it then holds.
     # The bundle has the results that are `made`, the old values of `remembered`, and the new of `changed`.
     made: tuple[int, ...]
@@ -111,6 +112,7 @@ class Call:
             self.reads.recording(self.model),
             recording(shapes, tape, effects, self.function, self.differentiable is not None) as (draw, _),
             replaced(Tensor, "register_hook", _register_changing_hook),
+            replaced(torch_private.BatchNorm, "forward", _batch_norm),
         ):
             draw(Draws(seed))
             given = [leaf.clone() if leaf.requires_grad else leaf for leaf in leaves]  # It may write to them.
@@ -150,12 +152,12 @@ class Call:
             wanted |= {index: leaf for index, leaf in enumerate(leaves) if leaf.requires_grad}
             inputs += (tangents := [dataclasses.replace(values[i]) for i in seeded])
             gradients = _gradients(tape, [results[i] for i in seeded], tangents, wanted)
-            inner = _inner(results, seeded)
+            feeders = _feeders(results)
         stored = tuple(key for key in gradients if type(key) is Weight and key not in self.demand.returned)
         rest = tuple(sorted(gradients.keys() - {*stored}, key=list(gradients).index))
         outputs = (*bundle.outputs, *(gradients[key] for key in (*stored, *rest)))
         facts: list[Any] = [result, places, tuple(each[:2] for each in assigned), tuple(values)]
-        facts += [differentiable, inner, written, made, remembered, tuple(changed), seeded, tuple(own)]
+        facts += [differentiable, feeders, written, made, remembered, tuple(changed), seeded, tuple(own)]
         facts += [trained, stored, rest, any(asked), draws]
         return Graph(tuple(inputs), tape.weights, tuple(tape.ops), outputs), Signature(*facts)
 
@@ -259,13 +261,29 @@ def _gradients(
     return {key: tape.value(each) for key, each in zip(wanted, found, strict=True) if each is not None}
 
 
-def _inner(results: Sequence[Tensor], seeded: Sequence[int]) -> frozenset[int]:
-    edges: set[Any] = set()
-    nodes: set[Any] = {results[i].grad_fn for i in seeded if len(results) > 1}
-    while found := {edge for node in nodes - {None} for edge in node.next_functions} - edges:
-        edges |= found
-        nodes = {node for node, _ in found}
-    return frozenset(i for i, x in enumerate(results) if x.grad_fn and (x.grad_fn, x.output_nr) in edges)
+def _feeders(results: Sequence[Tensor]) -> dict[int, list[int]]:
+    numbers: dict[Any, int] = {(x.grad_fn, x.output_nr): i for i, x in enumerate(results) if x.grad_fn}
+    found: dict[int, list[int]] = {}
+    for (start, _), number in numbers.items() if len(numbers) > 1 else ():
+        edges: set[Any] = set()
+        nodes = {start}
+        while new := {edge for node in nodes - {None} for edge in node.next_functions} - edges:
+            edges |= new
+            nodes = {edge[0] for edge in new if edge not in numbers}
+        found[number] = sorted(numbers[edge] for edge in edges if edge in numbers)
+    return {number: found[number] for number in TopologicalSorter(found).static_order() if found[number]}
+
+
+def _batch_norm(norm: Any, input: Tensor, forward: Any = torch_private.BatchNorm.forward) -> Tensor:
+    """With no momentum, as in `swa_utils.update_bn`, torch's own code takes the count out of its tensor."""
+    if norm.momentum is not None or not (norm.training and norm.track_running_stats):
+        return forward(norm, input)
+    mean, variance = torch.zeros_like(norm.running_mean), torch.ones_like(norm.running_var)
+    result = nn.functional.batch_norm(input, mean, variance, norm.weight, norm.bias, True, 1.0, norm.eps)
+    count = norm.num_batches_tracked.add_(1)
+    for running, new in ((norm.running_mean, mean), (norm.running_var, variance)):
+        running.add_((new - running) / count)
+    return result
 
 
 def _register_changing_hook(tensor: Tensor, hook: Any, register: Any = Tensor.register_hook) -> Any:

@@ -50,18 +50,23 @@ class Unit:
 
 
 class Cutter:
-    """The graph's outputs are the results, the gradients of `trained`, and the new contents of `changed`."""
+    """The graph's outputs are `results`, the gradients of `trained`, and the new contents of `changed`."""
 
     def __init__(
-        self, graph: Graph, trained: Sequence[str], changed: Sequence[str], nbytes: Callable[[Value], int]
+        self,
+        graph: Graph,
+        trained: Sequence[str],
+        changed: Sequence[str],
+        nbytes: Callable[[Value], int],
+        results: int = 1,
     ) -> None:
-        self.graph, self._nbytes = graph, nbytes
-        self._gradients = dict(zip(trained, graph.outputs[1:], strict=False))
-        self._changed = dict(zip(changed, graph.outputs[1 + len(trained) :], strict=True))
+        self.graph, self._nbytes, self._results = graph, nbytes, graph.outputs[:results]
+        self._gradients = dict(zip(trained, graph.outputs[results:], strict=False))
+        self._changed = dict(zip(changed, graph.outputs[results + len(trained) :], strict=True))
         self._free, fixed = free_and_fixed(graph)
         self._makers = {value: op for op in fixed for value in op.outputs}
         self._reads = {op: self._bases(op.inputs) for op in fixed}
-        ends = [fixed.index(self._makers[v]) for v in self._bases(graph.outputs[:1]) if v in self._makers]
+        ends = [fixed.index(self._makers[v]) for v in self._bases(self._results) if v in self._makers]
         start = max(ends, default=-1) + 1
         updates = set(prune(replace(graph, outputs=tuple(self._changed.values()))).ops)
         self._forward = fixed[:start]
@@ -184,7 +189,7 @@ class Cutter:
             )
             made = [value for op in (*forward, *backward) for value in op.outputs if value in readers]
             results = [value for value in made if max(readers[value]) > stage]
-            results += [value for value in self.graph.outputs[:1] if stage_of(value, count - 1) == stage]
+            results += [value for value in self._results if stage_of(value, count - 1) == stage]
             returned = [value for value in made if min(readers[value]) < stage]
             changed = {n: v for n, v in self._changed.items() if stage_of(v, homes.get(n, 0)) == stage}
             gradients = {}
