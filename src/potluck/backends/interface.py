@@ -191,8 +191,7 @@ class Backend(ABC):
     def alongside(self, replay: Replay, loads: Iterable[Copy], stores: Sequence[Copy]) -> Callable[[], None]:
         """Queue a run, and copies from and to host memory. They follow earlier work, and precede later work.
 
-        If the backend `copies_alongside`, the run touches none of their regions. Otherwise the run comes
-        first, then the stores, then the loads, and all may share memory.
+        The run and the copies share no memory, so that a backend which `copies_alongside` does all at once.
 
         `loads` is read once the run is queued, so it may fill its regions then. The function returned waits
         for the copies and for all earlier work. Only a GPU has this.

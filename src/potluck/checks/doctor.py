@@ -139,5 +139,5 @@ def _measure(device: str, verdict: Verdict) -> tuple[Speeds, list[str]]:
     missing = (
         None if device.startswith("vulkan") or verdict.off else best_kernel(torch.device(device)).missing
     )
-    speeds = Speeds(rates.flops, rates.half_flops, rates.bandwidth, quantized, rates.transfer)
+    speeds = Speeds(rates.flops, rates.half_flops, rates.bandwidth, quantized, rates.streaming)
     return speeds, [missing] if missing else []

@@ -18,6 +18,7 @@ from potluck.ir.ops import Value
 from potluck.runtime.device_memory import DeviceMemory
 from potluck.runtime.host_memory import Flight, view
 
+_IDLE = InTurn(())
 _AHEAD = 8  # Turns, where nothing is staged. The device has that much to do while the host is busy.
 _BUSY = 0.25  # Staging holds the device up at times, if it takes this part of the time spent waiting for it.
 _TRIALS = 2  # The first calls, which show that. Later ones are spared the delay of making pinned copies.
@@ -32,7 +33,7 @@ class Crossing:
         self._places = {run: turn for turn, run in enumerate(schedule.traffic, 1)}
         self._frozen: dict[Weight, None] = {}  # Those that this call has staged.
         self._staging = self._waiting = 0.0  # Its seconds.
-        self._calls = 0
+        self._calls, self._overlaps = 0, schedule.overlaps
         last: dict[Weight, int] = {}
         for run, turn in self._places.items():
             stored = schedule.memory[run.device].stored
@@ -47,10 +48,10 @@ class Crossing:
         if (turn := self._places[run]) == 1:
             self._host.settle()
             self._frozen, self._staging, self._waiting = {}, 0.0, 0.0
-            self._take(0, InTurn(()))
+            self._take(0, _IDLE)
         self._take(turn, replay)
         if turn == len(self._places):
-            self._take(turn + 1, InTurn(()))
+            self._take(turn + 1, _IDLE)
             self._land(turn + 1)
             self._calls += 1
             if self._frozen and self._calls <= _TRIALS and self._staging > _BUSY * self._waiting:
@@ -85,7 +86,12 @@ class Crossing:
         staged = [(tensors[w], on_host(w)) for w, _ in stores if isinstance(w, Weight) and not pinned[w]]
         # Until the copies have a flight of their own, this tells `settle` that some may be under way.
         host.flights.append(Flight(turn, lambda: None, ()))
-        host.flights[-1] = Flight(turn, self._memory.backend.alongside(replay, map(load, loads), out), staged)
+        alongside = self._memory.backend.alongside
+        if not self._overlaps:  # Then the run, the stores and the loads may share memory.
+            replay()
+            alongside(_IDLE, (), out)
+            replay, out = _IDLE, []
+        host.flights[-1] = Flight(turn, alongside(replay, map(load, loads), out), staged)
 
     def _land(self, last: int) -> None:
         flights = self._host.flights

@@ -68,5 +68,7 @@ def pretend_gpus(monkeypatch, bf16=False):
     limits = Limits(
         32, 1024, 48 << 10, allocation_bytes=2 << 30, cooperative=(16, 16, 16), cooperative_bf16=bf16
     )
-    card = dataclasses.replace(vulkan.adapter(0), name=f"a card, {bf16}", limits=limits)
+    card = dataclasses.replace(
+        vulkan.adapter(0), name=f"a card, {bf16}", limits=limits, copy_queues=((1, 0),)
+    )
     monkeypatch.setattr(vulkan, "adapter", lambda index: card)

@@ -21,6 +21,7 @@ from potluck.backends.vulkan.backend import VulkanBackend
 from potluck.backends.vulkan.runtime.device import VulkanDevice
 from potluck.bench.harness.models import peak_bytes
 from potluck.ir.ops import blocks_in, unrolled
+from potluck.runtime.streaming import Crossing
 from potluck.training.planning import host
 from potluck.training.planning.fitting import described
 from potluck.training.planning.plan import JobDoesNotFit
@@ -190,7 +191,22 @@ def test_a_layer_is_updated_during_the_backward_pass_unless_it_is_clipped(device
     torch.testing.assert_close(early.params, late.params, rtol=0, atol=1e-6)
     for backend in VulkanBackend, CudaBackend:  # Then all is staged.
         monkeypatch.setattr(backend, "pin", lambda self, pages: None)
-    torch.testing.assert_close(train(**SMALL, scheduler=halving).params, early.params, rtol=0, atol=0)
+    with pytest.warns(UserWarning, match="does not pin"):
+        staged = train(**SMALL, scheduler=halving)
+    torch.testing.assert_close(staged.params, early.params, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("device", ["lanes", GPUS[1]], indirect=True)
+def test_with_no_room_for_the_next_layer_the_device_waits_for_its_copies(device, monkeypatch):
+    model, changes = Stack(6, 128), {"collate_fn": None, "micro_batch_size": 2}
+    with pytest.raises(JobDoesNotFit) as caught:
+        potluck.plan_training(model, WIDE, squared, **options(device, **changes), memory=MIB)
+    overlaps, crossing = [], Crossing.__init__
+    monkeypatch.setattr(
+        Crossing, "__init__", lambda *given: overlaps.append(given[1].overlaps) or crossing(*given)
+    )
+    train_within(caught.value.remedies["memory"], device, monkeypatch, model, WIDE, squared, **changes)
+    assert overlaps and not all(overlaps)
 
 
 def halving(optimizer):

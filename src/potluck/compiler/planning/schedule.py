@@ -59,6 +59,7 @@ class Schedule:
     direct: Collection[tuple[Value, Run]]  # The uploads that a run pulls from another device by itself.
     joined: bool  # Whether the runs replay as one, with all uploads before and all downloads after.
     traffic: Mapping[Run, Traffic] = field(default_factory=dict)  # For each run of a device that streams.
+    overlaps: bool = False  # Whether that traffic crosses during its run. If not, it crosses afterwards.
 
     def homes(self) -> dict[Weight, list[int]]:
         homes: dict[Weight, list[int]] = {}

@@ -2,7 +2,8 @@
 
 A tensor that is streamed has a place in the arena for each of its stays on the device. It comes in while the
 run before a stay computes, and if it was made or changed, goes out during the run after. A device that
-cannot do both copies between the runs. No operation changes, so runs are lowered once, whatever is streamed.
+cannot do both, or lacks the room, copies between the runs. No operation changes, so runs are lowered once,
+whatever is streamed.
 """
 
 import bisect
@@ -85,20 +86,31 @@ class Streamer:
     def least(
         self, always: Collection[Streamed], candidates: Sequence[Streamed], fits: Callable[[Schedule], bool]
     ) -> Schedule:
-        """With as few of the first candidates as will fit, or else with all."""
-        streaming = functools.cache(lambda count: self.schedule([*always, *candidates[:count]]))
-        if fits(streaming(0)):
-            return streaming(0)
-        return streaming(bisect.bisect_left(range(len(candidates)), True, key=lambda n: fits(streaming(n))))
+        """With as few of the first candidates as will fit, or else with all.
 
-    def schedule(self, streamed: Collection[Streamed]) -> Schedule:
+        Copies that overlap with runs need room of their own, so as a last resort none does.
+        """
+        streaming = functools.cache(lambda n, overlap: self.schedule([*always, *candidates[:n]], overlap))
+
+        def fewest(overlap: bool) -> Schedule:
+            def enough(count: int) -> bool:
+                return fits(streaming(count, overlap))
+
+            count = 0 if enough(0) else bisect.bisect_left(range(len(candidates)), True, key=enough)
+            return streaming(count, overlap)
+
+        found = fewest(True)
+        return fewest(False) if found.overlaps and not fits(found) else found
+
+    def schedule(self, streamed: Collection[Streamed], overlap: bool = True) -> Schedule:
+        overlap = overlap and self._backend.copies_alongside
         old, runs, starts, away = self._memory, self._runs, self._starts, set(streamed)
         lives = [
             Temporary(life.nbytes, start + life.first, start + life.last)
             for run, start in zip(runs, starts, strict=False)
             for life in self._schedule.lowerings[run].temporaries
         ]
-        reach = int(self._backend.copies_alongside)  # The runs before and after a stay that its copies take.
+        reach = int(overlap)  # The runs before and after a stay that its copies take.
         visits: list[tuple[Streamed, _Stay, bool, bool]] = []  # And whether it is loaded, and stored.
         # A run's results are downloaded after the loads for the next, so those must not take their place.
         fetched = {value: place + 1 - reach for place, run in enumerate(runs) for value in run.downloads}
@@ -140,7 +152,9 @@ class Streamer:
             scratch=scratch,
             blocks=tuple(blocks),
         )
-        return replace(self._schedule, memory=memory, traffic=dict(zip(runs, traffic, strict=True)))
+        return replace(
+            self._schedule, memory=memory, traffic=dict(zip(runs, traffic, strict=True)), overlaps=overlap
+        )
 
     def _copies(self, what: Streamed, stay: _Stay) -> tuple[bool, bool]:
         new = stay == self._stays[what][0] and (isinstance(what, Value) or what in self._blank)
@@ -206,7 +220,7 @@ def link_seconds(schedule: Schedule, rates: Rates) -> float:
 
 def waiting_seconds(schedule: Schedule, backend: Backend, rates: Rates) -> float:
     """The part of `link_seconds` in which the device has nothing to compute."""
-    if not backend.copies_alongside:
+    if not schedule.overlaps:
         return link_seconds(schedule, rates)
     known: dict[Block | Op, float] = {}
 

@@ -1,6 +1,7 @@
 """A model's weights, gradients and optimizer state, on a device that runs compiled graphs."""
 
 import contextlib
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -65,6 +66,12 @@ class DeviceWeights(ModelWeights):
         moving = [tensor for tensor in kept if tensor.is_contiguous() and not memory.host.region_of(tensor)]
         for index, copy in memory.host.copies(moving):
             moving[index].data = copy
+        if not all(memory.host.region_of(tensor) for tensor in moving if tensor.numel()):
+            warnings.warn(
+                f"The driver of {self.backend.id} does not pin all the weights and gradients that the host "
+                "keeps, so the host copies those once more, which is slower. A newer driver may.",
+                stacklevel=2,
+            )
 
     def make_writable(self, weights: Iterable[Weight]) -> list[Weight]:
         self._hold(state := super().make_writable(weights))
