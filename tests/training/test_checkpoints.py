@@ -16,6 +16,7 @@ from training import toy_models as toy
 import potluck
 from potluck.training.checkpoint import folder as module
 from potluck.training.checkpoint.folder import Checkpoints
+from potluck.weights.mappings import Mappings
 
 
 def filled(folder, *steps):
@@ -186,3 +187,17 @@ def test_saving_a_step_again_never_leaves_the_folder_without_it(tmp_path, monkey
         checkpoints.save(1, {"position": 5})
     assert checkpoints.latest().state["position"] == (1234 if renames < 2 else 5)
     assert sorted(os.listdir(filled(tmp_path, 2, 3, 4).folder)) == ["step-00000003", "step-00000004"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's list of mappings")
+def test_weights_are_read_from_the_file_and_none_stays_mapped(tmp_path):
+    options = {"devices": "cpu", "checkpoint_dir": tmp_path, "verbose": False}
+    potluck.train(toy.mlp(), toy.points(), toy.squared_error, steps=1, **options)
+    weights = Checkpoints(tmp_path).latest().state["model"]
+    assert all(map(Mappings().find, weights.values()))
+    del weights
+
+    def on_step(record):
+        assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+
+    potluck.train(toy.mlp(), toy.points(), toy.squared_error, steps=2, on_step=on_step, **options)

@@ -4,6 +4,7 @@ The gloo and NCCL groups are made directly, not by `init_process_group`, so
 torch.distributed's global state stays the caller's own.
 """
 
+import json
 import os
 import time
 import warnings
@@ -20,7 +21,7 @@ import torch.distributed as dist
 from potluck import torch_private
 from potluck.distributed.first_exchange import first_exchange, within_patience
 from potluck.errors import Error
-from potluck.storage.encoding import from_bytes, to_bytes
+from potluck.storage.encoding import decode, encode
 
 HOST = torch.device("cpu")
 LANE_BYTES = 256 << 10  # A smaller tensor is not worth dividing among parallel connections ("lanes").
@@ -100,7 +101,9 @@ class ProcessGroup:
         store, interface, timeout, lanes = self._joining
         self._subgroups.append(group := ProcessGroup(ranks.index(self.rank), len(ranks)))
         group._name = self._name
-        group.connect(dist.PrefixStore(f"from {ranks[0]}", store), interface, timeout, None, lanes)
+        group.connect(
+            dist.PrefixStore(f"{ranks} {len(self._subgroups)}", store), interface, timeout, None, lanes
+        )
         return group
 
     def _try_nccl(self, store: dist.Store, gpu: torch.device, limit: timedelta) -> None:
@@ -211,7 +214,7 @@ class ProcessGroup:
             tag = _TAGS + self._tags[rank]
         if not tensor.numel():
             return Transfer([])
-        flat = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+        flat = _flat(tensor)
         pieces = flat.chunk(len(self._lanes)) if flat.nbytes >= LANE_BYTES else [flat]
         with self._blocking():
             pairs = zip(self._lanes, pieces, strict=False)
@@ -258,21 +261,31 @@ class ProcessGroup:
             self.blocked += time.perf_counter() - began
 
     def _send(self, state: Any, ranks: list[int]) -> None:
+        """Its tensors follow one by one, straight from their memory."""
         if ranks:
-            message = torch.frombuffer(bytearray(to_bytes(state)), dtype=torch.uint8)
-            parts = (torch.tensor([len(message)], device=HOST), message)
+            tree, tensors = encode(state)
+            kinds = {name: (str(t.dtype).removeprefix("torch."), t.shape) for name, t in tensors.items()}
+            text = torch.frombuffer(bytearray(json.dumps([tree, kinds]).encode()), dtype=torch.uint8)
             with self._blocking():
-                for part in parts:
-                    for work in [self._control.send([part], rank, 0) for rank in ranks]:
+                for part in (torch.tensor([len(text)], device=HOST), text, *tensors.values()):
+                    for work in [self._control.send([_flat(part)], r, 0) for r in ranks if part.numel()]:
                         work.wait()
 
     def _receive(self, source: int) -> Any:
-        length = torch.zeros(1, dtype=torch.int64, device=HOST)
-        with self._blocking():
-            self._control.recv([length], source, 0).wait()
-            message = torch.empty(int(length), dtype=torch.uint8, device=HOST)
-            self._control.recv([message], source, 0).wait()
-        return from_bytes(message.numpy().tobytes())
+        def received(dtype: str, shape: Sequence[int]) -> torch.Tensor:
+            tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=HOST)
+            if tensor.numel():
+                with self._blocking():
+                    self._control.recv([_flat(tensor)], source, 0).wait()
+            return tensor
+
+        tree, kinds = json.loads(received("uint8", received("int64", [1]).tolist()).numpy().tobytes())
+        return decode(tree, {name: received(*kind) for name, kind in kinds.items()})
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous tensor's bytes."""
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 def _threads() -> set[str]:

@@ -37,7 +37,7 @@ from potluck.training.parallel.supervisor import run_workers
 from potluck.training.parallel.torchrun import run_under_torchrun, under_torchrun
 from potluck.training.planning.batching import EagerOutOfMemory
 from potluck.training.planning.crowding import may_not_fit
-from potluck.training.planning.host import with_state_on_host
+from potluck.training.planning.host import check_workers, with_state_on_host
 from potluck.training.planning.plan import JobDoesNotFit
 from potluck.training.randomness import preserved_randomness
 from potluck.training.reading.loaders import resolve_data
@@ -309,6 +309,7 @@ def _run_here(
         task.note_data(progress)
         return ending_at(task, start), progress.step
     if len(layout.devices) > 1:
+        check_workers(task.model, layout)
         return run_workers(task, layout, start, observer, timeout), progress.step
     with observer.catching():
         return run_inline(task, layout, ProcessGroup(), start, observer), progress.step

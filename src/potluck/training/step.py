@@ -95,8 +95,10 @@ class TrainingStep:
             holders = list(zip(*homes, strict=True))
             owners = [own[worker] for own, worker in zip(holders, owners, strict=True)]
         self.owned = {index for index, owner in enumerate(owners) if owner == group.rank}
-        if group.wire != HOST and any(away for (away,) in group.gather([not replica.parameters[0].is_cuda])):
-            group.use_the_host()  # That worker streams its weights, and has no room for them on its card.
+        if group.wire != HOST and any(
+            away for (away,) in group.gather([layout.spread or not replica.parameters[0].is_cuda])
+        ):
+            group.use_the_host()  # NCCL needs all trained weights on every card.
         shares_norms = self.has_norms and group.connected and not (alone and layout.spread)
         self._norms = SharedNorms(replica.model, group, replica.compiled) if shares_norms else None
         # Gradients leave during the backward pass, unless that could deadlock: a pending NCCL kernel can

@@ -50,6 +50,8 @@ def job(case):
                 lambda m, x: functional.mse_loss(m(x), x),
             )
             return parts, COMMON | {"batch_size": 8}, THREE
+        case ["chosen"]:  # Its weights and gradients take 4 MiB.
+            return (Stack(4, 128, 0.0), *stack[1:]), COMMON, {"devices": "cpu", "memory": "4MiB"}
         case ["resumed"]:  # Wide enough for 4-bit state.
             return (Stack(2, 48), *stack[1:]), COMMON | {"optimizer": None, "lr": 0.01}, THREE
         case [name, *lora]:

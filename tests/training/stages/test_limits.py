@@ -15,6 +15,7 @@ import potluck
 from potluck.backends.torch import cpu
 from potluck.backends.vulkan.runtime.device import VulkanDevice
 from potluck.training.parallel import choice
+from potluck.training.planning import host
 
 MIB = 1 << 20
 OPTIONS = {"batch_size": 8, "steps": 2, "verbose": False}
@@ -103,6 +104,13 @@ def test_stages_that_cannot_fit_say_by_how_much():
     enough = caught.value.remedies["memory"]
     plan = potluck.plan_training(Stack(4, 128, 0.0), tokens(), next_token, memory=enough, **options)
     assert MIB < max(plan.peak_bytes) <= enough
+
+
+def test_workers_that_the_host_cannot_hold_are_refused_before_they_start(monkeypatch):
+    monkeypatch.setattr(host, "available_memory", lambda: 8 * MIB)
+    for call in potluck.train, potluck.plan_training:
+        with pytest.raises(MemoryError, match=r"cpu, cpu need 10\.2 MiB of host memory"):
+            call(Stack(4, 128), tokens(), next_token, devices="cpu,cpu", **OPTIONS)
 
 
 @slow

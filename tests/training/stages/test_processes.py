@@ -26,7 +26,10 @@ def outcomes(folder, case, ranks=(0, 1, 2)):
 
 def assert_as_one_device(folder, case, atol=2e-6):
     parts, options, layout = spread_job.job(case)
-    expected = potluck.train(*parts, devices="cpu", **options)
+    expected, replicas = (
+        potluck.train(*parts, devices="cpu", **options),
+        layout.get("replicas", "cpu+cpu+cpu"),
+    )
     for result in outcomes(folder, case):
         assert result["loss_history"] == pytest.approx(expected.loss_history, rel=2e-5)
         torch.testing.assert_close(result["weights"], expected.model.state_dict(), rtol=0, atol=atol)
@@ -34,9 +37,9 @@ def assert_as_one_device(folder, case, atol=2e-6):
             assert ours.loss == pytest.approx(theirs.loss, rel=1e-5)
             assert ours.metrics == pytest.approx(theirs.metrics, rel=1e-5)
         assert result["optimizer_bytes"] == expected.optimizer_bytes
-        assert [each.device for each in result["devices"]] == layout["replicas"].split(",")
+        assert [each.device for each in result["devices"]] == replicas.split(",")
         assert sum(each.samples for each in result["devices"]) == 2 * options["batch_size"]
-        assert result["plan"].devices == layout["replicas"].replace("+", ",").split(",")
+        assert result["plan"].devices == replicas.replace("+", ",").split(",")
 
 
 @pytest.mark.slow
@@ -45,7 +48,7 @@ def test_stages_in_three_processes(tmp_path, script_env):
     parts, options, _ = spread_job.job("resumed")
     saving = {"checkpoint_dir": tmp_path / "resumed"}
     potluck.train(*parts, devices="cpu", **options | saving | {"steps": 1})
-    cases = "tied", "together", "lists", "norms", "unet lora"
+    cases = "tied", "together", "lists", "norms", "unet lora", "chosen"
     launch(tmp_path, script_env, *cases, "resumed", "raises", "unreadable", "killed")
     for case in cases:
         assert_as_one_device(tmp_path, case)

@@ -136,8 +136,12 @@ class Checkpoints:
                 )
             if body["tensors_sha256"] != _file_digest(path / _TENSORS):
                 raise ValueError(f"{_TENSORS} does not match its checksum")
-            # Cloned, or the tensors would map a file that is soon deleted, and hold its disk space.
-            tensors = {name: t.clone() for name, t in safetensors.torch.load_file(path / _TENSORS).items()}
+            # What a run keeps is cloned, or it would hold the disk space of a file that is soon deleted.
+            # The weights stay mapped, since they are only copied into the model.
+            tensors = {
+                name: tensor if name.startswith("model/") and "_extra_state" not in name else tensor.clone()
+                for name, tensor in safetensors.torch.load_file(path / _TENSORS).items()
+            }
             return Checkpoint(body["step"], path, decode(body["state"], tensors))
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, RecursionError) as error:
             raise _DamagedError(f"The checkpoint {path} is damaged: {error}.") from error

@@ -6,6 +6,7 @@ import socket
 import time
 import uuid
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import timedelta
@@ -13,11 +14,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from potluck.devices.eager import torch_device
 from potluck.devices.listing import DeviceRequest, resolve_devices
 from potluck.devices.replicas import is_nested, replica_devices
 from potluck.devices.shares import check_shares
+from potluck.devices.sizes import memory_limits
 from potluck.distributed.process_group import ProcessGroup
 from potluck.errors import Error
 from potluck.training.checkpoint.base import digests_of, from_files
@@ -29,6 +32,8 @@ from potluck.training.parallel.choice import choose_devices, is_auto, is_count, 
 from potluck.training.parallel.data_parallel import RunEnding, last_saved
 from potluck.training.parallel.inline import run_inline
 from potluck.training.parallel.layout import WorkerLayout
+from potluck.training.planning.crowding import is_crowded
+from potluck.training.randomness import preserved_randomness
 from potluck.training.task import MismatchError, TrainingTask, describe_weights, differences
 
 _JOIN_SECONDS = 1800.0  # machines may take very different times to prepare their data
@@ -61,6 +66,8 @@ def run_under_torchrun(
         if group.size > 1 or gpu:
             group.connect(store, _interface(store, group), min(timeout, 1e6), gpu, layout.lanes)
         start = _common_start(task, group)
+        if replicas is None and group.size > 1 and not layout.shares:
+            layout = _that_fits(task, layout, group, observer.console.say)
         first = Progress.of(start).step
         if first:
             observer.console.say(f"Resuming from step {first}.")
@@ -96,6 +103,20 @@ def _joined(
     if own and not spread:  # A worker reads only its own entries.
         layout = replace(layout, limits=own.limits * group.size, stages=own.stages * group.size)
     return layout, store, device if all(cards) and len(set(cards)) == group.size else None
+
+
+def _that_fits(
+    task: TrainingTask, whole: WorkerLayout, group: ProcessGroup, say: Callable[[str], None]
+) -> WorkerLayout:
+    """Where no layout fits, the workers' own plans say what is missing."""
+    whole = replace(whole, limits=tuple(memory_limits(task.settings.memory, group.size)))
+    if not any(crowded for (crowded,) in group.gather([is_crowded(task, whole.keeping([group.rank]))])):
+        return whole
+    from potluck.training.stages.choice import fastest_over_ranks  # Importing the compiler takes seconds.
+
+    with torch.enable_grad(), preserved_randomness():
+        planned = fastest_over_ranks(task, whole, group, say)
+    return planned.layout if planned else whole
 
 
 def _own_replicas(replicas: Any, shares: Any, task: TrainingTask, group: ProcessGroup) -> WorkerLayout:
@@ -197,16 +218,32 @@ def _common_start(task: TrainingTask, group: ProcessGroup) -> dict[str, Any]:
     steps = [row[0] for row in group.gather([newest])]
     if task.checkpoints is None or not any(steps):
         frozen = frozen_weights(task.model)
-        weights = group.share({k: v for k, v in task.model.state_dict().items() if k not in frozen}, 0)
+        own = {name: value for name, value in task.model.state_dict().items() if name not in frozen}
+        weights = _shared_weights(task.model, own, group, 0)
         if group.rank > 0:
             load_weights(task.model, weights)
         return {}
     holder = steps.index(max(steps))
     checkpoint = task.checkpoints.latest() if group.rank == holder else None
     state = checkpoint and checkpoint.state
-    if isinstance(state, dict) and state.get("identity") == task.identity:
-        state["model"] = without_same(task.model, state["model"])
-    return task.checked(group.share(state, holder))
+    if not group.share(isinstance(state, dict) and state.get("identity") == task.identity, holder):
+        return task.checked(group.share(state, holder))
+    own = without_same(task.model, state.pop("model")) if state else {}
+    weights = _shared_weights(task.model, own, group, holder)
+    return task.checked(group.share(state, holder) | {"model": weights})
+
+
+def _shared_weights(
+    model: nn.Module, own: dict[str, Any], group: ProcessGroup, source: int
+) -> dict[str, Any]:
+    """`source`'s weights. Each trained one goes straight into the model, so that none holds them twice."""
+    trained = {name: p for name, p in model.named_parameters(remove_duplicate=False) if p.requires_grad}
+    weights = {}
+    for name in group.share(list(own), source):
+        weights |= group.share({name: own.get(name)}, source)
+        if name in trained and group.rank != source:
+            weights[name] = trained[name].detach().copy_(weights[name])
+    return weights
 
 
 def _agree_on_base(task: TrainingTask, group: ProcessGroup) -> None:
@@ -231,7 +268,5 @@ def _agree_on_base(task: TrainingTask, group: ProcessGroup) -> None:
             "builds the model, or seed torch before building it.",
             stacklevel=2,
         )
-        weights = group.share({name: frozen[name] for name in names}, 0)
-        with torch.no_grad():
-            for name in names:
-                frozen[name].copy_(weights[name])
+        for name in names:
+            frozen[name].detach().copy_(group.share({name: frozen[name]}, 0)[name])

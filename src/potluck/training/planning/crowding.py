@@ -26,4 +26,8 @@ def may_not_fit(task: TrainingTask, layout: WorkerLayout) -> bool:
     """False too if there is no choice to make: with one device, or with shares that were given."""
     if len(layout.devices) < 2 or layout.shares:
         return False
+    return is_crowded(task, layout)
+
+
+def is_crowded(task: TrainingTask, layout: WorkerLayout) -> bool:
     return weight_bytes(task.model) + gradient_bytes(task.model) > _CROWDED * min(rough_limits(layout))

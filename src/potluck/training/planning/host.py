@@ -4,9 +4,11 @@ from dataclasses import replace
 
 from torch import nn
 
+from potluck.devices.eager import is_eager
 from potluck.devices.sizes import format_size
 from potluck.errors import OutOfMemory
 from potluck.system.host import available_memory
+from potluck.training.parallel.layout import WorkerLayout
 from potluck.training.planning.limits import gradient_bytes
 from potluck.training.planning.plan import JobDoesNotFit
 from potluck.training.settings import Settings
@@ -36,6 +38,21 @@ def with_state_on_host(error: BaseException | None, model: nn.Module, settings: 
 
 def host_holds(needed: int) -> bool:
     return needed <= available_memory()
+
+
+def check_workers(model: nn.Module, layout: WorkerLayout) -> None:
+    """Each worker process has tensors of its own on the host, whatever its device. This counts the least."""
+    if (workers := len(layout.devices)) == 1:
+        return
+    mirrors = sum(device == "cpu" or not is_eager(device) for device in layout.devices)
+    # By gloo, every worker's gradients wait on the host, and arrive there at their owners.
+    copies = mirrors + (0 if layout.distinct_gpus else 2 * workers - 1)
+    if (needed := copies * gradient_bytes(model)) > (free := available_memory()):
+        raise OutOfMemory(
+            f"The workers on {', '.join(layout.devices)} need {format_size(needed)} of host memory for their "
+            f"weights and gradients, and {format_size(free)} is free. Close other programs, train an "
+            "adapter, or give replicas= one list of all the devices."
+        )
 
 
 def check_host(device: str, needed: int, trains_there: bool, held: int = 0) -> None:

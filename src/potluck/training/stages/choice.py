@@ -3,24 +3,29 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import NamedTuple
 
 from torch import nn
 
 from potluck.devices.shares import divide
+from potluck.distributed.process_group import ProcessGroup
 from potluck.errors import CaptureError, OutOfMemory
 from potluck.training.labels import LabelLoss
+from potluck.training.models import trainable
 from potluck.training.parallel.batchnorm import batch_norms
 from potluck.training.parallel.choice import grouped_layout
 from potluck.training.parallel.data_parallel import with_sync_counted
+from potluck.training.parallel.gradient_sync import sync_bytes
 from potluck.training.parallel.layout import WorkerLayout
 from potluck.training.planning.crowding import rough_limits
+from potluck.training.planning.host import check_workers
 from potluck.training.planning.limits import gradient_bytes, weight_bytes
 from potluck.training.planning.plan import TrainingPlan
 from potluck.training.planning.workers import plan_worker
 from potluck.training.stages.compiler import CannotBeCut
 from potluck.training.stages.planner import StagePlanner
+from potluck.training.stages.ranks import StageRanks
 from potluck.training.task import TrainingTask
 
 _HEADROOMS = (1.15, 1.5)  # What a replica is given, as a multiple of its weights and state, in each attempt.
@@ -41,26 +46,42 @@ class Planned(NamedTuple):
 
 def plan_layout(task: TrainingTask, layout: WorkerLayout) -> Planned:
     """The layout has its limits."""
-    settings = task.settings
-    if isinstance(task.loss_fn, LabelLoss):  # A plan guesses what a run must find out.
-        task = replace(task, loss_fn=copy.copy(task.loss_fn))
-    batch = (
-        min(settings.batch_size, len(task.data) * settings.epochs) if settings.epochs else settings.batch_size
-    )
-    parts, plans = divide(batch, layout.speeds), {}
+    check_workers(task.model, layout)
+    parts, plans = _parts(task, layout), {}
     own = []
     for worker, device in enumerate(layout.devices):
-        limit, stages, samples = layout.limits[worker], layout.stages_of(worker), parts[worker]
-        counted = with_sync_counted(task, layout, worker) if len(parts) > 1 else task
-        if (alike := (device, limit, stages, samples, counted.settings.sync_bytes)) not in plans:
-            if stages is None:
-                plans[alike] = plan_worker(counted, device, limit, samples)
-            else:
-                with closing(StagePlanner(counted, stages)) as planner:
-                    plans[alike] = planner.cut(samples)
+        sync = sync_bytes(trainable(task.model), layout, worker)
+        if (
+            alike := (device, layout.limits[worker], layout.stages_of(worker), parts[worker], sync)
+        ) not in plans:
+            plans[alike] = _plan_of(task, layout, worker)
         own.append(plans[alike])
-    speed = sum(max(part, 1) / plan.seconds for part, plan in zip(parts, own, strict=True) if plan.seconds)
-    return Planned(layout, TrainingPlan.joined(own), batch / speed if speed else 0.0)
+    return _together(task, layout, own)
+
+
+def _parts(task: TrainingTask, layout: WorkerLayout) -> list[int]:
+    size, epochs = task.settings.batch_size, task.settings.epochs
+    return divide(min(size, len(task.data) * epochs) if epochs else size, layout.speeds)
+
+
+def _plan_of(
+    task: TrainingTask, layout: WorkerLayout, worker: int, ranks: StageRanks | None = None
+) -> TrainingPlan:
+    if isinstance(task.loss_fn, LabelLoss):  # A plan guesses what a run must find out.
+        task = replace(task, loss_fn=copy.copy(task.loss_fn))
+    if len(layout.devices) > 1:
+        task = with_sync_counted(task, layout, worker)
+    samples = _parts(task, layout)[worker]
+    if (stages := layout.stages_of(worker)) is None:
+        return plan_worker(task, layout.devices[worker], layout.limits[worker], samples)
+    with closing(StagePlanner(task, stages, ranks=ranks)) as planner:
+        return planner.cut(samples)
+
+
+def _together(task: TrainingTask, layout: WorkerLayout, plans: Sequence[TrainingPlan]) -> Planned:
+    parts = _parts(task, layout)
+    speed = sum(max(part, 1) / plan.seconds for part, plan in zip(parts, plans, strict=True) if plan.seconds)
+    return Planned(layout, TrainingPlan.joined(plans), sum(parts) / speed if speed else 0.0)
 
 
 def fastest_layout(
@@ -93,6 +114,33 @@ def fastest_layout(
     for groups in _candidates(task.model, rooms):
         with suppress(OutOfMemory, CaptureError, CannotBeCut):
             found.append(planned(groups))
+    return _fastest(found, say)
+
+
+def fastest_over_ranks(
+    task: TrainingTask, whole: WorkerLayout, group: ProcessGroup, say: Callable[[str], None]
+) -> Planned | None:
+    """Likewise under torchrun, among replicas of equally many ranks. Each rank plans its own part."""
+    found, size = [], group.size
+    for count in (count for count in range(1, size + 1) if size % count == 0):
+        if 1 < count < size and batch_norms(task.model):
+            continue
+        spans = [slice(first, first + count) for first in range(0, size, count)]
+        devices, limits = [whole.devices[span] for span in spans], [whole.limits[span] for span in spans]
+        layout = replace(grouped_layout(devices, limits, None, [None] * len(spans)), spread=count > 1)
+        own, members = None, layout.ranks_of(worker := layout.worker_of(group.rank))
+        ranks = StageRanks(group.subgroup(members) if count > 1 else None, members[0])
+        with suppress(OutOfMemory, CaptureError, CannotBeCut), ranks.section():
+            own = asdict(_plan_of(task, layout, worker, ranks))
+        ranks.group.close(cleanly=True)
+        if all(plans := [group.share(own, rank) for rank in layout.firsts]):
+            found.append(_together(task, layout, [TrainingPlan(**plan) for plan in plans]))
+            if count == 1 and not any(found[0].plan.streamed_bytes):
+                return found[0]
+    return _fastest(found, say)
+
+
+def _fastest(found: Sequence[Planned], say: Callable[[str], None]) -> Planned | None:
     if not found:
         return None
     best, *others = sorted(found, key=lambda each: each.seconds)
