@@ -238,7 +238,7 @@ def _shared_weights(
 ) -> dict[str, Any]:
     """`source`'s weights. Each trained one goes straight into the model, so that none holds them twice."""
     trained = {name: p for name, p in model.named_parameters(remove_duplicate=False) if p.requires_grad}
-    weights = {}
+    weights: dict[str, Any] = {}
     for name in group.share(list(own), source):
         weights |= group.share({name: own.get(name)}, source)
         if name in trained and group.rank != source:
