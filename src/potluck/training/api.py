@@ -176,7 +176,7 @@ def train(
             owned, data, resolve_loss_fn(owned, loss_fn), settings, checkpoints, None, readers
         )
         if layout is not None and not named:
-            layout = _that_fits(task, layout, observer.console.say)
+            layout = _that_fits(task, layout, observer.console.announce)
         interrupted = stack.enter_context(deferred_interrupt(signal.SIGINT))
         terminated = stack.enter_context(deferred_interrupt(*TERMINATIONS if checkpoints else ()))
         observer.stops += [interrupted, terminated]

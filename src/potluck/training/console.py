@@ -1,5 +1,6 @@
 """What `verbose=` prints."""
 
+import logging
 import math
 import sys
 import time
@@ -25,6 +26,13 @@ class Console:
         if self._on:
             print("\r\x1b[K" * self._line_open + text, flush=True)
             self._line_open = False
+
+    def announce(self, text: str) -> None:
+        """A choice that the caller must hear of. Without `verbose` it is logged."""
+        if self._on:
+            self.say(text)
+        else:
+            logging.getLogger(__name__).warning(text)
 
     def step(self, record: StepRecord) -> None:
         if not self._on:

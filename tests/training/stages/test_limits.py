@@ -4,6 +4,7 @@ import functools
 import os
 import signal
 import threading
+from contextlib import closing
 
 import pytest
 import torch
@@ -14,8 +15,15 @@ from training.stages.small_models import Stack, next_token, tokens
 import potluck
 from potluck.backends.torch import cpu
 from potluck.backends.vulkan.runtime.device import VulkanDevice
+from potluck.distributed.process_group import ProcessGroup
+from potluck.training.failures import SharedFailure
 from potluck.training.parallel import choice
+from potluck.training.parallel.data_parallel import DataParallel
+from potluck.training.parallel.layout import WorkerLayout
 from potluck.training.planning import host
+from potluck.training.planning.limits import gradient_bytes
+from potluck.training.settings import Settings
+from potluck.training.task import TrainingTask
 
 MIB = 1 << 20
 OPTIONS = {"batch_size": 8, "steps": 2, "verbose": False}
@@ -94,6 +102,36 @@ def test_devices_share_a_model_that_fits_on_none_of_them(capsys):
     assert "the replicas are cpu+cpu,cpu+cpu (" in str(plan) and "next best is cpu+cpu+cpu+cpu (" in str(plan)
     roomy = potluck.plan_training(model, data, next_token, devices="cpu,cpu", memory="16MiB", **options)
     assert "replica" not in str(roomy)
+    with pytest.raises(MemoryError, match=r"stage \d of cpu\+cpu"):  # They come closer than whole copies.
+        potluck.train(model, data, next_token, devices="cpu,cpu", memory="3MiB", **options)
+
+
+@slow
+def test_a_cpu_that_cannot_hold_the_job_is_left_out_and_that_is_said(driver, caplog):
+    options = {"devices": "cpu,vulkan:0", "memory": ["64KiB", "64MiB"], **OPTIONS}
+    result = potluck.train(Stack(2, 64), tokens(), next_token, **options)
+    assert result.plan.devices == ["vulkan:0"] and "so the replicas are vulkan:0 (" in caplog.text
+
+
+@slow
+def test_a_worker_with_no_samples_keeps_to_its_limit_and_stages_plan_again_as_their_share_grows():
+    task = TrainingTask(Stack(2, 64), tokens(), next_token, Settings(steps=1), None)
+
+    def worker(limit):
+        layout = (
+            choice.replica_layout("cpu+cpu", "auto", "64MiB")
+            if limit is None
+            else WorkerLayout(("cpu",), limits=(limit,))
+        )
+        return closing(DataParallel(task, layout, ProcessGroup(), None, 1))
+
+    with worker(2 * gradient_bytes(task.model)) as crowded, pytest.raises(SharedFailure) as caught:
+        crowded.step.plan(1, range(0), [0])
+    assert "does not fit on cpu" in str(caught.value.__cause__)
+    with worker(None) as staged:
+        for samples in 0, 1, 8:
+            staged.step.plan(1, range(samples), [samples])
+        assert len(staged.step.batching.pieces(range(8))) == 8
 
 
 @slow

@@ -67,7 +67,8 @@ def run_under_torchrun(
             group.connect(store, _interface(store, group), min(timeout, 1e6), gpu, layout.lanes)
         start = _common_start(task, group)
         if replicas is None and group.size > 1 and not layout.shares:
-            layout = _that_fits(task, layout, group, observer.console.say)
+            say = observer.console.say if group.rank else observer.console.announce
+            layout = _that_fits(task, layout, group, say)
         first = Progress.of(start).step
         if first:
             observer.console.say(f"Resuming from step {first}.")

@@ -50,7 +50,8 @@ class Batching:
         self._halved: int | None = None
         self._planned: int | None = None  # Samples of the planned length.
         self._elements = 0  # In such a micro-batch.
-        self._begun = self._replica.divided_to_fit = False
+        self._planned_share: int | None = None  # The samples in a step when it last planned.
+        self._replica.divided_to_fit = False
 
     @property
     def size(self) -> int | None:
@@ -60,16 +61,20 @@ class Batching:
     def needs_plan(self, mine: range) -> bool:
         # Where the longest sample is known, one that cannot fit must not end the run hours later.
         ahead = self._replica.plans_ahead or (self._replica.compiled and knows_lengths(self._task.data))
-        return bool(mine) and (self._too_large is not None or (ahead and not self._begun))
+        if (share := self._planned_share) is None:  # A worker with no samples still holds the model.
+            first = ahead and (bool(mine) or self._replica.plans_ahead)
+        else:  # A plan for one sample says nothing of how to keep stages busy.
+            first = share < min(len(mine), self._replica.fewest_pieces, 2)
+        return first or (bool(mine) and self._too_large is not None)
 
     def make_plan(self, piece: MicroBatch) -> None:
         """`piece` is the worker's part of the step in hand."""
         if (places := self._too_large) is None:
-            demand = longest_demand(self._task, len(piece.places), self._indivisible, self._agreed)
+            demand = longest_demand(self._task, max(len(piece.places), 1), self._indivisible, self._agreed)
         else:
             batches = longest_first(self._stream, places)
             demand = Demand(batches, len(piece.places), len(places), self._indivisible)
-        self._begun, self._too_large, self._planned_for = True, None, places
+        self._planned_share, self._too_large, self._planned_for = len(piece.places), None, places
         if (size := self._replica.fit(piece, demand)) < demand.most:
             self._planned, self._elements = size, elements(demand.batches(size))
             self._replica.divided_to_fit = True
@@ -86,10 +91,10 @@ class Batching:
 
     def keep_whole(self) -> Error | None:
         """The samples interact. Returns an error if this worker cannot do without dividing them."""
-        self._indivisible, ran_out = _MIXED, self._ran_out
+        self._indivisible, ran_out, share = _MIXED, self._ran_out, self._planned_share
         self.reset()
         self._too_large, self._ran_out = self._planned_for, None
-        self._begun = self._too_large is not None
+        self._planned_share = None if self._too_large is None else share
         return self._failure(*ran_out) if ran_out else None
 
     def ran_out(self, places: range, error: BaseException) -> Error | None:

@@ -1,6 +1,7 @@
 """Plan a layout, and where whole copies of the model do not fit, find the fastest layout that does."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
@@ -10,7 +11,7 @@ from torch import nn
 
 from potluck.devices.shares import divide
 from potluck.distributed.process_group import ProcessGroup
-from potluck.errors import CaptureError, OutOfMemory
+from potluck.errors import CaptureError, Error, OutOfMemory
 from potluck.training.labels import LabelLoss
 from potluck.training.models import trainable
 from potluck.training.parallel.batchnorm import batch_norms
@@ -89,6 +90,7 @@ def fastest_layout(
 ) -> Planned | None:
     """`whole` has a copy of the model on each device, and stays if those fit. None if nothing does.
 
+    Or, if another layout came closer than whole copies, that one's refusal is raised.
     With `roughly`, limits that were not given are guessed, and the layout's workers find them later.
     """
     rooms = rough_limits(whole)
@@ -103,17 +105,25 @@ def fastest_layout(
         return found._replace(layout=whole if len(groups) == len(rooms) else layout(whole.limits))
 
     found: list[Planned] = []
+    refusals: list[Error] = []
     try:
         found.append(planned(tuple((i,) for i in range(len(rooms)))))
         if not any(found[0].plan.streamed_bytes):
             return found[0]
-    except OutOfMemory:
-        pass
+    except OutOfMemory as error:
+        refusals.append(error)
     except CaptureError:
         return None
-    for groups in _candidates(task.model, rooms):
-        with suppress(OutOfMemory, CaptureError, CannotBeCut):
+    for groups in _candidates(task.model, whole.devices, rooms):
+        try:
             found.append(planned(groups))
+        except (OutOfMemory, CaptureError, CannotBeCut) as error:
+            refusals.append(error)
+    if not found and None not in whole.limits:
+        remedies = [getattr(error, "remedies", {}) for error in refusals]
+        least = min(range(len(refusals)), key=lambda i: remedies[i].get("memory", math.inf))
+        if least and "seq_len" not in remedies[0]:
+            raise refusals[least]
     return _fastest(found, say)
 
 
@@ -149,13 +159,14 @@ def _fastest(found: Sequence[Planned], say: Callable[[str], None]) -> Planned | 
     return best
 
 
-def _candidates(model: nn.Module, rooms: Sequence[int]) -> Iterator[Groups]:
-    """Groups that are just large enough, from the roomiest device down, and then one group of all."""
+def _candidates(model: nn.Module, devices: Sequence[str], rooms: Sequence[int]) -> Iterator[Groups]:
+    """Groups that are just large enough, from the roomiest down; one group of all; and the GPUs, which stream."""
     needed = weight_bytes(model) + _STATE * gradient_bytes(model)
     groupings = [each for headroom in _HEADROOMS for each in groupings_of(rooms, headroom * needed)]
-    for groups in dict.fromkeys([*groupings, (tuple(range(len(rooms))),)]):
+    gpus = tuple((i,) for i, device in enumerate(devices) if device != "cpu")
+    for groups in dict.fromkeys([*groupings, (tuple(range(len(rooms))),), gpus]):
         shares_norms = len(groups) > 1 and max(map(len, groups)) > 1 and batch_norms(model)
-        if len(groups) < len(rooms) and not shares_norms:
+        if 0 < len(groups) < len(rooms) and not shares_norms:
             yield groups
 
 
