@@ -160,7 +160,7 @@ def _fastest(found: Sequence[Planned], say: Callable[[str], None]) -> Planned | 
 
 
 def _candidates(model: nn.Module, devices: Sequence[str], rooms: Sequence[int]) -> Iterator[Groups]:
-    """Groups that are just large enough, from the roomiest down; one group of all; and the GPUs, which stream."""
+    """Groups that are just large enough; one group of all; and whole copies on the GPUs, which can stream."""
     needed = weight_bytes(model) + _STATE * gradient_bytes(model)
     groupings = [each for headroom in _HEADROOMS for each in groupings_of(rooms, headroom * needed)]
     gpus = tuple((i,) for i, device in enumerate(devices) if device != "cpu")
