@@ -20,7 +20,7 @@ from potluck.devices.listing import DeviceRequest
 from potluck.devices.sizes import memory_limits
 from potluck.distributed.interrupts import TERMINATIONS, deferred_interrupt
 from potluck.distributed.process_group import ProcessGroup
-from potluck.errors import CaptureError
+from potluck.errors import CaptureError, OutOfMemory
 from potluck.training.checkpoint.folder import Checkpoints
 from potluck.training.checkpoint.progress import Progress
 from potluck.training.console import Console
@@ -176,7 +176,10 @@ def train(
             owned, data, resolve_loss_fn(owned, loss_fn), settings, checkpoints, None, readers
         )
         if layout is not None and not named:
-            layout = _that_fits(task, layout, observer.console.announce)
+            try:
+                layout = _that_fits(task, layout, observer.console.announce)
+            except OutOfMemory as refusal:  # It is raised below, with the result so far.
+                observer.fail(refusal)
         interrupted = stack.enter_context(deferred_interrupt(signal.SIGINT))
         terminated = stack.enter_context(deferred_interrupt(*TERMINATIONS if checkpoints else ()))
         observer.stops += [interrupted, terminated]
