@@ -137,7 +137,7 @@ def test_an_adapter_that_merges_itself_in_eval_mode_is_right(kind):
     "layout",
     [
         {"devices": DEVICE},
-        {"replicas": "cpu+cpu"},
+        {"replicas": f"{DEVICE}+{DEVICE}"},
         pytest.param({"devices": "cpu", "memory": "1GiB"}, marks=pytest.mark.sweep),
         pytest.param({"devices": "cuda:0", "memory": "1GiB"}, marks=pytest.mark.gpu),
     ],
