@@ -12,7 +12,8 @@ from transformers import Trainer, TrainingArguments
 
 import potluck
 
-model, tokenizer = potluck.load(sys.argv[2] if sys.argv[2:] else "HuggingFaceTB/SmolLM2-135M-Instruct")
+name = sys.argv[2] if sys.argv[2:] else "HuggingFaceTB/SmolLM2-135M-Instruct"
+model, tokenizer = potluck.load(name, dtype=torch.float32)  # Most CPUs are many times slower in bfloat16.
 model = get_peft_model(model, LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"))
 model = potluck.wrap(model, devices=sys.argv[1] if sys.argv[1:] else "auto")
 

@@ -35,6 +35,7 @@ class JobDisplay:
         self._stream, self._live = stream, live
         self._last_line = time.monotonic()
         self._recent: deque[tuple[float, StepRecord]] = deque(maxlen=50)  # each with the time it came
+        self._tokenizing = False
         self._bar: list[RenderableType] = []
         self._wait: list[RenderableType] = []
 
@@ -55,6 +56,8 @@ class JobDisplay:
         self._redraw()
 
     def tokenizing(self, done: int, total: int) -> None:
+        if not (self._live or self._tokenizing):  # A pipe's wait counts from here, not from opening the model.
+            self._tokenizing, self._last_line = True, time.monotonic()
         if self._live and (done == total or time.monotonic() - self._last_line > 0.2):
             self._last_line = time.monotonic()
             self._show("Tokenizing", done, total, f"{done / total:.0%}")
@@ -77,7 +80,7 @@ class JobDisplay:
         for files in job.sources.files_read():
             self.note(f"           read {files}")
         self.note(
-            f"Training:  {job.schedule.steps:,} steps of {job.batch_size} {unit}, up to "
+            f"Training:  {_steps(job.schedule.steps)} of {job.batch_size} {unit}, up to "
             f"{job.samples.seq_len} tokens each, in {job.precision} on {', '.join(job.devices)}"
         )
         self.note(f"Optimizer: {_OPTIMIZERS[job.options.optimizer]}, peak rate {job.schedule.peak:g}, {used}")
@@ -89,7 +92,7 @@ class JobDisplay:
         self.note(str(plan))
         if plan.seconds:
             self.note(
-                f"The {steps:,} steps would take about {_clock(steps * plan.seconds)}, without evaluations."
+                f"The {_steps(steps)} would take about {_clock(steps * plan.seconds)}, without evaluations."
             )
 
     def step(self, record: "StepRecord") -> None:
@@ -124,7 +127,7 @@ class JobDisplay:
                 f"Ended after step {summary.steps}, and kept step {summary.best_step}, the best held out."
             )
         elif summary.resumed_from == summary.steps:
-            self.note(f"Already trained for {summary.steps} steps. Raise --steps or --epochs to go on.")
+            self.note(f"Already trained for {_steps(summary.steps)}. Raise --steps or --epochs to go on.")
         if summary.held_out_loss is not None and not summary.stopped:
             before = summary.held_out_before
             since = "" if before is None else f", from {before:.3f} before training"
@@ -191,6 +194,10 @@ def job_display(stream: TextIO | None = None) -> Iterator[JobDisplay]:
             return
         with waits_shown_by(display.waiting), live:
             yield display
+
+
+def _steps(count: int) -> str:
+    return f"{count:,} step" + "s" * (count != 1)
 
 
 def _clock(seconds: float) -> str:
