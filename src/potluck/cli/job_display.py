@@ -56,7 +56,7 @@ class JobDisplay:
         self._redraw()
 
     def tokenizing(self, done: int, total: int) -> None:
-        if not (self._live or self._tokenizing):  # A pipe's wait counts from here, not from opening the model.
+        if not (self._live or self._tokenizing):  # A pipe's wait counts from here.
             self._tokenizing, self._last_line = True, time.monotonic()
         if self._live and (done == total or time.monotonic() - self._last_line > 0.2):
             self._last_line = time.monotonic()
