@@ -204,8 +204,9 @@ def test_cuda_workers_copy_directly_and_overwrite_nothing_that_a_slow_one_has_ye
 def test_an_operation_that_cannot_be_in_a_cuda_graph_still_runs_and_says_so():
     x = torch.eye(4) + torch.rand(4, 4) / 10
     with potluck.schedule(torch.linalg.inv, devices="cuda:0") as program:
+        program(x)
         with pytest.warns(UserWarning, match="cannot be a CUDA graph"):
-            program(x)
+            assert_same(program(x), torch.linalg.inv(x))
         assert_same(program(2 * x), torch.linalg.inv(2 * x))
     assert torch.randn(4, device="cuda").isfinite().all()
 

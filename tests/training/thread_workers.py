@@ -1,5 +1,6 @@
 """Workers as threads with real gloo between them: no process to start, and every replica open to view."""
 
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from unittest import mock
@@ -11,10 +12,20 @@ from potluck.distributed.process_group import LinkError, ProcessGroup
 from potluck.training.checkpoint.folder import Checkpoints
 from potluck.training.loss import resolve_loss_fn
 from potluck.training.models import own_model
+from potluck.training.parallel import data_parallel
 from potluck.training.parallel.data_parallel import train_worker
 from potluck.training.parallel.layout import WorkerLayout
+from potluck.training.replicas.in_torch import CompiledInTorch
 from potluck.training.settings import Settings
 from potluck.training.task import TrainingTask
+
+_MIRRORING = weakref.WeakKeyDictionary()  # By model: a replica whose device has the weights that it steps.
+
+
+def _noting(model, *arguments, usual=data_parallel.open_replica, **options):
+    if isinstance(replica := usual(model, *arguments, **options), CompiledInTorch):
+        _MIRRORING[model] = weakref.proxy(replica)
+    return replica
 
 
 class Snapshots:
@@ -25,6 +36,8 @@ class Snapshots:
         return False
 
     def report(self, record):
+        if replica := _MIRRORING.get(self.model):
+            replica.weights()  # This brings its model up to date.
         self.states.append({name: value.cpu().clone() for name, value in self.model.state_dict().items()})
         self.records.append(record)
         return False
@@ -61,7 +74,7 @@ def train_in_threads(model, data, loss_fn, shares, devices=None, nccl=False, **o
     # Threads share Python's generator, so a trace would blame its model for another worker's reseeding.
     traces = any(device.startswith("vulkan") for device in layout.devices)
     unseen = mock.patch("potluck.compiler.trace.effects._host_randomness") if traces else nullcontext()
-    with unseen, ThreadPoolExecutor(size) as pool:
+    with unseen, mock.patch.object(data_parallel, "open_replica", _noting), ThreadPoolExecutor(size) as pool:
         futures = [pool.submit(work, rank) for rank in range(size)]
     errors = [future.exception() for future in futures if future.exception()]
     if errors:

@@ -74,9 +74,17 @@ def test_quantized_experts_are_read_in_their_blocks_in_both_passes(family, spell
     assert not [op for op in ops if "dequantize" in op.name and op.outputs[0].shape[0] == 4]
 
 
-@pytest.mark.parametrize("device", ["cpu", "vulkan:0", CUDA])
-def test_they_multiply_in_16_bits_where_the_other_layers_do(device):
-    ops = operations_of_a_step(mixture(), device, "bf16", tolerance=0.1)
+@pytest.mark.parametrize(
+    ("device", "spelling"),
+    [
+        ("cpu", "grouped_mm"),
+        ("cpu", "batched_mm"),
+        ("vulkan:0", "grouped_mm"),
+        pytest.param("cuda:0", "grouped_mm", marks=pytest.mark.gpu),
+    ],
+)
+def test_they_multiply_in_16_bits_where_the_other_layers_do(device, spelling):
+    ops = operations_of_a_step(mixture(spelling=spelling), device, "bf16", tolerance=0.1)
     assert [op.args[0].dtype.itemsize for op in ops if "expert" in op.name] == [2] * 4
 
 

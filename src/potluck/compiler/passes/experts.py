@@ -76,6 +76,7 @@ def fuse_experts(graph: Graph, training: bool = False) -> Graph:
         else:
             matrices = builder.permute(new[stack], (0, 2, 1))
         rows = builder.view(new[x], (x.shape[0], matrices.shape[2]))
+        matrices = builder.cast(matrices, x.dtype)
         shape = (x.shape[0], matrices.shape[1])
         return builder.one(EXPERT_LINEAR, (rows, matrices, new[experts]), shape, x.dtype)
 
@@ -137,12 +138,20 @@ def _maker(value: Any, target: Any, makers: Makers) -> Op | None:
     return op if op and op.target is target else None
 
 
+def _before_autocast(value: Value, makers: Makers) -> Value:
+    cast = _maker(value, aten._to_copy.default, makers)
+    return cast.args[0] if cast and cast.args[0].dtype == torch.float32 else value
+
+
 def _picked(op: Op, makers: Makers) -> _Picked | None:
     """The parts of a batch of products of single rows with `stack[experts]`, or with its transposes."""
     for side in (0, 1) if op.target is aten.bmm.default else ():
-        swap = _maker(op.args[side], aten.permute.default, makers)
+        matrices = _before_autocast(op.args[side], makers)
+        swap = _maker(matrices, aten.permute.default, makers)
         swap = swap if swap and list(swap.args[1]) == [0, 2, 1] else None
-        index = _maker(swap.args[0] if swap else op.args[side], aten.index.Tensor, makers)
+        index = _maker(
+            _before_autocast(swap.args[0], makers) if swap else matrices, aten.index.Tensor, makers
+        )
         if index and len(index.inputs) == 2 and len(index.args[1]) == 1:
             stack, experts = index.inputs
             is_list = len(experts.shape) == 1 and experts.dtype in (torch.int64, torch.int32)

@@ -17,7 +17,7 @@ _OUTPUTS, _STRIPS, _WARPS, _STAGES = (
     4,
     1,
 )  # A block's rows of the weight, and strips of each at a time.
-_BUSY = 512  # Blocks that fill a large GPU. The sums are divided into parts until there are so many.
+_BUSY = 1024  # Blocks that fill a large GPU. The sums are divided into parts until there are so many.
 
 
 @triton.jit
