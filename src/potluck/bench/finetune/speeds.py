@@ -51,7 +51,7 @@ def rows(cases: Collection[str], setup: Setup) -> Iterator[Row]:
             return replace(job, devices=device, out=Path(tempfile.mkdtemp(dir=root)) / "run")
 
         work: dict[tuple[str, str], Callable[[], Measured]] = {}
-        for device in setup.devices:  # This also fills the caches, which the case "start" is to find.
+        for device in setup.devices:
             work["full", device] = partial(measure, on(device, full))
             if "chats" in cases:
                 work["chats", device] = partial(measure, on(device, chats))
@@ -74,7 +74,8 @@ def rows(cases: Collection[str], setup: Setup) -> Iterator[Row]:
                 name = f"{setup.model}, chats of {_CHATS[0]} to {_CHATS[1]} tokens"
                 yield row(name, "tokens/s", found["chats", device].speed, "full rows", ours.speed, 0.85)
             if "start" in cases:
-                seconds, held = time_command(replace(on(device, full), held_out=None, steps=2))
+                for _ in range(2):  # The first compiles the evaluation, which the jobs above leave out.
+                    seconds, held = time_command(replace(on(device, full), held_out=None, steps=2))
                 row = partial(row, lower_is_better=True)
                 yield row(f"{setup.model}, from the command to its first step", "s", seconds)
                 yield row(f"{setup.model}, host memory beyond the mapped file", "GiB", held / _GIB)

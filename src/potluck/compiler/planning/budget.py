@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 _FEW = 4  # Micro-batches.
+_FIXED = 0.2  # About the part of a micro-batch's time that does not depend on its samples.
 
 
 class Cost(NamedTuple):
@@ -54,7 +55,7 @@ def choose(
     best: tuple[float, int] | None = None
     ends: list[Cost] = []
     for size in sizes:
-        count = math.ceil(samples / size)
+        count = _count(samples, size)
         # A lone sample needs a trace of its own, which is spared if two samples show that it cannot win.
         if size == 1 and best and count * _seconds([_halved(end) for end in ends], limit) > 0.97 * best[0]:
             break
@@ -72,7 +73,7 @@ def choose(
     if 2 <= (fewer := math.ceil(samples / size) - 1) <= _FEW:
         larger = math.ceil(samples / fewer)
         if larger < sizes[0] and (high := cost(larger, levels[-1])).peak <= limit:
-            seconds = fewer * _seconds([cost(larger, levels[0]), high], limit)
+            seconds = _count(samples, larger) * _seconds([cost(larger, levels[0]), high], limit)
             size = larger if seconds < best[0] else size
     level = least_level(lambda level: cost(size, level), levels, limit)
     assert level is not None
@@ -87,6 +88,12 @@ def halvings(samples: int) -> Iterator[int]:
     yield samples
     while samples > 1:
         yield (samples := (samples + 1) // 2)
+
+
+def _count(samples: int, size: int) -> float:
+    """A step's time in whole micro-batches. A smaller last one costs less, though not in proportion."""
+    whole, rest = divmod(samples, size)
+    return whole + (_FIXED + (1 - _FIXED) * rest / size if rest else 0)
 
 
 def _seconds(ends: Sequence[Cost], limit: float) -> float:

@@ -17,6 +17,7 @@ from potluck.weights.cross_entropy import CROSS_ENTROPIES
 from potluck.weights.operations import QUANTIZED_EXPERT_LINEAR, QUANTIZED_LINEAR
 
 _UNKNOWN = 1e-3  # Seconds, for a custom operation.
+_TILE = 128  # Rows.
 _LOOKUPS = {"embedding", "index", "index_select", "gather"}
 
 
@@ -62,17 +63,20 @@ def seconds(op: Op, rates: Rates) -> float:
     dtypes = {value.dtype for value in (*op.inputs[:1], *op.outputs[:1])}
     halves = torch.float16 in dtypes or (torch.bfloat16 in dtypes and rates.half_flops > rates.flops)
     speed = rates.half_flops if halves else rates.flops
-    return rates.launch + max(flops(op) / speed, moved / rates.bandwidth) + _unpacked(op) / rates.bandwidth
+    return rates.launch + max(flops(op) / speed, moved / rates.bandwidth) + _unpacking(op, speed, rates)
 
 
-def _unpacked(op: Op) -> int:
-    """The bytes written and read by a training step's product that first unpacks its weight."""
-    trains = op.target is QUANTIZED_LINEAR_BACKWARD or (
-        op.target is QUANTIZED_LINEAR and op.arguments["exact"]
-    )
-    if not trains or math.prod(op.args[0].shape[:-1]) <= FEW_ROWS:
-        return 0
-    return 2 * op.args[0].shape[-1] * op.outputs[0].shape[-1] * op.args[0].dtype.itemsize
+def _unpacking(op: Op, speed: float, rates: Rates) -> float:
+    """What a training step's quantized product pays whatever its rows, so that a few of them are a poor buy.
+
+    Its weight is unpacked into memory and read again, and its last tile of rows costs as much as a full one.
+    """
+    exact = op.target is QUANTIZED_LINEAR and op.arguments["exact"]
+    if not (exact or op.target is QUANTIZED_LINEAR_BACKWARD):
+        return 0.0
+    x, (out,) = op.args[0], op.outputs
+    rows, weights = math.prod(x.shape[:-1]), x.shape[-1] * out.shape[-1]
+    return 2 * weights * (x.dtype.itemsize / rates.bandwidth + -rows % _TILE / speed) * (rows > FEW_ROWS)
 
 
 def copy_seconds(nbytes: int, ends: Sequence[Rates]) -> float:
