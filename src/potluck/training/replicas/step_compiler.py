@@ -14,6 +14,7 @@ from potluck.compiler.passes.training.dropping import FEWEST_CUTS, LEVELS
 from potluck.compiler.planning.budget import Cost, least_level
 from potluck.compiler.planning.schedule import Schedule, Streamed
 from potluck.compiler.planning.streaming import Streamer, host_bytes
+from potluck.compiler.trace.capture import Capture
 from potluck.compiler.trace.captures import Captures
 from potluck.compiler.trace.gradients import Function, Gradients, MakeDraws, shared_draws
 from potluck.compiler.trace.text import TextWasRead, without_text
@@ -22,6 +23,7 @@ from potluck.compiler.training import schedule_step, step_graph
 from potluck.devices.sizes import format_size
 from potluck.errors import CaptureError, OutOfMemory
 from potluck.ir.graph import DeviceState, Graph, Source, Weight
+from potluck.ir.symbols import Binding
 from potluck.optim.kernels.vulkan import ALIGNMENT
 from potluck.runtime.executor import plainly
 from potluck.runtime.staging import Slots, slots_of
@@ -165,25 +167,34 @@ class StepCompiler:
                 self._trials = dict([*self._trials.items(), (key, compiled)][-_TRIALS:])
         return self._trials[key]
 
-    def _compile(self, call: Call, level: int) -> Compiled | None:
+    def _capture(self, call: Call, autocast: bool) -> tuple[Capture, Binding] | None:
         """None if the trace wrote to a frozen parameter, which is state from now on."""
         own = self.weights
-        # torch's devices compute as they do under autocast. Vulkan narrows only the products' operands.
-        autocast, halves = (
-            own.in_torch and call.precision == "bf16",
-            call.precision == "bf16" and not own.in_torch,
-        )
         parameters = own.parameters if call.gradients else ()
         subject = Gradients(
             call.function, own.model, parameters, own.weights, own.sources, self._draws, autocast
         )
         traced = (call.function, call.modes, call.gradients, autocast, self._revision)
         captured, binding = self.captures.find(traced, subject, self._spec(call), call.tensors)
-        reached, changed = captured.signature
+        _, changed = captured.signature
         if frozen := [weight for weight in changed if not weight.is_cache]:
             own.make_writable(frozen)
             self._revision += 1
             return None
+        return captured, binding
+
+    def _compile(self, call: Call, level: int) -> Compiled | None:
+        """None where `_capture` gives that."""
+        own = self.weights
+        # torch's devices compute as they do under autocast. Vulkan narrows only the products' operands.
+        autocast, halves = (
+            own.in_torch and call.precision == "bf16",
+            call.precision == "bf16" and not own.in_torch,
+        )
+        if (found := self._capture(call, autocast)) is None:
+            return None
+        captured, binding = found
+        reached, changed = captured.signature
         targets, adding = [own.gradients[i] for i in reached], {own.gradients[i] for i in call.holding}
         streams = bool(level == STREAMING or self.streamed or own.on_host)
         recomputing = level if level < STREAMING else self.streaming_level * call.gradients

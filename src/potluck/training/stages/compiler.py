@@ -18,7 +18,7 @@ from potluck.compiler.planning.machine import Machine
 from potluck.compiler.planning.pipeline import in_flight
 from potluck.compiler.stages import StageSchedule, compile_stage
 from potluck.compiler.trace.capture import Capture
-from potluck.compiler.trace.gradients import Gradients, MakeDraws
+from potluck.compiler.trace.gradients import MakeDraws
 from potluck.compiler.trace.text import TextWasRead
 from potluck.compiler.training import fuse_layers, fuse_step
 from potluck.devices.eager import is_eager
@@ -106,19 +106,11 @@ class PipelineCompiler(StepCompiler):
         return call.precision == "bf16" and any(map(is_eager, self.devices))
 
     def _trace(self, call: Call) -> Traced | None:
-        """None if the trace wrote to a frozen parameter, which is state from now on."""
-        own, autocast = self.weights, self._autocasts(call)
-        parameters = own.parameters if call.gradients else ()
-        subject = Gradients(
-            call.function, own.model, parameters, own.weights, own.sources, self._draws, autocast
-        )
-        key = (call.function, call.modes, call.gradients, autocast, self._revision)
-        capture, binding = self.captures.find(key, subject, self._spec(call), call.tensors)
-        reached, changed = capture.signature
-        if frozen := [weight for weight in changed if not weight.is_cache]:
-            own.make_writable(frozen)
-            self._revision += 1
+        """None where `_capture` gives that."""
+        if (found := self._capture(call, self._autocasts(call))) is None:
             return None
+        capture, binding = found
+        reached, changed = capture.signature
         if (fused := ("to cut", self.fuses_attention)) not in capture.compiled:
             with plainly():
                 graph = specialize(capture.graph, Binding(capture.equalities))
