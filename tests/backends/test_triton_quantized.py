@@ -133,6 +133,13 @@ def test_kernels_multiply_tens_of_rows_a_tile_at_a_time(name):
 
 
 @runs_kernels
+def test_kernels_keep_a_few_rows_in_fp32_on_a_card_without_matrix_units(monkeypatch):
+    monkeypatch.setattr("potluck.backends.torch.triton.quantized._has_matrix_units", lambda _: False)
+    tensors = torch.randn(1, 6, 96), random_blocks("Q4_0", 5, 96), torch.randn(5)
+    check(lambda *all: (linear("Q4_0", False)(*all),), *tensors)
+
+
+@runs_kernels
 @pytest.mark.parametrize("scratch", [96 * 4 * 7, 1 << 20])
 @pytest.mark.parametrize("dtype", DTYPES[::2], ids=str)
 def test_kernels_serve_both_passes_of_training(dtype, scratch, monkeypatch):

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from potluck.backends.blocks import FEW_ROWS_AN_EXPERT, columns_at_once, layout_of, outputs_at_once
+from potluck.backends.blocks import FEW_ROWS, FEW_ROWS_AN_EXPERT, columns_at_once, layout_of, outputs_at_once
 from potluck.backends.torch.cuda_quantized import unpacked_dtype
 from potluck.backends.torch.products import product
 from potluck.backends.torch.triton import experts as triton_experts
@@ -205,7 +205,7 @@ def matvec(
 def quantized_linear(
     x: Tensor, blocks: Tensor, bias: Tensor | None, format: str, exact: bool, out: Tensor | None = None
 ) -> list[Tensor]:
-    """For many rows."""
+    """For more rows than `few_rows`."""
 
     def multiply(rows: Tensor, weight: Tensor) -> Tensor:
         if rows.dtype == x.dtype:
@@ -217,6 +217,8 @@ def quantized_linear(
         rows, units = _narrowed(x.reshape(-1, x.shape[-1]).contiguous(), exact)
         quantized_tiles.multiply(y.view(-1, len(blocks)), rows, units, _aligned(blocks), bias, format)
         return [y]
+    if not exact and x.numel() <= FEW_ROWS * x.shape[-1]:
+        return matvec(x, None, [(blocks, bias, format)], False, None, None, y)
     if x.ndim == 2 and _in_one_product(x, blocks, exact):
         weight = dequantize(blocks, format, x.dtype)[0].T
         return [
