@@ -1,4 +1,5 @@
 import collections
+import gc
 import json
 import math
 import os
@@ -190,7 +191,9 @@ def test_saving_a_step_again_never_leaves_the_folder_without_it(tmp_path, monkey
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's list of mappings")
-def test_weights_are_read_from_the_file_and_none_stays_mapped(tmp_path):
+def test_weights_are_read_from_the_file_and_none_stays_mapped(tmp_path, request):
+    gc.disable()  # A reference cycle would otherwise show only now and then.
+    request.addfinalizer(gc.enable)
     options = {"devices": "cpu", "checkpoint_dir": tmp_path, "verbose": False}
     potluck.train(toy.mlp(), toy.points(), toy.squared_error, steps=1, **options)
     weights = Checkpoints(tmp_path).latest().state["model"]

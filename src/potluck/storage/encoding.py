@@ -82,23 +82,31 @@ class _Encoder:
 
 
 def decode(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
-    taken: set[str] = set()
+    return _Decoder(tensors).visit(tree)
 
-    def visit(node: Any) -> Any:
+
+class _Decoder:
+    """A recursive closure would be a reference cycle, and keep the tensors until garbage is collected."""
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        self._tensors = tensors
+        self._taken: set[str] = set()
+
+    def visit(self, node: Any) -> Any:
         match node:
             case list():
-                return [visit(item) for item in node]
+                return [self.visit(item) for item in node]
             case {"tensor": name}:
                 # Two entries that were one tensor may each be updated in place by whoever loads them.
-                tensor = tensors[name].clone() if name in taken else tensors[name]
-                taken.add(name)
+                tensor = self._tensors[name].clone() if name in self._taken else self._tensors[name]
+                self._taken.add(name)
                 if order := node.get("order"):
                     tensor = tensor.permute(order).contiguous().permute(np.argsort(order).tolist())
                 return tensor
             case {"dict": pairs}:
-                return {visit(key): visit(value) for key, value in pairs}
+                return {self.visit(key): self.visit(value) for key, value in pairs}
             case {"counter": pairs}:
-                return Counter(visit({"dict": pairs}))
+                return Counter(self.visit({"dict": pairs}))
             case {"float": text}:
                 return float(text)
             case {"bytes": text}:
@@ -106,17 +114,15 @@ def decode(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
             case {"dtype": name} if isinstance(getattr(torch, name, None), torch.dtype):
                 return getattr(torch, name)
             case {"array": inner}:
-                return visit(inner).numpy()
+                return self.visit(inner).numpy()
             case {"complex": inner}:
-                return torch.view_as_complex(visit(inner))
+                return torch.view_as_complex(self.visit(inner))
             case {"sparse": inner, "dims": dims}:
-                return visit(inner).to_sparse(dims)
+                return self.visit(inner).to_sparse(dims)
             case dict():
                 ((tag, items),) = node.items()
-                return _COLLECTIONS[tag](visit(items))
+                return _COLLECTIONS[tag](self.visit(items))
         return node
-
-    return visit(tree)
 
 
 def to_bytes(state: Any) -> bytes:
