@@ -3,16 +3,20 @@
 import functools
 import weakref
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from training import toy_models as toy
 from training.thread_workers import train_in_threads
 
 import potluck
-from potluck.training.parallel.gradient_sync import BucketSync
+from potluck.distributed.process_group import ProcessGroup
+from potluck.training.parallel.gradient_sync import BucketSync, WorkerReport, _Ownership
 
 OPTIONS = {"batch_size": 8, "steps": 3, "optimizer": functools.partial(torch.optim.SGD, lr=0.01)}
 MIB = 1 << 20
@@ -90,3 +94,29 @@ def test_a_worker_that_streams_its_state_goes_by_the_host_although_nccl_works():
     trained, ending, _ = train_in_threads(*job, [1], ["cuda:0"], True, memory="64MiB", **OPTIONS)
     assert ending.plan.streamed_bytes[0]
     assert_as_a_plain_loop(trained, job)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_late_gradient_is_added_to_a_sum_in_the_owners_own_memory(in_place):
+    store = dist.HashStore()
+
+    def work(rank):
+        group, model = ProcessGroup(rank, 2), nn.Linear(4, 4, bias=False)
+        group.connect(store, {"hostname": "127.0.0.1"}, 60, None, 1)
+        try:
+            sync = BucketSync(_Ownership(model, [model.weight], [0], group, []), True, in_place and rank == 0)
+            sync.begin()
+            sync.last_backward()
+            if rank == 0:
+                model.weight.grad = torch.ones(4, 4)
+            else:
+                (10 * model.weight).sum().backward()
+                (100 * model.weight).sum().backward()
+            sync.combine(WorkerReport(*[0] * len(fields(WorkerReport))))
+            return model.weight.grad
+        finally:
+            group.close(cleanly=True)
+
+    with ThreadPoolExecutor(2) as threads:
+        owners, _ = threads.map(work, range(2))
+    assert torch.equal(owners, torch.full((4, 4), 111.0))

@@ -324,7 +324,9 @@ class BucketSync(_GroupSync):
         sums, marks = self._sums(), self._marks.max(axis=0).tolist()
         if max(marks) >= _LATE:
             self.close()  # Without the hooks, later steps send only when the pass has ended.
+            rooms, self._rooms = self._rooms, {}  # They hold the first round's sums.
             self._flush()
+            self._rooms = rooms
             sums = [first.add_(second) for first, second in zip(sums, self._sums(), strict=True)]
         for bucket, flat in zip(self._buckets, sums, strict=True):
             if bucket.owner == self._group.rank:
