@@ -217,3 +217,22 @@ def test_a_result_that_is_read_after_streamed_weights_have_changed_is_right_or_r
     same_as_plain(
         loop, lambda: Broad(nn.Linear(6, 60), *(nn.Linear(60, 60) for _ in range(8))), memory=200 * KIB
     )
+
+
+@pytest.mark.filterwarnings("ignore:.*streamed from the host")
+def test_gradients_are_right_when_the_weights_leave_between_a_call_and_its_backward_pass():
+    def make():
+        return nn.Sequential(nn.Linear(6, 64), *(nn.Linear(64, 64) for _ in range(10)), nn.Linear(64, 3))
+
+    def loop(model):
+        def loss(rows):
+            return model(torch.randn(rows, 6)).square().mean()
+
+        loss(4).backward()
+        small = loss(4)
+        assert not any(device.on_host for device in devices_of(model))
+        large = loss(128)
+        assert all(device.on_host for device in devices_of(model))
+        (small + large).backward()
+
+    same_as_plain(loop, make, memory=430 * KIB)

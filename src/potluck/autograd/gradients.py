@@ -100,6 +100,7 @@ class Gradients:
 
     def prepare(self, gradients: Sequence[Gradient]) -> list[Gradient]:
         """Make what is held the whole gradient, ready to add to. Gives those that must stay on the host."""
+        gradients = [each for each in gradients if each.held]  # A later call may have evicted them.
         staying = []
         for gradient in gradients:
             if (own := gradient.on_host) is None:
