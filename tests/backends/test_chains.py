@@ -8,7 +8,7 @@ from triton_offline import compile_only, mend_interpreter, pass_in_the_interpret
 
 import potluck
 from potluck.backends.interface import Split
-from potluck.backends.torch.chains import MIRRORED, add_product, run_chain, swap_halves
+from potluck.backends.torch.chains import MIRRORED, _swapping_halves, add_product, run_chain, swap_halves
 from potluck.backends.torch.codegen import compile_split, written_in_place
 from potluck.backends.torch.fusion import fuse
 from potluck.backends.torch.memory import is_view
@@ -16,6 +16,7 @@ from potluck.compiler.trace.captures import Captures
 from potluck.compiler.trace.gradients import Gradients
 from potluck.compiler.trace.tree_spec import flatten
 from potluck.compiler.training import fuse_step
+from potluck.ir.ops import Op, Value, aten
 from potluck.ir.symbols import Binding, specialize
 from potluck.weights.sources import Sources
 
@@ -83,3 +84,19 @@ def test_qloras_chains_spare_traffic_and_compile_for_a_card(monkeypatch):
             chain, values, numbers = op.args
             run_chain(chain, [torch.empty(x.shape, dtype=x.dtype) for x in values], numbers)
     assert built and all("ld.global.v4" in kernel.asm["ptx"] for kernel in built)
+
+
+@pytest.mark.parametrize("width", [4, 5])
+def test_only_equal_halves_are_swapped_as_one_operation(width):
+    half = width // 2
+    x, low, high, negated, y = (
+        Value("", (1, n), torch.float32) for n in (width, half, width - half, width - half, width)
+    )
+    ops = [
+        Op(aten.slice.Tensor, (x, 1, 0, half, 1), {}, (low,)),
+        Op(aten.slice.Tensor, (x, 1, half, width, 1), {}, (high,)),
+        Op(aten.neg.default, (high,), {}, (negated,)),
+        Op(aten.cat.default, ([negated, low], 1), {}, (y,)),
+    ]
+    found = [op.target for op in _swapping_halves(ops, [y], set())]
+    assert found == ([op.target for op in ops] if width % 2 else [swap_halves])

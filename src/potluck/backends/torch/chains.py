@@ -119,7 +119,8 @@ def _swapping_halves(ops: list[Op], outputs: Sequence[Value], written: set[Value
                 continue
             x, (*outer, width) = low.args[0], op.outputs[0].shape
             halves = (x, len(outer), width // 2, width, 1), (x, len(outer), 0, width // 2, 1)
-            if (high.args, low.args) == halves and x.shape == (*outer, width) and x not in written:
+            is_halved = (high.args, low.args) == halves and width % 2 == 0
+            if is_halved and x.shape == (*outer, width) and x not in written:
                 new |= dict.fromkeys([high, low, neg])
                 new[op] = replace(op, target=swap_halves, args=(x, negated), kwargs={})
     return filter(None, (new.get(op, op) for op in ops))
