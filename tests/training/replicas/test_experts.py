@@ -92,3 +92,26 @@ def test_they_multiply_in_16_bits_where_the_other_layers_do(device, spelling):
 def test_frozen_experts_that_are_not_quantized_stay_on_the_device_too(device):
     ops = operations_of_a_step(mixture(mix=None), device)
     assert [op.name for op in ops if "expert" in op.name] == ["potluck.expert_linear.default"] * 4
+
+
+def test_a_scheduled_model_that_reads_its_experts_gradients_gets_them():
+    pytest.importorskip("transformers.integrations.moe")
+    if not hasattr(torch.ops.transformers, "grouped_mm_fallback_backward"):
+        pytest.skip("this transformers has no such operation")
+
+    class Backward(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stack = torch.nn.Parameter(torch.randn(4, 16, 32), requires_grad=False)
+
+        def forward(self, x, experts, gradient):
+            chosen, order = torch.sort(experts)
+            ends = torch.histc(chosen.float(), bins=4, min=0, max=3).cumsum(0, dtype=torch.int32)
+            backward = torch.ops.transformers.grouped_mm_fallback_backward
+            of_rows, of_stack = backward(x[order], self.stack, ends, gradient[order])
+            return torch.empty_like(of_rows).index_copy(0, order, of_rows), of_stack + 1
+
+    torch.manual_seed(0)
+    model, inputs = Backward(), (torch.randn(8, 16), torch.randint(4, (8,)), torch.randn(8, 32))
+    with potluck.schedule(model, devices="cpu") as program:
+        torch.testing.assert_close(program(*inputs), model(*inputs))

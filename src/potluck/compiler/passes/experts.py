@@ -45,8 +45,19 @@ def fuse_experts(graph: Graph, training: bool = False) -> Graph:
             stack = op.args[0]
         return not training or (stack in graph.weights and not graph.weights[stack].is_cache)
 
+    def gives_only_rows(op: Op) -> bool:
+        """Nothing reads the gradient of its matrices, which the fused product does not make."""
+        return not any(
+            value in graph.outputs or any(value in each.inputs for each in graph.ops)
+            for value in op.outputs[1:]
+        )
+
     # For each grouped product, the sort that made its groups.
-    grouped = {op: sort for op in graph.ops if (sort := _sort_before(op, makers)) and is_frozen(op.args[1])}
+    grouped = {
+        op: sort
+        for op in graph.ops
+        if (sort := _sort_before(op, makers)) and is_frozen(op.args[1]) and (training or gives_only_rows(op))
+    }
     batched = {op: parts for op in graph.ops if (parts := _picked(op, makers)) and is_frozen(parts.stack)}
     if not (grouped or batched):
         return graph
