@@ -195,6 +195,12 @@ def test_batch_norms_and_losses_have_a_base_each():
     assert not issubclass(nn.InstanceNorm2d, private.BatchNorm | private.Loss)
 
 
+def test_a_batch_norm_knows_the_ranks_that_it_takes():
+    private.check_input_rank(nn.BatchNorm1d(3), torch.ones(2, 3))
+    with pytest.raises(ValueError, match="4D"):
+        private.check_input_rank(nn.BatchNorm2d(3), torch.ones(2, 3))
+
+
 def test_a_modules_tables_hold_empty_slots_and_can_be_written():
     module = nn.Linear(1, 1, bias=False)
     module.register_buffer("kept", None)

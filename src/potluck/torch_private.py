@@ -196,6 +196,10 @@ PARAMETER_FLAG = "_is_param"  # What `nn.Parameter(x)` sets on `x.detach()`, if 
 CONVERT = "_apply"  # The method through which `to`, `cuda` and `half` reach every tensor.
 
 
+def check_input_rank(norm: BatchNorm, input: torch.Tensor) -> None:
+    norm._check_input_dim(input)
+
+
 def module_hooks(module: nn.Module) -> list[Any]:
     """The forward and backward hooks that a call of the module would run, the global ones too."""
     kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")

@@ -149,3 +149,10 @@ def test_torch_compile_gives_gradients_across_branches_only_when_asked(traffic):
     torch.testing.assert_close((model.state_dict(), gradients(model)), (plain.state_dict(), gradients(plain)))
     assert traffic.runs >= 6 * 4  # Two graphs, in both directions.
     assert not torch.compile(model, backend="potluck", options={"devices": "cpu"})(batch()[0]).requires_grad
+
+
+def test_batch_norm_without_momentum_checks_its_inputs_rank():
+    norm = potluck.wrap(nn.Sequential(nn.BatchNorm1d(3, momentum=None)), "cpu")
+    with pytest.raises(ValueError, match="expected 2D or 3D input"):
+        norm(torch.randn(2, 3, 4, 4))
+    potluck.unwrap(norm)

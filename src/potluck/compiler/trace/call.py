@@ -278,6 +278,7 @@ def _batch_norm(norm: Any, input: Tensor, forward: Any = torch_private.BatchNorm
     """With no momentum, as in `swa_utils.update_bn`, torch's own code takes the count out of its tensor."""
     if norm.momentum is not None or not (norm.training and norm.track_running_stats):
         return forward(norm, input)
+    torch_private.check_input_rank(norm, input)
     mean, variance = torch.zeros_like(norm.running_mean), torch.ones_like(norm.running_var)
     result = nn.functional.batch_norm(input, mean, variance, norm.weight, norm.bias, True, 1.0, norm.eps)
     count = norm.num_batches_tracked.add_(1)
