@@ -312,7 +312,10 @@ def _run_here(
         task.note_data(progress)
         return ending_at(task, start), progress.step
     if len(layout.devices) > 1:
-        check_workers(task.model, layout)
+        with observer.catching():
+            check_workers(task.model, layout)
+        if observer.error is not None:
+            return ending_at(task, start), progress.step
         return run_workers(task, layout, start, observer, timeout), progress.step
     with observer.catching():
         return run_inline(task, layout, ProcessGroup(), start, observer), progress.step

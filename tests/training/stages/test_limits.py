@@ -147,8 +147,10 @@ def test_stages_that_cannot_fit_say_by_how_much():
 def test_workers_that_the_host_cannot_hold_are_refused_before_they_start(monkeypatch):
     monkeypatch.setattr(host, "available_memory", lambda: 8 * MIB)
     for call in potluck.train, potluck.plan_training:
-        with pytest.raises(MemoryError, match=r"cpu, cpu need 10\.2 MiB of host memory"):
+        with pytest.raises(MemoryError, match=r"cpu, cpu need 10\.2 MiB of host memory") as refusal:
             call(Stack(4, 128), tokens(), next_token, devices="cpu,cpu", **OPTIONS)
+        if call is potluck.train:
+            assert refusal.value.result.loss_history == []
 
 
 @slow
