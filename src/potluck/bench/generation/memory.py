@@ -1,11 +1,10 @@
 """The device memory that one context of a Q4_K_M file takes, beside llama.cpp's."""
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 
 from potluck import load, schedule
-from potluck.bench.generation import llama_cpp
 from potluck.bench.generation.trials import Request, Trial, speed_of
 from potluck.bench.harness.gauges import highest, in_use
 from potluck.bench.harness.processes import run_fresh
@@ -13,9 +12,8 @@ from potluck.bench.harness.rows import Row
 from potluck.bench.harness.timing import medians
 
 
-def rows(trial: Trial, command: Sequence[str], context: int, their_speed: float) -> Iterator[Row]:
-    """potluck takes larger chunks of a prompt where there is room, so its limit is what llama.cpp takes."""
-    theirs = llama_cpp.device_bytes([*command, "-m", str(trial.file())], context)
+def rows(trial: Trial, context: int, theirs: int, their_speed: float) -> Iterator[Row]:
+    """potluck takes larger chunks of a prompt where there is room, so it keeps to `theirs`, in bytes."""
     ((ours, speed),) = run_fresh([(partial(_within, trial, context, theirs), {})], gc.collect)
     row, name = partial(Row, rival="llama.cpp", device=trial.device), f"{trial.model}, {context:,} tokens"
     if ours:  # Some drivers report no usage.

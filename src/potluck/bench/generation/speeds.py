@@ -85,7 +85,15 @@ class Benchmark:
                 yield from self._rows(trial, sides, rival, theirs)
                 if trial in quantized and trial.matrices and trial.device.startswith("vulkan") and theirs:
                     reading = theirs[f"a prompt of {self.depth:,}"]
-                    yield from memory.rows(trial, commands[trial.device], self.depth, reading)
+                    yield from self._memory_rows(trial, commands[trial.device], reading)
+
+    def _memory_rows(self, trial: Trial, command: Sequence[str], their_speed: float) -> Iterator[Row]:
+        try:
+            their_bytes = llama_cpp.device_bytes([*command, "-m", str(trial.file())], self.depth)
+        except Error as error:
+            _go_on_without_llama(trial.device, error)
+        else:
+            yield from memory.rows(trial, self.depth, their_bytes, their_speed)
 
     @property
     def _greedy(self) -> dict[str, Request]:
