@@ -14,6 +14,7 @@ from potluck.cli.job_display import job_display
 from potluck.cli.output import print_json
 from potluck.distributed.interrupts import TERMINATIONS, deferred_interrupt
 from potluck.recipes.options import JobOptions
+from potluck.system.garbage import age_new_objects
 
 _SELDOM = 100_000  # New objects between collections. Imports make a million, and hardly any is garbage.
 
@@ -32,8 +33,7 @@ def run_and_report(
     """
 
     def run(job: Any) -> tuple[Any, Any, Any]:
-        gc.freeze()  # This moves those objects among the old, or they would set off a full collection.
-        gc.unfreeze()
+        age_new_objects()
         preparing.close()
         display.begin(job, optimizer_kernels(job, update_on_host))
         with deferred_interrupt(*TERMINATIONS) as terminated:

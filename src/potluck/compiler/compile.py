@@ -19,11 +19,10 @@ from potluck.ir.builder import VIEWS, each_block
 from potluck.ir.graph import Graph
 from potluck.ir.ops import Op, aten, blocks_in
 from potluck.ir.symbols import Binding, specialize
+from potluck.system.garbage import age_new_objects
 from potluck.waiting import waiting_for
 
 Pass = Callable[[Graph], Graph]
-
-_FROZEN_BY_PYTHON = 2000  # Objects, at most.
 
 
 def unchanged(graph: Graph) -> Graph:
@@ -99,8 +98,5 @@ def compiling() -> Iterator[None]:
             yield
     finally:
         if collecting:
-            if gc.get_freeze_count() < _FROZEN_BY_PYTHON:  # What a program has frozen must stay so.
-                # This moves the new objects among the old, or they would set off a full collection.
-                gc.freeze()
-                gc.unfreeze()
+            age_new_objects()
             gc.enable()
