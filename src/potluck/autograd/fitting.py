@@ -77,6 +77,7 @@ def _within(
     blank: Sequence[Weight],
 ) -> Passes:
     """With the least of each remedy that fits the room, or else with all."""
+    compile = functools.cache(compile)
 
     def streaming(level: int, more: bool) -> Passes:
         passes = compile(level, True)

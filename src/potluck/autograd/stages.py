@@ -18,7 +18,7 @@ from potluck.compiler.trace.capture import Capture
 from potluck.devices.listing import DeviceRequest, resolve_devices
 from potluck.devices.sizes import memory_limits
 from potluck.ir.graph import Weight
-from potluck.training.planning.limits import limit_of
+from potluck.training.planning.limits import stage_limit
 
 _FULL = 0.7  # The part of a GPU that weights and state take, before a CPU beside it is given any.
 T = TypeVar("T")
@@ -46,9 +46,7 @@ class Stages:
         ids = [name for name, _ in limits]
         with contextlib.ExitStack() as stack:
             for name, given in limits:
-                # Stages on one device without a limit have equal parts of it.
-                limit = limit_of(name, given) // (ids.count(name) if given is None else 1)
-                self.devices.append(Device(name, limit))
+                self.devices.append(Device(name, stage_limit(name, given, ids.count(name))))
                 stack.callback(self.devices[-1].session.close)
             stack.pop_all()
         self.first = self.devices[0]

@@ -30,7 +30,7 @@ _METHODS = (
     "size dim ndimension numel nelement element_size is_floating_point is_complex is_inference get_device "
     "requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook __len__ __hash__ __dir__"
 )
-DESCRIBING = frozenset(
+_DESCRIBING = frozenset(
     [
         *(getattr(Tensor, name).__get__ for name in (*_ATTRIBUTES.split(), *torch_private.TENSOR_NOTES)),
         *(getattr(Tensor, name).__set__ for name in ("requires_grad", *torch_private.TENSOR_NOTES[1:])),
@@ -55,7 +55,6 @@ class Watched:
     """Mixed into a tensor's own class."""
 
     __slots__ = ()
-    describing = DESCRIBING
     plain: type[Tensor]  # That class.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +64,7 @@ class Watched:
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with torch_private.without_subclasses():
-            if function in cls.describing:
+            if function in _DESCRIBING:
                 return function(*args, **kwargs)
             keepers = bring([*args, *kwargs.values()])
             result = function(*args, **kwargs)

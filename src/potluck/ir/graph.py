@@ -31,6 +31,11 @@ class Source:
     read: Callable[[], torch.Tensor] | None = None
     quantized: Quantized | None = None  # Then a weight of uint8 from this source is its blocks.
 
+    @property
+    def has_version(self) -> bool:
+        """Whether torch counts the writes to its numbers."""
+        return not self.read and not torch.is_inference(self.tensor)
+
 
 @dataclass(frozen=True)
 class DeviceState:

@@ -131,6 +131,6 @@ def _pages(nbytes: int) -> Pages:
 
 def _version(weight: Weight) -> int:
     source = weight.source
-    if not isinstance(source, Source) or source.read or torch.is_inference(source.tensor):
+    if not isinstance(source, Source) or not source.has_version:
         return 0
     return torch_private.version(source.tensor)

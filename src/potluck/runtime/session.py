@@ -184,7 +184,7 @@ class Session:
         self._versions = {
             source: torch_private.version(source.tensor)
             for source in {weight.source for memory in self.memories for weight in memory.tensors}
-            if isinstance(source, Source) and not source.read and not torch.is_inference(source.tensor)
+            if isinstance(source, Source) and source.has_version
         }
         for schedule in schedules:
             if schedule not in self._bound:

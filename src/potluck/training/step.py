@@ -99,7 +99,7 @@ class TrainingStep:
             away for (away,) in group.gather([layout.spread or not replica.parameters[0].is_cuda])
         ):
             group.use_the_host()  # NCCL needs all trained weights on every card.
-        shares_norms = self.has_norms and group.connected and not (alone and layout.spread)
+        shares_norms = self.has_norms and group.connected and not layout.is_one_pipeline
         self._norms = SharedNorms(replica.model, group, replica.compiled) if shares_norms else None
         # Gradients leave during the backward pass, unless that could deadlock: a pending NCCL kernel can
         # stall this worker's device while another worker waits for it in a BatchNorm layer.

@@ -122,7 +122,7 @@ class DataParallel(Strategy):
         device, ranks = layout.devices[self._worker], layout.ranks_of(self._worker)
         limits = layout.limits or memory_limits(task.settings.memory, len(layout.devices))
         self._ranks = StageRanks(group.subgroup(ranks) if len(ranks) > 1 else None, ranks[0])
-        shared = len(layout.devices) > 1 if layout.spread else group.connected
+        shared = group.connected and not layout.is_one_pipeline
         task = with_sync_counted(task, layout, self._worker) if shared else task
         if stages := layout.stages_of(self._worker):
             from potluck.training.stages.replica import StagedReplica  # Importing the compiler takes seconds.

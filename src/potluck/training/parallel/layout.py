@@ -31,6 +31,11 @@ class WorkerLayout:
     stages: tuple[Stages | None, ...] = ()  # each worker's, if any has some
     spread: bool = False  # each stage has a process of its own, so that a worker may be several ranks
 
+    @property
+    def is_one_pipeline(self) -> bool:
+        """Its processes are the stages of a lone worker, so they have no gradients to add up."""
+        return self.spread and len(self.devices) == 1
+
     def ranks_of(self, worker: int) -> range:
         """The worker's processes.
 

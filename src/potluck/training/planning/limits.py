@@ -38,6 +38,11 @@ def limit_of(device: str, memory: Any) -> int:
     return int(_USABLE * free_bytes(device)) if given is None else given
 
 
+def stage_limit(device: str, given: int | None, sharing: int) -> int:
+    """Without a limit, the `sharing` stages on one device have equal parts of it."""
+    return limit_of(device, given) // (sharing if given is None else 1)
+
+
 def compiles(model: nn.Module, settings: Settings, device: str, loss_fn: object = None) -> bool:
     """Only a graph can be computed again in parts, or be planned. Other jobs run eagerly where they can."""
     if not is_eager(device):

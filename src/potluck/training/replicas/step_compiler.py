@@ -167,9 +167,13 @@ class StepCompiler:
                 self._trials = dict([*self._trials.items(), (key, compiled)][-_TRIALS:])
         return self._trials[key]
 
-    def _capture(self, call: Call, autocast: bool) -> tuple[Capture, Binding] | None:
+    def _autocasts(self, call: Call) -> bool:
+        """torch's devices compute as they do under autocast. Vulkan narrows only the products' operands."""
+        return call.precision == "bf16" and self.weights.in_torch
+
+    def _capture(self, call: Call) -> tuple[Capture, Binding] | None:
         """None if the trace wrote to a frozen parameter, which is state from now on."""
-        own = self.weights
+        own, autocast = self.weights, self._autocasts(call)
         parameters = own.parameters if call.gradients else ()
         subject = Gradients(
             call.function, own.model, parameters, own.weights, own.sources, self._draws, autocast
@@ -185,13 +189,8 @@ class StepCompiler:
 
     def _compile(self, call: Call, level: int) -> Compiled | None:
         """None where `_capture` gives that."""
-        own = self.weights
-        # torch's devices compute as they do under autocast. Vulkan narrows only the products' operands.
-        autocast, halves = (
-            own.in_torch and call.precision == "bf16",
-            call.precision == "bf16" and not own.in_torch,
-        )
-        if (found := self._capture(call, autocast)) is None:
+        own, halves = self.weights, call.precision == "bf16" and not self._autocasts(call)
+        if (found := self._capture(call)) is None:
             return None
         captured, binding = found
         reached, changed = captured.signature

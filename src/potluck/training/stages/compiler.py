@@ -107,7 +107,7 @@ class PipelineCompiler(StepCompiler):
 
     def _trace(self, call: Call) -> Traced | None:
         """None where `_capture` gives that."""
-        if (found := self._capture(call, self._autocasts(call))) is None:
+        if (found := self._capture(call)) is None:
             return None
         capture, binding = found
         reached, changed = capture.signature

@@ -16,7 +16,7 @@ from potluck.training.labels import UNFUSED, LabelLoss, has_eager_attention, sco
 from potluck.training.loss import compute_loss
 from potluck.training.parallel.batchnorm import batch_norms
 from potluck.training.parallel.layout import Stages
-from potluck.training.planning.limits import limit_of
+from potluck.training.planning.limits import stage_limit
 from potluck.training.planning.plan import TrainingPlan
 from potluck.training.planning.samples import NORMS, Demand, longest_demand
 from potluck.training.randomness import preserved_randomness
@@ -50,8 +50,7 @@ class StagePlanner:
             places = ranks.each(lambda: [(platform.node(), stages.devices[stage]) for stage in own])
             for stage in own:
                 device, given = stages.devices[stage], stages.limits[stage]
-                # Stages on one device without a limit have equal parts of it.
-                limit = limit_of(device, given) // (places.count(places[stage]) if given is None else 1)
+                limit = stage_limit(device, given, places.count(places[stage]))
                 machines[stage] = stack.enter_context(contextlib.closing(Machine([device], [limit])))
             self.compiler = PipelineCompiler(task.model, machines, ranks, draws)
             self.rates = stage_rates(self.compiler, stages.speeds, measures=sites is not None)

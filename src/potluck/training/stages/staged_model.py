@@ -130,8 +130,9 @@ class StagedModel:
         return held.peak
 
     def _refresh_copies(self) -> None:
-        if any(self._ranks.each(lambda: [self.copies_are_stale])):
-            for place, index in self._ranks.each(lambda: self._copies):
+        found = self._ranks.each(lambda: [(self.copies_are_stale, self._copies)])
+        if any(stale for stale, _ in found):
+            for place, index in (copy for _, own in found for copy in own):
                 weight = self.weight(tensor := self._tensors[place])
                 if (current := self._carried(weight, self.stage_of(tensor), index)) is not None:
                     self.stages[index].send([(weight, current)])

@@ -11,12 +11,8 @@ from potluck.backends.blocks import layout_of
 from potluck.backends.torch.triton.blocks import first_column, levels_of, unpack_word
 
 MOST_ROWS = 128  # Beyond these, it pays to unpack the weight once for the library's product.
-_OUTPUTS, _STRIPS, _WARPS, _STAGES = (
-    64,
-    4,
-    4,
-    1,
-)  # A block's rows of the weight, and strips of each at a time.
+_OUTPUTS, _STRIPS = 64, 4  # A block's rows of the weight, and strips of each at a time.
+_WARPS, _STAGES = 4, 1
 _BUSY = 1024  # Blocks that fill a large GPU. The sums are divided into parts until there are so many.
 
 

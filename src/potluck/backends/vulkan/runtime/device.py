@@ -332,9 +332,8 @@ class VulkanDevice:
 
 _ONE_TIME = vk.VkCommandBufferBeginInfo(flags=vk.VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT)
 _ALL_STAGES = (ctypes.c_uint32 * _FOLLOWED)(*[vk.VK_PIPELINE_STAGE_ALL_COMMANDS_BIT] * _FOLLOWED)
-_COPIES = (
-    vk.VK_PIPELINE_STAGE_TRANSFER_BIT
-)  # A queue for copies knows no other stage, and no shader's access.
+# A queue for copies knows no other stage, and no shader's access.
+_COPIES = vk.VK_PIPELINE_STAGE_TRANSFER_BIT
 _WORK = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | _COPIES
 _COPY_ACCESS = vk.VkMemoryBarrier(
     srcAccessMask=vk.VK_ACCESS_TRANSFER_WRITE_BIT,
