@@ -4,12 +4,13 @@ import pytest
 import torch
 
 import potluck
-from potluck.compiler.planning.machine import capacities
 from potluck.devices import listing
+from potluck.devices.capacities import capacities
 from potluck.devices.listing import resolve_devices
 from potluck.devices.vulkan import adapters
 from potluck.devices.vulkan.adapters import Adapter
 from potluck.devices.vulkan.quirks import AMD, NVIDIA, Quirks
+from potluck.training.planning.limits import stage_limit
 
 
 @pytest.fixture
@@ -101,7 +102,7 @@ def test_memory_that_an_integrated_gpu_shares_with_the_host_counts_once(
     machine(vulkan=[("integrated", b"a")])
     monkeypatch.setattr(adapters, "memory", lambda _: (heaps, heaps))
     monkeypatch.setattr(listing, "_cpu", lambda: potluck.Device("cpu", "cpu", "", 16, 10))
-    monkeypatch.setattr("potluck.compiler.planning.machine.total_memory", lambda: 16)
+    monkeypatch.setattr("potluck.devices.capacities.total_memory", lambda: 16)
     assert capacities(["vulkan:0"], [None]) == [alone]
     assert capacities(["vulkan:0", "cpu"], [None, None]) == [beside_the_cpu, 8]
 
@@ -110,10 +111,21 @@ def test_a_card_with_two_names_is_promised_its_memory_once(machine, monkeypatch)
     machine(
         cuda=[(10, b"a"), (10, b"b")], vulkan=[("discrete", b"b"), ("discrete", b"c"), ("discrete", b"c")]
     )
-    monkeypatch.setattr("potluck.compiler.planning.machine._capacity", lambda device: 12)
+    monkeypatch.setattr("potluck.devices.capacities.free_bytes", lambda device: 12)
     devices = ["cuda:0", "cuda:1", "vulkan:0", "vulkan:1", "vulkan:2"]
     assert capacities(devices, [None] * 5) == [12, 6, 6, 6, 6]
     assert capacities(devices, [None, 10, None, None, 1]) == [12, 10, 2, 11, 1]
+
+
+def test_stages_that_share_a_memory_are_promised_it_once(machine, monkeypatch):
+    machine(cuda=[(10, b"a")], vulkan=[("discrete", b"a"), ("discrete", b"b"), ("integrated", b"c")])
+    for module in ("devices.capacities", "training.planning.limits"):
+        monkeypatch.setattr(f"potluck.{module}.free_bytes", lambda device: 200)
+    monkeypatch.setattr("potluck.devices.capacities.set_aside", lambda device: 0)
+    devices = ["cuda:0", "vulkan:0", "vulkan:1", "vulkan:2", "cpu"]
+    for given, expected in [(None, [95, 95, 190, 95, 95]), (160, [160, 38, 190, 95, 95])]:
+        stages = list(zip(devices, [given, None, None, None, None], strict=True))
+        assert [stage_limit(*stage, stages) for stage in stages] == expected
 
 
 def test_with_no_gpu_a_count_gives_cpu_workers_but_a_software_driver_can_be_named(machine):

@@ -43,10 +43,9 @@ class Passage:
 class Stages:
     def __init__(self, limits: Limits) -> None:
         self.devices: list[Device] = []
-        ids = [name for name, _ in limits]
         with contextlib.ExitStack() as stack:
             for name, given in limits:
-                self.devices.append(Device(name, stage_limit(name, given, ids.count(name))))
+                self.devices.append(Device(name, stage_limit(name, given, limits)))
                 stack.callback(self.devices[-1].session.close)
             stack.pop_all()
         self.first = self.devices[0]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from potluck.compiler.planning.machine import capacities
+from potluck.devices.capacities import capacities
 from potluck.devices.listing import DeviceRequest, resolve_devices
 from potluck.devices.replicas import by_replica, replica_devices
 from potluck.devices.shares import check_shares

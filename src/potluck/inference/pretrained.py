@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from potluck.compiler.planning.machine import capacities
 from potluck.compiler.planning.plan import Plan
 from potluck.data.records import Chat
+from potluck.devices.capacities import capacities
 from potluck.devices.listing import resolve_devices
 from potluck.inference.api import schedule, shard
 from potluck.inference.options import replica_groups, stored_bytes

@@ -1,13 +1,13 @@
 """The workers that a graph may be placed on, and what the passes know about each."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from potluck.backends.interface import Backend
 from potluck.backends.rates import NOMINAL, Rates, rates_of
 from potluck.backends.registry import open_backend
-from potluck.devices.listing import free_bytes, in_host_memory, same_card, set_aside
+from potluck.devices.capacities import capacities
 from potluck.ir.builder import signature
 from potluck.ir.ops import Block, Op
 from potluck.system.host import total_memory
@@ -62,28 +62,3 @@ class Machine:
     def close(self) -> None:
         for backend in self.backends:
             backend.close()
-
-
-def capacities(devices: Sequence[str], limits: Sequence[int | None]) -> list[int]:
-    """The limits given. The other workers on one memory have equal parts of what those leave of it."""
-
-    def part(size: int, shares_it: Callable[[str], bool]) -> int:
-        given = [limit for device, limit in zip(devices, limits, strict=True) if shares_it(device)]
-        return max(0, size - sum(filter(None, given))) // given.count(None)
-
-    def capacity(device: str) -> int:
-        own = part(_capacity(device), partial(same_card, device))
-        if not in_host_memory(device):
-            return own
-        return min(
-            own, part(total_memory(), in_host_memory) + part(set_aside(device), partial(same_card, device))
-        )
-
-    return [
-        capacity(device) if limit is None else limit for device, limit in zip(devices, limits, strict=True)
-    ]
-
-
-def _capacity(device: str) -> int:
-    """The CPU's weights are mostly the model's own tensors, which take memory already."""
-    return total_memory() if device == "cpu" else free_bytes(device)

@@ -1,10 +1,12 @@
 """What can be said of a job's memory before its model is traced."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
 from potluck.data.samples import next_token_loss
+from potluck.devices.capacities import capacity
 from potluck.devices.eager import is_eager
 from potluck.devices.listing import free_bytes
 from potluck.devices.sizes import memory_limits
@@ -38,9 +40,12 @@ def limit_of(device: str, memory: Any) -> int:
     return int(_USABLE * free_bytes(device)) if given is None else given
 
 
-def stage_limit(device: str, given: int | None, sharing: int) -> int:
-    """Without a limit, the `sharing` stages on one device have equal parts of it."""
-    return limit_of(device, given) // (sharing if given is None else 1)
+def stage_limit(device: str, given: int | None, stages: Sequence[tuple[str, int | None]]) -> int:
+    """`stages` has the device and the given limit of each stage on this machine."""
+    if given is not None:
+        return given
+    devices, limits = zip(*stages, strict=True)
+    return int(_USABLE * capacity(device, devices, limits, free_bytes("cpu")))
 
 
 def compiles(model: nn.Module, settings: Settings, device: str, loss_fn: object = None) -> bool:

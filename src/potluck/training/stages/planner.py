@@ -47,10 +47,11 @@ class StagePlanner:
         )
         with contextlib.ExitStack() as stack:
             machines, own = {}, ranks.own(len(stages.devices))
-            places = ranks.each(lambda: [(platform.node(), stages.devices[stage]) for stage in own])
+            hosts = ranks.each(lambda: [platform.node()] * len(own))
+            named = list(zip(stages.devices, stages.limits, strict=True))
+            here = [each for each, host in zip(named, hosts, strict=True) if host == platform.node()]
             for stage in own:
-                device, given = stages.devices[stage], stages.limits[stage]
-                limit = stage_limit(device, given, places.count(places[stage]))
+                device, limit = stages.devices[stage], stage_limit(*named[stage], here)
                 machines[stage] = stack.enter_context(contextlib.closing(Machine([device], [limit])))
             self.compiler = PipelineCompiler(task.model, machines, ranks, draws)
             self.rates = stage_rates(self.compiler, stages.speeds, measures=sites is not None)
