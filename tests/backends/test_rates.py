@@ -28,3 +28,12 @@ def test_a_device_is_measured_once_and_then_read_from_disk(tmp_path, monkeypatch
     monkeypatch.setattr(rates, "measure", None)
     assert rates.rates_of(open_backend("cpu")) == measured
     assert len(list(tmp_path.glob("potluck/rates/cpu-*.json"))) == 1
+
+
+def test_a_file_without_the_links_rate_is_measured_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(rates, "measure", lambda device: rates.Rates(*range(1, 8)))
+    path = rates.rates_path(backend := open_backend("cpu"))
+    path.parent.mkdir(parents=True)
+    path.write_text(STORED.read_text())
+    assert rates.rates_of(backend).link == rates.read_rates(path).link == 7

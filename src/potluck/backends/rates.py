@@ -52,7 +52,7 @@ def rates_of(backend: Backend) -> Rates:
     """Kept under $XDG_CACHE_HOME/potluck/rates, by the hardware's name. Delete a file to measure again."""
     path = rates_path(backend)
     rates = read_rates(path)
-    if rates is None:
+    if rates is None or rates.link is None:
         with waiting_for(f"measuring the speed of {backend.id}"):
             rates = measure(backend.id)
         with contextlib.suppress(OSError):  # With no cache to write to, each process measures.
