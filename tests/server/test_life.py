@@ -61,6 +61,19 @@ def test_a_server_keeps_its_limits_outlives_a_replica_and_finishes_its_requests_
         assert "A replica on cpu is lost, and 1 remain" in server.log.read_text()
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_the_texts_of_a_replica_that_hangs_go_on_on_another(reference):
+    with served(reference.folder, "--replicas", "cpu,cpu", "--replica-timeout", 10) as server:
+        (frozen := server.replicas()[0]).suspend()
+        reply = server.complete("a", 20, n=4, extra_body={"ignore_eos": True})
+        assert [choice.text for choice in reply.choices] == [reference.text("a", 20, eos_token_id=None)] * 4
+        assert server.metric("replica_up") == [0, 1]  # The other has been idle for as long.
+        eventually(lambda: not frozen.is_running() or frozen.status() == psutil.STATUS_ZOMBIE)
+        log = server.log.read_text()
+        assert log.count("is lost") == 1 and "no progress for 10 s (--replica-timeout)" in log
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [

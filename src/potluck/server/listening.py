@@ -25,6 +25,7 @@ def serve(
     address: tuple[str, int],
     access: Access,
     max_queue: int,
+    replica_timeout: int,
     say: Callable[[str], None],
 ) -> None:
     """Until SIGTERM or Ctrl-C. It is an error if every replica is lost."""
@@ -37,7 +38,7 @@ def serve(
             say(reason)
             server.should_exit |= not pool.alive
 
-        pool = Pool(replicas, max_queue, on_loss)
+        pool = Pool(replicas, max_queue, replica_timeout, on_loss)
         app = application(name, model, pool, access)
         options = {"lifespan": "off", "ws": "none", "access_log": False, "log_level": "warning"}
         # Clients reuse a connection for about a minute, and fail if it closes as they do.

@@ -3,9 +3,11 @@
 import asyncio
 import multiprocessing
 import threading
+import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import product
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -39,6 +41,7 @@ class Replica:
         far.close()
         self.tickets: dict[int, _Ticket] = {}
         self.load, self.latest, self.lost = Load(Capacity(0, 0)), Report([]), False
+        self.silent = 0  # Seconds for which it has had jobs since it last reported.
 
     def read(self) -> Any:
         """`Ready` first, and then each `Report`."""
@@ -99,8 +102,10 @@ def started(setup: Setup, sizes: Sizes) -> Iterator[tuple[list[Replica], Ready]]
 class Pool:
     """All but `listen`'s threads run on the event loop. `on_loss` is told why a replica has ended."""
 
-    def __init__(self, replicas: Sequence[Replica], max_queue: int, on_loss: Callable[[str], None]) -> None:
-        self.replicas, self.max_queue, self._on_loss = replicas, max_queue, on_loss
+    def __init__(
+        self, replicas: Sequence[Replica], max_queue: int, timeout: int, on_loss: Callable[[str], None]
+    ) -> None:
+        self.replicas, self.max_queue, self._timeout, self._on_loss = replicas, max_queue, timeout, on_loss
 
     @property
     def alive(self) -> list[Replica]:
@@ -117,8 +122,18 @@ class Pool:
                 except Error as error:
                     loop.call_soon_threadsafe(self._lose, replica, error)
 
-        for replica in self.replicas:
-            threading.Thread(target=read, args=(replica,), daemon=True).start()
+        def watch(replica: Replica) -> None:
+            """It counts its own sleeps, so that a machine that is suspended loses no replica."""
+            while replica.silent <= self._timeout:
+                time.sleep(1)
+                replica.silent += bool(replica.tickets)
+            error = Error(f"It had jobs and made no progress for {self._timeout} s (--replica-timeout).")
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(self._lose, replica, error)
+            replica.process.kill()  # The loop may be waiting for room in its pipe.
+
+        for replica, target in product(self.replicas, (read, watch)):
+            threading.Thread(target=target, args=(replica,), daemon=True).start()
 
     def check_room(self, count: int) -> None:
         if not (alive := self.alive):
@@ -176,7 +191,7 @@ class Pool:
             replica.send(jobs)
 
     def _deliver(self, replica: Replica, report: Report) -> None:
-        replica.latest = report
+        replica.latest, replica.silent = report, 0
         for event in report.events:
             if ticket := replica.tickets.get(event.id):  # Or it was cancelled.
                 if event.finish:
@@ -187,6 +202,8 @@ class Pool:
                 ticket.events.put_nowait(event)
 
     def _lose(self, replica: Replica, error: Error) -> None:
+        if replica.lost:
+            return
         replica.lost, replica.latest = True, Report([])
         replica.process.kill()
         tickets = [replica.remove(number) for number in list(replica.tickets)]

@@ -64,6 +64,9 @@ def serve(
     ] = None,
     max_queue: Annotated[int, typer.Option(min=0, help="Texts that may wait beyond the batches.")] = 2048,
     max_body: Annotated[str, typer.Option(metavar="SIZE", help="Of a request.")] = "16MiB",
+    replica_timeout: Annotated[
+        int, typer.Option(min=1, metavar="SECONDS", help="A replica whose step takes longer is ended.")
+    ] = 600,
 ) -> None:
     """Serve a model through OpenAI's API, until SIGTERM or Ctrl-C.
 
@@ -98,6 +101,7 @@ def serve(
         (host, port),
         access,
         max_queue,
+        replica_timeout,
         lambda line: print(printable(line), file=sys.stderr, flush=True),
     )
 
