@@ -136,6 +136,8 @@ class Route:
         self.readers: dict[Value, int] = {}
         for value in (*dict.fromkeys(graph.outputs), *(value for task in tasks for value, _ in task.uploads)):
             self.readers[value] = self.readers.get(value, 0) + 1
+        posted = {*graph.inputs, *(value for task in tasks for value, _ in task.downloads)}
+        assert posted.issuperset(self.readers), "a call would wait for a tensor that nothing makes"
         self.lenders = {(source, task.backend) for task in tasks for source in task.pulls_from}
         self.own: list[Task] = []
         self.lanes: dict[int, list[Task]] = {}
