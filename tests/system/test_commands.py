@@ -27,9 +27,6 @@ pytestmark = pytest.mark.skipif(
     sys.platform == "linux" and os.environ.get("POTLUCK_TEST_COMMANDS") != "1",
     reason="the other tests cover Linux; POTLUCK_TEST_COMMANDS=1 runs these too",
 )
-needs_gloo = pytest.mark.skipif(
-    "WINEPREFIX" in os.environ, reason="under Wine 8 gloo connects, but even its own all-reduce hangs"
-)
 TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}" + (
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
@@ -124,7 +121,6 @@ def test_lora_on_a_gguf_file_resumes_and_converts(llama, device, tmp_path):
     assert run("chat", "--model", merged, "--devices", device, *GREEDY, typed=f"{PROMPT}\n").strip()
 
 
-@needs_gloo
 def test_two_workers_train_as_one_does_and_leave_no_process(llama, device, tmp_path):
     job = ("train", "--model", llama[0].with_suffix(".gguf"), "--data", llama[0].with_suffix(".jsonl"))
     job += ("--batch-size", 4, "--steps", 3, "--precision", "fp32", "--checkpoint-every", 2)
@@ -135,7 +131,6 @@ def test_two_workers_train_as_one_does_and_leave_no_process(llama, device, tmp_p
     assert not psutil.wait_procs(set(psutil.Process().children(recursive=True)) - earlier, timeout=10)[1]
 
 
-@needs_gloo
 def test_a_worker_that_dies_is_dropped(tmp_path):
     def loss_fn(model, batch):
         if os.getpid() != caller:
@@ -149,6 +144,20 @@ def test_a_worker_that_dies_is_dropped(tmp_path):
         two = potluck.train(*regression(), loss_fn, devices="cpu,cpu", **options)
     one = potluck.train(*regression(), loss_fn, devices="cpu", **options)
     assert two.loss_history == pytest.approx(one.loss_history, rel=1e-5)
+
+
+@pytest.mark.parametrize("device", ["vulkan:0"], indirect=True)
+@pytest.mark.filterwarnings("ignore:SGD runs on the host")
+@pytest.mark.parametrize("is_streamed", [False, True], ids=["in stages", "streamed"])
+def test_a_model_that_does_not_fit_trains_as_one_that_does(device, is_streamed):
+    torch.manual_seed(0)
+    layers = (layer for _ in range(16) for layer in (torch.nn.Linear(256, 256), torch.nn.LayerNorm(256)))
+    job = torch.nn.Sequential(*layers), [(x, x) for x in torch.randn(8, 256)], squared_error
+    options = {"steps": 3, "batch_size": 4, "optimizer": lambda weights: torch.optim.SGD(weights, 0.1)}
+    layout = {"devices": device, "memory": "6MiB"} if is_streamed else {"replicas": [["cpu", device]]}
+    ours, one = (potluck.train(*job, **options, **each) for each in (layout, {"devices": "cpu"}))
+    assert ours.plan.streamed_bytes[0] if is_streamed else len(ours.plan.devices) == 2
+    torch.testing.assert_close(ours.model.state_dict(), one.model.state_dict())
 
 
 def test_the_demo_trains_and_saves_again_over_its_model(tmp_path):
