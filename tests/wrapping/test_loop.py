@@ -90,6 +90,22 @@ def test_with_adamw4bit_only_the_batch_and_the_results_cross(traffic):
 
 
 @slow
+def test_an_unread_result_crosses_only_if_the_inputs_would_cost_more_to_keep(traffic):
+    class Scored(nn.Linear):
+        def forward(self, x):
+            return (scores := super().forward(x)).mean(), scores
+
+    for inputs, outputs, crosses in [(256, 128, True), (128, 256, False)]:
+        model, x = potluck.wrap(Scored(inputs, outputs), DEVICE), torch.randn(256, inputs)
+        expected = F.linear(x, model.weight, model.bias)
+        traffic.reset()
+        _, scores = model(x)
+        assert traffic.down == 4 + crosses * expected.nbytes
+        x.zero_()
+        torch.testing.assert_close(scores, expected)
+
+
+@slow
 def test_with_another_optimizer_only_what_is_trained_crosses(traffic):
     model = potluck.wrap(perceptron(256), DEVICE)
     model[:3].requires_grad_(False)

@@ -7,7 +7,7 @@ a bundle of all that the forward pass gives. The rest are gradients.
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from typing import Any, NamedTuple
@@ -134,7 +134,7 @@ class Call:
             read = range(len(results)) if self.demand.read is None or draws else self.demand.read
             smallest = min(outright & {*range(len(results))}, key=sizes.__getitem__, default=None)
             needed = {*read, *seeded, *written.values(), smallest}
-            made = tuple(i for i, size in enumerate(sizes) if size < _SMALL or i in needed)
+            made = _made(sizes, needed, sum(Binding(shapes.examples)([value.nbytes for value in inputs])))
             used = _sources(tape.ops, values)
             old = {weight: value for value, weight in tape.weights.items() if weight in changed}
             remembered = tuple(weight for weight in changed if old.get(weight) in used)
@@ -196,6 +196,13 @@ class Call:
             return tuple(sorted(differentiable if seeded is None else differentiable & seeded))
         ranked = sorted(differentiable & outright, key=lambda i: (not scalar[i], i not in read, sizes[i], i))
         return tuple(ranked[:1])
+
+
+def _made(sizes: Sequence[int], needed: Collection[int | None], input_bytes: int) -> tuple[int, ...]:
+    """To make a result later takes a copy of the inputs, so that pays only for more bytes than theirs."""
+    later = {i for i, size in enumerate(sizes) if size >= _SMALL and i not in needed}
+    pays = sum(sizes[i] for i in later) > input_bytes
+    return tuple(i for i in range(len(sizes)) if not (pays and i in later))
 
 
 def _without_cache(item: Any) -> Any:
