@@ -1,6 +1,7 @@
 """A session's tensors hold what was uploaded, and closing it gives everything back."""
 
 import gc
+import random
 import weakref
 
 import pytest
@@ -11,8 +12,9 @@ from inference.tiny_models import llama, mlp, text
 import potluck
 from potluck.compiler.planning.machine import Machine
 from potluck.ir.graph import DeviceState, Weight
+from potluck.runtime import tensors
 from potluck.runtime.session import Session
-from potluck.runtime.tensors import download, upload
+from potluck.runtime.tensors import download, downloads, upload, upload_together
 
 
 @pytest.fixture(params=["cpu", "vulkan:0"])
@@ -48,6 +50,29 @@ def test_tensors_come_back_as_they_went(device):
     download(zip(held, back, strict=True))
     session.close()
     torch.testing.assert_close(back, sent, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_neighbours_that_cross_together_are_those_that_cross_alone(device, seed, monkeypatch):
+    monkeypatch.setattr(tensors, "_SPAN", 4096)
+    monkeypatch.setattr(tensors, "_IN_FLIGHT", 8192)
+    torch.manual_seed(seed)
+    draw = random.Random(seed)
+    dtypes = [torch.float32] * 4 + [torch.bfloat16, torch.bool]
+    forms = [(draw.choice([0, 3, 64, 64, 128, 1024]), draw.choice(dtypes)) for _ in range(60)]
+    old, new = ([torch.randn(2, size).round().to(dtype).T for size, dtype in forms] for _ in range(2))
+    session = Session(Machine([device], [None]))
+    held = session.hold(0, [Weight(DeviceState(f"{i}"), tuple(t.shape), t.dtype) for i, t in enumerate(old)])
+    upload(zip(held, old, strict=True))
+    chosen = draw.sample(range(60), 50)
+    upload_together([(held[i], new[i]) for i in chosen])
+    expected = [(new if i in chosen else old)[i] for i in range(60)]
+    alone, together = [dict(downloads([each]))[0] for each in held], dict(downloads(held))
+    copies = len(list(tensors._spans(held)))
+    session.close()
+    torch.testing.assert_close([alone, [together[i] for i in range(60)]], [expected] * 2, rtol=0, atol=0)
+    assert all(each.untyped_storage().nbytes() == each.nbytes for each in together.values())
+    assert copies == 60 if device == "cpu" else copies < 55
 
 
 def test_closing_frees_every_block(device, monkeypatch):

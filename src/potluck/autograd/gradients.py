@@ -19,7 +19,7 @@ from potluck.compiler.passes.attention.structure import full
 from potluck.ir.builder import Builder
 from potluck.ir.graph import DeviceState, Weight
 from potluck.ir.ops import Value, aten
-from potluck.runtime.tensors import DeviceTensor, download, upload
+from potluck.runtime.tensors import DeviceTensor, downloads, upload
 
 _GRAD: Any = Tensor.grad  # torch's own slot, which holds the host's part.
 _PATIENCE = 2  # Gradients that are fetched one by one. Whoever reads more will read them all.
@@ -187,13 +187,13 @@ class Gradients:
                 self._device.use(lambda: self._fetch(present))
 
     def _fetch(self, gradients: Sequence[Gradient]) -> None:
-        parts = [torch.empty_like(g.like) for g in gradients]  # Fused optimizers need the parameter's layout.
-        download(
-            (g.held, x) for g, x in zip(gradients, parts, strict=True) if g.held and g.factor is not None
-        )
-        for gradient, part in zip(gradients, parts, strict=True):
-            if gradient.factor != 1:
-                part.zero_() if gradient.factor is None else part.mul_(gradient.factor)
+        sources = {g: g.held for g in gradients if g.held and g.factor is not None}
+        order = list(sources)
+        arrived = {order[place]: tensor for place, tensor in downloads(list(sources.values()))}
+        for gradient in gradients:
+            part = self._laid_out(arrived.pop(gradient, None), gradient.like)
+            if gradient.factor not in (None, 1):
+                part.mul_(gradient.factor)
             if (own := gradient.on_host) is not None:
                 part = own.add_(part) if own.layout == torch.strided else part.add_(own)
             if (shown := gradient.shown) is not None:
@@ -203,6 +203,14 @@ class Gradients:
                 cast = part.dtype != gradient.parameter.dtype
                 _GRAD.__set__(gradient.parameter, part.to(gradient.parameter.dtype) if cast else part)
             gradient.present, gradient.factor, gradient.shown = False, None, None
+
+    def _laid_out(self, tensor: Tensor | None, like: Tensor) -> Tensor:
+        """Fused optimizers need the parameter's layout. The CPU's download is the device's own tensor."""
+        if tensor is None:
+            return torch.zeros_like(like)
+        if not self._device.in_torch and tensor.stride() == like.stride():
+            return tensor.data
+        return torch.empty_like(like).copy_(tensor)
 
 
 class _Shown(Watched):

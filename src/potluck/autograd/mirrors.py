@@ -24,7 +24,7 @@ from potluck.autograd.watched import Watched, release, watch
 from potluck.devices.sizes import format_size
 from potluck.errors import CaptureError, Error
 from potluck.ir.graph import DeviceState, Source, Weight
-from potluck.runtime.tensors import download, upload
+from potluck.runtime.tensors import download, upload_together
 from potluck.weights.quantized import QuantizedTensor
 from potluck.weights.sources import Sources
 
@@ -221,7 +221,7 @@ class Mirrors:
         for device in self.stages.devices:
             pairs = [(m.held, m.alias) for m in mirrors if m.held and m.device is device]
             if not device.backend.blocking:
-                upload(pairs)
+                upload_together(pairs)
             for held, alias in pairs if device.backend.blocking else ():  # It would keep the tensor itself.
                 device.view(held).copy_(alias)
 

@@ -123,6 +123,7 @@ class Backend(ABC):
     multiplies_bf16 = False  # Whether its matrix units take bfloat16, so that operands need no scaling.
     reads_host = False  # Whether a weight may lie in `allocate_mapped`, and so spare the device's memory.
     blocking = False  # Whether a replay computes in the calling thread.
+    joins_copies = False  # Whether one upload or download may span neighbouring regions.
     copies_alongside = False  # Whether the copies of `alongside` leave the device free to compute.
     both_ways = 1.0  # How much more they are known to carry in both directions at once than in one.
 
@@ -155,6 +156,10 @@ class Backend(ABC):
 
     def pin(self, pages: Any) -> Any:
         """Such a block, for copies only, over an array that outlasts it. None if the driver refuses."""
+        return None
+
+    def pinned(self, value: Value) -> torch.Tensor | None:
+        """An uninitialised tensor that `upload` copies without staging, if there is room for one."""
         return None
 
     def view(self, region: Region, like: Value | torch.Tensor) -> torch.Tensor:

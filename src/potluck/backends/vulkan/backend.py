@@ -27,6 +27,8 @@ from potluck.waiting import waiting_for
 class VulkanBackend(Backend):
     """The device `vulkan:index`. It is opened on first use, so that planning takes nothing from it."""
 
+    joins_copies = True
+
     def __init__(self, index: int) -> None:
         self._adapter, self._index = adapter(index), index
         self.id, self.name = f"vulkan:{index}", f"{self._adapter.name}, {self._adapter.driver}"
@@ -150,7 +152,6 @@ class VulkanBackend(Backend):
         return wait
 
     def pinned(self, value: Value) -> torch.Tensor | None:
-        """An uninitialised tensor that `upload` copies without staging, if there is room for one."""
         memory = self._context.transfers.pinned(value.nbytes) if value.nbytes else None
         return None if memory is None else memory.view(value.dtype).view(value.shape)
 

@@ -14,7 +14,7 @@ from potluck.ir.graph import Weight
 from potluck.ir.ops import Value
 from potluck.optim.kernels.vulkan import ALIGNMENT, Places, VulkanAdamW
 from potluck.runtime.session import Session
-from potluck.runtime.tensors import DeviceTensor, download, upload
+from potluck.runtime.tensors import DeviceTensor, download, upload, upload_together
 from potluck.training.replicas.model_weights import ModelWeights
 
 _SHAPES = 128  # How many of the latest shapes stay ready. They share one arena.
@@ -137,7 +137,7 @@ class DeviceWeights(ModelWeights):
 
     def _send(self, pairs: Iterable[tuple[DeviceTensor, Tensor]]) -> None:
         if not self.in_torch:
-            return upload(pairs)
+            return upload_together(list(pairs))
         for held, tensor in pairs:
             self._view(held).copy_(tensor.detach())
 

@@ -16,7 +16,7 @@ from potluck.ir.ops import Value, aten
 from potluck.optim.kernels.vulkan import ALIGNMENT, VulkanAdamW
 from potluck.runtime.executor import plainly
 from potluck.runtime.session import Session
-from potluck.runtime.tensors import DeviceTensor, download, upload
+from potluck.runtime.tensors import DeviceTensor, download, upload, upload_together
 
 _SHAPES = 256  # Each micro-batch in flight counts.
 
@@ -48,7 +48,7 @@ class Stage:
 
     def send(self, pairs: Iterable[tuple[Weight, Tensor]]) -> None:
         if not self.in_torch:
-            return upload((self.tensors[weight], tensor.detach()) for weight, tensor in pairs)
+            return upload_together([(self.tensors[weight], tensor) for weight, tensor in pairs])
         for weight, tensor in pairs:
             self.view(weight).copy_(tensor.detach())
 
