@@ -14,8 +14,8 @@ from triton_offline import compile_only
 from potluck.backends.interface import Split
 from potluck.backends.torch.codegen import compile_split, written_in_place
 from potluck.backends.torch.fusion import fuse, with_fewer_calls
-from potluck.backends.torch.memory import is_view
-from potluck.ir.ops import Block, Op
+from potluck.backends.torch.memory import is_view, peak_bytes
+from potluck.ir.ops import Block, Op, Value
 
 
 def rotate(x, cos, sin):
@@ -178,6 +178,24 @@ def test_fewer_calls_on_the_cpu_give_the_same(length, calls):
     split = with_fewer_calls(split_of(model, *tensors))
     assert len(split.ops) == calls
     torch.testing.assert_close(compile_split(split, torch.device("cpu"))(*tensors), model(*tensors))
+
+
+@pytest.mark.parametrize("case", ["alone", "the sum is read", "the term is a view of it"])
+def test_the_cpu_adds_to_a_stored_tensor_in_place_where_that_is_the_same(case):
+    home, other, turned, total, stored = (Value(name, (3, 3), torch.float32) for name in "abcde")
+    ops = (
+        Op(torch.ops.aten.permute.default, (home if "view" in case else other, [1, 0]), {}, (turned,)),
+        Op(torch.ops.aten.add.Tensor, (home, turned), {"alpha": 2}, (total,)),
+        Op(torch.ops.aten.copy_.default, (home, total), {}, (stored,)),
+    )
+    split, tensors = Split(ops, (home, other), (total,) * ("read" in case)), torch.randn(2, 3, 3)
+    outcomes = [
+        (compile_split(each, torch.device("cpu"))(*(given := tensors.clone())), given)
+        for each in (split, with_fewer_calls(split))
+    ]
+    torch.testing.assert_close(*outcomes)
+    assert len(with_fewer_calls(split).ops) == 3 - (case == "alone")
+    assert peak_bytes(split, lambda op: 0, accumulates=True) == total.nbytes * (case != "alone")
 
 
 if __name__ == "__main__":

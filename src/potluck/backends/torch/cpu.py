@@ -11,7 +11,12 @@ from potluck.backends.torch import cpu_attention
 from potluck.backends.torch.codegen import compile_split
 from potluck.backends.torch.cross_entropy import sweep_bytes
 from potluck.backends.torch.fusion import with_fewer_calls
-from potluck.backends.torch.memory import borrowed_outputs, is_view, peak_bytes, plain_attention_bytes
+from potluck.backends.torch.memory import (
+    borrowed_outputs,
+    is_view,
+    peak_bytes,
+    plain_attention_bytes,
+)
 from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD, PAGE, PAGED_ATTENTION
 from potluck.ir.ops import Op, Value, aten, unrolled
 from potluck.weights.backward import PIECE, QUANTIZED_EXPERT_LINEAR_BACKWARD, QUANTIZED_LINEAR_BACKWARD
@@ -44,7 +49,8 @@ class CpuBackend(Backend):
         steps = sum(not is_view(op) for op in unrolled(split.ops))
         # The outputs have regions, but those take memory only once the outputs are made.
         own = sum(value.nbytes for value in set(split.outputs) - borrowed_outputs(split))
-        return Lowering(split, steps, (), max(0, peak_bytes(split, _workspace_bytes) - own))
+        peak = peak_bytes(split, _workspace_bytes, accumulates=True)
+        return Lowering(split, steps, (), max(0, peak - own))
 
     def allocate(self, nbytes: int) -> dict[Region, torch.Tensor]:
         return {}
@@ -101,9 +107,11 @@ def _workspace_bytes(op: Op) -> int:
         return plain_attention_bytes(op, queries)
     # The runs' results before they are joined, or the sums of the keys' and values' gradients.
     gathered = 4 * sum(value.numel for value in op.outputs[op.target is ATTENTION_BACKWARD :])
-    return plain_attention_bytes(op, min(queries, cpu_attention.RUN)) + gathered * (
-        queries > cpu_attention.RUN
-    )
+    if cpu_attention.is_fused(*(op.arguments[name] for name in ("query", "value", "mask", "softcap"))):
+        run = cpu_attention.fused_bytes(op)
+    else:
+        run = plain_attention_bytes(op, min(queries, cpu_attention.RUN))
+    return run + gathered * (queries > cpu_attention.RUN)
 
 
 def _quantized_bytes(op: Op) -> int:

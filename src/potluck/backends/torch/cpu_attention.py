@@ -12,8 +12,12 @@ from torch import Tensor
 
 from potluck.ir import attention as plain
 from potluck.ir.attention import PAGE
+from potluck.ir.ops import Op, Value, aten
 
 RUN = 256  # Queries.
+_KERNEL = aten._scaled_dot_product_flash_attention_for_cpu.default
+_BACKWARD_KERNEL = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+_TILE = 64, 512  # The queries and keys that each of its threads takes at once.
 
 
 def attention(
@@ -45,12 +49,13 @@ def attention_and_normalizer(
     scale: float,
     softcap: float,
 ) -> list[Tensor]:
-    parts = [
-        plain.attention(
-            query[:, :, rows], key[:, :, columns], value[:, :, columns], seen, None, scale, softcap, None, 0.0
-        )
-        for rows, columns, seen in _runs(query.shape[2], key.shape[2], mask, spans)
-    ]
+    parts = []
+    for rows, columns, seen in _runs(query.shape[2], key.shape[2], mask, spans):
+        operands = query[:, :, rows], key[:, :, columns], value[:, :, columns]
+        if is_fused(query, value, mask, softcap):
+            parts.append(_fused(*operands, seen, scale))
+        else:
+            parts.append(plain.attention(*operands, seen, None, scale, softcap, None, 0.0))
     return [torch.cat(runs, 2) for runs in zip(*parts, strict=True)]
 
 
@@ -74,12 +79,64 @@ def attention_backward(
     for rows, columns, seen in _runs(query.shape[2], key.shape[2], mask, spans):
         operands: list[Any] = [x[:, :, rows] for x in (grad, result, normalizer, query)]
         operands += [x[:, :, columns].to(wide) for x in (key, value)]
-        operands += [seen, None, scale, softcap, None, 0.0]
-        parts = plain.attention_backward(*operands)
+        if is_fused(query, value, mask, softcap):
+            parts = _fused_backward(operands, seen, scale)
+        else:
+            operands += [seen, None, scale, softcap, None, 0.0]
+            parts = plain.attention_backward(*operands)
         of_query[:, :, rows] = parts[0]
         of_key[:, :, columns] += parts[1]
         of_value[:, :, columns] += parts[2]
+        del operands, parts  # Before the next run's are made.
     return [of_query, of_key.to(key.dtype), of_value.to(value.dtype)]
+
+
+def is_fused(query: Tensor | Value, value: Tensor | Value, mask: Tensor | Value | None, cap: float) -> bool:
+    """Whether training takes torch's kernel. That would misweigh a row that a huge number hides whole."""
+    return not cap and query.shape[3] == value.shape[3] and (mask is None or mask.dtype == torch.bool)
+
+
+def _fused(
+    query: Tensor, key: Tensor, value: Tensor, seen: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor]:
+    operands = list(map(_wide, (query, key, value)))
+    result, normalizer = _KERNEL(*operands, attn_mask=_bias(seen, operands[0]), scale=scale)
+    if seen is not None:
+        normalizer.masked_fill_(~seen.any(-1), -torch.inf)
+    return result.to(query.dtype), normalizer
+
+
+def _fused_backward(operands: list[Tensor], seen: Tensor | None, scale: float) -> tuple[Tensor, ...]:
+    grad, result, normalizer, *inputs = map(_wide, operands)
+    normalizer = normalizer.masked_fill(normalizer == -torch.inf, 0)
+    options = {"attn_mask": _bias(seen, grad), "scale": scale}
+    return _BACKWARD_KERNEL(grad, *inputs, result, normalizer, 0.0, False, **options)
+
+
+def _wide(x: Tensor) -> Tensor:
+    """The kernel does not check strides, and in 16 bits it is slow on most processors."""
+    return x.to(
+        torch.promote_types(x.dtype, torch.float32), memory_format=torch.contiguous_format
+    ).contiguous()
+
+
+def _bias(seen: Tensor | None, like: Tensor) -> Tensor | None:
+    return None if seen is None else like.new_full(seen.shape, -torch.inf).masked_fill_(seen, 0)
+
+
+def fused_bytes(op: Op) -> int:
+    """What a run of torch's kernel holds, forward or backward."""
+    query, value, mask, spans = (op.arguments[name] for name in ("query", "value", "mask", "spans"))
+    (batch, heads, queries, depth), (_, groups, keys, _) = query.shape, value.shape
+    rows, size, backward = (
+        min(queries, RUN),
+        max(query.dtype.itemsize, 4),
+        op.target is plain.ATTENTION_BACKWARD,
+    )
+    masks = 0 if mask is None and spans is None else batch * (mask.shape[1] if mask else 1) * rows * keys
+    copies = batch * depth * ((6 if backward else 2) * heads * rows + (4 if backward else 2) * groups * keys)
+    tiles = torch.get_num_threads() * min(rows, _TILE[0]) * (2 * min(keys, _TILE[1]) + depth + 2)
+    return (size + 2) * masks + size * (copies + tiles + 3 * batch * heads * rows)
 
 
 def _runs(

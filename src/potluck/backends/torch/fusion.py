@@ -15,7 +15,7 @@ from potluck.backends.interface import Split
 from potluck.backends.torch import cpu_attention, cpu_sampling
 from potluck.backends.torch.chains import with_chains
 from potluck.backends.torch.cuda_quantized import KERNELS, few_rows, quantized_matvec
-from potluck.backends.torch.memory import is_view
+from potluck.backends.torch.memory import accumulations, is_view
 from potluck.devices.kernels import require_triton
 from potluck.devices.verdicts import until_next_verdict
 from potluck.errors import Error
@@ -153,7 +153,17 @@ def with_fewer_calls(split: Split) -> Split:
         elif op.target is QUANTIZED_LINEAR and has_cpu_kernels():
             op = replace(op, target=_quantized_linear)
         ops.append(op)
-    return replace(split, ops=tuple(_needed(ops, split)))
+    return _adding_in_place(replace(split, ops=tuple(_needed(ops, split))))
+
+
+def _adding_in_place(split: Split) -> Split:
+    sums, ops = accumulations(split), list[Op]()
+    for op in split.ops:
+        if op.target is aten.copy_.default and (add := sums.get(op.args[1])):
+            ops[-1] = replace(add, target=aten.add_.Tensor, outputs=op.outputs)
+        else:
+            ops.append(op)
+    return replace(split, ops=tuple(ops))
 
 
 def _quantized_linear(*arguments: Any) -> list[torch.Tensor]:

@@ -1,6 +1,7 @@
 """Which of a split's tensors share memory when torch runs it, and how much memory they take."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Collection
 
 from potluck.backends.interface import Split
@@ -15,11 +16,15 @@ def is_view(op: Op) -> bool:
     return getattr(op.target, "is_view", False) or op.target in IN_PLACE
 
 
-def peak_bytes(split: Split, workspace: Callable[[Op], int], elsewhere: Collection[Value] = ()) -> int:
+def peak_bytes(
+    split: Split, workspace: Callable[[Op], int], elsewhere: Collection[Value] = (), accumulates: bool = False
+) -> int:
     """The most that the split's own tensors hold at once, its outputs too, but for those `elsewhere`.
 
-    `workspace` gives the bytes that an operation holds while it runs, beside its inputs and outputs.
+    `workspace` gives the bytes that an operation holds while it runs, beside its inputs and outputs. With
+    `accumulates`, the `accumulations` take no memory.
     """
+    elsewhere = {*elsewhere, *accumulations(split)} if accumulates else elsewhere
     owner: dict[Value, Value] = {}
     strided: set[Value] = set()
     born: dict[Value, int] = {}
@@ -44,7 +49,7 @@ def peak_bytes(split: Split, workspace: Callable[[Op], int], elsewhere: Collecti
         change[i] += value.nbytes
         change[last[value] + 1] -= value.nbytes
     inner = {
-        block: peak_bytes(Split(block.ops, block.inputs, block.outputs), workspace)
+        block: peak_bytes(Split(block.ops, block.inputs, block.outputs), workspace, accumulates=accumulates)
         for block in blocks_in(split.ops)
     }
     for i, op in enumerate(split.ops):
@@ -53,6 +58,20 @@ def peak_bytes(split: Split, workspace: Callable[[Op], int], elsewhere: Collecti
         change[i] += beyond_outputs
         change[i + 1] -= beyond_outputs
     return max(itertools.accumulate(change))
+
+
+def accumulations(split: Split) -> dict[Value, Op]:
+    """Sums that go straight back to their first term, as accumulated gradients do, each with its addition."""
+    reads = Counter([*split.outputs, *(value for op in split.ops for value in op.inputs)])
+    root, found = _roots(split), {}
+    for add, store in itertools.pairwise(split.ops):
+        if add.target is aten.add.Tensor and store.target is aten.copy_.default and len(add.inputs) == 2:
+            (home, term), (total,) = add.inputs, add.outputs
+            alike = (home.shape, home.dtype) == (total.shape, total.dtype) == (term.shape, term.dtype)
+            apart = root.get(term, term) is not root.get(home, home)
+            if store.inputs == (home, total) and reads[total] == 1 and alike and apart:
+                found[total] = add
+    return found
 
 
 def plain_attention_bytes(op: Op, queries: int) -> int:
@@ -71,13 +90,18 @@ def _long(value: Value) -> list[int]:
 
 def borrowed_outputs(split: Split) -> set[Value]:
     """Outputs that view an input, an earlier output or part of a larger tensor, and so need a copy."""
-    root: dict[Value, Value] = {}
-    for op in filter(is_view, split.ops):
-        root.update(dict.fromkeys(op.outputs, root.get(op.inputs[0], op.inputs[0])))
-    taken, borrowed = set(split.inputs), set()
+    root, taken, borrowed = _roots(split), set(split.inputs), set()
     for value in split.outputs:
         base = root.get(value, value)
         if base in taken or base.numel != value.numel:
             borrowed.add(value)
         taken.add(base)
     return borrowed
+
+
+def _roots(split: Split) -> dict[Value, Value]:
+    """What each view is a view of."""
+    root: dict[Value, Value] = {}
+    for op in filter(is_view, split.ops):
+        root.update(dict.fromkeys(op.outputs, root.get(op.inputs[0], op.inputs[0])))
+    return root
