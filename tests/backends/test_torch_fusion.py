@@ -189,11 +189,12 @@ def test_the_cpu_adds_to_a_stored_tensor_in_place_where_that_is_the_same(case):
         Op(torch.ops.aten.copy_.default, (home, total), {}, (stored,)),
     )
     split, tensors = Split(ops, (home, other), (total,) * ("read" in case)), torch.randn(2, 3, 3)
-    outcomes = [
+    call = replace(split, ops=(Op(Block(ops, split.inputs, split.outputs), split.inputs, {}, split.outputs),))
+    expected, *outcomes = (
         (compile_split(each, torch.device("cpu"))(*(given := tensors.clone())), given)
-        for each in (split, with_fewer_calls(split))
-    ]
-    torch.testing.assert_close(*outcomes)
+        for each in (split, with_fewer_calls(split), with_fewer_calls(call))
+    )
+    torch.testing.assert_close(outcomes, [expected] * 2)
     assert len(with_fewer_calls(split).ops) == 3 - (case == "alone")
     assert peak_bytes(split, lambda op: 0, accumulates=True) == total.nbytes * (case != "alone")
 

@@ -81,6 +81,14 @@ class _Jobs(Op):
         return tuple(job.cache for job in self.args if job.cache)
 
 
+class _Accumulation(Op):
+    """An addition to its first argument. A block that does nothing else must still be called."""
+
+    @property
+    def written(self) -> tuple[Value, ...]:
+        return self.args[:1]
+
+
 @until_next_verdict
 def has_triton(device: torch.device) -> bool:
     try:
@@ -160,7 +168,7 @@ def _adding_in_place(split: Split) -> Split:
     sums, ops = accumulations(split), list[Op]()
     for op in split.ops:
         if op.target is aten.copy_.default and (add := sums.get(op.args[1])):
-            ops[-1] = replace(add, target=aten.add_.Tensor, outputs=op.outputs)
+            ops[-1] = _Accumulation(aten.add_.Tensor, add.args, add.kwargs, op.outputs)
         else:
             ops.append(op)
     return replace(split, ops=tuple(ops))
