@@ -21,8 +21,9 @@ from potluck.bench.finetune.speeds import Setup, import_peft, jobs
 from potluck.bench.finetune.trials import WARM_UP, Silent
 from potluck.bench.generation.llama_cpp import write_model
 from potluck.bench.harness.models import random_model
-from potluck.bench.harness.processes import run_fresh
+from potluck.bench.harness.processes import run_fresh, run_interleaved
 from potluck.bench.harness.rows import Row
+from potluck.bench.harness.timing import Call
 from potluck.ir.ops import Value
 from potluck.recipes.finetune import run_job
 from potluck.recipes.job import prepare_job
@@ -56,8 +57,8 @@ def cpu_rows(model: str, length: int, steps: int) -> Iterator[Row]:
         {"replicas": "cpu+cpu"},
         {"replicas": "cpu+cpu", "shares": [_SLOWER, 1]},
     ]
-    work = [(partial(_on_cores, model, length, steps, layout), dict[str, str]()) for layout in layouts]
-    eager, compiled, equal, unequal = run_fresh(work, import_peft)
+    work = [partial(_on_cores, model, length, steps, layout) for layout in layouts]
+    eager, compiled, equal, unequal = run_interleaved(work)
     alone, name = max(eager.speed, compiled.speed), f"two one-core stages, {_MICRO_BATCHES} micro-batches"
     row = partial(Row, unit="tokens/s", rival="one core", theirs=alone, device="cpu+cpu")
     yield row(name, ours=equal.speed, target=1.6, detail=equal.plan.notes[0])
@@ -65,11 +66,16 @@ def cpu_rows(model: str, length: int, steps: int) -> Iterator[Row]:
     yield row(slower, ours=unequal.speed, target=1.05, detail=unequal.plan.notes[0])
 
 
-def _on_cores(name: str, length: int, steps: int, layout: Mapping[str, Any]) -> _Run:
+def _on_cores(name: str, length: int, steps: int, layout: Mapping[str, Any], give_way: Call) -> _Run:
     torch.set_num_threads(2 if "replicas" in layout else 1)  # The stages divide them.
     model = random_model(name, torch.float32, "cpu", **_SMALL if name != "tiny" else {}).train()
     rows = torch.randint(model.config.vocab_size, (_MICRO_BATCHES, length))
     records: list[StepRecord] = []
+
+    def on_step(record: StepRecord) -> None:
+        records.append(record)
+        give_way()
+
     with ExitStack() as stack:
         if "shares" in layout:
             backends = itertools.cycle([CpuBackend, _SlowCpu])
@@ -78,7 +84,7 @@ def _on_cores(name: str, length: int, steps: int, layout: Mapping[str, Any]) -> 
             )
         data = [{"input_ids": row, "labels": row} for row in rows]
         options = {"batch_size": _MICRO_BATCHES, "micro_batch_size": 1, "steps": steps, **layout}
-        result = potluck.train(model, data, lr=1e-5, on_step=records.append, verbose=False, **options)
+        result = potluck.train(model, data, lr=1e-5, on_step=on_step, verbose=False, **options)
     return _summed_up(records, result.plan)
 
 

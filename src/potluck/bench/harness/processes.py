@@ -106,6 +106,30 @@ def _run_in_turn(
     report(job())
 
 
+def run_interleaved(jobs: Sequence[Callable[[Call], T]]) -> list[T]:
+    """Each job's result, from a new interpreter. Each runs alone, until it calls its argument."""
+    turns = [multiprocessing.get_context("spawn").Semaphore(0) for _ in jobs]
+    results: dict[int, T] = {}
+    with children() as start:
+        running = {i: start(_run_in_turns, job, turns[i], fresh=True) for i, job in enumerate(jobs)}
+        while running:
+            for i in list(running):
+                turns[i].release()
+                if ended := running[i].read(patience=None):
+                    (results[i],) = ended
+                    running.pop(i).process.join(60)
+    return [results[i] for i in range(len(jobs))]
+
+
+def _run_in_turns(report: Report, job: Callable[[Call], object], turn: Any) -> None:
+    def give_way() -> None:
+        report(())
+        turn.acquire()
+
+    turn.acquire()
+    report((job(give_way),))
+
+
 def run_program(
     command: Sequence[str], variables: Mapping[str, str], failure: str, cwd: Path | None = None
 ) -> str:
