@@ -3,21 +3,41 @@ import random
 
 import pytest
 
-from potluck.compiler.planning.pipeline import Turn, in_flight, partition, pipeline_seconds, turns
+from potluck.compiler.planning.pipeline import LEAD, Turn, in_flight, partition, pipeline_seconds, turns
 
 
-@pytest.mark.parametrize(("stages", "count"), [(2, 1), (2, 8), (3, 2), (4, 9)])
-def test_turns_follow_what_they_need_reuse_a_slot_only_when_it_is_free_and_keep_stages_busy(stages, count):
-    ends, free = {}, [0] * stages
-    for turn in turns(stages, count):
+def simulated(seconds, count, lead):
+    """A step's time. A turn that comes before one that it needs, or before its slot is free, fails."""
+    ends, free, stages = {}, [0] * len(seconds), len(seconds)
+    for turn in turns(stages, count, lead):
         stage, index, backward = turn
-        slots = in_flight(stage, stages, count)
+        slots = in_flight(stage, stages, count, lead)
         needs = [Turn(stage, index, False)] * backward
         needs += [Turn(stage + 1, index, True)] * (backward and stage < stages - 1)
         needs += [Turn(stage - 1, index, False)] * (not backward and stage > 0)
         needs += [Turn(stage, index - slots, True)] * (not backward and index >= slots)
-        free[stage] = ends[turn] = max([free[stage], *(ends[each] for each in needs)]) + 1 + backward
-    assert len(ends) == 2 * stages * count and max(free) == pipeline_seconds([3] * stages, count)
+        start = max([free[stage], *(ends[each] for each in needs)])
+        free[stage] = ends[turn] = start + seconds[stage] * (1 + backward) / 3
+    assert len(ends) == 2 * stages * count
+    return max(free)
+
+
+@pytest.mark.parametrize("lead", [1, LEAD])
+@pytest.mark.parametrize(("stages", "count"), [(2, 1), (2, 8), (3, 2), (4, 9)])
+def test_turns_keep_equal_stages_busy(stages, count, lead):
+    assert simulated([3] * stages, count, lead) == 3 * (count + stages - 1)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_estimate_of_a_step_is_close_to_its_time(seed):
+    draw = random.Random(seed)
+    seconds = [draw.uniform(1, 3) for _ in range(draw.randint(2, 4))]
+    step = seconds, draw.choice([1, 2, 8, 16]), draw.choice([1, LEAD])
+    assert pipeline_seconds(*step) == pytest.approx(simulated(*step), rel=0.05)
+
+
+def test_a_longer_lead_lets_the_first_stage_take_more():
+    assert simulated([1.05, 0.95], 8, LEAD) < 0.97 * min(simulated([x, 2 - x], 8, 1) for x in (1, 1.05))
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -29,7 +49,9 @@ def test_no_cut_into_two_stages_that_fits_is_faster(seed):
     rooms = [held[draw.randint(3, 7)], held[-1] - held[draw.randint(0, 3)]]
 
     def time(cut):
-        return pipeline_seconds([sum(seconds[0][:cut]) + tolls[cut], sum(seconds[1][cut:]) + tolls[cut]], 4)
+        return pipeline_seconds(
+            [sum(seconds[0][:cut]) + tolls[cut], sum(seconds[1][cut:]) + tolls[cut]], 4, LEAD
+        )
 
     fitting = [cut for cut in range(1, 9) if sum(nbytes[:cut]) <= rooms[0] and sum(nbytes[cut:]) <= rooms[1]]
     assert partition(seconds, tolls, nbytes, rooms, 4) == [0, min(fitting, key=time)]

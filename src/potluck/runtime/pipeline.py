@@ -30,20 +30,23 @@ class Passage:
 
 
 def run_pipeline(
-    executor: Executor, sessions: Mapping[int, Session], passages: Sequence[Passage]
+    executor: Executor, sessions: Mapping[int, Session], passages: Sequence[Passage], lead: int
 ) -> list[Tensor]:
     """The first output of each passage's graph. Every device is idle afterwards."""
     names = list(map(_Names, passages))
-    tasks = _tasks(sessions, passages, names)
+    tasks = _tasks(sessions, passages, names, lead)
     return _run(executor, sessions, passages, names, [task for own in tasks.values() for task in own])
 
 
-def run_stage(executor: Executor, session: Session, passages: Sequence[Passage], wire: Wire) -> list[Tensor]:
+def run_stage(
+    executor: Executor, session: Session, passages: Sequence[Passage], lead: int, wire: Wire
+) -> list[Tensor]:
     """Likewise for one stage, while other processes run the rest. Only one of them has the outputs.
 
     All stages take the batch from the first, so that they see the same even if reading it is random.
     """
-    relay, sessions = Relay(wire, list(_messages(passages)), len(passages)), {wire.rank: session}
+    relay = Relay(wire, list(_messages(passages)), turns(wire.size, len(passages), lead))
+    sessions = {wire.rank: session}
     try:
         names, host = list(map(_Names, passages)), session.machine.backends[session.machine.fallback]
         tasks, sent = [], {}
@@ -53,7 +56,7 @@ def run_stage(executor: Executor, session: Session, passages: Sequence[Passage],
                     relay.send(message, passages[index].tensors[inputs.index(link)])
             else:
                 sent[names[index].links[link]] = messages
-        for turn, own in _tasks(sessions, passages, names).items():
+        for turn, own in _tasks(sessions, passages, names, lead).items():
             arriving = [names[turn.micro_batch].links[message.link] for message in relay.incoming[turn]]
             tasks.append(_on_host(host, [], partial(relay.receive, turn), arriving))
             for task in own:
@@ -88,13 +91,13 @@ class _Names:
 
 
 def _tasks(
-    sessions: Mapping[int, Session], passages: Sequence[Passage], names: Sequence[_Names]
+    sessions: Mapping[int, Session], passages: Sequence[Passage], names: Sequence[_Names], lead: int
 ) -> dict[Turn, list[Task]]:
     """For the turns of these sessions, in their order."""
     stages = len(passages[0].parts)
     bound: dict[int, list[Sequence[Task]]] = {}  # By stage and micro-batch.
     for stage, session in sessions.items():
-        count = in_flight(stage, stages, len(passages))
+        count = in_flight(stage, stages, len(passages), lead)
         schedules = [each.stages[stage].slots(count)[i % count] for i, each in enumerate(passages)]
         session.refresh()
         session.reserve(*dict.fromkeys(schedules))  # All at once: an arena that grows loses its contents.
@@ -112,7 +115,7 @@ def _tasks(
             for task in (own[pause:] if backward else own[:pause])
         ]
 
-    return {turn: tasks(*turn) for turn in turns(stages, len(passages)) if turn.stage in sessions}
+    return {turn: tasks(*turn) for turn in turns(stages, len(passages), lead) if turn.stage in sessions}
 
 
 def _run(

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from potluck.compiler.planning.pipeline import Turn, turns
+from potluck.compiler.planning.pipeline import Turn
 from potluck.ir.ops import Value
 
 
@@ -40,9 +40,9 @@ class Message:
 class Relay:
     """One process's side of one call."""
 
-    def __init__(self, wire: Wire, messages: Sequence[Message], micro_batches: int) -> None:
+    def __init__(self, wire: Wire, messages: Sequence[Message], order: Sequence[Turn]) -> None:
         self._wire, self._tags = wire, {message: tag for tag, message in enumerate(messages)}
-        self._order = {turn: i for i, turn in enumerate(turns(wire.size, micro_batches))}
+        self._order = {turn: i for i, turn in enumerate(order)}
         self.turns = [turn for turn in self._order if turn.stage == wire.rank]
         self._unposted = dict.fromkeys(m for m in messages if wire.rank in (m.source, m.reader.stage))
         self._posted: dict[Message, tuple[Tensor, Any]] = {}

@@ -60,6 +60,15 @@ def test_each_stage_keeps_to_its_own_limit_and_to_its_plan(driver, monkeypatch):
 
 
 @slow
+def test_a_stage_runs_further_ahead_only_in_memory_that_is_left_over():
+    job, options = (Stack(8, 32, 0.0), tokens(8, 257), next_token), OPTIONS | {"replicas": "cpu+cpu"}
+    roomy = potluck.plan_training(*job, **options)
+    tight = potluck.plan_training(*job, memory=[roomy.peak_bytes[0] - 1, None], **options)
+    assert (tight.weight_bytes, tight.recomputed) == (roomy.weight_bytes, roomy.recomputed)
+    assert tight.activation_bytes[0] < 0.8 * roomy.activation_bytes[0] and tight.seconds > roomy.seconds
+
+
+@slow
 def test_a_faster_stage_takes_more_layers_as_far_as_its_memory_allows():
     model = Stack(8, 256, 0.0)
 

@@ -64,7 +64,7 @@ class Held(NamedTuple):
 
 
 class PipelineCompiler(StepCompiler):
-    """A plan sets `homes`, the stage of each weight, and each stage's level of recomputation.
+    """A plan sets `homes`, the stage of each weight, each stage's level of recomputation, and the `lead`.
 
     Every process of a replica traces and cuts the whole graph, but has `machines` only for its own stages.
     """
@@ -79,7 +79,7 @@ class PipelineCompiler(StepCompiler):
         super().__init__(ModelWeights(model, strictest), draws)
         self.machines = machines
         self.homes: Homes = {}
-        self.stage_levels = [0] * len(self.devices)
+        self.stage_levels, self.lead = [0] * len(self.devices), 1
         names = [self.weights.weights[id(parameter)].source.name for parameter in self.weights.parameters]
         self.gradients = dict(zip(names, self.weights.gradients, strict=True))
         self.optimizer_parts: list[dict[str, int]] = []  # A weight's bytes on each stage.
@@ -183,7 +183,7 @@ class PipelineCompiler(StepCompiler):
 
     def held(self, stage: int, schedules: Sequence[StageSchedule], micro_batches: int) -> Held:
         """What a stage needs for a step whose micro-batches have these schedules."""
-        count, device = in_flight(stage, len(self.devices), micro_batches), self.devices[stage]
+        count, device = in_flight(stage, len(self.devices), micro_batches, self.lead), self.devices[stage]
         memories = [each.slots(count)[0].memory[0] for each in schedules]
         frozen = {w: int(n) for memory in memories for w, n in memory.weights.items() if not w.is_cache}
         size = functools.partial(aligned, alignment=ALIGNMENT)
@@ -193,15 +193,16 @@ class PipelineCompiler(StepCompiler):
         updating += sum(n for name, n in self.optimizer_parts[stage].items() if self.home(name) == stage)
         arena = sum(map(max, zip_longest((), *(memory.blocks for memory in memories), fillvalue=0)))
         activations, beside = int(arena + max(memory.private for memory in memories)), 0
+        sent = int(max(sum(value.nbytes for value in each.schedule.graph.outputs) for each in schedules))
         if not is_eager(device):
             beside = count * _TABLE_BYTES + (loaded + kept) // 1024
         elif device == "cpu":  # The inputs of the micro-batches that wait, and what torch's kernels hold.
             inputs = max(sum(value.nbytes for value in each.schedule.graph.inputs) for each in schedules)
-            beside = 2 * int(inputs) + activations // 64
+            beside = (1 + self.lead) * int(inputs) + activations // 64
             if self.ranks.spread:  # What it has sent, until the receiver is known to have it.
-                beside += 2 * int(
-                    max(sum(v.nbytes for v in each.schedule.graph.outputs) for each in schedules)
-                )
+                beside += (1 + self.lead) * sent
+        else:  # CUDA keeps a result until it is taken.
+            beside = (self.lead - 1) * sent
         return Held(loaded + kept, updating, activations + beside, kept + updating + beside)
 
     def peak(self, steps: Sequence[Traced], stage: int, level: int, micro_batches: int) -> float:

@@ -1,6 +1,7 @@
 """Choose a replica's cut, its micro-batch and each stage's recomputation, from memory and speed."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Any
@@ -12,7 +13,7 @@ from potluck.compiler.passes.training.stages import Homes, Unit
 from potluck.compiler.planning.budget import Cost, halvings, least_level
 from potluck.compiler.planning.cost import copy_seconds, flops, seconds
 from potluck.compiler.planning.machine import Machine
-from potluck.compiler.planning.pipeline import partition, pipeline_seconds
+from potluck.compiler.planning.pipeline import LEAD, partition, pipeline_seconds
 from potluck.compiler.stages import StageSchedule
 from potluck.devices.eager import is_eager
 from potluck.ir.graph import Weight
@@ -110,8 +111,12 @@ class StageFitting:
         raise self._refusal(self._described(step, size))
 
     def _levels(self, step: Traced, count: int) -> list[float]:
-        """Give each stage the least recomputation that fits. Returns each one's bytes over its limit."""
+        """Give each stage the least recomputation that fits. Returns each one's bytes over its limit.
+
+        Stages run further ahead only in memory that is left over then.
+        """
         compiler, levels = self.compiler, levels_for(self.settings.recompute)
+        compiler.lead = 1
 
         def fitted(stage: int) -> tuple[int, float]:
             def cost(level: int) -> Cost:
@@ -123,6 +128,11 @@ class StageFitting:
 
         found = compiler.ranks.each(lambda: list(map(fitted, compiler.machines)), compiler.outline([step]))
         compiler.stage_levels = [level for level, _ in found]
+        compiler.lead = LEAD
+        peaks = compiler.ranks.each(
+            lambda: [compiler.peak([step], stage, found[stage][0], count) for stage in compiler.machines]
+        )
+        compiler.lead = LEAD if all(map(operator.le, peaks, compiler.limits)) else 1
         return [excess for _, excess in found]
 
     def _cut(self, step: Traced, count: int, last_chance: bool) -> bool:
@@ -232,6 +242,6 @@ def described(
         list(compiler.limits),
         [size] * len(devices),
         recomputed,
-        pipeline_seconds(times, count),
+        pipeline_seconds(times, count, compiler.lead),
         [f"{'+'.join(devices)} are the stages of one replica, which is cut before {cuts}."],
     )

@@ -97,10 +97,11 @@ class StagedModel:
 
     def _through_stages(self, passages: Sequence[Passage]) -> list[Tensor]:
         sessions, group = {index: stage.session for index, stage in self.stages.items()}, self._ranks.group
+        lead = self.compiler.lead
         with plainly():
             if self._ranks.spread:
-                return run_stage(self._executor, sessions[group.rank], passages, group)
-            return run_pipeline(self._executor, sessions, passages)
+                return run_stage(self._executor, sessions[group.rank], passages, lead, group)
+            return run_pipeline(self._executor, sessions, passages, lead)
 
     def _within_limit(self, index: int, steps: Sequence[Traced], count: int) -> dict[Traced, StageSchedule]:
         compiler, machine = self.compiler, self.compiler.machines[index]
