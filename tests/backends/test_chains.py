@@ -1,9 +1,12 @@
 """Fused kernels of training beside the operations that they replace: on a GPU, or in the interpreter."""
 
 import os
+from dataclasses import replace
 
 import pytest
 import torch
+from backends.test_torch_code import split_of
+from torch.nn import functional as F
 from triton_offline import compile_only, mend_interpreter, pass_in_the_interpreter
 
 import potluck
@@ -11,7 +14,10 @@ from potluck.backends.interface import Split
 from potluck.backends.torch.chains import MIRRORED, _swapping_halves, add_product, run_chain, swap_halves
 from potluck.backends.torch.codegen import compile_split, written_in_place
 from potluck.backends.torch.fusion import fuse
-from potluck.backends.torch.memory import is_view
+from potluck.backends.torch.in_place import overwritten
+from potluck.backends.torch.memory import is_view, peak_bytes
+from potluck.compiler.passes.training.dropping import LEVELS
+from potluck.compiler.passes.training.recompute import recompute
 from potluck.compiler.trace.captures import Captures
 from potluck.compiler.trace.gradients import Gradients
 from potluck.compiler.trace.tree_spec import flatten
@@ -24,7 +30,7 @@ INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if INTERPRETING else "cuda")
 
 
-def step_of(dtype=torch.float32, autocast=False, length=3, width=96):
+def step_of(dtype=torch.float32, autocast=False, length=3, width=96, level=None):
     """A split that returns an adapted Llama's loss and gradients, and its inputs."""
     import peft
     from transformers import LlamaConfig, LlamaForCausalLM
@@ -41,25 +47,59 @@ def step_of(dtype=torch.float32, autocast=False, length=3, width=96):
     )
     tensors, spec = flatten(torch.randint(0, 50, (3, length)))
     capture, binding = Captures().find(0, subject, spec, tensors)
-    graph = specialize(fuse_step(specialize(capture.graph, Binding(capture.equalities))), binding)
+    graph = fuse_step(specialize(capture.graph, Binding(capture.equalities)))
+    graph = specialize(graph if level is None else recompute(graph, capture.typical, level), binding)
     inputs = [*tensors, torch.tensor(0), *(weight.load() for weight in graph.weights.values())]
     return Split(graph.ops, (*graph.inputs, *graph.weights), graph.outputs), inputs
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.float16, 2e-2)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "tolerance", "level"),
+    [(torch.float32, 2e-5, None), (torch.float16, 2e-2, None), (torch.float32, 2e-5, LEVELS)],
+    ids=str,
+)
 @(pytest.mark.slow if INTERPRETING else pytest.mark.gpu)
-def test_kernels_give_the_plain_steps_loss_and_gradients(dtype, tolerance, monkeypatch):
+def test_kernels_give_the_plain_steps_loss_and_gradients(dtype, tolerance, level, monkeypatch):
     if INTERPRETING:
         mend_interpreter(monkeypatch)
-    split, inputs = step_of(dtype)
+    split, inputs = step_of(dtype, level=level)
     fused, inputs = fuse(split), [x.to(DEVICE) for x in inputs]
     assert {run_chain, add_product} <= {op.target for op in fused.ops}
+    assert level is None or any(
+        set(op.args[0].overwrites) - {None} for op in fused.ops if op.target is run_chain
+    )
     into = {v: torch.empty(v.shape, dtype=v.dtype, device=DEVICE) for v in written_in_place(fused)}
     before = [x.clone() for x in inputs]
     found, expected = compile_split(fused, DEVICE, into)(*inputs), compile_split(split, DEVICE)(*inputs)
     for ours, theirs in zip(found, expected, strict=True):
         assert (ours - theirs).abs().max() <= tolerance * theirs.abs().max()
     assert all(map(torch.equal, inputs, before))
+
+
+@pytest.mark.parametrize("kept", ["nothing", "a product", "a view of a product", "the activation"])
+@(pytest.mark.slow if INTERPRETING else pytest.mark.gpu)
+def test_kernels_write_only_over_what_nothing_reads_later(kept, monkeypatch):
+    def gated(x, a, b, c):
+        gate, up, grad = (torch.mm(x, weight) for weight in (a, b, c))
+        active = F.silu(gate)
+        y = torch.mm(active * up, a.T)
+        of_up, of_gate = grad * active, aten.silu_backward(grad * up, gate)
+        results = y, torch.mm(of_up, b.T), torch.mm(of_gate, c.T)
+        others = {
+            "a product": (up, grad),
+            "a view of a product": (grad.T, up[1:]),
+            "the activation": (active,),
+        }
+        return (*results, *others.get(kept, ()))
+
+    if INTERPRETING:
+        mend_interpreter(monkeypatch)
+    tensors = torch.randn(7, 8), *torch.randn(3, 8, 2100) / 10
+    fused = fuse(replace(split_of(gated, *tensors), trains=True))
+    found = compile_split(fused, DEVICE)(*(x.to(DEVICE) for x in tensors))
+    torch.testing.assert_close([x.cpu() for x in found], list(gated(*tensors)), atol=1e-4, rtol=1e-4)
+    wide = peak_bytes(fused, lambda op: 0, in_place=overwritten) // (7 * 2100 * 4)
+    assert wide == 4 if kept == "nothing" else any(op.target is run_chain for op in fused.ops)
 
 
 @pytest.mark.slow

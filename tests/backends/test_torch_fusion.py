@@ -14,6 +14,7 @@ from triton_offline import compile_only
 from potluck.backends.interface import Split
 from potluck.backends.torch.codegen import compile_split, written_in_place
 from potluck.backends.torch.fusion import fuse, with_fewer_calls
+from potluck.backends.torch.in_place import accumulations
 from potluck.backends.torch.memory import is_view, peak_bytes
 from potluck.ir.ops import Block, Op, Value
 
@@ -196,7 +197,7 @@ def test_the_cpu_adds_to_a_stored_tensor_in_place_where_that_is_the_same(case):
     )
     torch.testing.assert_close(outcomes, [expected] * 2)
     assert len(with_fewer_calls(split).ops) == 3 - (case == "alone")
-    assert peak_bytes(split, lambda op: 0, accumulates=True) == total.nbytes * (case != "alone")
+    assert peak_bytes(split, lambda op: 0, in_place=accumulations) == total.nbytes * (case != "alone")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ import torch
 from potluck.backends.interface import Split
 from potluck.backends.torch.cuda_quantized import quantized_linear, quantized_linear_backward
 from potluck.backends.torch.memory import is_view
+from potluck.ir.graph import readers
 from potluck.ir.ops import Op, Value, aten
 from potluck.ir.sizes import Varying
 
@@ -46,6 +47,7 @@ class Chain:
     lines: tuple[str, ...]  # Each gives a new name a value in fp32.
     results: tuple[tuple[str, tuple[int, ...], torch.dtype], ...]
     sums: bool
+    overwrites: tuple[int | None, ...] = ()  # For each result, the tensor whose memory it takes, if any.
 
 
 def run_chain(*arguments: Any, **options: Any) -> Any:
@@ -72,7 +74,8 @@ def with_chains(split: Split) -> Split:
     for op in filter(is_view, split.ops):
         written.update(op.outputs if op.inputs[0] in written else ())
     ops = list(_summing_products(split, written))
-    ops = list(_beside_readers(list(_swapping_halves(ops, split.outputs, written))))
+    ops = list(_swapping_halves(ops, split.outputs, written))
+    ops = list(_beside_readers(list(_repeating_activations(ops, split.outputs, written))))
     last_read = {value: i for i, op in enumerate(ops) for value in op.inputs}
     last_read |= dict.fromkeys(split.outputs, len(ops))
     fused: list[Op] = []
@@ -124,6 +127,25 @@ def _swapping_halves(ops: list[Op], outputs: Sequence[Value], written: set[Value
                 new |= dict.fromkeys([high, low, neg])
                 new[op] = replace(op, target=swap_halves, args=(x, negated), kwargs={})
     return filter(None, (new.get(op, op) for op in ops))
+
+
+def _repeating_activations(ops: list[Op], outputs: Sequence[Value], written: set[Value]) -> Iterator[Op]:
+    """Each chain makes an activation for itself, where its gradient keeps the input in memory anyway."""
+    read_by = readers(ops)
+    repeated = {
+        op.outputs[0]: op
+        for op in ops
+        if op.target is aten.silu.default
+        and _formula(op)
+        and not (op.outputs[0] in outputs or op.args[0] in written)
+        and all(each.target is aten.mul.Tensor and _formula(each) for each in read_by.get(op.outputs[0], ()))
+        and any(each.target is aten.silu_backward.default for each in read_by[op.args[0]])
+    }
+    for op in ops:
+        new = {value: replace(value) for value in op.inputs if value in repeated}
+        yield from (replace(repeated[value], outputs=(own,)) for value, own in new.items())
+        if not (op.outputs and op.outputs[0] in repeated):
+            yield op.reading(new) if new else op
 
 
 def _beside_readers(ops: list[Op]) -> Iterator[Op]:

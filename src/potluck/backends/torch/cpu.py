@@ -11,12 +11,8 @@ from potluck.backends.torch import cpu_attention
 from potluck.backends.torch.codegen import compile_split
 from potluck.backends.torch.cross_entropy import sweep_bytes
 from potluck.backends.torch.fusion import with_fewer_calls
-from potluck.backends.torch.memory import (
-    borrowed_outputs,
-    is_view,
-    peak_bytes,
-    plain_attention_bytes,
-)
+from potluck.backends.torch.in_place import accumulations
+from potluck.backends.torch.memory import borrowed_outputs, is_view, peak_bytes, plain_attention_bytes
 from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD, PAGE, PAGED_ATTENTION
 from potluck.ir.ops import Op, Value, aten, unrolled
 from potluck.weights.backward import PIECE, QUANTIZED_EXPERT_LINEAR_BACKWARD, QUANTIZED_LINEAR_BACKWARD
@@ -49,7 +45,7 @@ class CpuBackend(Backend):
         steps = sum(not is_view(op) for op in unrolled(split.ops))
         # The outputs have regions, but those take memory only once the outputs are made.
         own = sum(value.nbytes for value in set(split.outputs) - borrowed_outputs(split))
-        peak = peak_bytes(split, _workspace_bytes, accumulates=True)
+        peak = peak_bytes(split, _workspace_bytes, in_place=accumulations)
         return Lowering(split, steps, (), max(0, peak - own))
 
     def allocate(self, nbytes: int) -> dict[Region, torch.Tensor]:

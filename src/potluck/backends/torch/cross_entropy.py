@@ -152,6 +152,14 @@ def linear_cross_entropy_backward(*arguments: Any) -> list[Tensor]:
     ]
 
 
+def logits_bytes(op: Op) -> int:
+    """Of one piece of either sweep. 0 for any other operation."""
+    if op.target not in CROSS_ENTROPIES:
+        return 0
+    inputs, weights, *_ = op.args
+    return 4 * inputs[0].shape[0] * pieces_of(weights[0].shape[0])[0][1]
+
+
 def sweep_bytes(op: Op) -> int:
     """A bound on what either sweep holds beside its arguments and its results. 0 for any other operation."""
     if op.target not in CROSS_ENTROPIES:

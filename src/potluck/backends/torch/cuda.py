@@ -14,11 +14,12 @@ import torch
 from potluck import torch_private
 from potluck.backends.interface import Backend, Copy, InTurn, Lowering, Region, Replay, Split
 from potluck.backends.torch.codegen import compile_split, written_in_place
-from potluck.backends.torch.cross_entropy import sweep_bytes
+from potluck.backends.torch.cross_entropy import logits_bytes, sweep_bytes
 from potluck.backends.torch.cuda_attention import has_kernel_for, workspace_bytes
 from potluck.backends.torch.cuda_graphs import Pool, Recording
 from potluck.backends.torch.cuda_quantized import scratch_bytes
-from potluck.backends.torch.fusion import fuse, has_triton
+from potluck.backends.torch.fusion import fuse, has_triton, trains
+from potluck.backends.torch.in_place import overwritten
 from potluck.backends.torch.memory import is_view, peak_bytes
 from potluck.devices.kernels import warm_triton
 from potluck.errors import OutOfMemory
@@ -30,6 +31,7 @@ _KERNELS = ["CUDA", "CompositeImplicitAutograd", "CompositeExplicitAutograd"]
 _KERNELS += ["CompositeExplicitAutogradNonFunctional"]
 _POOLED = 32  # Streams that torch keeps of each priority.
 _STAGED = 1 << 20  # Bytes.
+_OWN_SEGMENT = 10 << 20  # Smaller tensors share a few of torch's segments.
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every card.
 _OWNERS: weakref.WeakValueDictionary[torch.cuda.Stream, "CudaBackend"] = weakref.WeakValueDictionary()
 _TAKING = threading.RLock()
@@ -79,8 +81,10 @@ class CudaBackend(Backend):
             fused,
             lambda op: workspace_bytes(op, self.torch_device) + scratch_bytes(op) + sweep_bytes(op),
             written_in_place(fused),
+            overwritten,
         )
-        return Lowering(split, steps, (), peak + downloads, fused)
+        stranded = _stranded_bytes(fused, peak) if trains(split) else 0
+        return Lowering(split, steps, (), peak + downloads + stranded, fused)
 
     def allocate(self, nbytes: int) -> torch.Tensor:
         try:
@@ -204,6 +208,16 @@ class _HostBlock:
     @property
     def host(self) -> Any:
         return self.bytes.numpy()
+
+
+def _stranded_bytes(split: Split, peak: int) -> int:
+    """What torch's allocator may hold beyond the peak, in gaps that later tensors do not fit.
+
+    It gives a large tensor a segment of just its size, never joins two, and cannot free a CUDA graph's.
+    """
+    ops = [op for op in unrolled(split.ops) if not is_view(op)]
+    largest = max([0, *map(logits_bytes, ops), *(value.nbytes for op in ops for value in op.outputs)])
+    return min(2 * largest, peak // 4) if largest >= _OWN_SEGMENT else 0
 
 
 def _bytes_in(region: Region) -> torch.Tensor:

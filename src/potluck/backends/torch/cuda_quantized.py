@@ -82,5 +82,7 @@ def scratch_bytes(op: Op) -> int:
     if stack and rows <= FEW_ROWS_AN_EXPERT * count:
         return 0
     step = outputs_at_once(outputs, count * width * size)
+    if exact and not stack and len(leading) == 1 and step == outputs:
+        return step * width * size  # The library's product writes the result itself.
     rounded = rows * width * size if size < x.dtype.itemsize else 0
     return count * step * width * size + rounded + rows * step * x.dtype.itemsize + _ROW_BYTES * rows

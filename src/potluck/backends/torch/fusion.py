@@ -15,7 +15,8 @@ from potluck.backends.interface import Split
 from potluck.backends.torch import cpu_attention, cpu_sampling
 from potluck.backends.torch.chains import with_chains
 from potluck.backends.torch.cuda_quantized import KERNELS, few_rows, quantized_matvec
-from potluck.backends.torch.memory import accumulations, is_view
+from potluck.backends.torch.in_place import with_accumulations, with_overwrites
+from potluck.backends.torch.memory import is_view
 from potluck.devices.kernels import require_triton
 from potluck.devices.verdicts import until_next_verdict
 from potluck.errors import Error
@@ -81,14 +82,6 @@ class _Jobs(Op):
         return tuple(job.cache for job in self.args if job.cache)
 
 
-class _Accumulation(Op):
-    """An addition to its first argument. A block that does nothing else must still be called."""
-
-    @property
-    def written(self) -> tuple[Value, ...]:
-        return self.args[:1]
-
-
 @until_next_verdict
 def has_triton(device: torch.device) -> bool:
     try:
@@ -119,12 +112,21 @@ def _in_blocks_too(rewrite: Callable[[Split], Split]) -> Callable[[Split], Split
     return whole
 
 
+def trains(split: Split) -> bool:
+    targets = {op.target for op in unrolled(split.ops)}
+    return (
+        split.trains or LINEAR_CROSS_ENTROPY in targets or any("_backward" in str(each) for each in targets)
+    )
+
+
 def fuse(split: Split) -> Split:
     """The same split if nothing fuses."""
-    targets = {op.target for op in unrolled(split.ops)}
-    trains = split.trains or LINEAR_CROSS_ENTROPY in targets
-    trains = trains or any("_backward" in str(target) for target in targets)
-    return _in_blocks_too(with_chains)(_with_kernels(split)) if trains else _with_kernels(split)
+    return _with_chains(_with_kernels(split)) if trains(split) else _with_kernels(split)
+
+
+@_in_blocks_too
+def _with_chains(split: Split) -> Split:
+    return split if (chained := with_chains(split)) is split else with_overwrites(chained)
 
 
 @_in_blocks_too
@@ -161,17 +163,7 @@ def with_fewer_calls(split: Split) -> Split:
         elif op.target is QUANTIZED_LINEAR and has_cpu_kernels():
             op = replace(op, target=_quantized_linear)
         ops.append(op)
-    return _adding_in_place(replace(split, ops=tuple(_needed(ops, split))))
-
-
-def _adding_in_place(split: Split) -> Split:
-    sums, ops = accumulations(split), list[Op]()
-    for op in split.ops:
-        if op.target is aten.copy_.default and (add := sums.get(op.args[1])):
-            ops[-1] = _Accumulation(aten.add_.Tensor, add.args, add.kwargs, op.outputs)
-        else:
-            ops.append(op)
-    return replace(split, ops=tuple(ops))
+    return with_accumulations(replace(split, ops=tuple(_needed(ops, split))))
 
 
 def _quantized_linear(*arguments: Any) -> list[torch.Tensor]:

@@ -1,8 +1,7 @@
 """Which of a split's tensors share memory when torch runs it, and how much memory they take."""
 
 import itertools
-from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from potluck.backends.interface import Split
 from potluck.ir.attention import ATTENTION, ATTENTION_BACKWARD, PAGED_ATTENTION
@@ -17,14 +16,17 @@ def is_view(op: Op) -> bool:
 
 
 def peak_bytes(
-    split: Split, workspace: Callable[[Op], int], elsewhere: Collection[Value] = (), accumulates: bool = False
+    split: Split,
+    workspace: Callable[[Op], int],
+    elsewhere: Collection[Value] = (),
+    in_place: Callable[[Split], Mapping[Value, Value]] = lambda split: {},
 ) -> int:
     """The most that the split's own tensors hold at once, its outputs too, but for those `elsewhere`.
 
-    `workspace` gives the bytes that an operation holds while it runs, beside its inputs and outputs. With
-    `accumulates`, the `accumulations` take no memory.
+    `workspace` gives the bytes that an operation holds while it runs, beside its inputs and outputs.
+    `in_place` gives the results that take an input's memory, each with that input.
     """
-    elsewhere = {*elsewhere, *accumulations(split)} if accumulates else elsewhere
+    overwritten = in_place(split)
     owner: dict[Value, Value] = {}
     strided: set[Value] = set()
     born: dict[Value, int] = {}
@@ -39,6 +41,8 @@ def peak_bytes(
                 owner[value] = owner.get(op.inputs[0], op.inputs[0])
                 if op.inputs[0] in strided or not (reshapes or op.target in IN_PLACE):
                     strided.add(value)
+            elif value not in elsewhere and (earlier := overwritten.get(value)):
+                owner[value] = owner.get(earlier, earlier)
             elif value not in elsewhere:
                 born[value] = last[value] = i
                 if op.target in ATTENTIONS:  # Their kernels lay results out by token.
@@ -49,7 +53,7 @@ def peak_bytes(
         change[i] += value.nbytes
         change[last[value] + 1] -= value.nbytes
     inner = {
-        block: peak_bytes(Split(block.ops, block.inputs, block.outputs), workspace, accumulates=accumulates)
+        block: peak_bytes(Split(block.ops, block.inputs, block.outputs), workspace, in_place=in_place)
         for block in blocks_in(split.ops)
     }
     for i, op in enumerate(split.ops):
@@ -58,20 +62,6 @@ def peak_bytes(
         change[i] += beyond_outputs
         change[i + 1] -= beyond_outputs
     return max(itertools.accumulate(change))
-
-
-def accumulations(split: Split) -> dict[Value, Op]:
-    """Sums that go straight back to their first term, as accumulated gradients do, each with its addition."""
-    reads = Counter([*split.outputs, *(value for op in split.ops for value in op.inputs)])
-    root, found = _roots(split), {}
-    for add, store in itertools.pairwise(split.ops):
-        if add.target is aten.add.Tensor and store.target is aten.copy_.default and len(add.inputs) == 2:
-            (home, term), (total,) = add.inputs, add.outputs
-            alike = (home.shape, home.dtype) == (total.shape, total.dtype) == (term.shape, term.dtype)
-            apart = root.get(term, term) is not root.get(home, home)
-            if store.inputs == (home, total) and reads[total] == 1 and alike and apart:
-                found[total] = add
-    return found
 
 
 def plain_attention_bytes(op: Op, queries: int) -> int:
@@ -90,7 +80,7 @@ def _long(value: Value) -> list[int]:
 
 def borrowed_outputs(split: Split) -> set[Value]:
     """Outputs that view an input, an earlier output or part of a larger tensor, and so need a copy."""
-    root, taken, borrowed = _roots(split), set(split.inputs), set()
+    root, taken, borrowed = roots(split), set(split.inputs), set()
     for value in split.outputs:
         base = root.get(value, value)
         if base in taken or base.numel != value.numel:
@@ -99,7 +89,7 @@ def borrowed_outputs(split: Split) -> set[Value]:
     return borrowed
 
 
-def _roots(split: Split) -> dict[Value, Value]:
+def roots(split: Split) -> dict[Value, Value]:
     """What each view is a view of."""
     root: dict[Value, Value] = {}
     for op in filter(is_view, split.ops):

@@ -28,7 +28,9 @@ k = (row % inner).to(tl.int64)"""
 def run(
     chain: Chain, tensors: Sequence[Tensor], numbers: Sequence[float], out: Tensor | None = None
 ) -> list[Tensor]:
-    results = [_empty(shape, dtype, tensors) for _, shape, dtype in chain.results] if out is None else [out]
+    results = (
+        [_result(chain, place, tensors) for place in range(len(chain.results))] if out is None else [out]
+    )
     *_, middle, inner, width = (1, 1, *chain.shape)
     rows, whole = math.prod(chain.shape[:-1]), triton.next_power_of_2(width)
     columns = whole if chain.sums else min(whole, _ELEMENTS)
@@ -46,8 +48,11 @@ def run(
     return results
 
 
-def _empty(shape: Sequence[int], dtype: torch.dtype, tensors: Sequence[Tensor]) -> Tensor:
+def _result(chain: Chain, place: int, tensors: Sequence[Tensor]) -> Tensor:
     """Laid out as an input is, as torch's results are, so that attention's heads need no copy to merge."""
+    if chain.overwrites and (dying := chain.overwrites[place]) is not None:
+        return tensors[dying]
+    _, shape, dtype = chain.results[place]
     like = next((x for x in tensors if x.shape == shape and x.stride(-1) == 1 and 0 not in x.stride()), None)
     return tensors[0].new_empty(shape, dtype=dtype) if like is None else torch.empty_like(like, dtype=dtype)
 
