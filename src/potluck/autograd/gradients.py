@@ -187,11 +187,13 @@ class Gradients:
                 self._device.use(lambda: self._fetch(present))
 
     def _fetch(self, gradients: Sequence[Gradient]) -> None:
-        sources = {g: g.held for g in gradients if g.held and g.factor is not None}
-        order = list(sources)
-        arrived = {order[place]: tensor for place, tensor in downloads(list(sources.values()))}
+        sources = [(g, g.held) for g in gradients if g.held and g.factor is not None]
+        parts: dict[Gradient, Tensor] = {}
+        for place, tensor in downloads([held for _, held in sources]):
+            gradient = sources[place][0]
+            parts[gradient] = self._on_host(tensor, gradient.like)
         for gradient in gradients:
-            part = self._laid_out(arrived.pop(gradient, None), gradient.like)
+            part = parts.pop(gradient) if gradient in parts else torch.zeros_like(gradient.like)
             if gradient.factor not in (None, 1):
                 part.mul_(gradient.factor)
             if (own := gradient.on_host) is not None:
@@ -204,10 +206,8 @@ class Gradients:
                 _GRAD.__set__(gradient.parameter, part.to(gradient.parameter.dtype) if cast else part)
             gradient.present, gradient.factor, gradient.shown = False, None, None
 
-    def _laid_out(self, tensor: Tensor | None, like: Tensor) -> Tensor:
-        """Fused optimizers need the parameter's layout. The CPU's download is the device's own tensor."""
-        if tensor is None:
-            return torch.zeros_like(like)
+    def _on_host(self, tensor: Tensor, like: Tensor) -> Tensor:
+        """In the parameter's layout, which fused optimizers need. Only Vulkan's download can be kept."""
         if not self._device.in_torch and tensor.stride() == like.stride():
             return tensor.data
         return torch.empty_like(like).copy_(tensor)

@@ -105,7 +105,7 @@ def download(pairs: Iterable[tuple[DeviceTensor, Tensor]]) -> None:
 
 
 def downloads(sources: Sequence[DeviceTensor]) -> Iterator[tuple[int, Tensor]]:
-    """A new tensor for each, with its place among `sources`, in any order. Neighbours come in one copy."""
+    """Each one's place among `sources` and its download, in any order. Neighbours come in one copy."""
     waiting: deque[tuple[list[int], int, Callable[[], Tensor]]] = deque()
     queued = 0
 

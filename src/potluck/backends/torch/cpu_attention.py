@@ -115,9 +115,7 @@ def _fused_backward(operands: list[Tensor], seen: Tensor | None, scale: float) -
 
 def _wide(x: Tensor) -> Tensor:
     """The kernel does not check strides, and in 16 bits it is slow on most processors."""
-    return x.to(
-        torch.promote_types(x.dtype, torch.float32), memory_format=torch.contiguous_format
-    ).contiguous()
+    return x.contiguous().to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _bias(seen: Tensor | None, like: Tensor) -> Tensor | None:
@@ -128,11 +126,8 @@ def fused_bytes(op: Op) -> int:
     """What a run of torch's kernel holds, forward or backward."""
     query, value, mask, spans = (op.arguments[name] for name in ("query", "value", "mask", "spans"))
     (batch, heads, queries, depth), (_, groups, keys, _) = query.shape, value.shape
-    rows, size, backward = (
-        min(queries, RUN),
-        max(query.dtype.itemsize, 4),
-        op.target is plain.ATTENTION_BACKWARD,
-    )
+    rows, size = min(queries, RUN), max(query.dtype.itemsize, 4)
+    backward = op.target is plain.ATTENTION_BACKWARD
     masks = 0 if mask is None and spans is None else batch * (mask.shape[1] if mask else 1) * rows * keys
     copies = batch * depth * ((6 if backward else 2) * heads * rows + (4 if backward else 2) * groups * keys)
     tiles = torch.get_num_threads() * min(rows, _TILE[0]) * (2 * min(keys, _TILE[1]) + depth + 2)
