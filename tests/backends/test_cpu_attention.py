@@ -21,7 +21,8 @@ def test_runs_give_the_references_results_and_gradients(seed, monkeypatch):
     monkeypatch.setattr(cpu_attention, "RUN", choose([1, 3, 16]))
     queries, keys, softcap = choose([1, 7, 10]), choose([1, 7, 12]), choose([0.0, 0.0, 1.5])
     depth, shape = choose([3, 5, 5, 5]), [choose([1, size]) for size in (2, 4, queries, keys)]
-    query, key = torch.randn(2, 4, 5, queries).mT, torch.randn(2, 1, keys, 5).expand(-1, 2, -1, -1)
+    query = torch.randn(2, 4, 5, queries).mT
+    key = torch.randn(2, choose([1, 2, 2]), keys, 5).expand(-1, 2, -1, -1)
     value = torch.randn(2, keys, 2, depth).transpose(1, 2)
     mask = choose([None, *[torch.rand(shape) < 0.7] * 2, torch.randn(1, 4, queries, keys)])
     spans = choose([None, *[torch.randint(keys + 1, (2, queries, 2), dtype=torch.int32)] * 2])

@@ -25,7 +25,8 @@ def simulated(seconds, count, lead):
 @pytest.mark.parametrize("lead", [1, LEAD])
 @pytest.mark.parametrize(("stages", "count"), [(2, 1), (2, 8), (3, 2), (4, 9)])
 def test_turns_keep_equal_stages_busy(stages, count, lead):
-    assert simulated([3] * stages, count, lead) == 3 * (count + stages - 1)
+    step = [3] * stages, count, lead
+    assert simulated(*step) == pipeline_seconds(*step) == 3 * (count + stages - 1)
 
 
 @pytest.mark.parametrize("seed", range(40))
