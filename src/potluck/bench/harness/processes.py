@@ -111,7 +111,7 @@ def run_interleaved(jobs: Sequence[Callable[[Call], T]]) -> list[T]:
     turns = [multiprocessing.get_context("spawn").Semaphore(0) for _ in jobs]
     results: dict[int, T] = {}
     with children() as start:
-        running = {i: start(_run_in_turns, job, turns[i], fresh=True) for i, job in enumerate(jobs)}
+        running = {i: start(_run_giving_way, job, turns[i], fresh=True) for i, job in enumerate(jobs)}
         while running:
             for i in list(running):
                 turns[i].release()
@@ -121,7 +121,7 @@ def run_interleaved(jobs: Sequence[Callable[[Call], T]]) -> list[T]:
     return [results[i] for i in range(len(jobs))]
 
 
-def _run_in_turns(report: Report, job: Callable[[Call], object], turn: Any) -> None:
+def _run_giving_way(report: Report, job: Callable[[Call], object], turn: Any) -> None:
     def give_way() -> None:
         report(())
         turn.acquire()
