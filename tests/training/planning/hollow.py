@@ -58,7 +58,7 @@ def adapted_llama(name, rank=16, **changes):
     return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear"))
 
 
-def pretend_gpus(monkeypatch, bf16=False):
+def pretend_gpus(monkeypatch, bf16=False, allocation_bytes=2 << 30):
     """cuda:0 exists and has Triton, and vulkan:0 has the limits of a card with cooperative matrices."""
     monkeypatch.setattr(choice, "resolve_devices", lambda request, **_: [request])
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "a card")
@@ -66,7 +66,7 @@ def pretend_gpus(monkeypatch, bf16=False):
     for module in (cuda, cuda_attention):
         monkeypatch.setattr(module, "has_triton", lambda device: True)
     limits = Limits(
-        32, 1024, 48 << 10, allocation_bytes=2 << 30, cooperative=(16, 16, 16), cooperative_bf16=bf16
+        32, 1024, 48 << 10, allocation_bytes=allocation_bytes, cooperative=(16, 16, 16), cooperative_bf16=bf16
     )
     card = dataclasses.replace(
         vulkan.adapter(0), name=f"a card, {bf16}", limits=limits, copy_queues=((1, 0),)

@@ -347,11 +347,13 @@ JOBS = {
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("device", ["vulkan:0", "cuda:0"])
+@pytest.mark.parametrize(
+    ("device", "allocation_bytes"), [("vulkan:0", 2 << 30), ("vulkan:0", 4094 * MIB), ("cuda:0", 2 << 30)]
+)
 @pytest.mark.parametrize("job", JOBS)
-def test_an_8b_model_is_planned_on_a_small_card(job, device, driver, monkeypatch):  # noqa: F811
+def test_an_8b_model_is_planned_on_a_small_card(job, device, allocation_bytes, driver, monkeypatch):  # noqa: F811
     make, shape, gib = JOBS[job]
-    hollow.pretend_gpus(monkeypatch, bf16=True)
+    hollow.pretend_gpus(monkeypatch, True, allocation_bytes)
     monkeypatch.setattr(host, "available_memory", lambda: 64 << 30)
     steps = []
     monkeypatch.setattr(

@@ -21,6 +21,7 @@ from potluck.ir.ops import Value
 
 # Routines that share a level hold their scratch at once. With more bytes than this, a barrier costs less.
 _SHARING_BYTES = 8 << 20
+_OWN_SLOT = 32 << 20  # A common slot is held all through a call, which costs too much for larger pieces.
 _REACH = 4  # The most levels that a routine shares with earlier ones.
 
 Levels = Sequence[Sequence[Dispatch]]
@@ -109,7 +110,7 @@ def packed(loose: Routine, limits: Limits) -> Routine:
     """
     boundary = len(loose.places) - len(loose.scratch)
     scratch = dict(zip(list(loose.places)[boundary:], loose.scratch, strict=True))
-    least = max(_SHARING_BYTES, max(loose.scratch, default=0) // 8)
+    least = max(_SHARING_BYTES, min(max(loose.scratch, default=0) // 8, _OWN_SLOT))
     small = [storage for storage, nbytes in scratch.items() if nbytes < least]
     lives = [Temporary(scratch[storage], *loose.used[loose.places[storage][0]]) for storage in small]
     spots, sizes = allocate(lives, Backend.alignment, limits.allocation_bytes)
