@@ -1,11 +1,16 @@
 """`potluck bench finetune`, at sizes that take seconds."""
 
+from dataclasses import replace
+from pathlib import Path
+
 import pytest
 
 import potluck
 from potluck.bench.finetune import quality, speeds, streaming
-from potluck.bench.finetune.trials import time_command
+from potluck.bench.finetune.trials import Silent, time_command
 from potluck.bench.generation.llama_cpp import write_model
+from potluck.recipes.finetune import run_job
+from potluck.recipes.job import prepare_job
 from potluck.recipes.options import JobOptions
 
 pytestmark = pytest.mark.slow
@@ -39,3 +44,13 @@ def test_streaming_reports_the_link_and_each_job_beside_one_with_no_limit():
     link, adapter, _, whole, _ = streaming.rows("tiny", ["cpu"], 3, cases)
     assert link.unit == "GB/s" and min(link.ours, adapter.ours, adapter.theirs, whole.ours) > 0
     assert (adapter.target, whole.theirs) == (0.8, None)
+
+
+@pytest.mark.parametrize("length", [128, 77])
+def test_the_job_on_full_rows_has_no_short_one(length, tmp_path):
+    full, _ = speeds.jobs(speeds.Setup("tiny", ["cpu"], None, 2, length, steps=3, rival=False), tmp_path)
+    write_model("tiny", Path(full.model), mix="Q4_K_M")
+    records = []
+    with prepare_job(replace(full, devices="cpu", out=tmp_path / "run", steps=8), Silent()) as job:
+        run_job(job, potluck.train, on_step=records.append)
+    assert [record.count for record in records] == [2 * length] * 8

@@ -22,6 +22,7 @@ from potluck.training.planning.plan import TrainingPlan
 from potluck.training.records import StepRecord
 
 WARM_UP = 2  # Steps that do not count. The first compiles, and CUDA records its graph after it.
+_AROUND = 4  # Tokens that are predicted beside a text's own: the bytes of its first space, and its end.
 _POLL = 0.01  # Seconds.
 
 
@@ -88,5 +89,5 @@ def time_command(options: JobOptions) -> tuple[float, int]:
 
 
 def write_text(path: Path, tokens: int) -> None:
-    """For the benchmarks' vocabulary, in which each letter is a token."""
-    path.write_text("abcdefg" * (tokens // 7 + 1))
+    """With just so many tokens to predict, so that no short row is left over. Each letter is a token."""
+    path.write_text(("abcdefg" * (tokens // 7 + 1))[: tokens - _AROUND])
