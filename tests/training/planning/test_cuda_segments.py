@@ -16,9 +16,11 @@ import potluck
 from potluck.backends.allocate import aligned
 from potluck.backends.torch import cross_entropy, cuda_quantized
 from potluck.backends.torch.codegen import compile_split, written_in_place
+from potluck.backends.torch.cuda_graphs import segment_bytes
 from potluck.training.planning import host, workers
 
 MIB = 1 << 20
+WORKSPACE = 32 * MIB  # cuBLAS's, on the largest cards.
 
 
 class Allocator(TorchDispatchMode):
@@ -82,6 +84,7 @@ def empty(value):
         (hollow.adapted_llama, (2, 2048), 3),
         (hollow.adapted_llama, (2, 2048), 7),
         (hollow.adapted_llama, (10, 401), 7),
+        (hollow.adapted_llama, (6, 401), 7),
         (hollow.adapted_llama, (1, 32768), 11),
         (hollow.llama, (8, 2048), 16),
     ],
@@ -101,11 +104,12 @@ def test_an_8b_models_plan_covers_the_allocators_segments(make, shape, gib, driv
     )
     monkeypatch.setattr(cross_entropy, "unpacked", lambda *given: cuda_quantized.dequantize(*given)[0])
     schedule, allocator = steps[-1].schedule, Allocator()
+    allocator.free(allocator.take("seed", segment_bytes(schedule.memory[0].private)), "seed")
     for split in (schedule.lowerings[run].code for run in schedule.runs):
         function = compile_split(split, torch.device("meta"), {v: empty(v) for v in written_in_place(split)})
         inputs = list(map(empty, split.inputs))
         with allocator:
             function(*inputs)
-    reserved = planned - schedule.memory[0].private + allocator.reserved
+    reserved = planned - schedule.memory[0].private + allocator.reserved + WORKSPACE
     print(f"{reserved / MIB:.0f} MiB reserved, of {planned / MIB:.0f} planned")
     assert reserved <= planned <= 1.1 * reserved

@@ -16,9 +16,9 @@ from potluck.backends.interface import Backend, Copy, InTurn, Lowering, Region, 
 from potluck.backends.torch.codegen import compile_split, written_in_place
 from potluck.backends.torch.cross_entropy import logits_bytes, sweep_bytes
 from potluck.backends.torch.cuda_attention import has_kernel_for, workspace_bytes
-from potluck.backends.torch.cuda_graphs import Pool, Recording
+from potluck.backends.torch.cuda_graphs import Pool, Recording, give_back
 from potluck.backends.torch.cuda_quantized import scratch_bytes
-from potluck.backends.torch.fusion import fuse, has_triton, trains
+from potluck.backends.torch.fusion import fuse, has_triton
 from potluck.backends.torch.in_place import overwritten
 from potluck.backends.torch.memory import is_view, peak_bytes
 from potluck.devices.kernels import warm_triton
@@ -76,15 +76,14 @@ class CudaBackend(Backend):
         if (fused := fuse(split)) is not split and not has_triton(self.torch_device):
             fused = split
         steps = sum(not is_view(op) for op in unrolled(fused.ops))
-        downloads = sum(value.nbytes for value in split.outputs if value not in split.staying)
         peak = peak_bytes(
             fused,
             lambda op: workspace_bytes(op, self.torch_device) + scratch_bytes(op) + sweep_bytes(op),
             written_in_place(fused),
             overwritten,
         )
-        stranded = _stranded_bytes(fused, peak) if trains(split) else 0
-        return Lowering(split, steps, (), peak + downloads + stranded, fused)
+        private = peak + _stranded_bytes(fused, peak) + _download_bytes(split)
+        return Lowering(split, steps, (), private, fused)
 
     def allocate(self, nbytes: int) -> torch.Tensor:
         try:
@@ -117,7 +116,9 @@ class CudaBackend(Backend):
                 torch.cuda.cudart().cudaHostUnregister(block.bytes.data_ptr())
             return
         self._views = {region: view for region, view in self._views.items() if region.block is not block}
+        nbytes = block.nbytes
         block.untyped_storage().resize_(0)
+        give_back(nbytes)
 
     def view(self, region: Region, like: Value | torch.Tensor) -> torch.Tensor:
         view = self._views.get(region)
@@ -210,11 +211,12 @@ class _HostBlock:
         return self.bytes.numpy()
 
 
-def _stranded_bytes(split: Split, peak: int) -> int:
-    """What torch's allocator may hold beyond the peak, in gaps that later tensors do not fit.
+def _download_bytes(split: Split) -> int:
+    return sum(value.nbytes for value in split.outputs if value not in split.staying)
 
-    It gives a large tensor a segment of just its size, never joins two, and cannot free a CUDA graph's.
-    """
+
+def _stranded_bytes(split: Split, peak: int) -> int:
+    """What torch's allocator may hold beyond the peak, in gaps that later tensors do not fit."""
     ops = [op for op in unrolled(split.ops) if not is_view(op)]
     largest = max([0, *map(logits_bytes, ops), *(value.nbytes for op in ops for value in op.outputs)])
     return min(2 * largest, peak // 4) if largest >= _OWN_SEGMENT else 0
@@ -258,7 +260,7 @@ class _Call(Replay):
             value: backend.view(regions[output], output).view(value.shape)
             for value, output in written_in_place(split).items()
         }
-        self.private_bytes = lowering.private_bytes
+        self.running_bytes = int(lowering.private_bytes - _download_bytes(lowering.split))
         self.works = any(v.numel for v in split.outputs) or any(op.written for op in lowering.split.ops)
         self._function = compile_split(split, backend.torch_device, into)
         self._regions = [regions[value] for value in (*split.inputs, *split.outputs)]
@@ -266,7 +268,7 @@ class _Call(Replay):
         self._outputs = [backend.view(regions[value], value) for value in split.outputs]
         self._pulls: list[tuple[torch.cuda.Event, torch.Tensor, torch.Tensor]] = []
         self._done: torch.cuda.Event | None = None  # Recorded after each run, if another worker pulls.
-        self._graph = Recording(backend.pool, self._launch, self.private_bytes) if self.works else None
+        self._graph = Recording(backend.pool, self._launch, self.running_bytes) if self.works else None
 
     def pull(self, value: Value, region: Region, maker: Replay, origin: Region) -> None:
         assert isinstance(maker, _Call)
@@ -309,7 +311,7 @@ class _Joined(InTurn):
         super().__init__(calls)
         self._lead, self._calls = lead, calls
         self._others = {call.backend for call in calls} - {lead}
-        largest = max(call.private_bytes for call in calls)
+        largest = max(call.running_bytes for call in calls)
         self._graph = Recording(lead.pool, self._launch, largest, [other.pool for other in self._others])
 
     def __call__(self) -> None:

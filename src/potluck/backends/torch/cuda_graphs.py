@@ -5,6 +5,7 @@ import gc
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,16 @@ from potluck import torch_private
 
 _RECORDING = threading.RLock()  # torch records one CUDA graph at a time in a process.
 _LARGE = 16 << 20
+_APART = 80 << 20  # For what lies outside a run's segment: small tensors, and cuBLAS's workspace.
+
+
+def segment_bytes(planned: int) -> int:
+    """What a run takes from torch's allocator in one piece, of all that is planned for it.
+
+    Left alone, the allocator gives each large tensor a segment of just its size, and never joins two. Their
+    gaps have come to half of a step's peak. Within one segment, neighbouring gaps join.
+    """
+    return planned - min(_APART, planned // 8)
 
 
 class Pool:
@@ -22,38 +33,72 @@ class Pool:
         self.stream, self.device = stream, stream.device
         self.graphs: dict[torch.cuda.CUDAGraph, Any] = {}  # Each with the handle of its memory.
         self._handle: Any = None
-        self._largest = 0  # About the bytes that the graphs hold.
+        self._held = 0  # About the bytes that the graphs hold, if that is large.
+        self._needs: dict[Recording, int] = {}  # The bytes of each, whether it is recorded yet or not.
         self._lent = False  # Whether the stream's workspace may lie in another's pool, and keep that alive.
 
     def record(
         self, launch: Callable[[], None], nbytes: int, others: Sequence["Pool"]
     ) -> torch.cuda.CUDAGraph:
         """The function allocates about `nbytes`, and may branch to the streams of `others`."""
-        if self._handle not in self.graphs.values():  # A handle dies with its last graph.
-            self._handle = torch.cuda.graph_pool_handle()
         # A first recording takes memory that queued work may still use, and other streams then write to it.
         for pool in (self, *others):
             pool.stream.synchronize()
+        if 0 < self._held < nbytes and not others:  # The graphs' segment cannot grow.
+            self.close()
+        if self._handle not in self.graphs.values():  # A handle dies with its last graph.
+            self._handle, self._held = torch.cuda.graph_pool_handle(), 0
+        seeds = nbytes > _LARGE and not (self._held or others)
+        nbytes = max(self._needs.values()) if seeds else nbytes
         with _undisturbed():
             # torch frees a stream's cuBLAS workspace when any graph of that stream ends, though others point
             # to it. So free it now: the graph then takes one from this pool, whose memory outlives it.
             for pool in (self, *others):
                 pool._record_nothing()
                 pool._lent = pool._lent or pool is not self
-            if nbytes > _LARGE:  # A graph cannot reuse what an eager run left in torch's cache.
-                torch.cuda.empty_cache()
+            give_back(nbytes)  # A graph cannot reuse what an eager run left in torch's cache.
             try:
-                graph = _capture(launch, self._handle)
+                graph = _capture(partial(self._in_one_segment, launch, nbytes * seeds), self._handle)
             except BaseException:
                 self._recover()
                 raise
-        self.graphs[graph], self._largest = self._handle, max(self._largest, nbytes)
+        self.graphs[graph], self._held = self._handle, max(self._held, nbytes * (nbytes > _LARGE))
         return graph
 
-    def make_room(self, nbytes: int) -> None:
-        """For a plain run. It cannot use the graphs' memory, and a plan counts only the larger of the two."""
-        if min(nbytes, self._largest) > _LARGE:
+    def run_plainly(self, launch: Callable[[], None], nbytes: int, alone: bool) -> None:
+        """A plain run cannot use the graphs' memory, and a plan counts only the larger of the two."""
+        if nbytes <= _LARGE:
+            return launch()
+        self.stream.synchronize()
+        if self._held:
+            self.close()
+        if not alone:
+            return launch()
+        give_back(nbytes)
+        # cuBLAS keeps its workspaces, and so would keep all of a segment that they lay in.
+        square = torch.zeros(16, 16, dtype=torch.float32, device=self.device)
+        torch.addmm(square[0], square @ square, square)
+        try:
+            self._in_one_segment(launch, nbytes)
+        finally:
             self.stream.synchronize()
+            give_back(nbytes)
+
+    def _in_one_segment(self, launch: Callable[[], None], nbytes: int) -> None:
+        if nbytes:
+            with contextlib.suppress(torch.OutOfMemoryError):  # The run itself may need less.
+                torch.empty(segment_bytes(nbytes), dtype=torch.uint8, device=self.device)
+        launch()
+
+    def expect(self, recording: "Recording", nbytes: int) -> None:
+        self._needs[recording] = nbytes
+
+    def forget(self, recording: "Recording", graph: torch.cuda.CUDAGraph | None) -> None:
+        """Once its runs have finished. No plan counts its memory any longer."""
+        self._needs.pop(recording, None)
+        if graph is not None and self.graphs.pop(graph, None):
+            graph.reset()
+        if self._held > max(self._needs.values(), default=0):
             self.close()
 
     def _recover(self) -> None:
@@ -69,12 +114,19 @@ class Pool:
 
     def close(self) -> None:
         """The pool can be used again."""
-        self._largest = 0
+        self._held = 0
         while self.graphs:
             self.graphs.popitem()[0].reset()
         with _undisturbed():
             if self._lent:
                 self._record_nothing()
+            torch.cuda.empty_cache()
+
+
+def give_back(nbytes: int) -> None:
+    """Empty torch's cache, if that is worthwhile for so many bytes. A limit counts what lies there."""
+    if nbytes > _LARGE:
+        with _undisturbed():
             torch.cuda.empty_cache()
 
 
@@ -110,16 +162,17 @@ class Recording:
         self._pool, self._launch, self._nbytes, self._others = pool, launch, nbytes, tuple(others)
         self._graph: torch.cuda.CUDAGraph | None = None
         self._has_run = self._failed = False
+        pool.expect(self, nbytes)
 
     def __call__(self) -> None:
         if self._has_run and not self._failed and self._graph not in self._pool.graphs:
             self._record()
         if self._graph is not None:
             self._graph.replay()
-            return
-        if not self._has_run:
-            self._pool.make_room(self._nbytes)
-        self._launch()
+        elif self._has_run:
+            self._launch()
+        else:
+            self._pool.run_plainly(self._launch, self._nbytes, alone=not self._others)
         self._has_run = True
 
     def _record(self) -> None:
@@ -133,6 +186,5 @@ class Recording:
 
     def close(self) -> None:
         """Once its runs have finished."""
-        if self._graph is not None and self._pool.graphs.pop(self._graph, None):
-            self._graph.reset()
+        self._pool.forget(self, self._graph)
         self._graph = None

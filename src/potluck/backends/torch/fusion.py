@@ -112,7 +112,7 @@ def _in_blocks_too(rewrite: Callable[[Split], Split]) -> Callable[[Split], Split
     return whole
 
 
-def trains(split: Split) -> bool:
+def _trains(split: Split) -> bool:
     targets = {op.target for op in unrolled(split.ops)}
     return (
         split.trains or LINEAR_CROSS_ENTROPY in targets or any("_backward" in str(each) for each in targets)
@@ -121,7 +121,7 @@ def trains(split: Split) -> bool:
 
 def fuse(split: Split) -> Split:
     """The same split if nothing fuses."""
-    return _with_chains(_with_kernels(split)) if trains(split) else _with_kernels(split)
+    return _with_chains(_with_kernels(split)) if _trains(split) else _with_kernels(split)
 
 
 @_in_blocks_too
