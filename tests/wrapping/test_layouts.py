@@ -175,7 +175,7 @@ def test_activations_are_streamed_and_a_batch_that_cannot_fit_changes_nothing(de
             assert not (own.on_host or own.streams)
         (loss_of(model, 0, 2048) + loss_of(model, 1, 2048)).backward()
 
-    limit = (2300 if device == "cuda:0" else 1500) * KIB  # CUDA's least is 2.1 MiB.
+    limit = (2400 if device == "cuda:0" else 1500) * KIB  # With its weights, CUDA takes 2,304 KiB at least.
     with pytest.warns(UserWarning, match="weights or activations are streamed"):
         same_as_plain(loop, lambda: deep(32, 16), device, atol=1e-4, memory=limit)
     assert max(peaks.values(), default=0) <= limit
