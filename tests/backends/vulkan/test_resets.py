@@ -31,6 +31,18 @@ def test_the_parts_of_a_dispatch_are_short_and_take_each_workgroup_once():
         assert max(part.seconds for part in parts) <= max(0.1, 2 * seconds / min(limit, math.prod(grid)))
 
 
+def test_a_part_has_the_workgroups_to_fill_a_card_however_long_each_is():
+    draw = random.Random(0)
+    for _ in range(300):
+        groups, seconds, fewest = draw.randint(1, 20_000), draw.uniform(0.1, 100), draw.randint(2, 264)
+        parts = list(
+            submissions._in_parts(BoundDispatch(0, 0, b"", (groups, 1), seconds), 0.1, 65535, fewest)
+        )
+        sizes = [math.prod(part.grid) for part in parts]
+        assert groups <= sum(sizes) < groups + sizes[0]
+        assert min(fewest, groups) <= min(sizes) and max(sizes) <= max(fewest, groups * 0.1 / seconds)
+
+
 @pytest.mark.slow
 def test_every_shader_gives_the_same_results_in_parts(vulkan, monkeypatch, submitted):  # noqa: F811
     assume_speed(monkeypatch, 1e3, 1e3)

@@ -223,9 +223,10 @@ def _describe(call: Commands, handle: int, given: dict[str, Any]) -> Adapter:
     p11, p12 = vk.VkPhysicalDeviceVulkan11Properties(), vk.VkPhysicalDeviceVulkan12Properties()
     size_range = vk.VkPhysicalDeviceSubgroupSizeControlProperties()
     bus, on_bus = vk.VkPhysicalDevicePCIBusInfoPropertiesEXT(), "VK_EXT_pci_bus_info" in extensions
-    buffers, units, dots = (
+    buffers, units, multiprocessors, dots = (
         vk.VkPhysicalDeviceMaintenance4Properties(),
         vk.VkPhysicalDeviceShaderCoreProperties2AMD(),
+        vk.VkPhysicalDeviceShaderSMBuiltinsPropertiesNV(),
         vk.VkPhysicalDeviceShaderIntegerDotProductProperties(),
     )
     optional = {
@@ -233,6 +234,7 @@ def _describe(call: Commands, handle: int, given: dict[str, Any]) -> Adapter:
         "VK_EXT_pci_bus_info": bus,
         "VK_KHR_maintenance4": buffers,
         "VK_AMD_shader_core_properties2": units,
+        "VK_NV_shader_sm_builtins": multiprocessors,
         "VK_KHR_shader_integer_dot_product": dots,
     }
     extras = (each for extension, each in optional.items() if extension in extensions)
@@ -255,7 +257,7 @@ def _describe(call: Commands, handle: int, given: dict[str, Any]) -> Adapter:
         p12.driverName.decode(errors="replace"),
         kind == "integrated",
         size_range.minSubgroupSize,
-        units.activeComputeUnitCount,
+        units.activeComputeUnitCount or multiprocessors.shaderSMCount,
         bool(dots.integerDotProduct4x8BitPackedMixedSignednessAccelerated),
     )
     quirks = quirks_of(traits, given)

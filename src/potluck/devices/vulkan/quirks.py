@@ -42,7 +42,7 @@ class Traits(NamedTuple):
     driver: str = ""
     integrated: bool = False
     least_subgroup: int = 0
-    compute_units: int = 0  # Only AMD's drivers tell.
+    compute_units: int = 0  # Only AMD's and NVIDIA's drivers tell.
     mixed_dot_products: bool = False  # In hardware. AMD added them together with matrix units, in RDNA 3.
 
 

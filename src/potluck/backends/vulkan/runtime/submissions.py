@@ -18,6 +18,7 @@ from potluck.devices.vulkan.api import vk
 
 SUBMISSION_SECONDS = 0.1
 _DISPATCH_SECONDS = 1e-5  # To start one, and for the barrier after it.
+_WAVES = 2  # The fewest workgroups for each core of a card, in a part of a dispatch.
 # Operations and bytes a second, which few devices of the type fall far short of.
 _SLOW_CARD, _SLOW_INTEGRATED = (5e11, 4e10), (5e10, 1e10)
 
@@ -58,13 +59,15 @@ class Submissions:
             raise
 
     def _record_all(self, most: float) -> None:
-        """No dispatch stays longer than `most`, in cautious seconds."""
-        limit = self._device.adapter.limits.groups
+        """No dispatch stays longer than `most`, in cautious seconds, unless cores would be idle."""
+        adapter = self._device.adapter
+        limit = adapter.limits.groups
+        fewest = _WAVES * adapter.limits.cores if adapter.type == "discrete" else 1
         launches = [
             (part, i == 0 and not part.first_row)
             for level in self._levels
             for i, each in enumerate(level)
-            for part in ((each,) if each.seconds <= most else _in_parts(each, most, limit))
+            for part in ((each,) if each.seconds <= most else _in_parts(each, most, limit, fewest))
         ]
         seconds = [each.seconds for each, _ in launches]
         parts, before = list(_divide(seconds, SUBMISSION_SECONDS)), len(self._retired)
@@ -132,14 +135,16 @@ class Submissions:
         self._discard(self._retired)
 
 
-def _in_parts(whole: BoundDispatch, most: float, limit: int) -> Iterator[BoundDispatch]:
+def _in_parts(whole: BoundDispatch, most: float, limit: int, fewest: int = 1) -> Iterator[BoundDispatch]:
     """Rows of a narrower grid, each part taking about `most`. Shaders skip the groups beyond their last.
+
+    A part has `fewest` groups even if they take longer: with fewer it would end little sooner.
 
     >>> [(p.first_row, p.grid) for p in _in_parts(BoundDispatch(0, 0, b"", (10, 1), 3.0), 1.0, 65535)]
     [(0, (3, 1)), (1, (3, 1)), (2, (3, 1)), (3, (3, 1))]
     """
     groups = math.prod(whole.grid)
-    share = max(int(groups * most / whole.seconds), 1)
+    share = max(int(groups * most / whole.seconds), min(fewest, groups))
     width = max(share // ceil_div(share, limit), ceil_div(groups, limit))
     rows, step = ceil_div(groups, width), max(share // width, 1)
     for first in range(0, rows, step):
