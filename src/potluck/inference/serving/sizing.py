@@ -1,7 +1,8 @@
 """Give a replica its cache, measure its speed, and compile its usual steps before the first job."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from potluck.compiler.planning.schedule import DoesNotFit
 from potluck.inference.generation.batching import LARGEST_CHUNK, Engine
@@ -13,6 +14,7 @@ from potluck.ir.attention import PAGE
 
 CHUNK_ALONE = 512  # Tokens of prompts in a step that keeps no reply waiting, at least.
 _PAUSE = 0.1  # Seconds for which a chunk may keep the replies waiting.
+_TRIES, _WAKING = 20, 1.0  # The most runs of one chunk on a GPU, and the most seconds.
 _USUAL_LENGTH = 4096  # Tokens. By default the cache holds a batch of such texts, if memory allows.
 # By default a CPU's cache takes the weights' size, within these. A GPU's takes twice it, or the larger one.
 _MODEST_BYTES = (256 << 20, 2 << 30)
@@ -28,7 +30,7 @@ def prepare(engine: Engine, sizes: Sizes) -> Capacity:
     assert engine.steps
     if engine.steps.keeps_tokens:  # A CPU has no kernels to compile.
         _compile_ahead(engine, sizes.batch, max(chunk, CHUNK_ALONE), context)
-    step_seconds = min(_seconds(engine, [1]) for _ in range(2))
+    step_seconds = min(_seconds(engine, [1]) for _ in range(3))
     return Capacity(context, sizes.batch, pages * PAGE, chunk, step_seconds, prompt_seconds)
 
 
@@ -60,13 +62,27 @@ def _chunk(engine: Engine, sizes: Sizes, context: int, pages: int) -> tuple[int,
     chunk = power_of_two(sizes.chunk + 1) // 2 if sizes.chunk else ROW
     while True:
         lengths = _lengths(min(chunk, pages * PAGE), 1, context)[: sizes.batch]
-        seconds = _seconds(engine, lengths)
+        is_last = bool(sizes.chunk) or chunk >= min(LARGEST_CHUNK, pages * PAGE)
         assert engine.steps
-        if engine.steps.keeps_tokens or seconds < 10 * _PAUSE:  # The first time includes compiling.
-            seconds = _seconds(engine, lengths)
-        if sizes.chunk or 2 * seconds > _PAUSE or chunk >= min(LARGEST_CHUNK, pages * PAGE):
+        seconds = fastest(
+            partial(_seconds, engine, lengths), engine.steps.keeps_tokens, _PAUSE / 2 * (not is_last)
+        )
+        if is_last or 2 * seconds > _PAUSE:
             return chunk, seconds / sum(lengths)
         chunk *= 2
+
+
+def fastest(measure: Callable[[], float], on_gpu: bool, enough: float) -> float:
+    """The least of several times, or the first that is short `enough`.
+
+    A first run compiles. A GPU's second is recorded, and an idle one may take a while to raise its clock.
+    """
+    times = [measure()]
+    if not on_gpu:
+        return measure() if times[0] < 10 * _PAUSE else times[0]
+    while min(times) > enough and (len(times) < 3 or (len(times) < _TRIES and sum(times[2:]) < _WAKING)):
+        times.append(measure())
+    return min(times)
 
 
 def _compile_ahead(engine: Engine, batch: int, chunk: int, context: int) -> None:
