@@ -68,7 +68,10 @@ class Trial:
         if side == EAGER:
             return medians(*(partial(speed_of, model, each, home) for each in requests), rounds=rounds)
         with schedule(model, devices=self.device, max_batch=1, max_length=length) as program:
-            return medians(*(partial(speed_of, program, each, "cpu") for each in requests), rounds=rounds)
+            sides = [partial(speed_of, program, each, "cpu") for each in requests]
+            # A longer request grows the arena, which unbinds the shorter ones. So the longest comes first.
+            speed_of(program, max(requests, key=lambda request: request.prompt + request.tokens), "cpu")
+            return medians(*sides, rounds=rounds)
 
 
 def speed_of(generator: Any, request: Request, home: str) -> float:
