@@ -7,7 +7,12 @@ from potluck.bench.training.own_loop import Trial, rows
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("case", "rivals"),
-    [("loop", ["potluck.train"] * 2), ("trainer", ["potluck train"]), ("images", ["cpu"] * 2)],
+    [
+        ("loop", ["potluck.train"] * 2),
+        ("trainer", ["potluck train"]),
+        ("images", ["cpu"] * 2),
+        ("loading", ["the step alone"]),
+    ],
 )
 def test_each_case_times_both_sides(case, rivals, monkeypatch):
     from accelerate.state import AcceleratorState

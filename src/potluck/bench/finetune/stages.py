@@ -20,6 +20,7 @@ from potluck.backends.torch.cpu import CpuBackend
 from potluck.bench.finetune.speeds import Setup, import_peft, jobs
 from potluck.bench.finetune.trials import WARM_UP, Silent
 from potluck.bench.generation.llama_cpp import write_model
+from potluck.bench.harness.gauges import highest, in_use
 from potluck.bench.harness.models import random_model
 from potluck.bench.harness.processes import run_fresh, run_interleaved
 from potluck.bench.harness.rows import Row
@@ -112,7 +113,7 @@ def adapter_rows(setup: Setup) -> Iterator[Row]:
             replace(job, devices=setup.devices[0], memory=None, out=Path(root) / "alone"),
         )
         write = partial(write_model, setup.model, Path(str(job.model)), mix="Q4_K_M")
-        ours, alone = run_fresh([(partial(_adapter, each), {}) for each in both], import_peft, write)
+        (ours, peaks), (alone, _) = run_fresh([(partial(_adapter, each), {}) for each in both], import_peft, write)
     row = partial(Row, device=stages)
     yield row(name, "tokens/s", ours.speed, setup.devices[0], alone.speed, detail=ours.plan.notes[0])
     apart = max(abs(mine / theirs - 1) for mine, theirs in zip(ours.losses, alone.losses, strict=True))
@@ -122,9 +123,18 @@ def adapter_rows(setup: Setup) -> Iterator[Row]:
         yield row(
             f"{name}, the plan's peak of stage {stage}", "GiB", peak / _GIB, "limit", limit / _GIB, 1.0, True
         )
+    for device, peak in peaks.items():
+        pairs = zip(setup.devices, ours.plan.peak_bytes, strict=True)
+        planned = sum(size for own, size in pairs if own == device)
+        yield row(f"{name}, memory on {device}", "GiB", peak / _GIB, "the plan", planned / _GIB, 1.0, True)
 
 
-def _adapter(options: JobOptions) -> _Run:
+def _adapter(options: JobOptions) -> tuple[_Run, dict[str, int]]:
+    """With the peak of each GPU that has a stage."""
     records: list[StepRecord] = []
-    with prepare_job(options, Silent()) as job:
-        return _summed_up(records, run_job(job, potluck.train, on_step=records.append).plan)
+    gpus = [device for device in dict.fromkeys((options.replicas or "cpu").split("+")) if device != "cpu"]
+    with ExitStack() as stack:
+        peaks = {device: stack.enter_context(highest(stack.enter_context(in_use(device)))) for device in gpus}
+        job = stack.enter_context(prepare_job(options, Silent()))
+        run = _summed_up(records, run_job(job, potluck.train, on_step=records.append).plan)
+    return run, {device: peak[0] for device, peak in peaks.items()}

@@ -27,7 +27,7 @@ from potluck.models.pretrained import import_transformers
 from potluck.recipes.job import best_precision
 from potluck.recipes.options import JobOptions
 
-CASES = ("loop", "trainer", "images")
+CASES = ("loop", "trainer", "images", "loading")
 WARM_UP = 3  # Steps that do not count. The arena has its size only after the optimizer's first.
 
 
@@ -43,6 +43,8 @@ def rows(case: str, trial: Trial) -> Iterator[Row]:
     row = partial(Row, unit="steps/s", device=trial.device)
     if case == "trainer":
         yield _trainer(trial)
+    if case == "loading":
+        yield _loading(trial)
     for name in {"loop": ("GPT-2", "ResNet-50"), "images": ("ResNet-50", "ViT-B")}.get(case, ()):
         work, precision = _workload(name, trial.tiny), "bf16" if case == "images" else None
         ours = _wrapped(work, trial, precision)
@@ -98,12 +100,37 @@ def _loop(model: nn.Module, work: Workload, home: str, steps: int, autocast: boo
     return _speed(ends)
 
 
-def _train(work: Workload, trial: Trial) -> float:
-    """It too is given a batch that is ready."""
+def _loading(trial: Trial) -> Row:
+    work = _workload("GPT-2", trial.tiny)
+    alone = 1 / _train(work, trial)
+    loaded = 1 / _train(work, trial, loading=alone)
+    case = "GPT-2, samples as slow to load as a step"
+    return Row(case, "ms", 1000 * loaded, "the step alone", 1000 * alone, 1.15, True, device=trial.device)
+
+
+@dataclass(frozen=True)
+class _Samples:
+    """Indices, each of which keeps Python busy for so many seconds, as decoding a file would."""
+
+    count: int
+    seconds: float
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> int:
+        end = time.perf_counter() + self.seconds
+        while time.perf_counter() < end:
+            pass
+        return index
+
+
+def _train(work: Workload, trial: Trial, loading: float = 0.0) -> float:
+    """Its batch is ready too, once the samples have taken `loading` seconds in all."""
     ends: list[float] = []
     potluck.train(
         work.model,
-        range(work.batch_size),
+        _Samples(work.batch_size, loading / work.batch_size),
         work.loss_fn,
         collate_fn=lambda samples: [tensor[: len(samples)] for tensor in work.data.tensors],
         batch_size=work.batch_size,

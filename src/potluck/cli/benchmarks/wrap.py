@@ -14,7 +14,7 @@ def register(app: typer.Typer) -> None:
 
 def wrap(
     case: Annotated[
-        list[str] | None, typer.Option(help="loop, trainer or images. Repeatable. All by default.")
+        list[str] | None, typer.Option(help="loop, trainer, images or loading. Repeatable. All by default.")
     ] = None,
     device: Annotated[str, typer.Option(help="Where the wrapped model runs.")] = "vulkan:0",
     rival: Annotated[
