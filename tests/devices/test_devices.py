@@ -10,7 +10,7 @@ from potluck.devices.listing import resolve_devices
 from potluck.devices.vulkan import adapters
 from potluck.devices.vulkan.adapters import Adapter
 from potluck.devices.vulkan.quirks import AMD, NVIDIA, Quirks
-from potluck.training.planning.limits import stage_limit
+from potluck.training.planning.limits import shared_limit
 
 
 @pytest.fixture
@@ -125,7 +125,7 @@ def test_stages_that_share_a_memory_are_promised_it_once(machine, monkeypatch):
     devices = ["cuda:0", "vulkan:0", "vulkan:1", "vulkan:2", "cpu"]
     for given, expected in [(None, [95, 95, 190, 95, 95]), (160, [160, 38, 190, 95, 95])]:
         stages = list(zip(devices, [given, None, None, None, None], strict=True))
-        assert [stage_limit(*stage, stages) for stage in stages] == expected
+        assert [shared_limit(*stage, stages) for stage in stages] == expected
 
 
 def test_with_no_gpu_a_count_gives_cpu_workers_but_a_software_driver_can_be_named(machine):

@@ -18,7 +18,7 @@ from potluck.compiler.trace.capture import Capture
 from potluck.devices.listing import DeviceRequest, resolve_devices
 from potluck.devices.sizes import memory_limits
 from potluck.ir.graph import Weight
-from potluck.training.planning.limits import stage_limit
+from potluck.training.planning.limits import shared_limit
 
 _FULL = 0.7  # The part of a GPU that weights and state take, before a CPU beside it is given any.
 T = TypeVar("T")
@@ -45,7 +45,7 @@ class Stages:
         self.devices: list[Device] = []
         with contextlib.ExitStack() as stack:
             for name, given in limits:
-                self.devices.append(Device(name, stage_limit(name, given, limits)))
+                self.devices.append(Device(name, shared_limit(name, given, limits)))
                 stack.callback(self.devices[-1].session.close)
             stack.pop_all()
         self.first = self.devices[0]

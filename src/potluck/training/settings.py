@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
@@ -51,6 +51,8 @@ class Settings:
     compiled: bool | None = None  # Overrules the choice on a device that torch drives, after it has failed.
     host_state: tuple[str, ...] = ()  # The devices that have failed to hold their trained weights and state.
     sync_bytes: tuple[int, ...] = ()  # What one worker needs to exchange each parameter with the others.
+    # One worker's part of the free memory of each of its devices, where other workers may share them.
+    rooms: Mapping[str, int] = field(default_factory=dict)
     eval_data: Any = None
     eval_every: int | None = None
     eval_first: bool = False

@@ -113,7 +113,8 @@ def adapter_rows(setup: Setup) -> Iterator[Row]:
             replace(job, devices=setup.devices[0], memory=None, out=Path(root) / "alone"),
         )
         write = partial(write_model, setup.model, Path(str(job.model)), mix="Q4_K_M")
-        (ours, peaks), (alone, _) = run_fresh([(partial(_adapter, each), {}) for each in both], import_peft, write)
+        runs = [partial(_adapter, each) for each in both]
+        (ours, peaks), (alone, _) = run_fresh([(run, {}) for run in runs], import_peft, write)
     row = partial(Row, device=stages)
     yield row(name, "tokens/s", ours.speed, setup.devices[0], alone.speed, detail=ours.plan.notes[0])
     apart = max(abs(mine / theirs - 1) for mine, theirs in zip(ours.losses, alone.losses, strict=True))

@@ -21,6 +21,7 @@ from potluck.training.models import load_weights, trainable
 from potluck.training.parallel.balance import Audition, Balance
 from potluck.training.parallel.gradient_sync import sync_bytes
 from potluck.training.parallel.layout import WorkerLayout
+from potluck.training.planning.crowding import divides_free_memory, with_rooms
 from potluck.training.planning.plan import TrainingPlan
 from potluck.training.planning.samples import worker_settings
 from potluck.training.records import DeviceSummary, StepRecord
@@ -121,6 +122,10 @@ class DataParallel(Strategy):
         self._settings, self._worker = task.settings, layout.worker_of(group.rank)
         device, ranks = layout.devices[self._worker], layout.ranks_of(self._worker)
         limits = layout.limits or memory_limits(task.settings.memory, len(layout.devices))
+        if divides_free_memory(limited := replace(layout, limits=tuple(limits))):
+            with group.excuse():
+                task = with_rooms(task, limited, self._worker)
+            group.gather([0])  # None takes its part before all have seen what is free.
         self._ranks = StageRanks(group.subgroup(ranks) if len(ranks) > 1 else None, ranks[0])
         shared = group.connected and not layout.is_one_pipeline
         task = with_sync_counted(task, layout, self._worker) if shared else task

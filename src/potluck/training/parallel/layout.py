@@ -30,6 +30,7 @@ class WorkerLayout:
     limits: tuple[int | None, ...] = ()  # each worker's bytes, where memory= has been read for these devices
     stages: tuple[Stages | None, ...] = ()  # each worker's, if any has some
     spread: bool = False  # each stage has a process of its own, so that a worker may be several ranks
+    launched: bool = False  # by torchrun, so that one id may be another card in each process
 
     @property
     def is_one_pipeline(self) -> bool:
@@ -55,6 +56,11 @@ class WorkerLayout:
 
     def stages_of(self, worker: int) -> Stages | None:
         return self.stages[worker] if self.stages else None
+
+    def limits_of(self, worker: int) -> list[tuple[str, int | None]]:
+        """Each of the worker's devices, with the limit that it was given."""
+        stages = self.stages_of(worker) or Stages((self.devices[worker],), (self.limits[worker],))
+        return list(zip(stages.devices, stages.limits, strict=True))
 
     @property
     def speeds(self) -> tuple[float, ...]:

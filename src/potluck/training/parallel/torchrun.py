@@ -100,7 +100,7 @@ def _joined(
             f"Rank 0 runs {cuts[0] or ids[0]}, and rank {other} runs {cuts[other] or ids[other]}. Where a "
             "replica has several processes, give all the same replicas and shares."
         )
-    layout = spread or WorkerLayout(ids, explicit)
+    layout = replace(spread or WorkerLayout(ids, explicit), launched=True)
     if own and not spread:  # A worker reads only its own entries.
         layout = replace(layout, limits=own.limits * group.size, stages=own.stages * group.size)
     return layout, store, device if all(cards) and len(set(cards)) == group.size else None

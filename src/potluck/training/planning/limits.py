@@ -34,17 +34,21 @@ def gradient_bytes(model: nn.Module) -> int:
     return sum(parameter.numel() * parameter.itemsize for parameter in trainable(model))
 
 
-def limit_of(device: str, memory: Any) -> int:
-    """`memory` is one worker's."""
-    (given,) = memory_limits(memory, 1)
+def limit_of(device: str, given: int | None) -> int:
     return int(_USABLE * free_bytes(device)) if given is None else given
 
 
-def stage_limit(device: str, given: int | None, stages: Sequence[tuple[str, int | None]]) -> int:
-    """`stages` has the device and the given limit of each stage on this machine."""
+def worker_limit(device: str, settings: Settings) -> int:
+    """`settings` are one worker's."""
+    (given,) = memory_limits(settings.memory, 1)
+    return limit_of(device, settings.rooms.get(device) if given is None else given)
+
+
+def shared_limit(device: str, given: int | None, sharers: Sequence[tuple[str, int | None]]) -> int:
+    """`sharers` has the device and the given limit of each worker or stage on this machine."""
     if given is not None:
         return given
-    devices, limits = zip(*stages, strict=True)
+    devices, limits = zip(*sharers, strict=True)
     return int(_USABLE * capacity(device, devices, limits, free_bytes("cpu")))
 
 
@@ -64,11 +68,11 @@ def compiles(model: nn.Module, settings: Settings, device: str, loss_fn: object 
     if not (loss_fn in (None, next_token_loss) or isinstance(loss_fn, LabelLoss)):
         return False
     # A GPU that runs out says so, and the job is then compiled. A host ends the process.
-    return device == "cpu" and weights + gradient_bytes(model) > _TIGHT * limit_of(device, None)
+    return device == "cpu" and weights + gradient_bytes(model) > _TIGHT * worker_limit(device, settings)
 
 
-def logits_are_tight(count: int, device: str, memory: Any) -> bool:
-    return _EAGER_LOGIT_BYTES * count > _TIGHT * limit_of(device, memory)
+def logits_are_tight(count: int, device: str, settings: Settings) -> bool:
+    return _EAGER_LOGIT_BYTES * count > _TIGHT * worker_limit(device, settings)
 
 
 def check_state(model: nn.Module, device: str, limit: int) -> None:

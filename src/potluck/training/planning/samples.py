@@ -76,7 +76,7 @@ def worker_settings(task: TrainingTask, device: str, memory: Any) -> Settings:
     length = max(int(data.lengths().max()) for data in every if knows_lengths(data))
     rows = min(settings.batch_size, settings.micro_batch_size or settings.batch_size)
     logits = rows * length * task.model.get_input_embeddings().weight.shape[0]  # type: ignore[operator]
-    return replace(settings, compiled=True) if logits_are_tight(logits, device, memory) else settings
+    return replace(settings, compiled=True) if logits_are_tight(logits, device, settings) else settings
 
 
 def knows_lengths(data: Any) -> bool:

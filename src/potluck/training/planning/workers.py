@@ -14,7 +14,7 @@ from potluck.training.labels import LabelLoss
 from potluck.training.parallel.batchnorm import batch_norms
 from potluck.training.planning.fitting import Fitting, described
 from potluck.training.planning.host import may_stream, state_on_host, with_state_on_host
-from potluck.training.planning.limits import compiles, gradient_bytes, limit_of, uncompiled_plan
+from potluck.training.planning.limits import compiles, gradient_bytes, uncompiled_plan, worker_limit
 from potluck.training.planning.plan import JobDoesNotFit, TrainingPlan
 from potluck.training.planning.samples import NORMS, longest_demand, worker_settings
 from potluck.training.planning.state import has_shader, optimizer_bytes
@@ -32,7 +32,7 @@ _DIVIDED = (
 
 def plan_worker(task: TrainingTask, device: str, memory: int | None, samples: int) -> TrainingPlan:
     model, loss_fn, settings = task.model, task.loss_fn, replace(task.settings, memory=memory)
-    limit, optimizer = limit_of(device, memory), build_optimizer(Parameters(model), settings)
+    limit, optimizer = worker_limit(device, settings), build_optimizer(Parameters(model), settings)
     on_host = state_on_host(model, settings, device, limit)
     counted = on_host or is_eager(device) or has_shader(optimizer, device)
     state = optimizer_bytes(optimizer, model, settings) if counted else 0

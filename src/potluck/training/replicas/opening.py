@@ -6,7 +6,7 @@ from potluck.checks.first_use import check_devices
 from potluck.devices.eager import is_eager
 from potluck.training.loss import LossFn
 from potluck.training.planning.host import state_on_host
-from potluck.training.planning.limits import compiles, limit_of
+from potluck.training.planning.limits import compiles, worker_limit
 from potluck.training.replicas.eager import EagerReplica
 from potluck.training.replicas.replica import Replica
 from potluck.training.settings import Settings
@@ -32,7 +32,7 @@ def open_replica(
     from potluck.training.replicas.compiled import CompiledReplica  # Importing the compiler takes seconds.
     from potluck.training.replicas.in_torch import CompiledInTorch
 
-    limit = limit_of(device, settings.memory)
+    limit = worker_limit(device, settings)
     kind = (
         CompiledInTorch
         if is_eager(device) and not state_on_host(model, settings, device, limit)

@@ -23,7 +23,7 @@ from potluck.training.draws.survey import survey
 from potluck.training.loss import Loss, LossFn, compute_loss
 from potluck.training.metrics import read_metrics
 from potluck.training.models import evaluating, load_weights, moved_to
-from potluck.training.planning.limits import gradient_bytes, limit_of, uncompiled_plan
+from potluck.training.planning.limits import gradient_bytes, uncompiled_plan, worker_limit
 from potluck.training.planning.plan import TrainingPlan
 from potluck.training.planning.samples import Demand
 from potluck.training.randomness import reseed
@@ -48,7 +48,7 @@ class Replica(ABC):
 
     def __init__(self, model: nn.Module, loss_fn: LossFn, settings: Settings, device: str) -> None:
         self.device = torch_device(device)
-        self._id, self._limit = device, limit_of(device, settings.memory)
+        self._id, self._limit = device, worker_limit(device, settings)
         self.model = moved_to(model, self.device)
         trained = self._trained()
         self.parameters = list(trained)

@@ -19,7 +19,7 @@ from potluck.training.parallel.choice import grouped_layout
 from potluck.training.parallel.data_parallel import with_sync_counted
 from potluck.training.parallel.gradient_sync import sync_bytes
 from potluck.training.parallel.layout import WorkerLayout
-from potluck.training.planning.crowding import rough_limits
+from potluck.training.planning.crowding import rough_limits, with_rooms
 from potluck.training.planning.host import check_workers
 from potluck.training.planning.limits import gradient_bytes, weight_bytes
 from potluck.training.planning.plan import TrainingPlan
@@ -71,7 +71,7 @@ def _plan_of(
     if isinstance(task.loss_fn, LabelLoss):  # A plan guesses what a run must find out.
         task = replace(task, loss_fn=copy.copy(task.loss_fn))
     if len(layout.devices) > 1:
-        task = with_sync_counted(task, layout, worker)
+        task = with_rooms(with_sync_counted(task, layout, worker), layout, worker)
     samples = _parts(task, layout)[worker]
     if (stages := layout.stages_of(worker)) is None:
         return plan_worker(task, layout.devices[worker], layout.limits[worker], samples)
@@ -137,7 +137,8 @@ def fastest_over_ranks(
             continue
         spans = [slice(first, first + count) for first in range(0, size, count)]
         devices, limits = [whole.devices[span] for span in spans], [whole.limits[span] for span in spans]
-        layout = replace(grouped_layout(devices, limits, None, [None] * len(spans)), spread=count > 1)
+        layout = grouped_layout(devices, limits, None, [None] * len(spans))
+        layout = replace(layout, spread=count > 1, launched=True)
         own, members = None, layout.ranks_of(worker := layout.worker_of(group.rank))
         ranks = StageRanks(group.subgroup(members) if count > 1 else None, members[0])
         with suppress(OutOfMemory, CaptureError, CannotBeCut), ranks.section():

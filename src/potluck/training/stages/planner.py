@@ -16,7 +16,7 @@ from potluck.training.labels import UNFUSED, LabelLoss, has_eager_attention, sco
 from potluck.training.loss import compute_loss
 from potluck.training.parallel.batchnorm import batch_norms
 from potluck.training.parallel.layout import Stages
-from potluck.training.planning.limits import stage_limit
+from potluck.training.planning.limits import shared_limit
 from potluck.training.planning.plan import TrainingPlan
 from potluck.training.planning.samples import NORMS, Demand, longest_demand
 from potluck.training.randomness import preserved_randomness
@@ -51,7 +51,8 @@ class StagePlanner:
             named = list(zip(stages.devices, stages.limits, strict=True))
             here = [each for each, host in zip(named, hosts, strict=True) if host == platform.node()]
             for stage in own:
-                device, limit = stages.devices[stage], stage_limit(*named[stage], here)
+                device, given = named[stage]
+                limit = shared_limit(device, given or task.settings.rooms.get(device), here)
                 machines[stage] = stack.enter_context(contextlib.closing(Machine([device], [limit])))
             self.compiler = PipelineCompiler(task.model, machines, ranks, draws)
             self.rates = stage_rates(self.compiler, stages.speeds, measures=sites is not None)
