@@ -285,3 +285,15 @@ def test_mambas_first_call_on_three_workers_is_right_beside_other_programs():
     with ThreadPoolExecutor(4) as threads:
         for found in threads.map(first_call, range(12)):
             assert_same(found, expected, 2e-3)
+
+
+def test_a_reply_that_ends_at_its_first_token_leaves_a_queued_step_that_harms_no_later_one(device):
+    model, greedy = llama(), {"do_sample": False, "max_new_tokens": 6, "pad_token_id": 0}
+    first, second = torch.randint(3, 50, (2, 1, 70), generator=torch.Generator().manual_seed(0))
+    whole = model.generate(second, **greedy, eos_token_id=None)
+    with potluck.schedule(model, devices=device) as program:
+        program.generate(first, **greedy, eos_token_id=None)  # From now on, a second step is queued at once.
+        assert torch.equal(
+            program.generate(second, **greedy, eos_token_id=whole[0, 70].item()), whole[:, :71]
+        )
+        assert torch.equal(program.generate(second, **greedy, eos_token_id=None), whole)

@@ -39,6 +39,7 @@ class Engine:
         self.compiler, self._session, self._boundaries = compiler, session, boundaries
         self.steps: Steps | None = None
         self.tokens_read = 0  # By all steps so far, without padding.
+        self.has_decoded = False  # With this cache, so that a step of decoding is quick to queue.
         self._pools: list[PagePool] = []
         self._leased: set[Request] = set()
         self._chunk = LARGEST_CHUNK
@@ -87,7 +88,7 @@ class Engine:
                 pool.grow(size)
         else:
             self._pools = list(map(PagePool, steps.pages))
-        self.steps, self._chunk = steps, LARGEST_CHUNK
+        self.steps, self._chunk, self.has_decoded = steps, LARGEST_CHUNK, False
 
     def _sized(self, pages: Sequence[int], rows: Sequence[int]) -> Steps:
         rows = [count or int(size > 0) for size, count in zip(pages, rows, strict=True)]
@@ -270,6 +271,7 @@ class Engine:
         for pieces, shape, pages in busy:
             inputs += pack(pieces, shape, compiler.width(pages), compiler.vocabulary)
         wait = session.driving(lambda: session.start(compiled.schedule, inputs))
+        self.has_decoded |= all(shape.row_length == 1 for _, shape, _ in busy)
         # Only a piece that reaches its request's end chooses a token.
         ending = [
             [p.request if p.stop == p.request.length else None for p in pieces] for pieces, _, _ in busy

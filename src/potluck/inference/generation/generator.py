@@ -200,8 +200,8 @@ def _columns(engine: Engine, live: dict[int, Request], count: int) -> Iterator[i
         while live and any(awaited(request, made) for request in live.values()):
             if behind := [request for request in lacking(made) if awaited(request, made)]:
                 queued.append(engine.step(behind))
-            elif 1 < made < count and len(queued) == 1:
-                # The devices work on while the host handles a token. The first is not kept waiting for that.
+            elif (made > 1 or engine.has_decoded) and made < count and len(queued) == 1:
+                # The devices work on while the host handles a token. The first does not wait for a compile.
                 queued.append(engine.step(lacking(made + 1)))
             if not behind or len(queued) > 1:
                 queued.popleft()()
