@@ -123,6 +123,7 @@ class Backend(ABC):
     multiplies_bf16 = False  # Whether its matrix units take bfloat16, so that operands need no scaling.
     reads_host = False  # Whether a weight may lie in `allocate_mapped`, and so spare the device's memory.
     blocking = False  # Whether a replay computes in the calling thread.
+    lowers_clock = False  # Whether it slows down unless it is kept busy, so that a timing must wake it.
     joins_copies = False  # Whether one upload or download may span neighbouring regions.
     copies_alongside = False  # Whether the copies of `alongside` leave the device free to compute.
     both_ways = 1.0  # How much more they are known to carry in both directions at once than in one.

@@ -22,6 +22,9 @@ from potluck.weights.formats import FORMATS
 from potluck.weights.operations import QUANTIZED_LINEAR
 
 VERSION = 1
+# An idle H100 has a sixth of its clock under Vulkan. It is back after 0.3 s of work that has no gaps, and
+# only after 1.6 s of runs that are each waited for.
+_WAKING, _QUEUED = 0.4, 0.05  # Seconds: of work before a timing, and of each queue of it.
 
 
 @dataclass(frozen=True)
@@ -81,18 +84,20 @@ def read_rates(path: Path) -> Rates | None:
 
 
 def measure(device: str) -> Rates:
-    """Takes about a second and up to 200 MiB, on a worker of its own."""
+    """Takes a few seconds and up to 200 MiB, on a worker of its own."""
     with contextlib.closing(open_backend(device)) as backend, torch.no_grad():
-        latency = seconds_of(backend, _chain(64, 1))
-        launch = max(seconds_of(backend, _chain(64, 64)) - latency, latency / 10) / 63
+        latency = seconds_of(backend, _chain(64, 1), wakes=False)
+        launch = max(seconds_of(backend, _chain(64, 64), wakes=False) - latency, latency / 10) / 63
 
         def rate(work: Callable[[Any], tuple[Split, int]], sizes: Sequence[Any]) -> float:
             for size in sizes:
                 split, amount = work(size)
                 if not all(map(backend.supports, split.ops)):
                     return 0.0
-                if (seconds := seconds_of(backend, split)) > 0.004:
+                if (seconds := seconds_of(backend, split, wakes=False)) > 0.004:
                     break
+            if backend.lowers_clock:
+                seconds = seconds_of(backend, split)
             return amount / max(seconds - latency, seconds / 4)
 
         sides = [128, 256, 512, 1024, 2048, 4096]
@@ -151,7 +156,8 @@ def _region(backend: Backend, nbytes: int) -> Region:
     return Region(backend.allocate(max(nbytes, 1)), 0, nbytes)
 
 
-def seconds_of(backend: Backend, split: Split) -> float:
+def seconds_of(backend: Backend, split: Split, wakes: bool = True) -> float:
+    """With `wakes`, at the device's full clock."""
     lowering = backend.lower(split)
     regions = {value: _region(backend, backend.size_of(value)) for value in (*split.inputs, *split.outputs)}
     scratch = [_region(backend, temporary.nbytes) for temporary in lowering.temporaries]
@@ -161,6 +167,8 @@ def seconds_of(backend: Backend, split: Split) -> float:
         )
     replay = backend.bind(lowering, regions, scratch)
     seconds = _fastest(backend, replay)
+    if wakes and backend.lowers_clock:
+        seconds = min(seconds, _awake(backend, replay, seconds))
     replay.close()
     for region in (*regions.values(), *scratch):
         backend.free(region.block)
@@ -181,6 +189,15 @@ def _transfer(backend: Backend) -> float:
 def _link(backend: Backend, nbytes: int = 32 << 20) -> float:
     copy = Copy(Region(backend.allocate_mapped(nbytes), 0, nbytes), _region(backend, nbytes))
     return nbytes / _fastest(backend, lambda: backend.alongside(InTurn(()), [copy], ())())
+
+
+def _awake(backend: Backend, run: Callable[[], None], seconds: float) -> float:
+    end = time.perf_counter() + _WAKING
+    while time.perf_counter() < end:
+        for _ in range(math.ceil(_QUEUED / seconds)):
+            run()
+        backend.synchronize()
+    return _fastest(backend, run)
 
 
 def _fastest(backend: Backend, run: Callable[[], None]) -> float:

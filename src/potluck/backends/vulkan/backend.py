@@ -41,6 +41,7 @@ class VulkanBackend(Backend):
         self.name += "".join(f", without {path}" for path in self._off)
         self.largest_block = min(self.limits.allocation_bytes, 1 << 62)
         self.reads_host = self._adapter.type != "integrated"
+        self.lowers_clock = not self.limits.software
         self.copies_alongside = bool(self._adapter.copy_queues)
         self._opened: Context | None = None
         self._closed = False
