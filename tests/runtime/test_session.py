@@ -38,6 +38,15 @@ def held_blocks(session, monkeypatch):
     return blocks
 
 
+def test_closing_frees_what_the_caller_holds_although_it_still_names_it(device, monkeypatch):
+    session = Session(Machine([device], [None]))
+    blocks = held_blocks(session, monkeypatch)
+    held = session.hold(0, [Weight(DeviceState("state"), (1024,), torch.float32)])
+    assert list(blocks) == [id(held[0].region.block)]
+    session.close()
+    assert not blocks
+
+
 def test_tensors_come_back_as_they_went(device):
     torch.manual_seed(0)
     x = torch.randn(3, 5)

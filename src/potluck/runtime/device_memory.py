@@ -75,3 +75,10 @@ class DeviceMemory:
         for block in [b for b in self._blocks if not any(weight in own for own in wanted for weight in b)]:
             self._blocks = [other for other in self._blocks if other is not block]
             free_tensors([self.tensors.pop(weight) for weight in block])
+
+    def close(self) -> None:
+        """Also frees what the session's user holds. CUDA would keep that for as long as anything names it."""
+        self.drop_arena()
+        free_tensors(self.tensors.values())
+        self.tensors, self._blocks = {}, []
+        self.host.close()

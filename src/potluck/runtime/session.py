@@ -234,6 +234,4 @@ def _release(
             executor.close()
             _unbind(bound, list(bound))
             for memory in memories:
-                memory.drop_arena()
-                memory.keep_only(())
-                memory.host.close()
+                memory.close()
