@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from potluck.backends.torch.cuda_graphs import Pool, Recording
+from potluck.backends.torch.cuda_graphs import Pool, Recording, segment_bytes
 
 pytestmark = pytest.mark.gpu
 MIB = 1 << 20
@@ -24,7 +24,7 @@ def growing(pool, mib, total):
     def launch():
         square = torch.ones(64, 64, device="cuda")
         total.add_(torch.addmm(square[0], square @ square, square)[0, 0])
-        for size in range(mib // 2, mib * 7 // 8, 16):
+        for size in range(mib // 2, segment_bytes(mib * MIB) // MIB, 16):
             total.add_(torch.ones(size * MIB, dtype=torch.uint8, device="cuda")[-1])
 
     return Recording(pool, launch, mib * MIB)
@@ -43,7 +43,7 @@ def test_plain_and_recorded_runs_of_several_shapes_keep_to_the_largest_plan(pool
         recordings.append((mib, growing(pool, mib, total)))
         for size, recording in recordings * 3:
             recording()
-            expected += 64 * 64 + 1 + len(range(size // 2, size * 7 // 8, 16))
+            expected += 64 * 64 + 1 + len(range(size // 2, segment_bytes(size * MIB) // MIB, 16))
         largest = max(size for size, _ in recordings) * MIB
         assert torch.cuda.max_memory_reserved() - before <= largest + WORKSPACES
     assert len(pool.graphs) == 3

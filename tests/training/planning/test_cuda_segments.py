@@ -3,6 +3,7 @@
 The step's own code runs on tensors with no memory, and a model of the allocator follows what it asks for.
 """
 
+import functools
 import weakref
 
 import pytest
@@ -20,7 +21,10 @@ from potluck.backends.torch.cuda_graphs import segment_bytes
 from potluck.training.planning import host, workers
 
 MIB = 1 << 20
-WORKSPACE = 32 * MIB  # cuBLAS's, on the largest cards.
+WORKSPACE = 2 * 32 * MIB  # cuBLAS's, on the largest cards: the worker's, and that of the first-use check.
+
+# As a first stage is: an unpacked weight is four times any of its activations.
+STAGE = functools.partial(hollow.adapted_llama, num_hidden_layers=18, vocab_size=4096)
 
 
 class Allocator(TorchDispatchMode):
@@ -82,6 +86,7 @@ def empty(value):
     ("make", "shape", "gib"),
     [
         (hollow.adapted_llama, (2, 2048), 3),
+        (STAGE, (1, 1024), 3),
         (hollow.adapted_llama, (2, 2048), 7),
         (hollow.adapted_llama, (10, 401), 7),
         (hollow.adapted_llama, (6, 401), 7),

@@ -16,7 +16,7 @@ from potluck.backends.interface import Backend, Copy, InTurn, Lowering, Region, 
 from potluck.backends.torch.codegen import compile_split, written_in_place
 from potluck.backends.torch.cross_entropy import logits_bytes, sweep_bytes
 from potluck.backends.torch.cuda_attention import has_kernel_for, workspace_bytes
-from potluck.backends.torch.cuda_graphs import Pool, Recording, give_back
+from potluck.backends.torch.cuda_graphs import Pool, Recording, give_back, planned_bytes
 from potluck.backends.torch.cuda_quantized import scratch_bytes
 from potluck.backends.torch.fusion import fuse, has_triton
 from potluck.backends.torch.in_place import overwritten
@@ -82,7 +82,7 @@ class CudaBackend(Backend):
             written_in_place(fused),
             overwritten,
         )
-        private = peak + _stranded_bytes(fused, peak) + _download_bytes(split)
+        private = _reserved_bytes(fused, peak) + _download_bytes(split)
         return Lowering(split, steps, (), private, fused)
 
     def allocate(self, nbytes: int) -> torch.Tensor:
@@ -215,11 +215,14 @@ def _download_bytes(split: Split) -> int:
     return sum(value.nbytes for value in split.outputs if value not in split.staying)
 
 
-def _stranded_bytes(split: Split, peak: int) -> int:
-    """What torch's allocator may hold beyond the peak, in gaps that later tensors do not fit."""
+def _reserved_bytes(split: Split, peak: int) -> int:
+    """What torch's allocator may hold at the peak, with the gaps that later tensors do not fit."""
     ops = [op for op in unrolled(split.ops) if not is_view(op)]
     largest = max([0, *map(logits_bytes, ops), *(value.nbytes for op in ops for value in op.outputs)])
-    return min(2 * largest, peak // 4) if largest >= _OWN_SEGMENT else 0
+    if (with_scratch := max([largest, *map(scratch_bytes, ops)])) < _OWN_SEGMENT:
+        return peak
+    gap = min(with_scratch, max(peak - with_scratch, 0))  # Gaps lie between the other tensors.
+    return max(planned_bytes(peak + gap), peak + min(2 * largest, peak // 4))
 
 
 def _bytes_in(region: Region) -> torch.Tensor:

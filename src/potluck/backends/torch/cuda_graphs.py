@@ -14,7 +14,8 @@ from potluck import torch_private
 
 _RECORDING = threading.RLock()  # torch records one CUDA graph at a time in a process.
 _LARGE = 16 << 20
-_APART = 80 << 20  # For what lies outside a run's segment: small tensors, and cuBLAS's workspace.
+# For what lies outside a run's segment: small tensors, and cuBLAS's workspaces, of up to 32 MiB a stream.
+_APART = 128 << 20
 
 
 def segment_bytes(planned: int) -> int:
@@ -23,7 +24,16 @@ def segment_bytes(planned: int) -> int:
     Left alone, the allocator gives each large tensor a segment of just its size, and never joins two. Their
     gaps have come to half of a step's peak. Within one segment, neighbouring gaps join.
     """
-    return planned - min(_APART, planned // 8)
+    return planned - min(_APART, planned // 5)
+
+
+def planned_bytes(segment: int) -> int:
+    """What to plan for a run whose segment must have this size.
+
+    >>> [segment_bytes(planned_bytes(mib << 20)) >> 20 for mib in (20, 512, 4000)]
+    [20, 512, 4000]
+    """
+    return segment + min(_APART, segment // 4)
 
 
 class Pool:
