@@ -58,8 +58,9 @@ class Pool:
             self.close()
         if self._handle not in self.graphs.values():  # A handle dies with its last graph.
             self._handle, self._held = torch.cuda.graph_pool_handle(), 0
-        seeds = nbytes > _LARGE and not (self._held or others)
-        nbytes = max(self._needs.values()) if seeds else nbytes
+        segment = 0  # The first large graph takes one that will hold any of the worker's.
+        if nbytes > _LARGE and not (self._held or others):
+            segment = nbytes = max(self._needs.values())
         with _undisturbed():
             # torch frees a stream's cuBLAS workspace when any graph of that stream ends, though others point
             # to it. So free it now: the graph then takes one from this pool, whose memory outlives it.
@@ -68,11 +69,13 @@ class Pool:
                 pool._lent = pool._lent or pool is not self
             give_back(nbytes)  # A graph cannot reuse what an eager run left in torch's cache.
             try:
-                graph = _capture(partial(self._in_one_segment, launch, nbytes * seeds), self._handle)
+                graph = _capture(partial(self._in_one_segment, launch, segment), self._handle)
             except BaseException:
                 self._recover()
                 raise
-        self.graphs[graph], self._held = self._handle, max(self._held, nbytes * (nbytes > _LARGE))
+        self.graphs[graph] = self._handle
+        if nbytes > _LARGE:
+            self._held = max(self._held, nbytes)
         return graph
 
     def run_plainly(self, launch: Callable[[], None], nbytes: int, alone: bool) -> None:
