@@ -81,6 +81,18 @@ def test_few_rows_take_their_epilogue(vulkan, name, rows, dtype, limits):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_gate_and_what_it_scales_run_side_by_side(vulkan, rows):
+    def gated(x, gate, up):
+        return F.silu(linear("Q4_K")(x, gate)) * linear("Q6_K")(x, up)
+
+    inputs = rows_for("Q4_K", rows), weight("Q4_K", 37), weight("Q6_K", 37)
+    (call,) = compare(vulkan, gated, *inputs, **AS_A_GPU).code.calls
+    levels = [[each.kernel.shader for each in level] for level in call.routine.levels]
+    assert levels == [["quantized_matvec"] * 2, ["elementwise"]]
+
+
+@pytest.mark.slow
 def test_operands_may_be_strided_and_unaligned(vulkan):
     blocks = weight("Q4_K", 5)
     shifted = torch.cat([blocks.new_zeros(1), blocks.flatten()])

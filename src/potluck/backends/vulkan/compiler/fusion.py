@@ -15,7 +15,7 @@ from potluck.backends.vulkan.compiler.attention import Attention
 from potluck.backends.vulkan.compiler.dispatch import CODES, OWN_OPERANDS, Dispatch
 from potluck.backends.vulkan.compiler.nodes import Node
 from potluck.backends.vulkan.compiler.program import ShaderProgram
-from potluck.backends.vulkan.compiler.quantized import UnpackedProduct
+from potluck.backends.vulkan.compiler.quantized import QuantizedMatvec, UnpackedProduct
 from potluck.backends.vulkan.compiler.terms import (
     FETCH,
     INPUT,
@@ -349,6 +349,10 @@ class _Fusion:
 
     def emit(self, program: ShaderProgram) -> None:
         term = program.term
+        waiting = {view.storage for view in term.views if view.storage and view.storage.producer}
+        if sum(isinstance(storage.producer, QuantizedMatvec) for storage in waiting) > 1:
+            # They run side by side, as an MLP's gate and its input do. An epilogue would put them in turn.
+            self.produce(term.views)
         for index in () if term.axes else range(len(term.steps) - 1, -1, -1):
             step = term.steps[index]
             if not (step.view and (storage := step.view.storage) and storage.producer and step.op == INPUT):

@@ -34,7 +34,7 @@ class Tile(NamedTuple):
     columns: int  # Rows of the weight.
 
 
-_TILES = {1: Tile(32, 4), 2: Tile(32, 4), 4: Tile(16, 4), 8: Tile(16, 4)}  # By the input's rows.
+_TILES = {1: Tile(32, 2), 2: Tile(32, 4), 4: Tile(16, 4), 8: Tile(16, 4)}  # By the input's rows.
 _SMALL_TILE = Tile(16, 2)  # Where registers are few, or compiling is slow.
 _THREADS = 128  # In a workgroup.
 _BUSY_THREADS = 1 << 16  # That fill a large GPU. Teams grow until there are so many.
