@@ -1,7 +1,11 @@
-"""However a worker's runs divide their memory, torch reserves no more than the largest of them plans."""
+"""Any thread records a worker's runs, and torch reserves no more than the largest of them plans."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from potluck.backends.torch.cuda_graphs import Pool, Recording, segment_bytes
 
@@ -60,3 +64,35 @@ def test_closing_the_largest_shape_gives_its_memory_back(pool):
     small()
     assert len(pool.graphs) == 1
     assert reserved_now() - before <= 512 * MIB + WORKSPACES
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda x: x @ x,
+        lambda x: F.linear(x, x[0, 0], x[0, 0, 0]),
+        lambda x: F.conv2d(x, x[..., :3, :3]),
+        lambda x: F.scaled_dot_product_attention(x, x, x),
+    ],
+    ids=["matmul", "linear", "convolution", "attention"],
+)
+@pytest.mark.filterwarnings("error:A split on")
+def test_a_new_thread_records_what_another_ran_first(pool, operation):
+    """Each thread has its own handles of NVIDIA's libraries, and a new one may inherit an ended one's."""
+    x = torch.randn(8, 8, 64, 64, device="cuda", dtype=torch.float16)
+    expected = operation(x)
+    result = torch.zeros_like(expected)
+
+    def run_twice(recording):
+        with torch.cuda.stream(pool.stream):
+            recording()
+            result.zero_()
+            recording()
+
+    with ExitStack() as living:
+        for count in range(1, 9):
+            recording = Recording(pool, lambda: result.copy_(operation(x)), MIB)
+            recording()
+            living.enter_context(ThreadPoolExecutor(1)).submit(run_twice, recording).result()
+            assert len(pool.graphs) == count
+            torch.testing.assert_close(result, expected)

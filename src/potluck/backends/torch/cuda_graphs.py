@@ -88,14 +88,23 @@ class Pool:
         if not alone:
             return launch()
         give_back(nbytes)
-        # cuBLAS keeps its workspaces, and so would keep all of a segment that they lay in.
-        square = torch.zeros(16, 16, dtype=torch.float32, device=self.device)
-        torch.addmm(square[0], square @ square, square)
+        self._use_cublas()  # It keeps its workspaces, and so would keep all of a segment that they lay in.
         try:
             self._in_one_segment(launch, nbytes)
         finally:
             self.stream.synchronize()
             give_back(nbytes)
+
+    def open_libraries(self) -> None:
+        """Each thread has its own handles of cuBLAS and cuDNN, and cannot make them while it records."""
+        with torch.cuda.stream(self.stream):
+            self._use_cublas()
+            one = torch.ones(1, dtype=torch.float32, device=self.device)
+            torch.nn.functional.batch_norm(one.view(1, 1, 1, 1), one, one, one, one)
+
+    def _use_cublas(self) -> None:
+        square = torch.zeros(16, 16, dtype=torch.float32, device=self.device)
+        torch.addmm(square[0], square @ square, square)
 
     def _in_one_segment(self, launch: Callable[[], None], nbytes: int) -> None:
         if nbytes:
@@ -174,22 +183,26 @@ class Recording:
     ) -> None:
         self._pool, self._launch, self._nbytes, self._others = pool, launch, nbytes, tuple(others)
         self._graph: torch.cuda.CUDAGraph | None = None
-        self._has_run = self._failed = False
+        self._first_thread: threading.Thread | None = None  # To have run it.
+        self._failed = False
         pool.expect(self, nbytes)
 
     def __call__(self) -> None:
-        if self._has_run and not self._failed and self._graph not in self._pool.graphs:
+        if self._first_thread and not self._failed and self._graph not in self._pool.graphs:
             self._record()
         if self._graph is not None:
             self._graph.replay()
-        elif self._has_run:
+        elif self._first_thread:
             self._launch()
         else:
             self._pool.run_plainly(self._launch, self._nbytes, alone=not self._others)
-        self._has_run = True
+            self._first_thread = threading.current_thread()
 
     def _record(self) -> None:
         self._graph = None
+        if threading.current_thread() is not self._first_thread:
+            for pool in (self._pool, *self._others):
+                pool.open_libraries()
         try:
             self._graph = self._pool.record(self._launch, self._nbytes, self._others)
         except RuntimeError as error:  # Such as an operation that waits for the device.
