@@ -30,6 +30,7 @@ from potluck.weights.sources import overlap
 _DESCRIBING = {
     *("config", "generation_config", "can_generate", "dtype", "name_or_path", "base_model_prefix"),
     *("main_input_name", "input_modalities", "output_modalities"),
+    "_prepare_generation_config",  # Without it, transformers 5.17 leaves out a pipeline's own defaults.
 }
 
 
