@@ -10,6 +10,7 @@ from hashlib import sha256
 
 import pytest
 import torch
+import transformers
 import typer
 from backends.vulkan.conftest import driver  # noqa: F401
 from models.gguf_models import logits, text, tiny, tokenizer
@@ -243,6 +244,7 @@ def test_a_job_in_micro_batches_traces_only_its_step_and_its_evaluation(options,
     assert [bool(each.parameters) for each in traced] == [True, False]
 
 
+@pytest.mark.skipif(transformers.__version__.startswith("5.17."), reason="its experts cannot be captured")
 def test_trained_experts_that_vulkan_leaves_to_the_cpu_are_named_in_the_plan_and_before_they_run(
     options,
     tmp_path,
@@ -259,6 +261,18 @@ def test_trained_experts_that_vulkan_leaves_to_the_cpu_are_named_in_the_plan_and
     with warnings.catch_warnings(), pytest.raises(UserWarning, match="They run on the CPU"):
         warnings.filterwarnings("error", ".*experts")
         run(options)
+
+
+@pytest.mark.gpu
+def test_a_long_job_on_a_small_quantized_model_is_compiled_on_cuda(options, tmp_path, monkeypatch):
+    options = replace(options, devices="cuda:0", precision="fp32", optimizer="adamw", lr=1e-3, steps=50)
+    plain = replace(options, out=tmp_path / "plain")
+    with prepare_job(options, Notes()) as job:
+        assert train(job).plan.activation_bytes[0] > 0
+    monkeypatch.setattr("potluck.training.planning.limits._MANY_STEPS", 51)
+    with prepare_job(plain, Notes()) as job:
+        assert train(job).plan.activation_bytes == [0]
+    assert metrics(options, "loss") == pytest.approx(metrics(plain, "loss"), rel=1e-4)
 
 
 def test_a_rare_long_example_is_planned_for_before_anything_runs(options, monkeypatch):

@@ -20,6 +20,7 @@ from potluck.weights.quantized import QuantizedTensor
 _USABLE = 0.95  # Of free memory. A driver takes some for its kernels and commands.
 _TIGHT = 0.25  # Where weights and state take more of the limit, activations may well not fit.
 _LARGE = 512 << 20  # Bytes of a quantized model, from which compiling it soon pays.
+_MANY_STEPS = 50  # From which compiling a smaller one pays on CUDA.
 _EAGER_LOGIT_BYTES = 12  # A logit, its log-probability, and their gradient.
 _QUANTIZED_BYTES = 0.62  # For each number, in Q4_K_M.
 _ADAPTER = 1.1  # About what frozen weights come to with an adapter and its state, at most.
@@ -69,6 +70,11 @@ def compiles(model: nn.Module, settings: Settings, device: str, loss_fn: object 
         return False
     # A GPU that runs out says so, and the job is then compiled. A host ends the process.
     return device == "cpu" and weights + gradient_bytes(model) > _TIGHT * worker_limit(device, settings)
+
+
+def compiling_pays(model: nn.Module, device: str, steps: int) -> bool:
+    """On CUDA, the many small operations of a small quantized model's eager step wait for the host."""
+    return device.startswith("cuda") and steps >= _MANY_STEPS and _is_quantized(model)
 
 
 def logits_are_tight(count: int, device: str, settings: Settings) -> bool:

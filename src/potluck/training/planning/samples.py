@@ -11,7 +11,7 @@ import torch
 from potluck.data.packing import PackedRows
 from potluck.data.samples import StoreSubset, next_token_loss
 from potluck.devices.eager import is_eager
-from potluck.training.planning.limits import logits_are_tight
+from potluck.training.planning.limits import compiling_pays, logits_are_tight
 from potluck.training.reading.sources import examples
 from potluck.training.samples import SampleStream
 from potluck.training.settings import Settings
@@ -67,11 +67,14 @@ def elements(sample: Any) -> int:
 
 
 def worker_settings(task: TrainingTask, device: str, memory: Any) -> Settings:
-    """The command's adapters are compiled where their logits are large: an eager step holds them all."""
+    """The command's adapters are compiled where that soon pays, or an eager step's logits would be large."""
     settings = replace(task.settings, memory=memory)
     adapts = task.loss_fn is next_token_loss and not all(p.requires_grad for p in task.model.parameters())
     if not (adapts and knows_lengths(task.data) and is_eager(device) and settings.compiled is None):
         return settings
+    steps = settings.steps or (settings.epochs or 1) * len(task.data) // settings.batch_size
+    if compiling_pays(task.model, device, steps):
+        return replace(settings, compiled=True)
     every = task.data, *settings.eval_sets.values()
     length = max(int(data.lengths().max()) for data in every if knows_lengths(data))
     rows = min(settings.batch_size, settings.micro_batch_size or settings.batch_size)
