@@ -135,6 +135,14 @@ def logits(model, tokens=40):
     return model(torch.tensor([ids]), use_cache=False).logits[0].float()
 
 
+def llama_results(llama_cpp, out, *flags):
+    """llama.cpp's tokens for a prompt, and its logits at each. They pass through the file `out`."""
+    llama_cpp("llama-results", "-o", out, *flags)
+    results = gguf.read(out)[1]
+    ids = results["tokens"].rows().view(torch.int32).tolist()
+    return ids, results["logits"].rows().view(torch.float32).view(len(ids), -1).clone()
+
+
 def distance(found, expected):
     return ((found - expected).norm() / expected.norm()).item()
 

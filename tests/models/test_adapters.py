@@ -7,7 +7,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-from models.gguf_models import CASES, CONTEXT, distance, logits, rewrite, text, tiny, tokenizer
+from models.gguf_models import CASES, CONTEXT, distance, llama_results, logits, rewrite, text, tiny, tokenizer
 from models.test_gguf_llama_cpp import PRECISE
 
 import potluck
@@ -149,12 +149,9 @@ def test_llama_cpp_computes_the_same_with_the_adapters_file(case, settings, llam
     potluck.save(tiny(case), tokenizer(), base)
     model = tuned(potluck.load(base)[0], **settings)
     potluck.save(model, tokenizer(), adapter, merge=False)
-    llama_cpp(
-        "llama-results", "-m", base, "--lora", adapter, "-p", text(300), "-c", CONTEXT, "-o", out, *PRECISE
-    )
-    found = gguf.read(out)[1]
-    ids = found["tokens"].rows().view(torch.int32).tolist()
-    theirs, ours = found["logits"].rows().view(torch.float32).view(len(ids), -1), logits(model, ids)
+    flags = "-m", base, "--lora", adapter, "-p", text(300), "-c", CONTEXT, *PRECISE
+    ids, theirs = llama_results(llama_cpp, out, *flags)
+    ours = logits(model, ids)
     assert distance(theirs, ours) < (2e-3 if case.startswith(("gemma", "gpt2")) else 1e-4)
     with model.disable_adapter():
         assert distance(theirs, logits(model, ids)) > 0.05

@@ -5,7 +5,7 @@ import struct
 import pytest
 import torch
 import transformers
-from models.gguf_models import CASES, CONTEXT, distance, logits, rewrite, text, tiny, tokenizer
+from models.gguf_models import CASES, CONTEXT, distance, llama_results, logits, rewrite, text, tiny, tokenizer
 
 import potluck
 from potluck.models.saving import convert
@@ -18,12 +18,8 @@ PRECISE = ("-ctk", "f32", "-ctv", "f32", "-fa", "off")
 @pytest.fixture
 def their_logits(llama_cpp, tmp_path):
     def run(path, prompt, context=CONTEXT):
-        """llama.cpp's tokens for the prompt, and its logits at each."""
         out = tmp_path / "logits.gguf"
-        llama_cpp("llama-results", "-m", path, "-p", prompt, "-c", context, "-o", out, *PRECISE)
-        results = gguf.read(out)[1]
-        ids = results["tokens"].rows().view(torch.int32).tolist()
-        return ids, results["logits"].rows().view(torch.float32).view(len(ids), -1).clone()
+        return llama_results(llama_cpp, out, "-m", path, "-p", prompt, "-c", context, *PRECISE)
 
     return run
 
