@@ -34,7 +34,7 @@ def interrupted(work, moment):
 
 
 def assert_survives(work, expected, most):
-    total, _ = interrupted(work, None)
+    total = min(interrupted(work, None)[0] for _ in range(3))  # Early calls on a card record more.
     moments, kept = range(0, total, -(-total // most)), []  # A prompt keeps the last traceback alive too.
     for moment in moments:
         kept.append(interrupted(work, moment)[1])

@@ -135,7 +135,7 @@ def test_epochs_train_on_every_token_once_each(options):
     [
         {"micro_batch_size": 3},
         {"devices": "cpu,cpu", "shares": "3,1"},
-        {"devices": "vulkan:0"},
+        {"devices": "vulkan:0", "precision": "fp32"},
         pytest.param({"devices": "cuda:0,cpu", "shares": "3,1", "precision": "fp32"}, marks=pytest.mark.gpu),
     ],
     ids=str,

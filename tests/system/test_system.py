@@ -1,3 +1,4 @@
+import mmap
 import multiprocessing
 import os
 import subprocess
@@ -47,8 +48,10 @@ def test_a_containers_limit_bounds_the_available_memory(version, tmp_path, monke
 
 
 def test_memory_that_this_process_fills_counts_as_held():
-    before, filled = host.held_memory(), torch.ones(64 << 20, dtype=torch.uint8)
-    assert host.held_memory() - before == pytest.approx(len(filled), rel=0.25)
+    before = host.held_memory()
+    with mmap.mmap(-1, 64 << 20, access=mmap.ACCESS_COPY) as fresh:  # malloc may give what is held already.
+        torch.frombuffer(fresh, dtype=torch.uint8).fill_(1)
+        assert host.held_memory() - before == pytest.approx(len(fresh), rel=0.25)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="its pipes take a message whole")

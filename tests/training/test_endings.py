@@ -44,7 +44,7 @@ def failing_on(sample, fault):
 
     def loss_fn(model, batch):
         loss = toy.squared_error(model, batch)
-        if model.training and (batch[0] == sample[0]).all(1).any():
+        if model.training and (batch[0].cpu() == sample[0]).all(1).any():
             if fault == "nan":
                 return loss * torch.nan
             raise fault

@@ -46,7 +46,8 @@ def test_16_bit_products_may_skip_the_rows_that_are_ignored(vulkan, way, monkeyp
     split = Split((Op(LINEAR_CROSS_ENTROPY_BACKWARD, arguments, {}, results),), tuple(given), results)
     lowered = lowering.lower(split, dataclasses.replace(vulkan.limits, **pretence))
     assert shader in shaders(lowered)
-    expected = LINEAR_CROSS_ENTROPY_BACKWARD(*substitute(arguments, lambda v: tensors[given.index(v)]))
+    reference = cross_entropy.linear_cross_entropy_backward  # torch 2.11 would hand it dtypes as numbers.
+    expected = reference(*substitute(arguments, lambda v: tensors[given.index(v)]))
     for ours, theirs in zip(execute(vulkan, lowered, tensors)[:2], expected, strict=True):
         assert (ours - theirs).abs().max() <= 4 * torch.finfo(dtype).eps * theirs.abs().max()
 

@@ -23,6 +23,7 @@ from potluck.weights.formats import FORMATS
 from potluck.weights.operations import DEQUANTIZE, QUANTIZED_EXPERT_LINEAR, QUANTIZED_LINEAR
 
 AS_A_GPU = {"software": False, "few_registers": False}
+NO_MATRIX_UNITS = {"cooperative": None, "cooperative_bf16": False}  # They would take 5 rows or more.
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
@@ -67,8 +68,8 @@ def test_every_format_at_a_models_width(vulkan, name, dtype, rows):
     ("name", "rows", "dtype", "limits"),
     [
         ("Q6_K", 3, torch.float32, AS_A_GPU),
-        ("Q5_0", 11, torch.float16, AS_A_GPU),
-        ("Q2_K", 5, torch.bfloat16, {}),
+        ("Q5_0", 11, torch.float16, AS_A_GPU | NO_MATRIX_UNITS),
+        ("Q2_K", 5, torch.bfloat16, NO_MATRIX_UNITS),
     ],
 )
 def test_few_rows_take_their_epilogue(vulkan, name, rows, dtype, limits):

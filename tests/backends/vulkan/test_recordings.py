@@ -52,6 +52,9 @@ def submitted(monkeypatch):
 
 
 def assume_speed(monkeypatch, flops, bandwidth):
+    """Also that one workgroup fills the device, so that a small dispatch is divided on a real card too."""
+    in_parts = submissions._in_parts
+    monkeypatch.setattr(submissions, "_in_parts", lambda whole, most, limit, _: in_parts(whole, most, limit))
     for name in ("_SLOW_CARD", "_SLOW_INTEGRATED"):
         monkeypatch.setattr(submissions, name, (flops, bandwidth))
 
@@ -111,7 +114,8 @@ def test_the_optimizer_s_step_is_divided_and_gives_the_same_result(vulkan, monke
     monkeypatch.setattr(vulkan_plan, "_DISPATCH_ELEMENTS", 11000)
     assume_speed(monkeypatch, 1e3, 1e3)
     divided, count = step()
-    assert count == 18 + 1 + 18  # A workgroup each: sums of squares, their total, and updates.
+    tile = 64 * 128 // min(16, vulkan.limits.subgroup)  # The elements that a workgroup updates.
+    assert count == 6 + 1 + 6 * -(-5000 // tile)  # A workgroup each: sums of squares, their total, updates.
     assert all(map(torch.equal, divided, whole))
 
 

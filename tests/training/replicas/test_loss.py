@@ -14,6 +14,7 @@ from potluck.backends.vulkan.backend import VulkanBackend
 from potluck.compiler import training
 from potluck.data.samples import next_token_loss
 from potluck.ir.builder import VIEWS
+from potluck.ir.library import REFERENCES
 from potluck.ir.ops import aten, unrolled
 from potluck.training.replicas.device_model import DeviceModel
 from potluck.weights import cross_entropy
@@ -164,7 +165,7 @@ def test_the_sweep_of_cuda_which_takes_every_row_agrees_too(case, monkeypatch):
 @pytest.mark.parametrize("case", CASES)
 def test_the_reference_is_autograds(case, monkeypatch):
     for target in cross_entropy.CROSS_ENTROPIES:
-        monkeypatch.delitem(codegen._BINDINGS, target)
+        monkeypatch.setitem(codegen._BINDINGS, target, REFERENCES[target])
     make, loss_fn = CASES[case]
     check(make(), loss_fn, "cpu", batch_of(3, 7))
 
