@@ -16,6 +16,7 @@ from potluck.recipes.options import JobOptions
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.sweep
 def test_every_case_gives_its_rows():
     setup = speeds.Setup("tiny", ["cpu"], "1GiB", batch_size=2, length=128, steps=3, rival=True)
     rows = {row.case.removeprefix("tiny, "): row for row in speeds.rows(speeds.CASES, setup)}

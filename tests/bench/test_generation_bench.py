@@ -37,6 +37,7 @@ def test_the_gguf_file_has_the_weights_of_the_model_that_it_stands_beside(tmp_pa
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_vulkans_rows_stand_beside_llama_cpp_or_say_how_to_get_it(monkeypatch):
     needs(adapters(), "a Vulkan driver")
     if adapters()[0].type == "software":  # llama.cpp passes over such a device unless it is named.

@@ -7,12 +7,14 @@ from potluck.bench.serving import endurance, speeds
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.sweep
 def test_both_servers_answer_the_same_clients(llama_cpp):
     rows = list(speeds.Benchmark(["many", "chat"], "tiny", "cpu", 2, 40, 4, 1, None).rows())
     assert [row.rival for row in rows] == ["llama-server"] * 3 + ["the first turn"]
     assert all(row.ratio > 0 for row in rows)
 
 
+@pytest.mark.sweep
 def test_endurance_counts_a_wrong_reply_and_no_other(monkeypatch):
     cases = endurance._good_cases
 

@@ -7,6 +7,7 @@ from potluck.bench.finetune import speeds, stages
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.sweep
 def test_a_quantized_job_with_the_flag_for_replicas_has_the_losses_of_one_device():
     setup = speeds.Setup("tiny", ["cpu", "cpu"], "1GiB", batch_size=2, length=64, steps=3, rival=False)
     speed, apart, *peaks = stages.adapter_rows(setup)

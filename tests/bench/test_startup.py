@@ -8,6 +8,7 @@ from potluck.bench import startup
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_a_first_token_is_timed_in_two_processes_beside_transformers():
     line = "-m potluck bench startup --devices cpu --model tiny --case first-token --json"
     ended = subprocess.run([sys.executable, *line.split()], capture_output=True, text=True)

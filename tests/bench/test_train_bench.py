@@ -14,6 +14,7 @@ def bench(*arguments):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_both_sides_are_timed_and_compared():
     ended = bench(
         "--case",

@@ -50,6 +50,7 @@ def check_forward(model, device):
 
 
 @pytest.mark.parametrize("seed", seeds(2, 12))
+@pytest.mark.sweep(keep=12)
 def test_a_folded_forward_pass_is_right(seed, device):
     (first, *_), plan = check_forward(Stack(seed), device)
     assert blocks_in(first.ops) and not plan.fallbacks

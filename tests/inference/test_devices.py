@@ -101,6 +101,7 @@ def test_kinds_of_device_mix_in_one_group_and_generate_the_models_tokens(device,
     ids=["one device", "shards", "layers apart", "replicas"],
 )
 @pytest.mark.slow
+@pytest.mark.sweep(keep=2)
 def test_greedy_steps_run_ahead_of_the_host_where_they_can_and_give_the_same_tokens(device, layout, ahead):
     model = llama()
     ends = model.generate(**text(2, 40), max_new_tokens=4, pad_token_id=0)[[0, 1], [41, 43]].tolist()

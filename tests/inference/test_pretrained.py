@@ -32,6 +32,7 @@ def prompts(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sweep(keep=2)
 def test_outputs_match_and_each_device_holds_its_share(name):
     model = load(name)
     picture = torch.randn(1, 3, 224, 224, generator=torch.Generator().manual_seed(0))
@@ -53,6 +54,7 @@ def test_outputs_match_and_each_device_holds_its_share(name):
     ],
     ids=["gpt2 in two parts", "smollm2 in two shards"],
 )
+@pytest.mark.sweep(keep=1)
 def test_a_model_read_from_its_file_generates_the_same_tokens(name, layout):
     options = {**prompts(name), "max_new_tokens": 5, "pad_token_id": 0}
     with layout(meta_model(name, torch.float32), weights=weights_folder(name)) as program:

@@ -144,6 +144,7 @@ def test_a_peer_that_is_busy_for_longer_than_the_timeout_is_not_dropped(start, m
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 @pytest.mark.slow
+@pytest.mark.sweep(keep=1)
 def test_the_cluster_link_is_repaired_too(start, tmp_path, number):
     (dawdle := tmp_path / "dawdle").touch()
     shared = {"steps": 180, "timeout": 4, "dawdle": dawdle}

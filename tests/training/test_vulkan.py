@@ -49,6 +49,7 @@ def four_bit(parameters):
     ("optimizer", "loss_fn", "micro_batch_size"),
     [(four_bit, toy.squared_error, 5), (four_bit, toy.masked_error, 1), (toy.sgd, toy.squared_error, 5)],
 )
+@pytest.mark.sweep(keep=2)
 def test_one_device_equals_a_plain_loop(optimizer, loss_fn, micro_batch_size):
     """The last batch is short, and some single samples have a count of 0 and a NaN total."""
     options = {"batch_size": 9, "epochs": 1, "optimizer": optimizer, "scheduler": toy.decay, "max_norm": 0.3}
@@ -92,6 +93,7 @@ def test_with_one_device_no_weight_gradient_or_state_crosses_in_a_step(monkeypat
     ],
 )
 @pytest.mark.slow
+@pytest.mark.sweep(keep=2)
 def test_mixed_workers_hold_the_same_bits_and_equal_a_plain_loop(
     devices, shares, optimizer, buckets, monkeypatch
 ):

@@ -46,6 +46,7 @@ def logged(trainer, *names):
 
 
 @pytest.mark.parametrize("optimizer", [None, (potluck.AdamW4bit, {"lr": 0.01, "eps": 1e-4})])
+@pytest.mark.sweep(keep=1)
 def test_the_transformers_trainer_trains_evaluates_saves_and_resumes_an_adapter(tmp_path, optimizer):
     import peft
     from transformers import Trainer, TrainingArguments
@@ -94,6 +95,7 @@ def test_trl_fine_tunes_with_its_own_forward(tmp_path, adapter, bf16):
     on_the_device(loop, lambda: llama(320, 1), only_the_first_calls_head, **{"atol": 2e-2} if bf16 else {})
 
 
+@pytest.mark.sweep
 def test_trl_learns_preferences_against_the_model_without_its_adapter(tmp_path):
     import datasets
     import peft
@@ -245,6 +247,7 @@ def test_sentence_transformers_trains_and_encodes(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["own_loop", "own_lightning", "own_trainer"])
+@pytest.mark.sweep(keep=1)
 def test_the_example_learns(name, tmp_path, monkeypatch, capsys, traffic):
     save_gpt2(tmp_path / "base", n_positions=64)
     monkeypatch.chdir(tmp_path)

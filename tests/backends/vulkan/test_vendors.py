@@ -39,6 +39,7 @@ def test_a_llamas_kernels_compile_quickly_and_spill_nothing_on_five_real_drivers
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_the_check_sees_the_spills_of_an_h100s_subgroups_and_tiles():
     done = check("--only", "rdna3", POTLUCK_VULKAN_QUIRKS="attention_tile=64,subgroup=32")
     assert done.returncode == 1 and re.search(r"spills \d+ .* attention_cooperative", done.stdout)

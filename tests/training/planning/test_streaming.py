@@ -123,6 +123,7 @@ def train_within(limit, device, monkeypatch, model, data, loss_fn, atol=2e-5, **
     if EVERY
     else [(llama, "lora"), (llama, "all")],
 )
+@pytest.mark.sweep(keep=1)
 def test_a_model_that_is_larger_than_the_limit_gets_one_devices_update(make, trained, device, monkeypatch):
     torch.manual_seed(0)
     (model, data, loss_fn), lora = make(), trained == "lora"
@@ -214,6 +215,7 @@ def halving(optimizer):
 
 
 @pytest.mark.parametrize("bad", [4, 7], ids=["first micro-batch", "last"])
+@pytest.mark.sweep(keep=1)
 def test_a_step_that_diverges_has_updated_no_layer(bad, lanes, updates):  # noqa: F811
     data = [row * torch.nan if i == bad else row for i, row in enumerate(WIDE)]
     with pytest.raises(potluck.Error, match="The loss is nan at step 2") as caught:

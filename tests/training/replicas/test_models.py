@@ -27,6 +27,7 @@ def test_gpt2_with_dropout_and_padding():
 
 @pytest.mark.parametrize("build", [llama, bert])
 @pytest.mark.slow
+@pytest.mark.sweep(keep=1)
 def test_a_transformer_with_padding(build):
     check(build(), own_loss, text(3, 40), seed=5)
 

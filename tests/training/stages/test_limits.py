@@ -85,6 +85,7 @@ def test_a_faster_stage_takes_more_layers_as_far_as_its_memory_allows():
 
 @slow
 @pytest.mark.timeout(900)
+@pytest.mark.sweep
 def test_an_adapter_on_an_8b_model_fits_two_stages_of_4_gib(driver, monkeypatch):
     hollow.pretend_gpus(monkeypatch, bf16=True)
     monkeypatch.setattr(choice, "replica_devices", lambda groups, here: groups)

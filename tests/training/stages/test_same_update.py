@@ -36,7 +36,7 @@ def assert_as_one_device(model, data, loss_fn, replicas, shares=None, atol=2e-6,
     ],
     indirect=["replicas"],
 )
-@pytest.mark.sweep(keep=5)
+@pytest.mark.sweep(keep=3)
 def test_real_architectures(name, lora, replicas):
     model, data, loss_fn = job(name, lora)
     result, _ = assert_as_one_device(model, data, loss_fn, replicas, batch_size=16, shuffle=False, atol=1e-5)
